@@ -1,0 +1,72 @@
+"""One real replica behind its real front door, on a loopback port of this process."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager, closing
+
+import aiohttp
+from aiohttp import web
+
+from ring.link_secret import LinkSecret
+from ring.websocket import WebSockets
+from ringyard.server.admission import Admission
+from ringyard.server.app import FrontDoor
+from ringyard.server.connections import Connections, Patience
+from ringyard.server.routes import ROUTES
+from tests.support.http import Reply
+from tests.support.rig import running_rig
+
+
+class Door:
+    def __init__(self, rig, session, port, connections, front):
+        self.rig, self.session, self.port, self.connections = rig, session, port, connections
+        self.front = front
+        self.admission = connections.admission
+        self.url = f"http://127.0.0.1:{port}"
+        self.writers = []
+
+    async def call(self, method, path, body=None, *, token=None, headers=None):
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        if token:
+            headers["Authorization"] = f"Bearer {token}"
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        async with self.session.request(method, self.url + path, data=data, headers=headers) as response:
+            content = b"" if response.content_type == "text/event-stream" else await response.read()
+        is_json = content and response.content_type.endswith("json")
+        return Reply(response.status, response.headers, json.loads(content) if is_json else content)
+
+    async def connect(self, first_bytes=b""):
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        self.writers.append(writer)
+        writer.write(first_bytes)
+        return reader, writer
+
+
+async def read_reply(reader):
+    async with asyncio.timeout(30):
+        status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+        headers = dict(line.split(": ", 1) for line in lines)
+        return Reply(
+            int(status.split()[1]), headers, json.loads(await reader.readexactly(int(headers["Content-Length"])))
+        )
+
+
+@asynccontextmanager
+async def running_door(folder, *, gate=None, admission=None, routes=ROUTES, **patience):
+    async with running_rig(folder, 1) as rig, aiohttp.ClientSession() as session:
+        admission = admission or Admission()
+        sockets = WebSockets("r1", session, 30, LinkSecret(rig.stores["r1"]))
+        front = FrontDoor(rig.any, sockets, gate, admission)
+        runner = web.AppRunner(front.application(routes), shutdown_timeout=0.1)
+        await runner.setup()
+        connections = Connections(runner.server, admission, Patience(**patience))
+        patrol = asyncio.create_task(connections.patrol())
+        with closing(await asyncio.get_running_loop().create_server(connections, "127.0.0.1", 0)) as listener:
+            door = Door(rig, session, listener.sockets[0].getsockname()[1], connections, front)
+            try:
+                yield door
+            finally:
+                patrol.cancel()
+                for writer in door.writers:
+                    writer.close()
+                await runner.cleanup()
