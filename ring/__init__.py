@@ -1,0 +1,1 @@
+"""The store, membership, the hash ring and the link between replicas. Internal."""

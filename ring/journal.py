@@ -1,0 +1,103 @@
+"""The journal: one entry for each transaction that wrote, in commit order.
+
+Each epoch has a segment of its own, because ZooKeeper numbers children with 32 bits. Every transaction checks the
+epoch, so a segment is complete once the next one exists.
+"""
+
+from msgspec import Struct
+
+from ring import codec
+from ring.store import ANY_VERSION, Create, Delete, Op, Put, Store
+
+JOURNAL = "/journal"
+PAGE = 500
+_GLANCE = 32  # A reader that has nearly caught up should not ask for a page of absent nodes.
+
+
+class Position(Struct, frozen=True, order=True, array_like=True):
+    epoch: int = 0
+    sequence: int = 0
+
+    def following(self) -> "Position":
+        return Position(self.epoch, self.sequence + 1)
+
+
+class Trimmed(Exception):
+    """The reader has fallen behind the oldest entry that is kept."""
+
+
+def segment(epoch: int) -> str:
+    return f"{JOURNAL}/{epoch}"
+
+
+def append(epoch: int, entry: bytes) -> Create:
+    return Create(f"{segment(epoch)}/e", entry, sequential=True)
+
+
+def _path(position: Position) -> str:
+    return f"{segment(position.epoch)}/e{position.sequence:010}"
+
+
+async def read_entries(store: Store, start: Position) -> tuple[list[tuple[Position, bytes]], Position]:
+    """A page of entries from `start` on, and where to go on from. An empty page means there are no more yet."""
+    while True:
+        # Looked at first: only then is a missing entry the end of the segment.
+        (following,) = await store.read([segment(start.epoch + 1)])
+        entries = await _read_run(store, start, _GLANCE)
+        if len(entries) == _GLANCE:
+            entries += await _read_run(store, entries[-1][0].following(), PAGE - _GLANCE)
+        if start < (await _floor(store))[0]:
+            raise Trimmed
+        if entries:
+            return entries, entries[-1][0].following()
+        if following is None:
+            return [], start
+        start = Position(start.epoch + 1)
+
+
+async def _read_run(store: Store, start: Position, most: int) -> list[tuple[Position, bytes]]:
+    """The entries from `start` on, up to the first that is missing."""
+    positions = [Position(start.epoch, start.sequence + step) for step in range(most)]
+    entries = []
+    for position, node in zip(positions, await store.read([_path(each) for each in positions]), strict=True):
+        if node is None:
+            break
+        entries.append((position, node.data))
+    return entries
+
+
+async def head(store: Store) -> Position:
+    """A position at or before the next entry, and after every entry that this client could see."""
+    (segments,) = await store.children([JOURNAL])
+    epoch = max(map(int, segments), default=0)
+    (names,) = await store.children([segment(epoch)])
+    return max(Position(epoch, int(names[-1][1:]) + 1 if names else 0), (await _floor(store))[0])
+
+
+async def plan_trim(store: Store, keep_from: Position, most: int) -> list[Op]:
+    """Operations that drop up to `most` of the entries before `keep_from`; none when there are no more."""
+    floor, version = await _floor(store)
+    if floor >= keep_from:
+        return []
+    if floor.epoch == keep_from.epoch:
+        end = keep_from.sequence
+    else:
+        (names,) = await store.children([segment(floor.epoch)])
+        if not names:
+            moved = Put(JOURNAL, codec.encode(Position(floor.epoch + 1)), version)
+            return [moved, Delete(segment(floor.epoch), ANY_VERSION)]
+        end = int(names[-1][1:]) + 1
+    end = min(end, floor.sequence + most)
+    drops = [Delete(_path(Position(floor.epoch, number)), ANY_VERSION) for number in range(floor.sequence, end)]
+    return [Put(JOURNAL, codec.encode(Position(floor.epoch, end)), version), *drops]
+
+
+async def _floor(store: Store) -> tuple[Position, int]:
+    (node,) = await store.read([JOURNAL])
+    if node is None or not node.data:
+        return Position(), 0
+    return codec.decode(node.data, Position), node.version
+
+
+async def oldest(store: Store) -> Position:
+    return (await _floor(store))[0]

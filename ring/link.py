@@ -1,0 +1,235 @@
+"""Typed calls between replicas, over persistent connections with many calls to a frame."""
+
+import asyncio
+import itertools
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+from ring.codec import from_plain, to_plain
+from ring.errors import Fault, Unavailable, Unreachable, rebuild_fault
+from ring.frames import FRAME_BYTES, BadFrame, Kind, Message, join_frame, pack_message, unpack_frame
+from ring.hashring import Member
+from ring.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+Q = TypeVar("Q")
+A = TypeVar("A")
+
+_REDIAL_SECONDS = 0.2
+_UNHURRIED_SECONDS = 0.02
+_MESSAGES_PER_FRAME = 128
+_FULL_FRAME_BYTES = 2**20
+OUTBOX_BYTES = FRAME_BYTES
+CALLS_FROM_PEERS = 16_384
+
+
+@dataclass(frozen=True)
+class Method(Generic[Q, A]):
+    name: str
+    question: type[Q]
+    answer: type[A]
+    unhurried: bool = False
+    """While other calls flow, its messages wait briefly for their next frame, as a frame of its own is dear."""
+
+
+class Channel(Protocol):
+    """An ordered stream of frames that ends by itself when the other side falls silent."""
+
+    async def send(self, frame: bytes) -> None:
+        """Raises `ConnectionError` once the channel has ended."""
+
+    async def receive(self) -> bytes | None:
+        """None once the channel has ended."""
+
+    async def close(self) -> None: ...
+
+
+Dial = Callable[[Member], Awaitable[Channel]]
+"""Opens a channel to that very incarnation of a member, or raises `ConnectionError`."""
+
+
+class _Connection:
+    """Whatever is posted during one turn of the event loop leaves in one frame."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.calls: dict[int, asyncio.Future[Any]] = {}
+        self._channel = channel
+        self._outbox: deque[bytes] = deque()
+        self._outbox_bytes = 0
+        self._posted = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._flowing_until = 0.0
+        self._late_flush: asyncio.TimerHandle | None = None
+
+    def post(self, message: Message, *, unhurried: bool = False) -> bool:
+        """False, and nothing is sent, if the peer has left too much unread."""
+        if self._outbox_bytes >= OUTBOX_BYTES:
+            return False
+        self._outbox.append(packed := pack_message(message))
+        self._outbox_bytes += len(packed)
+        if not unhurried and message.kind != Kind.NOTICE:
+            self._flowing_until = self._loop.time() + _UNHURRIED_SECONDS
+        if not unhurried or self._loop.time() >= self._flowing_until:
+            self._posted.set()
+        elif self._late_flush is None:
+            self._late_flush = self._loop.call_later(_UNHURRIED_SECONDS, self._posted.set)
+        return True
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def run(self, on_message: Callable[["_Connection", Message], None]) -> None:
+        sender = asyncio.create_task(self._send())
+        try:
+            while (frame := await self._channel.receive()) is not None:
+                for message in unpack_frame(frame):
+                    on_message(self, message)
+        except BadFrame as error:
+            log.warning("closing a link: %s", error)
+        finally:
+            sender.cancel()
+
+    async def _send(self) -> None:
+        try:
+            while True:
+                await self._posted.wait()
+                self._posted.clear()
+                if self._late_flush:
+                    self._late_flush.cancel()
+                    self._late_flush = None
+                while self._outbox:
+                    await self._channel.send(self._next_frame())
+        except ConnectionError:
+            await self.close()
+
+    def _next_frame(self) -> bytes:
+        packed = [self._outbox.popleft()]
+        size = len(packed[0])
+        while self._outbox and len(packed) < _MESSAGES_PER_FRAME and size + len(self._outbox[0]) <= _FULL_FRAME_BYTES:
+            packed.append(self._outbox.popleft())
+            size += len(packed[-1])
+        self._outbox_bytes -= size
+        return join_frame(packed)
+
+
+class Link:
+    """This replica's calls to every member, itself included, and its answers to theirs."""
+
+    def __init__(self, name: str, dial: Dial, tasks: Tasks) -> None:
+        self._name = name
+        self._dial = dial
+        self._tasks = tasks
+        self._handlers: dict[str, tuple[Method[Any, Any], Callable[[Any], Awaitable[Any]]]] = {}
+        self._keepers: dict[Member, asyncio.Task[None]] = {}
+        self._connections: dict[str, _Connection] = {}
+        self._numbers = itertools.count(1)
+        self._answering = 0
+
+    def serve(self, method: Method[Q, A], handler: Callable[[Q], Awaitable[A]]) -> None:
+        self._handlers[method.name] = (method, handler)
+
+    def intercept(self, around: Callable[[str, Callable[[Any], Awaitable[Any]], Any], Awaitable[Any]]) -> None:
+        """Answer the methods served so far by `around(name, handler, question)`."""
+        for name, (method, handler) in list(self._handlers.items()):
+            self.serve(method, partial(around, name, handler))
+
+    def follow(self, members: Mapping[str, Member]) -> None:
+        """Keep a connection to each of these. Calls to anyone else fail now, rather than at their deadline."""
+        for member in list(self._keepers):
+            if members.get(member.name) != member:
+                self._keepers.pop(member).cancel()
+        for member in members.values():
+            if member.name != self._name and member not in self._keepers:
+                self._keepers[member] = self._tasks.start(self._keep_connected(member))
+
+    def reaches(self, peer: str) -> bool:
+        return peer == self._name or peer in self._connections
+
+    async def call(self, peer: str, method: Method[Q, A], question: Q) -> A:
+        """Raises the handler's `Fault`; `Unreachable` if nothing was sent; or `Unavailable` if no answer came."""
+        answer: A
+        if peer == self._name:
+            if method.name not in self._handlers:
+                raise Unreachable(f"replica {peer} runs without the call {method.name!r}")
+            answer = await self._handlers[method.name][1](question)
+            return answer
+        connection = self._connections.get(peer)
+        if connection is None:
+            raise Unreachable(f"replica {peer} cannot be reached")
+        number = next(self._numbers)
+        if not connection.post(Message(Kind.CALL, number, method.name, to_plain(question)), unhurried=method.unhurried):
+            raise Unreachable(f"replica {peer} is not reading its calls")
+        connection.calls[number] = future = asyncio.get_running_loop().create_future()
+        try:
+            return from_plain(await future, method.answer)
+        finally:
+            del connection.calls[number]
+
+    def notify(self, peer: str, method: Method[Q, Any], question: Q) -> None:
+        """Send to another replica without waiting for an answer, or for a connection."""
+        if connection := self._connections.get(peer):
+            connection.post(Message(Kind.NOTICE, 0, method.name, to_plain(question)))
+
+    async def accept(self, channel: Channel) -> None:
+        """Answer the calls on a channel that a peer opened, until it ends."""
+        await _Connection(channel).run(self._on_message)
+
+    async def _keep_connected(self, member: Member) -> None:
+        while True:
+            try:
+                channel = await self._dial(member)
+            except ConnectionError as error:
+                log.debug("%s: cannot reach %s: %s", self._name, member.name, error)
+            else:
+                await self._use(member, channel)
+            await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _use(self, member: Member, channel: Channel) -> None:
+        self._connections[member.name] = connection = _Connection(channel)
+        try:
+            await connection.run(self._on_message)
+        finally:
+            if self._connections.get(member.name) is connection:
+                del self._connections[member.name]
+            for future in connection.calls.values():
+                if not future.done():
+                    future.set_exception(Unavailable(f"replica {member.name} did not answer"))
+            await channel.close()
+
+    def _on_message(self, connection: _Connection, message: Message) -> None:
+        if message.kind in (Kind.CALL, Kind.NOTICE):
+            self._tasks.start(self._answer(connection, message))
+        elif (future := connection.calls.get(message.number)) and not future.done():
+            if message.kind == Kind.ANSWER:
+                future.set_result(message.body)
+            else:
+                future.set_exception(rebuild_fault(message.name, *message.body))
+
+    async def _answer(self, connection: _Connection, call: Message) -> None:
+        self._answering += 1
+        unhurried = False
+        try:
+            # A notice waits for nothing, and may end a hold that the calls are waiting for.
+            if self._answering > CALLS_FROM_PEERS and call.kind == Kind.CALL:
+                raise Unreachable(f"replica {self._name} is at its limit of {CALLS_FROM_PEERS} calls from peers")
+            if call.name not in self._handlers:
+                raise Unreachable(f"replica {self._name} runs a release without the call {call.name!r}")
+            method, handler = self._handlers[call.name]
+            unhurried = method.unhurried
+            reply = Message(
+                Kind.ANSWER, call.number, "", to_plain(await handler(from_plain(call.body, method.question)))
+            )
+        except Fault as fault:
+            reply = Message(Kind.FAILURE, call.number, type(fault).__name__, (fault.detail, to_plain(fault.facts)))
+        except Exception:
+            log.exception("%s: the call %r failed", self._name, call.name)
+            reply = Message(Kind.FAILURE, call.number, "Unavailable", (f"replica {self._name} failed; see its log", {}))
+        finally:
+            self._answering -= 1
+        if call.kind == Kind.CALL and not connection.post(reply, unhurried=unhurried):
+            await connection.close()  # Which tells the caller that no answer will come.

@@ -1,0 +1,183 @@
+"""Keep this replica in the ring, and the ring record in step with who is alive.
+
+A member has two ephemeral nodes: one claims its name, the other is its fence. Any member brings the ring record up
+to date, by compare-and-set.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+
+from ring import codec, journal
+from ring.errors import Fault, Unavailable
+from ring.hashring import Member, Ring, RingRecord, successor
+from ring.store import ANY_VERSION, Check, Committed, Create, Delete, Node, Op, Put, Store
+from ring.tasks import Signal, wait_at_most
+from ring.world import World
+
+log = logging.getLogger(__name__)
+
+RING = "/ring"
+_MEMBERS = "/members"
+_FENCES = "/fences"
+_RECHECK_SECONDS = 2.0
+_RETRY_SECONDS = 0.2
+
+
+class NameTaken(Fault):
+    """Another live replica has this name."""
+
+
+def fence_path(member: Member) -> str:
+    return f"{_FENCES}/{member.incarnation}"
+
+
+class Membership:
+    def __init__(
+        self,
+        store: Store,
+        world: World,
+        name: str,
+        url: str,
+        skeleton: Mapping[str, bytes],
+        name_wait: float,
+        on_change: Callable[[], None],
+    ) -> None:
+        """`skeleton` holds the nodes, parents first, that must exist before this replica joins.
+
+        `name_wait` is how long to wait for a predecessor of the same name to expire.
+        """
+        self.name = name
+        self.newest_format = codec.FORMAT
+        self.changed = Signal()
+        self.ring = Ring(-1, RingRecord())
+        self.seat: Member | None = None
+        self._store = store
+        self._world = world
+        self._url = url
+        self._skeleton = {
+            RING: codec.encode(RingRecord(format=codec.FIRST_FORMAT)),
+            **dict.fromkeys((_MEMBERS, _FENCES, journal.JOURNAL), b""),
+            **skeleton,
+        }
+        self._name_wait = name_wait
+        self._on_change = on_change
+        self._name_taken_since: float | None = None
+        self._session: int | None = None
+        self._resigned: Member | None = None
+        self._stale = asyncio.Event()
+
+    @property
+    def joined(self) -> bool:
+        """Connected, and listed in the latest ring that this replica has seen."""
+        seat = self.seat
+        return seat is not None and self._store.session == self._session and self.ring.members.get(self.name) == seat
+
+    def mark_stale(self) -> None:
+        self._stale.set()
+
+    def resign(self, seat: Member) -> None:
+        """Give up a seat that can no longer write, and take a new one."""
+        self._resigned = seat
+        if self.seat == seat:
+            self.seat = None
+        self.mark_stale()
+
+    async def run(self) -> None:
+        """Runs until cancelled. Raises `NameTaken` or `FormatTooNew` if this replica cannot join."""
+        self._store.open(self.mark_stale)
+        last_failure = ""
+        while True:
+            self._stale.clear()
+            pause = _RECHECK_SECONDS
+            try:
+                if not await self._reconcile():
+                    pause = _RETRY_SECONDS
+                last_failure = ""
+            except Unavailable as error:
+                if error.detail != last_failure and self._session is not None:
+                    log.warning("%s: %s", self.name, error.detail)
+                last_failure, pause = error.detail, _RETRY_SECONDS
+            self._on_change()
+            self.changed.fire()
+            await wait_at_most(self._stale, pause)
+
+    async def _reconcile(self) -> bool:
+        await self._store.sync()
+        seat = await self._take_seat()
+        if seat is None:
+            return False
+        await self._store.watch(RING)
+        await self._store.watch(_MEMBERS)
+        # The record before the members: the other way round, an older list could replace a newer one.
+        (node,) = await self._store.read([RING])
+        (names,) = await self._store.children([_MEMBERS])
+        nodes = await self._store.read([f"{_MEMBERS}/{name}" for name in names])
+        if node is None:
+            raise Unavailable("the ring record is missing from the store")
+        epoch, record = node.version, self._readable(node)
+        live = [codec.decode(node.data, Member) for node in nodes if node]
+        wanted = successor(record, (member for member in live if member.newest_format >= record.format))
+        if wanted != record:
+            update: list[Op] = [
+                Check(fence_path(seat), ANY_VERSION),
+                Put(RING, codec.encode(wanted), epoch),
+                Create(journal.segment(epoch + 1)),
+            ]
+            if not isinstance(await self._store.commit(update), Committed):
+                return False
+            epoch, record = epoch + 1, wanted
+        if self.ring.epoch >= 0 and record.format > self.ring.record.format:
+            log.info("%s: the cluster now writes format %d; older releases cannot join", self.name, record.format)
+        if (epoch, record) != (self.ring.epoch, self.ring.record):
+            self.ring = Ring(epoch, record)
+            log.info("%s: ring %d is %s", self.name, epoch, ", ".join(self.ring.members))
+        return True
+
+    async def _take_seat(self) -> Member | None:
+        path, session = f"{_MEMBERS}/{self.name}", self._store.session
+        ring, node = await self._store.read([RING, path])
+        if ring is not None:
+            self._readable(ring)
+        if node is not None and node.session != session:
+            self.seat = None
+            self._wait_for_name(codec.decode(node.data, Member))
+            return None
+        self._name_taken_since = None
+        seat = codec.decode(node.data, Member) if node else None
+        if seat is None or seat == self._resigned:
+            self.seat = None
+            ops = await self._missing_skeleton() if seat is None else await self._vacate(path, seat)
+            seat = Member(self.name, self._url, self._world.token(), self.newest_format)
+            if ring is not None:  # If the format has risen since it was read, not even the seat is written.
+                ops.append(Check(RING, ring.version))
+            ops += [Create(path, codec.encode(seat), ephemeral=True), Create(fence_path(seat), ephemeral=True)]
+            if not isinstance(await self._store.commit(ops), Committed):
+                return None
+        self.seat, self._session = seat, session
+        return seat
+
+    def _readable(self, ring: Node) -> RingRecord:
+        record = codec.decode(ring.data, RingRecord)
+        if record.format > self.newest_format:
+            raise codec.too_new(record.format, self.newest_format)
+        return record
+
+    async def _missing_skeleton(self) -> list[Op]:
+        paths = list(self._skeleton)
+        missing = [path for path, node in zip(paths, await self._store.read(paths), strict=True) if node is None]
+        ops: list[Op] = [Create(path, self._skeleton[path]) for path in missing]
+        return [*ops, Create(journal.segment(0))] if RING in missing else ops
+
+    async def _vacate(self, path: str, seat: Member) -> list[Op]:
+        (fence,) = await self._store.read([fence_path(seat)])
+        return [Delete(each, ANY_VERSION) for each in ([path, fence_path(seat)] if fence else [path])]
+
+    def _wait_for_name(self, holder: Member) -> None:
+        now = self._world.now()
+        if self._name_taken_since is None:
+            self._name_taken_since = now
+            log.info("%s: waiting for the earlier replica of this name, at %s, to expire", self.name, holder.url)
+        # A replica that has served keeps waiting: the holder is most likely its own expiring session.
+        elif self._session is None and now - self._name_taken_since > self._name_wait:
+            raise NameTaken(f"the name {self.name} belongs to a live replica at {holder.url}; choose another --name")

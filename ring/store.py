@@ -1,0 +1,136 @@
+"""The store: a tree of versioned nodes, changed only by all-or-nothing transactions.
+
+Paths start with "/". A node is created at version 0, and each `Put` adds 1. A node that is deleted and created
+again is back at 0, so a version alone does not identify what a reader saw.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+ANY_VERSION = -1
+
+TRANSACTION_BYTES = 1_030_000
+"""ZooKeeper drops the connection at 1,048,575, failing every call in flight. Every backend has the same limit."""
+
+ROOT_CHARS = 64
+_OP_OVERHEAD = 21
+_CREATE_OVERHEAD = 100  # Flags and an access list.
+
+
+class Node(Struct, frozen=True, gc=False):
+    data: bytes
+    version: int
+    session: int = 0
+    """The session that an ephemeral node ends with; 0 for any other."""
+
+
+class Create(Struct, frozen=True, gc=False):
+    """Fails if the node exists or its parent does not. `sequential` appends the parent's next ten-digit number."""
+
+    path: str
+    data: bytes = b""
+    ephemeral: bool = False
+    sequential: bool = False
+
+
+class Put(Struct, frozen=True, gc=False):
+    path: str
+    data: bytes
+    version: int
+
+
+class Delete(Struct, frozen=True, gc=False):
+    """Fails if the node has children."""
+
+    path: str
+    version: int
+
+
+class Check(Struct, frozen=True, gc=False):
+    path: str
+    version: int
+
+
+Op = Create | Put | Delete | Check
+
+
+class Committed(Struct, frozen=True):
+    sequence: int | None = None
+    """The number given to the last sequential node, if there was one."""
+
+
+class Conflict(Struct, frozen=True):
+    """Nothing was written."""
+
+    index: int
+    """The first operation that failed. Later ones may be stale too."""
+
+
+class Unknown(Struct, frozen=True):
+    """The transaction may have landed, or may still land."""
+
+
+Outcome = Committed | Conflict | Unknown
+
+
+class TransactionTooLarge(ValueError):
+    """Raised before anything is sent."""
+
+
+class Store(Protocol):
+    """One client's view of the store. Every call raises `Unavailable` rather than wait for a connection.
+
+    A client sees its own writes, and everything committed before them. Other reads may be stale until `sync`.
+    """
+
+    @property
+    def session(self) -> int | None:
+        """The current session, or None while disconnected. An expired session is replaced unasked."""
+
+    def open(self, on_change: Callable[[], None]) -> None:
+        """Start connecting. `on_change` says that the connection, or something watched, may have changed."""
+
+    async def close(self) -> None:
+        """End the session, and with it its ephemeral nodes."""
+
+    async def read(self, paths: Sequence[str]) -> list[Node | None]:
+        """Each node, or None where there is none. The nodes are not one snapshot."""
+
+    async def children(self, paths: Sequence[str]) -> list[list[str]]:
+        """The sorted names under each path; none for a missing node."""
+
+    async def watch(self, path: str) -> None:
+        """Report the next change to an existing node's data or children. A disconnect drops the watch."""
+
+    async def sync(self) -> None:
+        """Make later reads see everything that was committed before this call."""
+
+    async def commit(self, ops: Sequence[Op]) -> Outcome:
+        """Apply all the operations in order, or none. `Unreachable` means that they were not sent."""
+
+
+def put_or_create(path: str, data: bytes, version: int | None) -> Op:
+    """Write a node that was seen at `version`, or seen to be absent."""
+    return Create(path, data) if version is None else Put(path, data, version)
+
+
+def op_bytes(path_bytes: int, data_bytes: int) -> int:
+    """An upper bound for a `Put` on the wire, under any root."""
+    return _OP_OVERHEAD + ROOT_CHARS + path_bytes + data_bytes
+
+
+def transaction_bytes(ops: Iterable[Op]) -> int:
+    """An upper bound for these operations on the wire. Paths are ASCII."""
+    total = 0
+    for op in ops:
+        total += op_bytes(len(op.path), len(op.data) if isinstance(op, Create | Put) else 0)
+        if isinstance(op, Create):
+            total += _CREATE_OVERHEAD
+    return total
+
+
+def check_size(ops: Iterable[Op]) -> None:
+    if (size := transaction_bytes(ops)) > TRANSACTION_BYTES:
+        raise TransactionTooLarge(f"a transaction of {size} bytes is past the limit of {TRANSACTION_BYTES}")

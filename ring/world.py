@@ -1,0 +1,23 @@
+"""Time and chance, passed in so that a whole cluster can run in one process from a seed.
+
+Monotonic time and timers are the running event loop's, which a simulation replaces.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+
+
+@dataclass(frozen=True)
+class World:
+    random: Random = field(default_factory=Random)
+    wall_time: Callable[[], float] = time.time
+
+    def now(self) -> float:
+        return asyncio.get_running_loop().time()
+
+    def token(self) -> str:
+        """A name that no one has used before."""
+        return f"{self.random.getrandbits(64):016x}"
