@@ -1,0 +1,1 @@
+"""One shard: hosts, requests, the placement kernel and the ledger. Internal."""

@@ -1,0 +1,33 @@
+"""Every size, count and depth that Ringyard accepts. docs/limits.md lists them for users."""
+
+BODY_BYTES = 16 * 2**20
+JSON_DEPTH = 64
+REQUEST_BYTES = 256 * 2**10
+ANNOTATION_BYTES = 16 * 2**10
+INSTANCES = 10_000
+MEMBERS = 500
+CONSTRAINTS = 1_000
+CONSTRAINT_BOUND = 1_000_000
+GROUPS = 4
+GROUP_BYTES = 144 * 2**10  # Holds 2,500 names of 63 characters, even random ones.
+HOSTS_IN_PLACEMENT = 2_500
+REQUESTS_IN_BATCH = 1_000
+HOSTS_IN_CALL = 5_000
+PAGE_ITEMS = 1_000
+PRIORITY = 2**31 - 1
+WAITERS = 50_000
+CONFIG_ITEMS = 1_000  # Of each kind.
+CONFIG_ITEM_BYTES = 64 * 2**10
+
+HOST_BYTES = 64 * 2**10
+RESOURCES = 64
+GPU_DEVICES = 64
+CELLS = 32
+IMAGES = 1_000
+IMAGE_CHARS = 1_000
+POOLS = 1_000
+POOL_BYTES = 4 * 2**10
+LABELS = 256
+LABEL_CHARS = 317  # A Kubernetes key: a prefix of 253, a slash and 63 more.
+RESOURCE_NAME_CHARS = 128
+AMOUNT = 2**53

@@ -1,0 +1,107 @@
+"""A filter's or a score's answer for every host of a shard. A row is evaluated again only after its inputs change.
+
+A rule has one column for each set of values that it has lately read from requests.
+"""
+
+import math
+from collections import OrderedDict
+
+import numpy as np
+
+from scheduler.labels import Mask
+from scheduler.policy.readings import HostReadings
+from scheduler.policy.rulebook import Entry
+from scheduler.policy.rules import Inputs, fingerprint
+from scheduler.policy.variables import METRICS
+from scheduler.screening import UNSCORED
+from scheduler.table import HostTable, Scores
+
+_MOST_COLUMNS = 256
+
+
+class Column:
+    def __init__(self, entry: Entry, rows: int) -> None:
+        self.entry = entry
+        self.of_site: bytes | None = None
+        """What it has read from the site and the clock."""
+        self.passing: Mask = np.zeros(rows, np.bool_)
+        self.scores: Scores = np.full(rows, UNSCORED)
+        self.due: set[int] = set()
+        self.opened = False
+        """Whether some host has come to pass, until someone clears it."""
+
+
+class Columns:
+    def __init__(self, table: HostTable, readings: HostReadings) -> None:
+        self._table = table
+        self._readings = readings
+        self._columns: OrderedDict[tuple[str, bytes], Column] = OrderedDict()
+        self._touched: set[int] = set()
+        self._records: list[object] = []
+        """Each row's description, when it was last looked at."""
+
+    def of(self, entry: Entry, of_request: Inputs, of_site: Inputs) -> Column:
+        """Its arrays may change with the next call."""
+        self._note_changes()
+        key = entry.name, fingerprint(of_request)
+        column = self._columns.get(key)
+        if column is None:
+            if len(self._columns) >= _MOST_COLUMNS:
+                self._columns.popitem(last=False)
+            column = self._columns[key] = Column(entry, len(self._records))
+        self._columns.move_to_end(key)
+        if column.of_site != (seen := fingerprint(of_site)):
+            column.of_site, column.due = seen, set(range(len(self._records)))
+        if column.due:
+            self._evaluate(column, of_request | of_site)
+        return column
+
+    def answer(self, entry: Entry, inputs: Inputs, name: str) -> object:
+        host = self._table.hosts[name]
+        return entry.rule.answer(inputs | entry.rule.host_inputs(host, self._readings.of((name, host.record.key))))
+
+    def forget(self) -> None:
+        """Drop every column, and stop following the table."""
+        self._columns.clear()
+        self._records = []
+        self._table.watchers[:] = [watcher for watcher in self._table.watchers if watcher is not self._touched]
+
+    def _note_changes(self) -> None:
+        table, changed = self._table, self._readings.changed
+        if len(self._records) != len(table.names):
+            self.forget()
+            self._records = [host.record if (host := table.hosts.get(name)) else None for name in table.names]
+            table.watchers.append(self._touched)
+        if not (changed or self._touched):
+            return
+        described = []
+        for row in self._touched:
+            host = table.hosts.get(table.names[row])
+            if (record := host.record if host else None) is not self._records[row]:
+                self._records[row] = record
+                described.append(row)
+        measured = [table.row_of[name] for name in changed if name in table.row_of] if changed else ()
+        for column in self._columns.values():
+            rule = column.entry.rule
+            column.due.update(self._touched if rule.reads_usage else described)
+            if METRICS in rule.reads:
+                column.due.update(measured)
+        self._touched.clear()
+        changed.clear()
+
+    def _evaluate(self, column: Column, inputs: Inputs) -> None:
+        names, entry = self._table.names, column.entry
+        for row in column.due:
+            answer = self.answer(entry, inputs, names[row]) if names[row] else None
+            if entry.kind == "score":
+                column.scores[row] = score_of(answer)
+            elif (answer is True) != column.passing.item(row):
+                column.passing[row] = answer is True
+                column.opened |= answer is True
+        column.due.clear()
+
+
+def score_of(answer: object) -> float:
+    if isinstance(answer, bool) or not isinstance(answer, int | float) or math.isnan(answer):
+        return UNSCORED
+    return answer

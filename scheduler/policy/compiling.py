@@ -1,0 +1,162 @@
+"""Turn a rule's text into a checked CEL program, or into an error with its position."""
+
+import re
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Literal
+
+from cel_expr_python import cel
+
+from scheduler.errors import Invalid
+from scheduler.names import shown
+from scheduler.policy import analysis, limits
+from scheduler.policy.rules import Reads, Rule
+from scheduler.policy.syntax import Node, read_tree
+from scheduler.policy.variables import TYPES
+from scheduler.spelling import did_you_mean
+
+Role = Literal["when", "filter", "score", "gate"]
+
+_VISIBLE = {
+    "when": ("request",),
+    "gate": ("site", "request", "now"),
+    "filter": ("host", "site", "request", "now"),
+    "score": ("host", "site", "request", "now"),
+}
+_CEL_TYPES = {
+    "text": cel.Type.STRING,
+    "bool": cel.Type.BOOL,
+    "number": cel.Type.DYN,
+    "time": cel.Type.TIMESTAMP,
+    "list": cel.Type.List(cel.Type.DYN),
+    "map": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
+    "texts by name": cel.Type.Map(cel.Type.STRING, cel.Type.STRING),
+}
+_PROBLEM = re.compile(r"<input>:(-?\d+):(-?\d+): (.*)")
+_UNDECLARED = re.compile(r"undeclared reference to '([^']*)'")
+_STATUS = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$")
+_WHOLE_NUMBER = re.compile(r"-?\s*[0-9]+(?![0-9xX])")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_SLIPS = {
+    r"=(?!=)": "compare with ==",
+    r"(?i)(and|or)\b": "write && and ||",
+    r"[kKMGT]i?B?\b": "amounts are plain numbers, such as 4e9 for 4G",
+}
+_TRIALS = {"matches": "''.matches(text)", "timestamp": "timestamp(text)", "duration": "duration(text)"}
+"""Functions whose constant argument is parsed only when they run. So is the time zone of `getHours` and its like."""
+
+
+class _Broken(Exception):
+    def __init__(self, message: str, offset: int = 0) -> None:
+        self.message, self.offset = message, offset
+
+
+def check_rule(source: str, role: Role, field: str) -> Rule:
+    try:
+        return compile_rule(source, role)
+    except _Broken as broken:
+        before = source[: broken.offset]
+        line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+        raise Invalid(f"{field}: line {line}, column {column}: {broken.message}", line=line, column=column) from None
+
+
+@lru_cache(maxsize=4 * limits.POLICIES)
+def compile_rule(source: str, role: Role) -> Rule:
+    """For a rule that has passed `check_rule`."""
+    if len(source) > limits.RULE_CHARS:
+        raise _Broken(f"the rule is longer than the limit of {limits.RULE_CHARS} characters", limits.RULE_CHARS)
+    if surrogate := _SURROGATE.search(source):
+        raise _Broken("this is not a character", surrogate.start())
+    tree = read_tree(_compile(source, role, check=False).serialize())
+    _check_cost(tree)
+    ends = (_WHOLE_NUMBER.match(source, node.offset) for node in analysis.whole_decimals(tree))
+    program = _compile(source, role, sorted({match.end() for match in ends if match}))
+    _check_result(program.return_type(), role)
+    _check_constants(tree)
+    if remainder := analysis.decimal_remainder(tree):
+        raise _Broken("% takes whole numbers; write int(x) % 2", remainder.offset)
+    return Rule(program, _reads(tree, role))
+
+
+@cache
+def _environment(role: Role) -> cel.Env:
+    return cel.NewEnv(variables={name: _CEL_TYPES[TYPES[name]] for name in _names(role)})
+
+
+def _names(role: Role) -> list[str]:
+    return [name for name in TYPES if name.partition(".")[0] in _VISIBLE[role]]
+
+
+def _compile(source: str, role: Role, points: Sequence[int] = (), *, check: bool = True) -> cel.Expression:
+    """`points` are the offsets at which a whole number gets a decimal point."""
+    text = ".0".join(source[start:end] for start, end in zip([0, *points], [*points, None], strict=True))
+    try:
+        return _environment(role).compile(text, disable_check=not check)
+    except RuntimeError as error:
+        problem = _PROBLEM.search(str(error))
+        if problem is None:
+            raise _Broken(_STATUS.sub("", str(error))[:200]) from None
+        lines_before = text.split("\n")[: max(int(problem[1]) - 1, 0)]
+        offset = sum(len(line) + 1 for line in lines_before) + max(int(problem[2]) - 1, 0)
+        offset -= 2 * sum(point + 2 * index < offset for index, point in enumerate(points))
+        raise _Broken(_reworded(_STATUS.sub("", problem[3]), role, source[offset:]), offset) from None
+
+
+def _reworded(message: str, role: Role, rest: str) -> str:
+    """`rest` is the rule from the error on."""
+    undeclared = _UNDECLARED.match(message)
+    if undeclared is None:
+        if "overload" in message and "int" in message and "double" in message:
+            return f"{message[:200]}; convert with double() or int()"
+        slips = _SLIPS.items() if message.startswith("Syntax") else ()
+        return message[:200] + next((f"; {hint}" for slip, hint in slips if re.match(slip, rest)), "")
+    if rest.startswith("("):
+        return f"standard CEL has no function {shown(undeclared[1])}"
+    name = ".".join(undeclared[1].split(".")[:2])
+    root, _, field = name.partition(".")
+    if root in _VISIBLE[role]:
+        fields = [each.partition(".")[2] for each in TYPES if each.startswith(f"{root}.")]
+        if did_you_mean(field, fields):  # With their root in common, any two names would seem alike.
+            return f"{shown(name)} is unknown{did_you_mean(name, (f'{root}.{each}' for each in fields))}"
+        return f"{shown(name)} is unknown; `{root}` has the fields {', '.join(fields)}"
+    return f"{shown(name)} is unknown; `{role}` can read {', '.join(_VISIBLE[role])}"
+
+
+def _check_cost(tree: Node) -> None:
+    if loop := analysis.loop_too_deep(tree):
+        raise _Broken("at most two of all, exists, exists_one, filter and map may be nested or chained", loop.offset)
+    if (steps := analysis.steps(tree)) > limits.RULE_STEPS:
+        first_loop = next((node for node in tree.walk() if node.kind == "loop"), tree)
+        raise _Broken(f"the rule may take {steps} steps; the limit is {limits.RULE_STEPS}", first_loop.offset)
+
+
+def _check_result(result: cel.Type, role: Role) -> None:
+    wanted = (cel.Type.DOUBLE, cel.Type.INT, cel.Type.UINT) if role == "score" else (cel.Type.BOOL,)
+    if result not in (*wanted, cel.Type.DYN):
+        gives = "a number" if role == "score" else "true or false"
+        raise _Broken(f"`{role}` must give {gives}, but this gives {result.name().lower()}")
+
+
+def _check_constants(tree: Node) -> None:
+    for node in tree.walk():
+        if node.kind == "call" and node.parts and (argument := node.parts[-1]).kind == "text":
+            trial = "timestamp(0).getHours(text)" if node.text.startswith("get") else _TRIALS.get(node.text)
+            if trial and (result := _trial(trial).eval(data={"text": argument.text})).type() == cel.Type.ERROR:
+                raise _Broken(f"{shown(argument.text)}: {_STATUS.sub('', result.value())[:200]}", argument.offset)
+
+
+@cache
+def _trial(source: str) -> cel.Expression:
+    return cel.NewEnv(variables={"text": cel.Type.STRING}).compile(source)
+
+
+def _reads(tree: Node, role: Role) -> Reads:
+    reads: dict[str, tuple[str, ...] | None] = {}
+    names = _names(role)
+    for path in analysis.paths(tree):
+        path = (path[0].removeprefix("."), *path[1:])
+        length = 1 if path[0] in names else 2
+        if (name := ".".join(path[:length])) in names:  # Any other is a loop's variable, or a type.
+            keys, key = reads.get(name, ()), path[length : length + 1]
+            reads[name] = tuple(sorted({*keys, *key})) if key and keys is not None else None
+    return reads

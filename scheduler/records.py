@@ -1,0 +1,176 @@
+"""Where the ledger's records live in the store, and the small ones that belong to no host or request."""
+
+import math
+import zlib
+from collections.abc import Iterable
+from typing import TypeVar
+
+from msgspec import Struct, structs
+
+from ring import codec
+from ring.store import Create, Node, Op, Put
+from scheduler.requests import RequestRecord, RequestSpec
+
+T = TypeVar("T")
+
+BUCKETS = 256
+HOSTS, USAGE, REQUESTS = "/hosts", "/usage", "/requests"
+POOLS, GROUPS, CONFIG = "/pools", "/groups", "/config"
+PROFILES = "/profiles"
+RULES = "/rules"
+TOMBSTONE = codec.encode(None)
+
+
+class Restoring(Struct, frozen=True):
+    """A restore that has begun and not ended. No shard works meanwhile."""
+
+    backup: str
+    """The file's checksum."""
+    total: int
+    written: int = 0
+    abandoned: bool = False
+
+
+class Reservation(Struct, frozen=True):
+    """Where the first blocked waiter will start. Only the coordinator knows how much of that room is to spare."""
+
+    key: str
+    priority: int
+    starts_at: float
+    """Infinite if it waits for work that gave no duration."""
+    hosts: tuple[str, ...]
+    pools: tuple[str, ...] = ()
+
+    def binds(self, spec: RequestSpec, now: float) -> bool:
+        """Whether the request could delay the waiter, and has no right to."""
+        ends_in_time = now + spec.longest_run <= self.starts_at < math.inf
+        return spec.priority <= self.priority and not ends_in_time and spec.key != self.key
+
+
+class Rules(Struct, frozen=True):
+    """Every transaction checks this record's version."""
+
+    sweep: int = 0
+    """Raised whenever tombstones are deleted."""
+    restoring: Restoring | None = None
+    restores: int = 0
+    """Raised whenever a restore ends, which makes every owner load its slice again."""
+    restored: str = ""
+    """The checksum of the file whose restore ended last, if that one was completed."""
+    config: int = 0
+    """Raised whenever a config document changes."""
+    attended: bool = False
+    """Set before the first request that the coordinator may have to act on, so that a new one knows to look."""
+    weakest: int | None = None
+    """No preemptible request has a lower priority."""
+    reservation: Reservation | None = None
+
+    def expects(self, spec: RequestSpec) -> bool:
+        """For an attended request: whether the rules already allow for it."""
+        return self.attended and (not spec.preemptible or (self.weakest is not None and self.weakest <= spec.priority))
+
+    def expecting(self, spec: RequestSpec) -> "Rules":
+        weakest = spec.priority if spec.preemptible and not self.expects(spec) else self.weakest
+        return structs.replace(self, attended=True, weakest=weakest)
+
+
+class Claim(Struct, frozen=True, array_like=True, gc=False):
+    """The right to write a request's node: the state it was seen in while the client's call was open."""
+
+    sweep: int
+    version: int | None = None
+    """None for a node that is absent."""
+
+
+class Entry(Struct, omit_defaults=True):
+    """A journal entry: what one transaction touched."""
+
+    placed: list[str] = []
+    released: list[str] = []
+    buried: list[str] = []
+    """Ids that got a tombstone although no request stood there."""
+    hosts: list[str] = []
+    pools: list[str] = []
+    groups: list[str] = []
+    """By tenant and name, joined as a request's key is."""
+    changed: list[str] = []
+    """Requests that were written, but neither placed nor released: queued, ended, renewed, resized or moved."""
+    became: list[str] = []
+    """For each of `changed`: its new state, or nothing if that stayed."""
+    config: list[str] = []
+    profiles: list[str] = []
+    usage: list[str] = []
+    """The names of the usage records, which `journal_entry` fills in."""
+
+    def extend(self, other: "Entry") -> None:
+        for mine, theirs in zip(structs.astuple(self), structs.astuple(other), strict=True):
+            mine += theirs
+
+    def names(self) -> list[str]:
+        return [name for names in structs.astuple(self) for name in names]
+
+
+def journal_entry(entry: Entry, ops: Iterable[Op]) -> bytes | None:
+    """What a transaction appends, if anything. A tombstone names no hosts, so an audit needs the usage listed."""
+    usage = [op.path.rpartition("/")[2] for op in ops if op.path.startswith(USAGE)]
+    return codec.encode(structs.replace(entry, usage=usage), compress=False) if usage or entry.names() else None
+
+
+def newest_format(ops: Iterable[Op], records: Iterable[object]) -> int:
+    """The format that it takes to read these writes, and these records, which are yet to be encoded."""
+    stamps = [codec.format_of(op.data) for op in ops if isinstance(op, Create | Put)]
+    return max([codec.FIRST_FORMAT, *stamps, *map(codec.format_for, records)])
+
+
+def bucket_of(name: str) -> int:
+    return zlib.crc32(name.encode()) % BUCKETS
+
+
+def bucket_path(folder: str, bucket: int) -> str:
+    return f"{folder}/{bucket:02x}"
+
+
+def host_path(name: str) -> str:
+    return f"{HOSTS}/{bucket_of(name):02x}/{name}"
+
+
+def usage_path(key: int) -> str:
+    return f"{USAGE}/{key % BUCKETS:02x}/{key:016x}"
+
+
+def request_path(key: str) -> str:
+    return f"{REQUESTS}/{zlib.crc32(key.encode()) % BUCKETS:02x}/{key}"
+
+
+def pool_path(name: str) -> str:
+    return f"{POOLS}/{name}"
+
+
+def group_path(key: str) -> str:
+    return f"{bucket_path(GROUPS, bucket_of(key))}/{key}"
+
+
+def profile_path(key: str) -> str:
+    return f"{bucket_path(PROFILES, bucket_of(key))}/{key}"
+
+
+def config_path(key: str) -> str:
+    return f"{CONFIG}/{key}"
+
+
+def live(node: Node | None, kind: type[T]) -> T | None:
+    """The record in a node; None for a tombstone or no node."""
+    return None if node is None or node.data == TOMBSTONE else codec.decode(node.data, kind)
+
+
+def live_request(node: Node | None) -> RequestRecord | None:
+    return live(node, RequestRecord)
+
+
+def skeleton() -> dict[str, bytes]:
+    """The nodes of an empty ledger, parents first."""
+    nodes = {RULES: codec.encode(Rules()), POOLS: b"", CONFIG: b""}
+    for folder in (HOSTS, USAGE, REQUESTS, GROUPS, PROFILES):
+        nodes[folder] = b""
+        nodes |= {bucket_path(folder, bucket): b"" for bucket in range(BUCKETS)}
+    return nodes

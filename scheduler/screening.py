@@ -1,0 +1,156 @@
+"""The policy chain's verdict on one request, and its effect on one table of hosts."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal, Protocol
+
+import numpy as np
+from msgspec import Struct
+
+from ring.errors import RingMoved
+from scheduler.fit import NO_NEEDS, Needs
+from scheduler.labels import Mask
+from scheduler.table import HostTable, Scores
+
+UNSCORED = -math.inf
+"""The score of a host that has none. A score is a wish, so that host ranks last, and is not ruled out."""
+
+
+class PoliciesChanged(RingMoved):
+    """The request was screened under other policies than those in force. Nothing was written."""
+
+
+class Choice(Struct, frozen=True, array_like=True):
+    """A plug-in's answer for one member."""
+
+    kept: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+
+
+class Step(Struct, frozen=True, array_like=True):
+    policy: str
+    kind: Literal["filter", "score", "plugin", "closed"]
+    """`closed` stands for a gate or a failed plug-in, in explanations."""
+    hosts: tuple[str, ...] | None = None
+    """Those that pass a filter, or have a score. None leaves that to their owners, who have the readings."""
+    scores: tuple[float, ...] = ()
+    choices: tuple[Choice, ...] = ()
+    """For each member."""
+
+    @property
+    def cause(self) -> str:
+        return cause_of(self.policy)
+
+
+class Screening(Struct, frozen=True, array_like=True):
+    config: int = 0
+    """The rules' count of config changes that it goes by."""
+    steps: tuple[Step, ...] = ()
+    floor: tuple[float, ...] = ()
+    """For one attempt at one shard: the least rank worth taking, since another shard has offered as much."""
+
+    @property
+    def empty(self) -> bool:
+        """Whether it neither rules out nor ranks any host."""
+        return not self.steps
+
+    @property
+    def ranks(self) -> bool:
+        return any(step.kind == "score" for step in self.steps)
+
+
+class Evaluated(Protocol):
+    passing: Mask
+    scores: Scores
+
+
+class Sieve:
+    """Good only until the table or its readings next change."""
+
+    def __init__(self, table: HostTable, screening: Screening, evaluate: Callable[[str], Evaluated] | None = None):
+        """`evaluate` gives a rule's answers for this table, if the screening does not bring them."""
+        self.scores: list[Scores] = []
+        """The weightiest first. Higher is better."""
+        self._table = table
+        self._floor = screening.floor
+        self._filters: list[tuple[Step, Mask | None]] = []
+        for step in screening.steps:
+            if step.kind == "plugin":
+                self._filters.append((step, None))
+            elif step.kind == "closed":
+                self._filters.append((step, table.mask_of(())))
+            elif step.hosts is None:
+                assert evaluate, "only an owner can apply this screening"
+                if step.kind == "score":
+                    self.scores.append(evaluate(step.policy).scores)
+                else:
+                    self._filters.append((step, evaluate(step.policy).passing))
+            elif step.kind == "score":
+                self.scores.append(_laid_out(table, step).scores)
+            else:
+                self._filters.append((step, _laid_out(table, step).passing))
+
+    def needs(self, member: int, bars: Needs = NO_NEEDS) -> Needs:
+        """`bars`, with the policies added."""
+        first, unasked = [], []
+        for step, passing in self._filters:
+            if passing is not None:
+                first.append((step.cause, passing))
+                continue
+            # A host that the plug-in was not asked about counts against it only if nothing else rules it out.
+            first.append((step.cause, ~self._table.mask_of(step.choices[member].dropped)))
+            unasked.append((step.cause, self._table.mask_of(step.choices[member].kept)))
+        return replace(bars, first=(*bars.first, *first), further=(*bars.further, *unasked)) if first else bars
+
+    def narrowed(self, member: int, hosts: Mask) -> Mask:
+        for step, passing in self._filters:
+            hosts = hosts & (self._table.mask_of(step.choices[member].kept) if passing is None else passing)
+        return hosts & _at_least(self.scores, self._floor) if self._floor else hosts
+
+
+def cause_of(policy: str) -> str:
+    """Its name among a refusal's reasons."""
+    return f"policy:{policy}"
+
+
+def is_policy(cause: str) -> bool:
+    return cause.startswith(cause_of(""))
+
+
+def _at_least(scores: list[Scores], floor: tuple[float, ...]) -> Mask:
+    passing: Mask = scores[-1] >= floor[-1]
+    for score, least in zip(scores[-2::-1], floor[-2::-1], strict=True):
+        passing = (score > least) | ((score == least) & passing)
+    return passing
+
+
+class _Layout:
+    """A step's answers by row."""
+
+    def __init__(self, table: HostTable, step: Step) -> None:
+        self.step, self.names = step, table.names.copy()
+        rows = [table.row_of.get(name, -1) for name in step.hosts or ()]
+        size = len(self.names) + 1  # The last is for hosts that the table lacks.
+        passing, scores = np.zeros(size, np.bool_), np.full(size, UNSCORED)
+        passing[rows] = True
+        if step.scores:
+            scores[rows] = step.scores
+        passing.flags.writeable = scores.flags.writeable = False
+        self.passing: Mask = passing[:-1]
+        self.scores: Scores = scores[:-1]
+
+
+_MOST_LAYOUTS = 16
+_LAYOUTS: dict[str, _Layout] = {}
+"""The latest for each policy."""
+
+
+def _laid_out(table: HostTable, step: Step) -> _Layout:
+    """Waiters share their steps, and looking every host up for each of them would be most of the queue's work."""
+    layout = _LAYOUTS.get(step.policy)
+    if layout is None or layout.step is not step or layout.names != table.names:
+        if layout is None and len(_LAYOUTS) >= _MOST_LAYOUTS:
+            _LAYOUTS.clear()
+        layout = _LAYOUTS[step.policy] = _Layout(table, step)
+    return layout
