@@ -1,0 +1,86 @@
+"""Enter work that already runs into the ledger, under a hold on its host.
+
+Quotas, policies and reservations are not asked: they decide what may start, and this has started.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+
+from coordinator.amendments import Amendment
+from coordinator.context import Context
+from coordinator.holding import Holding
+from coordinator.router import Submitted
+from ring.errors import Fault
+from ring.hashring import Ring
+from ring.tasks import gather_all
+from scheduler.adoption import Running, check_same, seat
+from scheduler.errors import Conflicted, IdConflict, NoRoom, NotFound
+from scheduler.records import Claim, Entry, live_request
+from scheduler.requests import RequestRecord, Route
+
+Outcome = Submitted | Fault
+
+_HOSTS_AT_ONCE = 64
+_IN_TRANSACTION = 32
+
+
+async def adopt(context: Context, works: Sequence[Running], *, dry_run: bool) -> list[Outcome]:
+    """Their ids must differ. In a dry run too, each finds the room that those before it on its host have left."""
+    by_host: dict[str, list[Running]] = {}
+    # Those that name their devices go first, so that no other is given one of them.
+    for work in sorted(works, key=lambda work: not work.devices):
+        by_host.setdefault(work.host, []).append(work)
+    outcomes: dict[str, Outcome] = {}
+    turns = asyncio.Semaphore(_HOSTS_AT_ONCE)
+
+    async def on_host(neighbours: list[Running]) -> None:
+        step = len(neighbours) if dry_run else _IN_TRANSACTION
+        async with turns:
+            for first in range(0, len(neighbours), step):
+                some = neighbours[first : first + step]
+                outcomes.update(await context.persist(partial(_settle, context, some, dry_run)))
+
+    await gather_all(map(on_host, by_host.values()))
+    return [outcomes[work.spec.key] for work in works]
+
+
+async def _settle(context: Context, works: list[Running], dry_run: bool, ring: Ring) -> dict[str, Outcome]:
+    while True:
+        with contextlib.suppress(Conflicted):
+            return await _attempt(context, works, dry_run, ring)
+        await context.shard.barrier()
+
+
+async def _attempt(context: Context, works: list[Running], dry_run: bool, ring: Ring) -> dict[str, Outcome]:
+    name, now = works[0].host, context.world.wall_time()
+    outcomes: dict[str, Outcome] = {}
+    amendments: list[Amendment] = []
+    with Holding(context, ring) as holding:
+        await holding.take([name])
+        host = holding.hosts.get(name)
+        # Read under the hold, so that the room which another copy of this call took is seen to be its own.
+        await context.shard.barrier()
+        seen = await gather_all(context.look_up(work.spec.key, fresh=False) for work in works)
+        for work, (node, claim) in zip(works, seen, strict=True):
+            key = work.spec.key
+            try:
+                if record := live_request(node):
+                    check_same(record, work)
+                    outcomes[key] = Submitted(record, False)
+                    continue
+                if host is None:
+                    raise NotFound(f"there is no host {name}")
+                grant, host = seat(host, work)
+            except (IdConflict, NoRoom, NotFound) as refusal:
+                outcomes[key] = refusal
+                continue
+            uid = f"{int(now * 1000):011x}{context.world.token()}"
+            record = RequestRecord(work.spec, uid, (grant,), Route(), now)
+            outcomes[key] = Submitted(record, True)
+            amendments.append(Amendment(key, claim, None, record))
+        if host and amendments and not dry_run:
+            entry, oldest = Entry(), Claim(min(each.claim.sweep for each in amendments))
+            await holding.commit([each.write(entry) for each in amendments], {name: host.usage}, entry, oldest)
+    return outcomes

@@ -1,0 +1,1 @@
+"""Copy the ledger at one moment, recount it, and write a copy back."""

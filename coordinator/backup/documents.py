@@ -1,0 +1,66 @@
+"""Config documents that no cluster could have stored. Every replica loads all of them, so one would stop all work."""
+
+from collections.abc import Callable, Mapping
+
+from msgspec import msgpack
+
+from coordinator.backup.kinds import UNREADABLE
+from coordinator.backup.ranges import check_numbers
+from coordinator.profiles import sizing
+from coordinator.profiles.soundness import phase_faults
+from scheduler.config import ConfigItem
+from scheduler.errors import Invalid
+from scheduler.names import check_name, shown
+from scheduler.policy.compiling import check_rule
+from scheduler.policy.documents import POLICY, Policy
+from scheduler.requests import Member
+from scheduler.tenants import TENANT, Tenant
+
+PROBE = "probe"
+
+Checks = Mapping[str, Callable[[bytes], object]]
+"""By kind of document: what raises for a body that is unfit."""
+
+
+def _check_tenant(body: bytes) -> None:
+    tenant = msgpack.decode(body, type=Tenant)
+    check_numbers("quota", tenant.quota.values())
+    check_numbers("weight", [tenant.weight], least=1)
+
+
+def _check_policy(body: bytes) -> None:
+    policy = msgpack.decode(body, type=Policy)
+    if sum(map(bool, (policy.filter, policy.score, policy.gate, policy.url, policy.command))) != 1:
+        raise Invalid("it must have one of filter, score, gate, url and command")
+    check_numbers("seconds", [policy.open_after, policy.close_after, policy.timeout or 0.0])
+    check_numbers("wake_rate", [policy.wake_rate])
+    if policy.when:
+        check_rule(policy.when, "when", "when")
+    if (kind := policy.kind) != "plugin":
+        check_rule(policy.rule, kind, kind)
+
+
+def _check_profile(body: bytes) -> None:
+    phases = msgpack.decode(body, type=sizing.Named).phases
+    if not phases:
+        raise Invalid("it has no needs")
+    for fault in phase_faults(Member({}, "it", phases=phases)):
+        raise Invalid(fault)
+
+
+CHECKS: Checks = {
+    TENANT: _check_tenant,
+    POLICY: _check_policy,
+    PROBE: lambda body: msgpack.decode(body, type=dict),  # Its fields belong to the front door, which can check more.
+    sizing.KIND: _check_profile,
+}
+
+
+def check_document(item: ConfigItem, checks: Checks = CHECKS) -> None:
+    check_name(item.name, "name")
+    if item.kind not in checks:
+        raise Invalid(f"there is no kind of document {shown(item.kind)}")
+    try:
+        checks[item.kind](item.body)
+    except UNREADABLE as error:
+        raise Invalid(f"it cannot be read: {shown(str(error))}") from None

@@ -1,0 +1,139 @@
+"""Every kind of record in the ledger, as backup, restore and audit see it. A new kind is one more entry in `KINDS`."""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from coordinator.profiles.learning import Learned
+from scheduler import records
+from scheduler.config import ConfigItem
+from scheduler.hosts import HostRecord, Usage
+from scheduler.records import Entry
+from scheduler.requests import RequestRecord
+from scheduler.shared import Group, Pool
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Kind(Generic[T]):
+    noun: str
+    folder: str
+    record: type[T]
+    path: Callable[[str], str]
+    """Where the record of that name lives."""
+    journaled_as: tuple[str, ...]
+    """The fields of a journal entry that name it. A restore uses the first, and the last when it is abandoned."""
+    name_of: Callable[[T], str] | None = None
+    """None for a kind that holds only counters. A backup leaves those out, and a restore counts them again."""
+    bucketed: bool = True
+    unused: Callable[[T], T] | None = None
+    """For a kind that may stand in a cluster without hosts or requests: the record as it is there."""
+
+    @property
+    def parents(self) -> list[str]:
+        if not self.bucketed:
+            return [self.folder]
+        return [records.bucket_path(self.folder, bucket) for bucket in range(records.BUCKETS)]
+
+
+USAGE = Kind("usage", records.USAGE, Usage, lambda name: records.usage_path(int(name, 16)), ("usage",))
+HOSTS = Kind("host", records.HOSTS, HostRecord, records.host_path, ("hosts",), lambda host: host.spec.name)
+REQUESTS = Kind(
+    "request",
+    records.REQUESTS,
+    RequestRecord,
+    records.request_path,
+    ("placed", "changed", "buried", "released"),
+    lambda request: request.spec.key,
+)
+GROUPS = Kind("group", records.GROUPS, Group, records.group_path, ("groups",))
+POOLS = Kind(
+    "pool",
+    records.POOLS,
+    Pool,
+    records.pool_path,
+    ("pools",),
+    lambda pool: pool.spec.name,
+    bucketed=False,
+    unused=lambda pool: Pool(pool.spec),
+)
+
+CONFIG = Kind(
+    "config",
+    records.CONFIG,
+    ConfigItem,
+    records.config_path,
+    ("config",),
+    lambda item: item.key,
+    bucketed=False,
+    unused=lambda item: item,
+)
+
+PROFILES = Kind(
+    "profile",
+    records.PROFILES,
+    Learned,
+    records.profile_path,
+    ("profiles",),
+    lambda profile: profile.key,
+    unused=lambda profile: profile,
+)
+
+KINDS: tuple[Kind[Any], ...] = (USAGE, HOSTS, REQUESTS, GROUPS, POOLS, CONFIG, PROFILES)
+"""In the order of a restore. Usage is first, so that a replica that starts meanwhile finds no host without it."""
+
+NOT_NAMES = ("became",)
+"""The fields of a journal entry that name no record."""
+
+SAVED = tuple(kind for kind in KINDS if kind.name_of)
+BY_NOUN = {kind.noun: kind for kind in KINDS}
+
+SKIPPED = {
+    "/ring": "each cluster has its own replicas",
+    "/members": "ephemeral",
+    "/fences": "ephemeral",
+    "/link-secret": "each cluster makes its own, and it must not leave the store",
+    "/journal": "it only names records",
+    records.RULES: "only its reservation is saved; the rest follows from the requests, or guards writes in flight",
+}
+"""The store's other top-level nodes, and why no backup holds them."""
+
+_BY_FOLDER = {kind.folder: kind for kind in KINDS}
+
+
+UNREADABLE = (ValueError, TypeError, RecursionError, zlib.error)
+"""What decoding a damaged record raises."""
+
+
+def kind_at(path: str) -> Kind[Any] | None:
+    return _BY_FOLDER.get(path[: path.find("/", 1)])
+
+
+def name_at(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def subject(kind: Kind[Any], name: str) -> tuple[str, str]:
+    """A record's noun and name as users know them. To them a config document is a tenant, a policy and so on."""
+    if kind is CONFIG and "+" in name:
+        noun, _, name = name.partition("+")
+        return noun, name
+    return kind.noun, name
+
+
+def touched_paths(entry: Entry) -> list[str]:
+    return [kind.path(name) for kind in KINDS for field in kind.journaled_as for name in getattr(entry, field)]
+
+
+def entry_for(paths: Iterable[str], states: Mapping[str, str], *, removed: bool = False) -> Entry:
+    """`states` has, by path, the state of each request that is written and is not placed."""
+    entry = Entry()
+    for path in paths:
+        if path in states:
+            entry.changed.append(name_at(path))
+            entry.became.append(states[path])
+        elif kind := kind_at(path):
+            getattr(entry, kind.journaled_as[-1 if removed else 0]).append(name_at(path))
+    return entry

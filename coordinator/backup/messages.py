@@ -1,0 +1,92 @@
+"""What the commands and a replica say to each other. A replica keeps nothing between calls, so any one can answer."""
+
+from collections.abc import Awaitable
+from typing import Annotated, Protocol
+
+from msgspec import Meta, Struct
+
+from ring.store import TRANSACTION_BYTES
+
+RECORDS_PER_PART = 5_000
+STORED_BYTES = TRANSACTION_BYTES - 2_000
+"""The most for one record of a restore. The rest is for its path, the rules and the journal."""
+
+Count = Annotated[int, Meta(ge=0, lt=2**53)]
+Checksum = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+
+
+class Mark(Struct, frozen=True, forbid_unknown_fields=True):
+    """A place in the journal."""
+
+    epoch: Count
+    sequence: Count
+    restores: Count
+
+
+class Start(Struct, frozen=True):
+    mark: Mark
+    format: int
+
+
+class Page(Struct, frozen=True):
+    records: list[tuple[str, bytes]]
+    """By path, as stored."""
+    next: str | None
+
+
+class CatchUp(Struct, frozen=True, forbid_unknown_fields=True):
+    since: Mark
+    finish: bool = False
+    """Pause the shards, if that is what it takes to reach the journal's end."""
+
+
+class Changes(Struct, frozen=True):
+    records: list[tuple[str, bytes | None]]
+    """None for a record that is gone."""
+    mark: Mark
+    format: int
+    behind: bool
+    """There was much to read, so more is likely waiting."""
+    final: bool
+    """Nothing was written after these records were read, so a copy that takes them in is of one moment."""
+    rules: bytes
+    """As stored, and read after the records."""
+
+
+class Source(Protocol):
+    def start(self) -> Awaitable[Start]: ...
+
+    def page(self, cursor: str | None) -> Awaitable[Page]: ...
+
+    def changes(self, question: CatchUp) -> Awaitable[Changes]: ...
+
+
+class Begin(Struct, frozen=True, forbid_unknown_fields=True):
+    backup: Checksum
+    format: Count
+    total: Count
+
+
+class Part(Struct, frozen=True, forbid_unknown_fields=True):
+    """Records of a restore, from number `first` on. The part that brings the last one ends the restore."""
+
+    backup: Checksum
+    first: Count
+    records: list[tuple[str, str, bytes]]
+    """Each as its kind's noun, its name, and what is to be stored."""
+    reservation: bytes = b""
+    """In force from the restore's end. Encoded as a record, since JSON has no infinity."""
+
+
+class Progress(Struct, frozen=True):
+    records: int
+    """Written so far; or, when a restore is abandoned, removed by this call."""
+    ended: bool
+
+
+class Target(Protocol):
+    def begin(self, begin: Begin) -> Awaitable[Progress]: ...
+
+    def write(self, part: Part) -> Awaitable[Progress]: ...
+
+    def abandon(self) -> Awaitable[Progress]: ...

@@ -1,0 +1,245 @@
+"""A replica's side of a restore.
+
+The rules record says that a restore is under way, which stops every shard, and how many of its records are written.
+Each transaction here replaces that record at its expected version. So the steps form one line whoever takes them, a
+step that is sent twice lands once, and an interrupted restore goes on where it stopped.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from coordinator.backup.documents import check_document
+from coordinator.backup.kinds import BY_NOUN, HOSTS, KINDS, REQUESTS, UNREADABLE, entry_for, name_at
+from coordinator.backup.messages import RECORDS_PER_PART, STORED_BYTES, Begin, Part, Progress
+from coordinator.backup.shards import Shards
+from coordinator.backup.walking import read_ring, walk
+from coordinator.context import Context
+from ring import codec, journal
+from ring.errors import FormatTooNew, Unavailable
+from ring.hashring import RingRecord
+from ring.membership import RING, fence_path
+from ring.store import Check, Committed, Delete, Op, Put, put_or_create
+from scheduler.config import ConfigItem
+from scheduler.errors import InUse, Invalid, TooLarge
+from scheduler.loading import read_rules
+from scheduler.names import shown
+from scheduler.records import RULES, TOMBSTONE, Entry, Reservation, Restoring, Rules
+from scheduler.requests import PLACED, RequestRecord
+
+_TRIES = 10
+_RECORDS_PER_STEP = 400
+_BYTES_PER_STEP = 400_000  # With that many of the longest paths, and their journal entry, this still fits.
+_NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@+-]{0,506}")
+_WAY_OUT = "drop what it wrote with `ringyard restore --abandon`"
+
+
+@dataclass(frozen=True)
+class _Seen:
+    rules: Rules
+    version: int
+    ring: RingRecord
+    epoch: int
+
+
+class _Write(NamedTuple):
+    path: str
+    data: bytes
+    attended: RequestRecord | None
+    """The record, if it is a request that the coordinator may have to act on."""
+
+
+class Restores:
+    def __init__(self, context: Context, shards: Shards) -> None:
+        self._store = context.store
+        self._shards = shards
+
+    async def begin(self, begin: Begin) -> Progress:
+        """Stop the shards of an empty cluster, or say how far an earlier restore of the same file came."""
+        for attempt in range(_TRIES):
+            seen = await self._look()
+            if seen.rules.restoring:
+                restoring = _own(seen.rules, begin.backup)
+                if restoring.total != begin.total:
+                    raise InUse(f"another release began to restore this file; use that one, or {_WAY_OUT}")
+                return Progress(restoring.written, ended=False)
+            if begin.format > seen.ring.format:
+                raise Invalid(
+                    f"the backup has format {begin.format}, but the cluster writes format {seen.ring.format}. "
+                    "Nothing was written. Upgrade every replica first"
+                )
+            with self._shards.paused() if attempt else contextlib.nullcontext():
+                unmoved = await self._fences(seen.ring)
+                await self._require_empty(seen.rules.restored == begin.backup)
+                await self._commit(seen, _with(seen.rules, Restoring(begin.backup, begin.total)), unmoved)
+        raise Unavailable("other writes kept the restore from beginning")
+
+    async def write(self, part: Part) -> Progress:
+        if len(part.records) > RECORDS_PER_PART:
+            raise TooLarge(f"records: {len(part.records)} records; the limit is {RECORDS_PER_PART} in a call")
+        records, reservation = [], _reservation(part.reservation)
+        for number, record in enumerate(part.records, start=1):
+            records.append(_checked(*record))
+            if number % _RECORDS_PER_STEP == 0:
+                await asyncio.sleep(0)
+        end, failures = part.first + len(records), 0
+        while failures < _TRIES:
+            seen = await self._look()
+            if not seen.rules.restoring and seen.rules.restored == part.backup:
+                await self._shards.reload()
+                return Progress(end, ended=True)
+            restoring = _own(seen.rules, part.backup)
+            if part.first > restoring.written or end > restoring.total:
+                raise InUse(f"the restore has written {restoring.written} of {restoring.total} records; run it again")
+            if restoring.written == restoring.total:
+                failures += not await self._commit(seen, _ended(seen.rules, part.backup, reservation))
+            elif restoring.written < end:
+                failures += not await self._write_step(seen, restoring, records[restoring.written - part.first :])
+            else:
+                return Progress(restoring.written, ended=False)
+        raise Unavailable("the store kept refusing the restore's transactions")
+
+    async def abandon(self) -> Progress:
+        """Remove some of what an unfinished restore wrote, and end it once nothing is left. Touches nothing else."""
+        seen = await self._look()
+        restoring = seen.rules.restoring
+        if restoring is None:
+            return Progress(0, ended=True)
+        # A step lands only if no one else has moved the rules, so nothing can have been written behind the walk.
+        rules, removed = _with(seen.rules, structs.replace(restoring, abandoned=True)), 0
+        async for ops in self._removals():
+            entry = entry_for((op.path for op in ops), {}, removed=True)
+            if removed >= RECORDS_PER_PART or not await self._commit(seen, rules, ops, entry):
+                return Progress(removed, ended=False)
+            seen = replace(seen, version=seen.version + 1)
+            removed += len(ops)
+        if ended := await self._commit(seen, _ended(seen.rules, "", None)):
+            await self._shards.reload()
+        return Progress(removed, ended)
+
+    async def _write_step(self, seen: _Seen, restoring: Restoring, records: Sequence[_Write]) -> bool:
+        step: list[_Write] = []
+        size, rules, states = 0, seen.rules, {}
+        for write in records[:_RECORDS_PER_STEP]:
+            size += len(write.data)
+            if step and size > _BYTES_PER_STEP:
+                break
+            codec.check_writable(codec.format_of(write.data), seen.ring.format)
+            step.append(write)
+            if request := write.attended:
+                rules = rules.expecting(request.spec)
+                if request.state != PLACED:
+                    states[write.path] = request.state
+        paths = [write.path for write in step]
+        nodes = zip(step, await self._store.read(paths), strict=True)
+        ops = [put_or_create(write.path, write.data, node.version if node else None) for write, node in nodes]
+        advanced = structs.replace(restoring, written=restoring.written + len(step))
+        return await self._commit(seen, _with(rules, advanced), ops, entry_for(paths, states))
+
+    async def _removals(self) -> AsyncIterator[list[Op]]:
+        """The steps of an abandonment. Tombstones stay: the journal still names them for the janitor."""
+        ops: list[Op] = []
+        size = 0
+        for kind in reversed(KINDS):
+            async for nodes in walk(self._store, [kind]):
+                for path, node in nodes:
+                    if node.data == TOMBSTONE:
+                        continue
+                    if kind.unused is None:
+                        ops.append(Delete(path, node.version))
+                    elif (unused := kind.unused(record := codec.decode(node.data, kind.record))) != record:
+                        ops.append(Put(path, codec.encode(unused), node.version))
+                        size += len(node.data)
+                    if len(ops) == _RECORDS_PER_STEP or size > _BYTES_PER_STEP:
+                        yield ops
+                        ops, size = [], 0
+        if ops:
+            yield ops
+
+    async def _fences(self, ring: RingRecord) -> list[Op]:
+        """Checks that fail once any member has written, since each write moves its writer's fence."""
+        paths = [fence_path(member) for member in ring.members]
+        nodes = zip(paths, await self._store.read(paths), strict=True)
+        return [Check(path, node.version) for path, node in nodes if node]
+
+    async def _require_empty(self, same_file: bool) -> None:
+        for kind in (HOSTS, REQUESTS):
+            async for nodes in walk(self._store, [kind]):
+                if path := next((path for path, node in nodes if node.data != TOMBSTONE), None):
+                    done = " An earlier restore of this very file was completed here." if same_file else ""
+                    raise InUse(
+                        f"a restore needs a cluster without hosts or requests, and this one has the {kind.noun} "
+                        f"{name_at(path)}. Nothing was written.{done}"
+                    )
+
+    async def _look(self) -> _Seen:
+        await self._store.sync()
+        return _Seen(*await read_rules(self._store), *await read_ring(self._store))
+
+    async def _commit(self, seen: _Seen, rules: Rules, ops: Sequence[Op] = (), entry: Entry | None = None) -> bool:
+        """After an unknown outcome the caller looks again; whichever copy of the step lands first voids the other."""
+        tail = [journal.append(seen.epoch, codec.encode(entry))] if entry and entry.names() else []
+        guards: list[Op] = [Put(RULES, codec.encode(rules), seen.version), Check(RING, seen.epoch)]
+        return isinstance(await self._store.commit([*guards, *ops, *tail]), Committed)
+
+
+def _own(rules: Rules, backup: str) -> Restoring:
+    restoring = rules.restoring
+    if restoring is None:
+        raise InUse("no restore of this file is under way; it may have been abandoned. Run it again")
+    if restoring.abandoned:
+        raise InUse("an earlier restore is being abandoned; finish that with `ringyard restore --abandon`")
+    if restoring.backup != backup:
+        raise InUse(
+            f"the cluster holds an unfinished restore of another file, with the checksum {restoring.backup}; "
+            f"restore that file again, or {_WAY_OUT}"
+        )
+    return restoring
+
+
+def _with(rules: Rules, restoring: Restoring) -> Rules:
+    return structs.replace(rules, restoring=restoring)
+
+
+def _ended(rules: Rules, restored: str, reservation: Reservation | None) -> Rules:
+    """Every write that was prepared before the restore is void, and every replica reads its hosts and config again."""
+    counts = {field: getattr(rules, field) + 1 for field in ("sweep", "restores", "config")}
+    # Without the reservation, calls that have waited for this moment would take the room before the queue has looked.
+    kept = reservation if rules.attended else None
+    return structs.replace(rules, restoring=None, restored=restored, reservation=kept, **counts)
+
+
+def _checked(noun: str, name: str, data: bytes) -> _Write:
+    """Raises unless every replica will be able to load the record."""
+    kind, what = BY_NOUN.get(noun), f"records: the {shown(noun)} record {shown(name)}"
+    if kind is None or not _NODE_NAME.fullmatch(name):
+        raise Invalid(f"{what} is of no known kind, or has no valid name")
+    if len(data) > STORED_BYTES:
+        raise TooLarge(f"{what} has {len(data)} bytes; the limit is {STORED_BYTES}")
+    try:
+        record, path = codec.decode(data, kind.record), kind.path(name)
+    except (FormatTooNew, *UNREADABLE) as error:
+        raise Invalid(f"{what} cannot be read: {shown(str(error))}") from None
+    if kind.name_of and kind.name_of(record) != name:
+        raise Invalid(f"{what} names {shown(kind.name_of(record))}")
+    if isinstance(record, ConfigItem):
+        try:
+            check_document(record)
+        except Invalid as error:
+            raise Invalid(f"{what}: {error.detail}") from None
+    attended = isinstance(record, RequestRecord) and (record.spec.attended or record.state != PLACED)
+    return _Write(path, data, record if attended else None)
+
+
+def _reservation(data: bytes) -> Reservation | None:
+    if len(data) > STORED_BYTES:
+        raise TooLarge(f"reservation: {len(data)} bytes; the limit is {STORED_BYTES}")
+    try:
+        return codec.decode(data, Reservation) if data else None
+    except (FormatTooNew, *UNREADABLE) as error:
+        raise Invalid(f"reservation: it cannot be read: {shown(str(error))}") from None

@@ -1,0 +1,140 @@
+"""Every call that one replica makes to another. A call with an `epoch` has no effect under any other."""
+
+from msgspec import Struct, field
+
+from ring.link import Method
+from scheduler.decisions import Order
+from scheduler.digest import Digest
+from scheduler.fit import Tally
+from scheduler.hosts import Host, HostSpec
+from scheduler.lending import HoldRequest
+from scheduler.needs import Surroundings
+from scheduler.offers import Offer
+from scheduler.records import Claim
+from scheduler.requests import Grant, Member, RequestRecord, RequestSpec
+from scheduler.shared import Pool, PoolSpec
+from scheduler.slice import Settlement
+
+
+class Done(Struct, frozen=True):
+    pass
+
+
+class Assumptions(Struct, frozen=True, array_like=True):
+    """For a dry run that asks "what if"."""
+
+    uncordoned: tuple[str, ...] = ()
+    seconds: float = 0.0
+    """A smaller budget for the search; 0 for the usual one."""
+    ignore_id: bool = False
+
+
+NO_ASSUMPTIONS = Assumptions()
+
+
+class Attempt(Struct, frozen=True, array_like=True):
+    epoch: int
+    order: Order
+    patient: bool = False
+    assume: Assumptions = NO_ASSUMPTIONS
+
+
+class Granted(Struct, frozen=True, array_like=True):
+    grants: tuple[Grant, ...]
+
+
+class Inquiry(Struct, frozen=True):
+    epoch: int
+    spec: RequestSpec
+    dry_run: bool = False
+    within: str = ""
+    """A hold, to whose hosts an offer is confined."""
+    around: Surroundings = field(default_factory=Surroundings)
+
+
+class Survey(Struct, frozen=True):
+    tallies: list[Tally]
+    """One for each member."""
+
+
+class LabelQuestion(Struct, frozen=True):
+    epoch: int
+    label: str
+    hosts: list[str]
+
+
+class LabelValues(Struct, frozen=True):
+    values: dict[str, str]
+    """By host, for those that are this shard's and have the label."""
+
+
+class Words(Struct, frozen=True):
+    member: Member
+    labels: list[str]
+
+
+class Vocabulary(Struct, frozen=True):
+    resources: list[str]
+    labels: list[str]
+    values: dict[str, list[str]]
+
+
+class PoolChange(Struct, frozen=True):
+    epoch: int
+    name: str
+    spec: PoolSpec | None
+    """None deletes the pool."""
+
+
+class PoolChanged(Struct, frozen=True):
+    pool: Pool | None
+    created: bool
+
+
+class Hosts(Struct, frozen=True):
+    hosts: list[Host]
+    created: int = 0
+
+
+class Release(Struct, frozen=True, array_like=True):
+    epoch: int
+    key: str
+    claim: Claim
+    record: RequestRecord | None
+
+
+class Descriptions(Struct, frozen=True):
+    epoch: int
+    specs: list[HostSpec]
+    echo: bool
+    """Whether the answer lists the hosts."""
+    if_tag: str | None = None
+
+
+class HostChange(Struct, frozen=True):
+    epoch: int
+    name: str
+    state: str | None
+    """None deletes the host."""
+
+
+class Gossip(Struct, frozen=True):
+    shard: str
+    digest: Digest
+
+
+PLACE = Method("place", Attempt, Granted)
+COORDINATE = Method("coordinate", Attempt, Granted)
+SURVEY = Method("survey", Inquiry, Survey)
+OFFER = Method("offer", Inquiry, Offer)
+HOLD = Method("hold", HoldRequest, Hosts)
+SETTLE = Method("settle", Settlement, Done)
+RELEASE = Method("release", Release, Done)
+RELEASE_SHARED = Method("release_shared", Release, Done)
+LABEL_VALUES = Method("label_values", LabelQuestion, LabelValues)
+VOCABULARY = Method("vocabulary", Words, Vocabulary)
+CHANGE_POOL = Method("change_pool", PoolChange, PoolChanged)
+DESCRIBE_HOSTS = Method("describe_hosts", Descriptions, Hosts)
+CHANGE_HOST = Method("change_host", HostChange, Hosts)
+GOSSIP = Method("gossip", Gossip, Done)
+DIGEST = Method("digest", Done, Digest)

@@ -1,0 +1,103 @@
+"""What every part of a replica is given, and how a call outlasts a change of the ring."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ring.errors import GaveUp, RingMoved, Unavailable
+from ring.hashring import Ring
+from ring.link import Link, Method
+from ring.membership import Membership
+from ring.meter import Meter
+from ring.reader import Reader
+from ring.store import Node, Store
+from ring.tasks import Tasks
+from ring.world import World
+from scheduler.records import Claim, request_path
+from scheduler.shard import Shard
+
+T = TypeVar("T")
+Q = TypeVar("Q")
+
+CALL_SECONDS = 15.0
+"""Long enough for a takeover, or for ZooKeeper to elect a leader."""
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.1
+
+IsOpen = Callable[[], bool]
+"""Whether the client is still waiting for its answer."""
+
+
+@dataclass(frozen=True)
+class Context:
+    name: str
+    store: Store
+    world: World
+    tasks: Tasks
+    membership: Membership
+    link: Link
+    shard: Shard
+    reader: Reader
+    solve_seconds: float
+    meter: Meter
+
+    @property
+    def coordinates(self) -> bool:
+        return self.membership.joined and self.membership.ring.coordinator == self.name
+
+    @property
+    def set_seconds(self) -> float:
+        """How long a call may take that needs a search. A set that loses its hosts twice is solved three times."""
+        return CALL_SECONDS + 3 * self.solve_seconds
+
+    async def persist(self, attempt: Callable[[Ring], Awaitable[T]], seconds: float = CALL_SECONDS) -> T:
+        """Repeat `attempt` under the latest ring while a peer is silent. Without the store, fail at once."""
+        pause, cause = _FIRST_PAUSE_SECONDS, "a replica or the store is slow"
+        try:
+            async with asyncio.timeout(seconds):
+                while True:
+                    if self.store.session is None:
+                        raise GaveUp(f"replica {self.name} has no connection to the store")
+                    try:
+                        if not self.membership.joined:
+                            raise RingMoved(f"replica {self.name} is joining the ring")
+                        return await attempt(self.membership.ring)
+                    except Unavailable as error:
+                        cause = error.detail
+                        if isinstance(error, RingMoved) and pause == _LONGEST_PAUSE_SECONDS:
+                            self.membership.mark_stale()  # The one who is behind may be this replica.
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        except TimeoutError:
+            raise GaveUp(f"no answer within {seconds:g} s: {cause}") from None
+
+    def ring_at(self, epoch: int) -> Ring:
+        """For a call that was made under that epoch."""
+        if self.membership.ring.epoch != epoch:
+            raise RingMoved(f"ring {epoch} is no longer current")
+        return self.membership.ring
+
+    async def ask_all(
+        self, shards: Iterable[str], method: Method[Q, T], question: Q
+    ) -> tuple[dict[str, T], Unavailable | None]:
+        """The answers that came, and why one did not. A refusal needs them all; a placement may do with fewer."""
+        names = list(shards)
+        calls = (self.link.call(name, method, question) for name in names)
+        answers: dict[str, T] = {}
+        silence = None
+        for name, answer in zip(names, await asyncio.gather(*calls, return_exceptions=True), strict=True):
+            if isinstance(answer, Unavailable) and not isinstance(answer, RingMoved):
+                silence = answer
+            elif isinstance(answer, BaseException):
+                raise answer
+            else:
+                answers[name] = answer
+        return answers, silence
+
+    async def look_up(self, key: str, *, fresh: bool = True) -> tuple[Node | None, Claim]:
+        """A request's node, and the claim to write over what was seen."""
+        if fresh:
+            await self.shard.barrier()
+        sweep = self.shard.slice.rules.sweep  # Taken first: a sweep during the read must void the claim.
+        node = await self.reader.read(request_path(key))
+        return node, Claim(sweep, node.version if node else None)

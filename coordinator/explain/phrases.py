@@ -1,0 +1,59 @@
+"""Parts of the sentences in an explanation."""
+
+from collections.abc import Sequence
+
+from scheduler.amounts import BYTE_RESOURCES, WHOLE, to_text
+from scheduler.requests import Constraint, RequestSpec
+from scheduler.selectors import Selector, value_text
+
+_MOST_LISTED = 6
+_SIZES = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20))
+_SIGNS = {"in": "=", "notin": "!="}
+
+
+def listed(names: Sequence[str]) -> str:
+    if len(names) > _MOST_LISTED:
+        names = [*names[: _MOST_LISTED - 1], f"{len(names) - _MOST_LISTED + 1:,} more"]
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def quoted(constraint: Constraint) -> str:
+    return f'"{constraint.describe()}"' + (f" of the group {constraint.group}" if constraint.group else "")
+
+
+def for_member(spec: RequestSpec, name: str) -> str:
+    return f" for {name}" if len(spec.members) > 1 else ""
+
+
+def as_size(resource: str, units: int) -> int | None:
+    """The bytes, if the amount is a size. A resource such as `volume` is one if it was written like one."""
+    if resource in BYTE_RESOURCES:
+        return units
+    return units // WHOLE if units >= 2**24 * WHOLE and units % (2**20 * WHOLE) == 0 else None
+
+
+def exact_text(resource: str, units: int) -> str:
+    size = as_size(resource, units)
+    return to_text("disk", size) if size else to_text(resource, units)
+
+
+def amount_text(resource: str, units: int) -> str:
+    """A size that is not round is rounded down, so that what is free never looks enough when it is not."""
+    size = as_size(resource, units)
+    if size and size % 2**30 and size % 10**9:
+        for suffix, unit in _SIZES:
+            if size >= unit:
+                return f"{size * 100 // unit / 100:g}{suffix}"
+    return exact_text(resource, units)
+
+
+def selector_text(selector: Selector) -> str:
+    texts = []
+    for term in selector:
+        if not term.values:
+            texts.append(term.key if term.operator == "exists" else f"!{term.key}")
+        elif len(term.values) == 1:
+            texts.append(f"{term.key}{_SIGNS.get(term.operator, term.operator)}{value_text(term.values[0])}")
+        else:
+            texts.append(f"{term.key} {term.operator} ({','.join(map(value_text, term.values))})")
+    return ", ".join(texts)

@@ -1,0 +1,164 @@
+"""On the coordinator: place units, and keep their rules true as hosts and other units come and go.
+
+Invariant: units are decided one at a time, each on a roster that has every earlier one; and the epoch stops an earlier
+coordinator. So two that conflict never share a host.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from coordinator.amendments import Amendment, Amendments
+from coordinator.calls import Attempt
+from coordinator.context import Context
+from coordinator.jobs import calls
+from coordinator.jobs.decisions import Decision, Terms, decide
+from coordinator.jobs.neighbours import Neighbours, rules_of
+from coordinator.jobs.siting import Siting, with_count
+from coordinator.office.quotas import Allowance
+from coordinator.office.service import Office
+from coordinator.policy.chain import Chain
+from coordinator.queue.entrance import Entered
+from coordinator.queue.signals import nudge
+from coordinator.shared_ledger import Shared
+from ring.errors import Fault, Unavailable, Unreachable
+from ring.hashring import Ring
+from ring.tasks import wait_at_most
+from scheduler.bars import RESERVED
+from scheduler.draft import Draft
+from scheduler.errors import Invalid, NoFit, Refusal, TooLarge
+from scheduler.fit import NO_NEEDS, Needs
+from scheduler.hosts import Host
+from scheduler.jobs import JOBS_IN_REQUEST
+from scheduler.requests import PENDING, RequestRecord, RequestSpec
+from scheduler.screening import Screening
+from scheduler.tenants import tenant_in
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS, _LOOK_AGAIN_SECONDS = 0.1, 2.0
+_REST_PER_WORK = 3
+_TRIES = 8
+_PLUGIN_SECONDS = 10.0
+
+
+class Steward:
+    def __init__(self, context: Context, office: Office, amendments: Amendments, chain: Chain) -> None:
+        self._context, self._office, self._amendments, self._chain = context, office, amendments, chain
+        self._neighbours = Neighbours()
+        self._turn = asyncio.Lock()
+        self._news = asyncio.Event()
+        self._wrote = False
+        """The roster may lack a unit that was placed."""
+        office.roster.observers += [self._neighbours.observe, self._notice]
+        office.entry_observers.append(self._notice)
+        context.link.serve(calls.ENTER_UNIT, self._enter)
+
+    async def run(self) -> None:
+        """Gates open and reservations end without a word in the journal, so it also looks unprompted."""
+        world = self._context.world
+        while True:
+            await (wait_at_most(self._news, _LOOK_AGAIN_SECONDS) if self._neighbours.units else self._news.wait())
+            self._news.clear()
+            began = world.now()
+            with contextlib.suppress(Fault):
+                for key in await self._unsettled():
+                    await self._revisit_alone(key)
+            await asyncio.sleep(min(max(_REST_PER_WORK * (world.now() - began), _PAUSE_SECONDS), _LOOK_AGAIN_SECONDS))
+
+    def _notice(self, *_: object) -> None:
+        if self._neighbours.units:
+            self._news.set()
+
+    async def _enter(self, attempt: Attempt) -> Entered:
+        order, spec = attempt.order, attempt.order.spec
+        waiter = structs.replace(order.record(()), state=PENDING)
+        for _ in range(_TRIES):
+            screened = await self._screen(spec, None)
+            async with self._turn:
+                await self._office.catch_up()
+                if cycle := self._neighbours.cycle(spec):
+                    raise Invalid(f"unit.machine_of: MachineOf forms a cycle: {' -> '.join(cycle)}")
+                decision = await self._decide(waiter, screened)
+                if decision.too_many_hosts:
+                    raise TooLarge(f"unit: a global unit covers at most {JOBS_IN_REQUEST} hosts; narrow it by labels")
+                if decision.finding.refusal and (order.dry_run or not spec.wait):
+                    raise decision.finding.refusal
+                with contextlib.suppress(NoFit, Refusal):
+                    if not order.dry_run:
+                        amendment = Amendment(spec.key, order.claim, None, decision.record)
+                        await self._write(self._context.ring_at(attempt.epoch), amendment, decision, screened)
+                    return Entered(decision.record)
+        raise Unreachable("other requests keep taking the hosts that were found for the unit")
+
+    async def _unsettled(self) -> list[str]:
+        """By priority, and then by age."""
+        if not self._context.coordinates:
+            return []
+        async with self._office.scene() as scene:
+            siting, units = Siting(scene, self._office.roster, self._neighbours), self._neighbours.units
+            keys = [key for key, record in units.items() if not siting.is_settled(record)]
+            return sorted(keys, key=lambda key: (-units[key].spec.priority, units[key].submitted_at))
+
+    async def _revisit_alone(self, key: str) -> None:
+        """One unit's trouble must not hold up the rest, nor end this replica and each that takes over."""
+        try:
+            await self._revisit(key)
+        except Unavailable:
+            raise
+        except Fault as fault:
+            log.debug("%s: the unit %s is put off: %s", self._context.name, key, fault.detail)
+        except Exception:
+            log.exception("%s: placing the unit %s failed", self._context.name, key)
+
+    async def _revisit(self, key: str) -> None:
+        if (seen := self._neighbours.units.get(key)) is None:
+            return
+        screened = await self._screen(seen.spec, seen)
+        async with self._turn:
+            if self._wrote:
+                await self._office.catch_up()
+            self._wrote = False
+            if self._neighbours.units.get(key) is seen:
+                claim, decision = self._office.roster.claim(key), await self._decide(seen, screened)
+                if decision.record != seen:
+                    amendment = Amendment(key, claim, seen, decision.record)
+                    await self._write(self._context.membership.ring, amendment, decision, screened)
+        await asyncio.sleep(0)
+
+    async def _screen(self, spec: RequestSpec, waiter: RequestRecord | None) -> Screening | Refusal:
+        try:
+            return await self._chain.screen(with_count(spec, 1), waiter, patience=0.0 if waiter else _PLUGIN_SECONDS)
+        except Refusal as refusal:
+            return refusal
+
+    async def _decide(self, record: RequestRecord, screened: Screening | Refusal) -> Decision:
+        spec, now, roster = record.spec, self._context.world.wall_time(), self._office.roster
+        async with self._office.scene(fresh=False) as scene:
+            stored, bars = self._context.shard.slice, NO_NEEDS
+            if stored.rules.reservation and stored.rules.reservation.binds(spec, now):
+                bars = Needs(further=((RESERVED, ~scene.table.mask_of(stored.rules.reservation.hosts)),))
+            terms = Terms(screened, bars, tenant_in(stored.config, spec.tenant).quota, now)
+            return decide(Siting(scene, roster, self._neighbours), record, terms)
+
+    async def _write(self, ring: Ring, amendment: Amendment, decision: Decision, screened: Screening | Refusal) -> None:
+        old, new = amendment.old, decision.record
+        allowance, placing = Allowance(self._context, self._office, new.spec.tenant), bool(decision.finding.grants)
+
+        async def check(hosts: Mapping[str, Host], shared: Shared) -> None:
+            await allowance.require(new.demand, old.demand if old else None)
+            if placing and not rules_of(new.spec).everywhere:
+                decision.finding.check(new.spec, hosts, shared)
+
+        def guard(draft: Draft) -> None:
+            allowance.guard(draft)
+            if placing and isinstance(screened, Screening) and screened.config != draft.rules.config:
+                raise NoFit("the policies have changed")
+
+        self._wrote = True
+        await self._amendments.apply(ring, [amendment], check=check, guard=guard, alone=allowance.capped)
+        if old and old.debits:
+            nudge(self._context, old.hosts)

@@ -1,0 +1,66 @@
+"""Change one stored request, through any replica."""
+
+from collections.abc import Callable
+
+from msgspec import structs
+
+from coordinator.amendments import Amendment, Amendments
+from coordinator.context import Context
+from coordinator.queue.signals import nudge
+from ring.hashring import Ring
+from scheduler.errors import Conflicted, Invalid, NotFound, NotPlaced
+from scheduler.records import live_request
+from scheduler.requests import PLACED, RequestRecord
+
+
+class Lifecycle:
+    def __init__(self, context: Context, amendments: Amendments) -> None:
+        self._context = context
+        self._amendments = amendments
+
+    async def amend(self, key: str, uid: str | None, change: Callable[[RequestRecord], RequestRecord]) -> RequestRecord:
+        """`change` may be applied to its own result, after a lost reply. It must not add to what a quota counts."""
+
+        async def attempt(ring: Ring) -> RequestRecord:
+            nonlocal uid
+            while True:
+                node, claim = await self._context.look_up(key)
+                old = holder(key, uid, live_request(node))
+                uid, new = old.uid, change(old)
+                if new == old:
+                    return old
+                amendment = Amendment(key, claim, old, new)
+                try:
+                    await self._amendments.apply(ring, [amendment])
+                except Conflicted:
+                    continue
+                if amendment.rebooks:
+                    nudge(self._context, old.hosts)
+                return new
+
+        return await self._context.persist(attempt)
+
+    async def renew(self, key: str, uid: str | None) -> RequestRecord:
+        return await self.amend(key, uid, _renewed)
+
+
+def holder(key: str, uid: str | None, record: RequestRecord | None) -> RequestRecord:
+    if record is None or uid not in (None, record.uid):
+        tenant, _, id = key.partition("+")
+        raise NotFound(f"tenant {tenant} has no request {id}" + (f" with the uid {uid}" if record else ""))
+    return record
+
+
+def require_placed(record: RequestRecord) -> None:
+    if record.state != PLACED:
+        cause = f": {record.cause}" if record.cause else ""
+        raise NotPlaced(f"the request {record.spec.id} is {record.state}{cause}", state=record.state)
+
+
+def _renewed(record: RequestRecord) -> RequestRecord:
+    if not record.spec.ttl:
+        raise Invalid(f"ttl: the request {record.spec.id} has no lease to renew")
+    if not record.ended_at and record.state != PLACED:
+        return record  # Its lease has yet to begin.
+    require_placed(record)
+    return structs.replace(record, renewals=record.renewals + 1)

@@ -1,0 +1,1 @@
+"""Lost hosts, moves, draining and defragmenting."""

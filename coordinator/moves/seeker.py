@@ -1,0 +1,141 @@
+"""Find targets on a scene, under all that binds a placement; and check at the commit that this still holds."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+
+from msgspec import structs
+
+from coordinator.moves.instances import Instance, seats
+from coordinator.moves.part import Part
+from coordinator.moves.premises import Premises
+from coordinator.moves.targets import best_targets, named_targets, solve
+from coordinator.office.scene import Finding, Scene
+from coordinator.shared_ledger import pools_of
+from coordinator.solver.problem import Runner
+from ring.world import World
+from scheduler.bars import RESERVED
+from scheduler.errors import NoRoom, Refusal, Undecided
+from scheduler.fit import NO_NEEDS, Needs
+from scheduler.labels import Mask
+from scheduler.needs import Setting, Surroundings
+from scheduler.records import Reservation, Rules
+from scheduler.requests import Move, RequestRecord, RequestSpec
+from scheduler.screening import Screening
+from scheduler.shared import groups_of
+
+Screen = Callable[[RequestSpec], Awaitable[Screening]]
+
+_SEARCH_SHARE = 0.25  # Of the time that is left, for one request.
+_LEAST_SECONDS = 0.05
+
+
+class LeavesByItself(Refusal):
+    code = "unit"
+
+
+class Seeker:
+    def __init__(
+        self, scene: Scene, world: World, rules: Rules, screen: Screen, solver: Runner, seconds: float
+    ) -> None:
+        self.scene = scene
+        self.heeds_reservation = True
+        self._world = world
+        self._rules = rules
+        self._ask_chain = screen
+        self._solver = solver
+        self._seconds = seconds
+        self._deadline = world.now() + seconds
+        self._screenings: dict[str, Screening | Refusal] = {}
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - self._world.now()
+
+    def restart_budget(self) -> None:
+        self._deadline = self._world.now() + self._seconds
+
+    def is_reserved_for(self, spec: RequestSpec) -> bool:
+        return self._rules.reservation is not None and self._rules.reservation.key == spec.key
+
+    async def best_moves(
+        self, record: RequestRecord, moving: Iterable[Instance], allowed: Mask, *, gone: bool = False
+    ) -> tuple[Move, ...]:
+        """Raises the `Refusal`."""
+        if record.spec.unit:
+            raise LeavesByItself("it is a unit, which leaves a draining host by itself once another has room")
+        if record.moves:
+            hosts = ", ".join(list(dict.fromkeys(move.target.host for move in record.moves))[:3])
+            raise NoRoom(f"it has a move to {hosts} under way; confirm or abort that one first", reasons={})
+        part = await self._part(record, moving, gone)
+        with part.explaining():
+            return await best_targets(part, allowed, self._solver, self._search_seconds)
+
+    async def named_moves(self, record: RequestRecord, hosts: Mapping[Instance, str]) -> tuple[Move, ...]:
+        part = await self._part(record, hosts, False)
+        with part.explaining():
+            return named_targets(part, hosts)
+
+    async def find(self, spec: RequestSpec) -> Finding:
+        """For a request that is not placed."""
+        found = self.scene.find(spec, await self._screen(spec), self._bars(spec))
+        if found.market and isinstance(found.refusal, Undecided):
+            seconds = self._search_seconds
+            return found.after(await solve(found.market.problem, self._solver, seconds), seconds)
+        return found
+
+    async def setting(self, spec: RequestSpec) -> Setting:
+        return Setting(self.scene.table, spec, await self._surroundings(spec), self._bars(spec))
+
+    def premises(self, old: RequestRecord, new: RequestRecord) -> Premises:
+        """To be asked while the scene has `old`."""
+        scene = self.scene
+        with scene.trial():
+            scene.credit(old)
+            groups = groups_of(scene.groups, old.spec)
+        hosts = {name: scene.table.hosts[name].spec for name in new.hosts}
+        pools = {name: scene.pools[name].spec for name in pools_of(new.debits)}
+        return Premises(
+            old, new, hosts, pools, groups, self._rules.config, self._world.wall_time(), self.heeds_reservation
+        )
+
+    @property
+    def _search_seconds(self) -> float:
+        return max(self.seconds_left * _SEARCH_SHARE, _LEAST_SECONDS)
+
+    async def _part(self, record: RequestRecord, moving: Iterable[Instance], gone: bool) -> Part:
+        scene, spec, moving = self.scene, record.spec, list(moving)
+        around = await self._surroundings(spec)
+        pools = around.pools
+        if gone and pools:
+            places = seats(record.grants)
+            with scene.trial():
+                scene.book(spec, tuple(places[instance] for instance in moving), -1)
+                pools = scene.surroundings(spec).pools
+        if reservation := self._reservation(spec):
+            barred = set(reservation.pools).difference(pools_of(record.grants))
+            pools = [pool for pool in pools if pool.spec.name not in barred]
+        return Part(scene.table, record, structs.replace(around, pools=pools), self._bars(spec), moving, gone=gone)
+
+    async def _surroundings(self, spec: RequestSpec) -> Surroundings:
+        return self.scene.surroundings(spec, await self._screen(spec))
+
+    async def _screen(self, spec: RequestSpec) -> Screening:
+        if spec.key not in self._screenings:
+            try:
+                async with asyncio.timeout(max(self.seconds_left, _LEAST_SECONDS)):
+                    self._screenings[spec.key] = await self._ask_chain(spec)
+            except TimeoutError:
+                self._screenings[spec.key] = Undecided("the policy chain did not answer in time", reasons={})
+            except Refusal as refusal:
+                self._screenings[spec.key] = refusal
+        if isinstance(verdict := self._screenings[spec.key], Refusal):
+            raise verdict
+        return verdict
+
+    def _reservation(self, spec: RequestSpec) -> Reservation | None:
+        reservation = self._rules.reservation if self.heeds_reservation else None
+        return reservation if reservation and reservation.binds(spec, self._world.wall_time()) else None
+
+    def _bars(self, spec: RequestSpec) -> Needs:
+        reservation = self._reservation(spec)
+        return Needs(further=((RESERVED, ~self.scene.table.mask_of(reservation.hosts)),)) if reservation else NO_NEEDS

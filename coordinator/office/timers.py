@@ -1,0 +1,73 @@
+"""Deadlines on requests. Acting on one is conditional on the request's version, so a late timer does no harm."""
+
+import heapq
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ring.world import World
+from scheduler.requests import PLACED, RequestRecord
+
+
+class Due(NamedTuple):
+    """Either a time by the wall clock, or a span that starts whenever the `stamp` changes, and after any outage."""
+
+    at: float = 0.0
+    after: float = 0.0
+    stamp: object = None
+
+
+class TimerRule(NamedTuple):
+    due: Callable[[RequestRecord], Due | None]
+    """Asked only of requests that are attended, or not placed."""
+    change: Callable[[RequestRecord, float], RequestRecord | None]
+    """From the record and the wall clock. None removes the request."""
+
+
+class Timers:
+    def __init__(self, world: World) -> None:
+        self.rules: list[TimerRule] = []
+        self._world = world
+        self._set: dict[tuple[str, int], tuple[Due, float]] = {}
+        self._heap: list[tuple[float, str, int]] = []
+
+    def observe(self, key: str, old: RequestRecord | None, new: RequestRecord | None) -> None:
+        if not (_is_timed(old) or _is_timed(new)):
+            return
+        for number, rule in enumerate(self.rules):
+            due = rule.due(new) if new else None
+            if due is None:
+                self._set.pop((key, number), None)
+            elif (key, number) not in self._set or self._set[key, number][0] != due:
+                self._start(key, number, due)
+
+    def restart(self) -> None:
+        for (key, number), (due, _) in self._set.items():
+            self._start(key, number, due)
+
+    def take_due(self, most: int) -> list[tuple[str, TimerRule]]:
+        """Each stays set until its request changes; `again` offers it once more."""
+        due: dict[str, TimerRule] = {}
+        while self._heap and self._heap[0][0] <= self._world.now() and len(due) < most:
+            deadline, key, number = heapq.heappop(self._heap)
+            if (key, number) in self._set and self._set[key, number][1] == deadline:
+                due.setdefault(key, self.rules[number])
+        return list(due.items())
+
+    def again(self, key: str) -> None:
+        for number in range(len(self.rules)):
+            if (key, number) in self._set:
+                self._push(self._set[key, number][1], key, number)
+
+    def _start(self, key: str, number: int, due: Due) -> None:
+        deadline = self._world.now() + (due.after or due.at - self._world.wall_time())
+        self._set[key, number] = due, deadline
+        self._push(deadline, key, number)
+
+    def _push(self, deadline: float, key: str, number: int) -> None:
+        heapq.heappush(self._heap, (deadline, key, number))
+        if len(self._heap) > 2 * len(self._set) + 1_000:  # Renewals leave their old deadlines behind.
+            self._heap = sorted((at, *timer) for timer, (_, at) in self._set.items())
+
+
+def _is_timed(record: RequestRecord | None) -> bool:
+    return record is not None and (record.state != PLACED or record.spec.attended)

@@ -1,0 +1,111 @@
+"""A replica's answers to calls about the hosts that it owns."""
+
+from functools import partial
+
+from coordinator import calls
+from coordinator.context import Context
+from coordinator.policy.judge import Judge
+from ring.tasks import gather_all
+from scheduler import decisions, fit
+from scheduler.bars import bars
+from scheduler.digest import Digest, digest_of
+from scheduler.draft import Draft
+from scheduler.lending import HoldRequest, Lender
+from scheduler.offers import Offer, make_offer
+from scheduler.requests import Grant
+from scheduler.slice import Settlement
+
+
+class Owner:
+    def __init__(self, context: Context, judge: Judge) -> None:
+        self._judge = judge
+        self._shard = context.shard
+        self._holds = context.shard.slice.holds
+        self._wall_time = context.world.wall_time
+        self._random = context.world.random
+        self._lender = Lender(context.shard, context.world, context.tasks)
+        context.link.serve(calls.PLACE, self._place)
+        context.link.serve(calls.SURVEY, self._survey)
+        context.link.serve(calls.OFFER, self._offer)
+        context.link.serve(calls.LABEL_VALUES, self._label_values)
+        context.link.serve(calls.HOLD, self._hold)
+        context.link.serve(calls.SETTLE, self._settle)
+        context.link.serve(calls.RELEASE, self._release)
+        context.link.serve(calls.DESCRIBE_HOSTS, self._describe_hosts)
+        context.link.serve(calls.CHANGE_HOST, self._change_host)
+        context.link.serve(calls.DIGEST, self._digest)
+
+    async def _place(self, attempt: calls.Attempt) -> calls.Granted:
+        def place(draft: Draft) -> tuple[Grant, ...]:
+            order = attempt.order
+            return decisions.place(
+                draft, order, self._judge.sieve(order.spec, order.screening), patient=attempt.patient
+            )
+
+        return calls.Granted(await self._shard.submit(place, attempt.epoch))
+
+    async def _survey(self, inquiry: calls.Inquiry) -> calls.Survey:
+        await self._holds.wait_for_present(only_freeing=True)
+        return await self._shard.submit(partial(_survey, self._judge, inquiry, self._wall_time()), inquiry.epoch)
+
+    async def _offer(self, inquiry: calls.Inquiry) -> Offer:
+        if not inquiry.within:  # A holder must not wait for other holds, which may be waiting for its own.
+            await self._holds.wait_for_present(only_freeing=not inquiry.dry_run)
+        return await self._shard.submit(partial(_make_offer, self._judge, inquiry, self._wall_time()), inquiry.epoch)
+
+    async def _label_values(self, question: calls.LabelQuestion) -> calls.LabelValues:
+        # The offer that follows is fenced.
+        return await self._shard.submit(partial(_label_values, question), question.epoch, fenced=False)
+
+    async def _hold(self, request: HoldRequest) -> calls.Hosts:
+        return calls.Hosts(await self._lender.hold(request))
+
+    async def _settle(self, settlement: Settlement) -> calls.Done:
+        self._shard.settle(settlement)
+        return calls.Done()
+
+    async def _release(self, release: calls.Release) -> calls.Done:
+        decide = partial(decisions.release, key=release.key, claim=release.claim, record=release.record)
+        await self._shard.submit(decide, release.epoch)
+        return calls.Done()
+
+    async def _describe_hosts(self, call: calls.Descriptions) -> calls.Hosts:
+        jobs = (
+            partial(decisions.describe_host, spec=spec, fresh_key=self._random.getrandbits(63), if_tag=call.if_tag)
+            for spec in call.specs
+        )
+        results = await gather_all(self._shard.submit(job, call.epoch) for job in jobs)
+        return calls.Hosts([host for host, _ in results if call.echo], sum(created for _, created in results))
+
+    async def _change_host(self, change: calls.HostChange) -> calls.Hosts:
+        if change.state is None:
+            await self._shard.submit(partial(decisions.delete_host, name=change.name), change.epoch)
+            return calls.Hosts([])
+        decide = partial(decisions.set_host_state, name=change.name, state=change.state)
+        return calls.Hosts([await self._shard.submit(decide, change.epoch)])
+
+    async def _digest(self, _: calls.Done) -> Digest:
+        return await self._shard.submit(lambda draft: digest_of(draft.table), None, fenced=False)
+
+
+def _survey(judge: Judge, inquiry: calls.Inquiry, now: float, draft: Draft) -> calls.Survey:
+    table, spec = draft.table, inquiry.spec
+    needs, sieve = bars(table, draft.rules, spec, now), judge.sieve(spec, inquiry.around.screening)
+    members = enumerate(spec.members)
+    return calls.Survey(
+        [fit.tally(table, member, sieve.needs(at, needs) if sieve else needs) for at, member in members]
+    )
+
+
+def _make_offer(judge: Judge, inquiry: calls.Inquiry, now: float, draft: Draft) -> Offer:
+    table, spec = draft.table, inquiry.spec
+    hold = draft.holds.by_id.get(inquiry.within)  # A shard without candidates has none.
+    within = table.mask_of(hold.hosts if hold else ()) if inquiry.within else None
+    sieve = judge.sieve(spec, inquiry.around.screening)
+    return make_offer(table, spec, inquiry.around, within, bars(table, draft.rules, spec, now), sieve)
+
+
+def _label_values(question: calls.LabelQuestion, draft: Draft) -> calls.LabelValues:
+    hosts = draft.table.hosts
+    values = {name: hosts[name].spec.label(question.label) for name in question.hosts if name in hosts}
+    return calls.LabelValues({name: value for name, value in values.items() if value is not None})

@@ -1,0 +1,173 @@
+"""One attempt at a request: the policy chain, round-robin, kicks, a survey of all shards, the coordinator."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from coordinator import calls
+from coordinator.context import Context, IsOpen
+from coordinator.policy.chain import Chain
+from coordinator.policy.consulting import Consultation
+from coordinator.turns import Turns
+from coordinator.verdicts import counted_refusal, whole_cluster
+from ring.errors import RingMoved, Unavailable, Unreachable
+from ring.hashring import Ring
+from ring.link import Method
+from scheduler.decisions import Order
+from scheduler.errors import NeedsCoordinator, NoFit, NoRoom, TooLarge, Undecided
+from scheduler.needs import Surroundings
+from scheduler.records import Claim
+from scheduler.requests import RequestRecord, RequestSpec, Route
+from scheduler.screening import Screening
+
+
+@dataclass(slots=True)
+class Call:
+    spec: RequestSpec
+    uid: str
+    submitted_at: float
+    dry_run: bool
+    is_open: IsOpen
+    claim: Claim
+    assume: calls.Assumptions
+    asked: RequestSpec | None
+    tried: list[str] = field(default_factory=list)
+    in_doubt: bool = False
+    """An attempt got no answer, so it may have landed or may yet. Every later one uses the same claim."""
+    screening: Screening | None = None
+    consultation: Consultation | None = None
+
+    def order(self, *, coordinated: bool) -> Order:
+        route = Route(tuple(self.tried), coordinated)
+        return Order(
+            self.spec, self.uid, self.submitted_at, self.claim, route, self.dry_run, self.asked, self.screening
+        )
+
+    def doubt(self, error: Unavailable) -> None:
+        self.in_doubt |= not (self.dry_run or isinstance(error, Unreachable))
+
+
+class Placer:
+    def __init__(self, context: Context, turns: Turns, chain: Chain) -> None:
+        self._context = context
+        self._turns = turns
+        self._chain = chain
+
+    async def place(self, call: Call, ring: Ring, untried: list[str] | None) -> RequestRecord:
+        """`untried` is None for a request that no shard can decide alone."""
+        if not self._chain.in_force.rulebook.entries:
+            call.screening = None
+            return await self._place(call, ring, untried)
+        consultation = call.consultation = call.consultation or self._consultation(call)
+        call.screening = await self._chain.admit(ring, consultation)
+        while True:
+            try:
+                return await self._place(call, ring, untried)
+            except NoRoom:
+                if not consultation.said:
+                    raise
+                # Others may have taken the hosts that a plug-in kept. Then it gets to choose again.
+                before, call.screening = call.screening, await self._chain.admit(ring, consultation)
+                if call.screening == before:
+                    raise
+
+    def _consultation(self, call: Call) -> Consultation:
+        spec, weakest = call.spec, self._context.shard.slice.rules.weakest
+        may_displace = bool(spec.wait and not call.dry_run) or (weakest is not None and spec.priority > weakest)
+        return self._chain.consultation(
+            spec, may_displace=may_displace, dry_run=call.dry_run, uncordoned=call.assume.uncordoned
+        )
+
+    async def _place(self, call: Call, ring: Ring, untried: list[str] | None) -> RequestRecord:
+        ranked = call.screening is not None and call.screening.ranks
+        if untried is not None and (
+            record := await (self._try_best if ranked else self._try_shards)(call, ring, untried)
+        ):
+            return record
+        if not call.dry_run:
+            self._context.meter.count("escalation")
+        try:
+            return await self._send(call, ring, ring.coordinator, calls.COORDINATE, patient=True)
+        except (Undecided, TooLarge):
+            # Wishes must not cause a refusal. A shard pays them no heed, and so does what it would do without them.
+            alone = (untried is None or ranked) and call.spec.plain_but_for_wishes and not call.assume.uncordoned
+            if alone and (record := await self._try_shards(call, ring, [])):
+                return record
+            raise
+
+    async def _try_best(self, call: Call, ring: Ring, turn: list[str]) -> RequestRecord | None:
+        """For a request with scores. None means that its best hosts may lie in several shards."""
+        screening = call.screening
+        assert screening
+        if len(call.spec.members) > 1:
+            return None
+        if len(turn) < len(ring.members):  # A digest may lag, and the offers will show who has room.
+            turn = [*turn, *(shard for shard in ring.members if shard not in turn)]
+
+        async def try_shard(shard: str, with_floor: Screening) -> RequestRecord | None:
+            call.screening = with_floor
+            try:
+                return await self._try_shard(call, ring, shard, patient=False)
+            finally:
+                call.screening = screening
+
+        with contextlib.suppress(TooLarge, NeedsCoordinator):
+            if record := await self._chain.dealer.place(ring, call.spec, screening, turn, try_shard):
+                return record
+        return await self._try_shards(call, ring, []) if call.spec.instances == 1 else None
+
+    async def _try_shards(self, call: Call, ring: Ring, untried: list[str]) -> RequestRecord | None:
+        # After `TooLarge`, the whole cluster may still hold it on fewer hosts than that shard could.
+        with contextlib.suppress(TooLarge, NeedsCoordinator):
+            return await self._try_in_turn(call, ring, untried) or await self._try_by_survey(call, ring)
+        return None
+
+    async def _try_in_turn(self, call: Call, ring: Ring, untried: list[str]) -> RequestRecord | None:
+        while untried:
+            if record := await self._try_shard(call, ring, untried[0], patient=False):
+                return record
+            del untried[0]
+        return None
+
+    async def _try_by_survey(self, call: Call, ring: Ring) -> RequestRecord | None:
+        """Digests lag, so ask the owners. None means that it takes the coordinator."""
+        spec = call.spec
+        inquiry = calls.Inquiry(ring.epoch, spec, around=Surroundings(screening=call.screening or Screening()))
+        while True:
+            surveys, silence = await self._context.ask_all(ring.members, calls.SURVEY, inquiry)
+            if silence and not surveys:
+                raise silence
+            if refusal := counted_refusal(spec, whole_cluster(survey.tallies for survey in surveys.values())):
+                raise silence or refusal
+            able = [shard for shard, survey in surveys.items() if not counted_refusal(spec, survey.tallies)]
+            for shard in self._turns.rotated(able):
+                if record := await self._try_shard(call, ring, shard, patient=True):
+                    return record
+            # For one member the survey is exact, so its room has just gone to someone else.
+            if not able or len(spec.members) > 1:
+                return None
+
+    async def _try_shard(self, call: Call, ring: Ring, shard: str, *, patient: bool) -> RequestRecord | None:
+        call.tried = [*(name for name in call.tried if name != shard), shard]
+        try:
+            return await self._send(call, ring, shard, calls.PLACE, patient=patient)
+        except NoFit:
+            if not call.dry_run:
+                self._context.meter.count("kick")
+            return None
+        except Unavailable as error:
+            if patient or isinstance(error, RingMoved):
+                raise
+            return None
+
+    async def _send(
+        self, call: Call, ring: Ring, peer: str, method: Method[calls.Attempt, calls.Granted], *, patient: bool
+    ) -> RequestRecord:
+        order = call.order(coordinated=method is calls.COORDINATE)
+        try:
+            granted = await self._context.link.call(
+                peer, method, calls.Attempt(ring.epoch, order, patient, call.assume)
+            )
+        except Unavailable as error:
+            call.doubt(error)
+            raise
+        return order.record(granted.grants)

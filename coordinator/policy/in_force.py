@@ -1,0 +1,47 @@
+"""The policies as this replica last read them. A decision made under older ones cannot be committed."""
+
+from scheduler.config import Config
+from scheduler.policy.documents import POLICY, Policy
+from scheduler.policy.rulebook import Rulebook
+from scheduler.screening import PoliciesChanged, Screening
+from scheduler.slice import Slice
+
+
+class InForce:
+    def __init__(self, slice: Slice) -> None:
+        self._slice = slice
+        self._config: Config | None = None
+        self._rulebook = Rulebook({})
+        self._agreed: object = None
+
+    @property
+    def config(self) -> int:
+        return self._slice.rules.config
+
+    @property
+    def rulebook(self) -> Rulebook:
+        """The same object for as long as the policies are the same."""
+        if self._slice.config is not self._config:
+            self._config = self._slice.config
+            if (policies := self._config.of(POLICY, Policy)) != self._rulebook.policies:
+                self._rulebook = Rulebook(policies)
+        return self._rulebook
+
+    def agrees_with(self, screening: Screening | None) -> bool:
+        """None is from a replica that knew of no policy."""
+        if screening is None or screening.empty:
+            return not self.rulebook.entries or (screening is not None and screening.config == self.config)
+        rulebook = self.rulebook  # The config can be read a moment later than its count.
+        if screening.config != self.config:
+            return False
+        if (rulebook, screening.steps) != self._agreed:
+            known = rulebook.entries
+            for step in screening.steps:
+                if step.kind != "closed" and (step.policy not in known or known[step.policy].kind != step.kind):
+                    return False
+            self._agreed = rulebook, screening.steps
+        return True
+
+    def require(self, screening: Screening | None) -> None:
+        if not self.agrees_with(screening):
+            raise PoliciesChanged("the policies have just changed")

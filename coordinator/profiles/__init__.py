@@ -1,0 +1,1 @@
+"""Learned profiles, and phases."""

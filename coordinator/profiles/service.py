@@ -1,0 +1,52 @@
+"""Size requests by their profiles, and shrink bookings as their phases end."""
+
+import asyncio
+
+from coordinator.config_edits import ConfigEdits
+from coordinator.context import Context
+from coordinator.office.service import Office
+from coordinator.office.timers import Due, TimerRule
+from coordinator.profiles.archive import Archive
+from coordinator.profiles.sizing import KIND, Named, sized
+from scheduler.errors import Invalid, TooLarge
+from scheduler.records import live_request
+from scheduler.requests import PLACED, RequestRecord, RequestSpec
+from scheduler.stepping import next_step_seconds, stepped_record
+
+
+class Profiles:
+    def __init__(self, context: Context, office: Office) -> None:
+        self.learned = Archive(context)
+        self._context = context
+        self._config = ConfigEdits(context)
+        office.timers.rules.append(TimerRule(_step_due, _step))
+
+    async def run(self) -> None:
+        await asyncio.Event().wait()
+
+    async def size(self, spec: RequestSpec) -> RequestSpec:
+        """What to book for a request as it was sent."""
+        if not spec.names_profiles:
+            return spec
+        names = sorted({member.profile for member in spec.members if member.margin is not None})
+        named = (await self._config.current()).of(KIND, Named)
+        learned = await self.learned.find(spec.tenant, names) if names else {}
+        try:
+            return sized(spec, named, learned)
+        except (Invalid, TooLarge):
+            # A profile that has gone or changed must not turn the repeat of a stored request into an error.
+            node, _ = await self._context.persist(lambda _ring: self._context.look_up(spec.key))
+            if (record := live_request(node)) and record.asked and record.asked.same_content(spec):
+                return record.spec.rewound
+            raise
+
+
+def _step_due(record: RequestRecord) -> Due | None:
+    """By the wall clock: a span would start again with each change of the ring, and might never end."""
+    seconds = next_step_seconds(record.spec) if record.state == PLACED else None
+    return None if seconds is None else Due(at=record.started_at + seconds)
+
+
+def _step(record: RequestRecord, now: float) -> RequestRecord:
+    """Takes every step that is due, and at least the one that the timer was set for."""
+    return stepped_record(record, max(now - record.started_at, next_step_seconds(record.spec) or 0.0))

@@ -1,0 +1,152 @@
+"""What only the coordinator can tell: the queue's order, each waiter's outlook, tenants' use and a host's requests."""
+
+import math
+from typing import TypeVar
+
+from msgspec import Struct
+
+from coordinator.context import Context
+from coordinator.office.service import Office
+from coordinator.queue.cohorts import Cohort
+from coordinator.queue.order import Shares
+from coordinator.queue.planner import Planner
+from ring.link import Method, Q
+from scheduler.amounts import Amounts
+from scheduler.requests import Hindrance, RequestRecord
+
+A = TypeVar("A")
+
+_EXACT_UP_TO = 500
+_ORDERED_PER_SECOND = 2_000  # Which takes about a fiftieth of the coordinator's time.
+_RECOUNTED = 100  # Kinds of waiter in one answer. The others show why they were last refused.
+
+
+class Outlook(Struct, frozen=True):
+    uid: str
+    position: int
+    hindrance: Hindrance | None
+    starts_at: float | None = None
+    reserved: tuple[str, ...] = ()
+
+
+class Keys(Struct, frozen=True):
+    keys: list[str]
+
+
+class Outlooks(Struct, frozen=True):
+    by_key: dict[str, Outlook]
+
+
+class Window(Struct, frozen=True):
+    tenant: str | None
+    after: int
+    limit: int
+
+
+class Waiters(Struct, frozen=True):
+    items: list[tuple[RequestRecord, Outlook]]
+    total: int
+    more: bool
+
+
+class Use(Struct, frozen=True):
+    by_tenant: dict[str, Amounts]
+
+
+class Records(Struct, frozen=True):
+    records: list[RequestRecord]
+
+
+_OUTLOOKS = Method("queue_outlooks", Keys, Outlooks)
+_WAITERS = Method("queue_waiters", Window, Waiters)
+_USE = Method("tenant_use", Keys, Use)
+_ON_HOSTS = Method("on_hosts", Keys, Records)
+
+
+class Reports:
+    def __init__(self, context: Context, office: Office, planner: Planner) -> None:
+        self._context = context
+        self._office = office
+        self._planner = planner
+        self._positions: dict[str, int] = {}
+        self._ordered_at = -math.inf
+        context.link.serve(_OUTLOOKS, self._outlooks)
+        context.link.serve(_WAITERS, self._waiters)
+        context.link.serve(_USE, self._use)
+        context.link.serve(_ON_HOSTS, self._on_hosts)
+
+    async def outlooks(self, keys: list[str], seconds: float) -> dict[str, Outlook]:
+        return (await self._ask(_OUTLOOKS, Keys(keys), seconds)).by_key
+
+    async def waiters(self, tenant: str | None, after: int, limit: int) -> Waiters:
+        await self._context.persist(lambda _ring: self._context.shard.barrier())
+        if not self._context.shard.slice.rules.attended:  # Then nobody has ever waited, and the office can stay shut.
+            return Waiters([], 0, False)
+        return await self._ask(_WAITERS, Window(tenant, after, limit))
+
+    async def use(self, tenants: list[str]) -> dict[str, Amounts]:
+        return (await self._ask(_USE, Keys(tenants))).by_tenant if tenants else {}
+
+    async def on_host(self, name: str) -> list[RequestRecord]:
+        return (await self._ask(_ON_HOSTS, Keys([name]))).records
+
+    async def _ask(self, method: Method[Q, A], question: Q, seconds: float = 0.0) -> A:
+        context = self._context
+        return await context.persist(
+            lambda ring: context.link.call(ring.coordinator, method, question), seconds or context.set_seconds
+        )
+
+    async def _order(self) -> dict[str, int]:
+        """The longer the queue, the less often it is ordered."""
+        context, planner = self._context, self._planner
+        await self._office.catch_up()
+        length = len(planner.room.waiters)
+        if length <= _EXACT_UP_TO or context.world.now() > self._ordered_at + length / _ORDERED_PER_SECOND:
+            async with self._office.scene(fresh=False) as scene:
+                config, now = context.shard.slice.config, context.world.wall_time()
+                waiters = list(planner.in_order(scene, self._office.roster.used, config, now))
+            self._positions = {each.spec.key: position for position, each in enumerate(waiters, start=1)}
+            self._ordered_at = context.world.now()
+        return self._positions
+
+    async def _look(self, keys: list[str]) -> list[tuple[RequestRecord, Outlook]]:
+        """For those that still wait."""
+        planner, room, context = self._planner, self._planner.room, self._context
+        async with self._office.scene(fresh=False) as scene:
+            shares = Shares(scene, self._office.roster.used, context.shard.slice.config)
+            cohorts = {key: cohort for key in keys if (cohort := room.cohort_of(key))}
+            recounted: dict[Cohort, Hindrance | None] = {
+                cohort: planner.hindrance_now(scene, shares, context.world.wall_time(), cohort)
+                for cohort in list(dict.fromkeys(cohorts.values()))[:_RECOUNTED]
+            }
+        return [
+            (room.waiters[key][0], self._outlook(key, recounted.get(cohort, cohort.hindrance)))
+            for key, cohort in cohorts.items()
+        ]
+
+    def _outlook(self, key: str, why: Hindrance | None) -> Outlook:
+        room, promise = self._planner.room, self._planner.promise
+        record, position = room.waiters[key][0], self._positions.get(key, len(room.waiters))
+        if promise is None or promise.reservation.key != key:
+            return Outlook(record.uid, position, why)
+        at = promise.reservation.starts_at
+        return Outlook(record.uid, position, why, at if at < math.inf else None, promise.reservation.hosts)
+
+    async def _outlooks(self, asked: Keys) -> Outlooks:
+        await self._order()
+        return Outlooks({record.spec.key: outlook for record, outlook in await self._look(asked.keys)})
+
+    async def _waiters(self, window: Window) -> Waiters:
+        positions, waiters = await self._order(), self._planner.room.waiters
+        in_order = dict.fromkeys([*(key for key in positions if key in waiters), *waiters])
+        keys = [key for key in in_order if window.tenant in (None, waiters[key][0].spec.tenant)]
+        page = keys[window.after : window.after + window.limit]
+        return Waiters(await self._look(page), len(keys), len(keys) > window.after + len(page))
+
+    async def _use(self, asked: Keys) -> Use:
+        await self._office.catch_up()
+        return Use({tenant: dict(self._office.roster.used.get(tenant, {})) for tenant in asked.keys})
+
+    async def _on_hosts(self, asked: Keys) -> Records:
+        await self._office.catch_up()
+        return Records([filed.record for name in asked.keys for filed in self._office.roster.on_host(name)])

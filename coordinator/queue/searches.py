@@ -1,0 +1,60 @@
+"""Waiters that only the solver can decide. One is searched at a time, so the other workers stay free for callers."""
+
+from collections.abc import Callable, Mapping
+
+from coordinator.context import Context
+from coordinator.office.scene import Finding
+from coordinator.queue.cohorts import Cohort
+from coordinator.solver.problem import Runner
+from scheduler.errors import Undecided
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
+
+
+class Searches:
+    def __init__(self, context: Context, solver: Runner, wake: Callable[[Cohort], None]) -> None:
+        self._context = context
+        self._solver = solver
+        self._wake = wake
+        self._unsolved: dict[Cohort, Finding] = {}
+        self._again_at: dict[Cohort, float] = {}
+        self._searching = False
+
+    def add(self, unsolved: Mapping[Cohort, Finding]) -> None:
+        self._unsolved |= {cohort: finding for cohort, finding in unsolved.items() if cohort.patient}
+        if self._unsolved and not self._searching:
+            self._searching = True
+            self._context.tasks.start(self._run())
+
+    def repeat_due(self) -> None:
+        """A search may have run out of time only because the workers were busy, and no event will tell of that."""
+        for cohort in [cohort for cohort, at in self._again_at.items() if at <= self._context.world.now()]:
+            del self._again_at[cohort]
+            if cohort.waiters and cohort.hindrance and cohort.hindrance.code == Undecided.code:
+                self._wake(cohort)
+
+    async def _run(self) -> None:
+        try:
+            while self._unsolved:
+                cohort = next(iter(self._unsolved))
+                await self._search(cohort, self._unsolved.pop(cohort))
+        finally:
+            self._searching = False
+
+    async def _search(self, cohort: Cohort, finding: Finding) -> None:
+        if not (cohort.waiters and finding.market):
+            return
+        seconds = self._context.solve_seconds
+        try:
+            found = finding.after(await self._solver.solve(finding.market.problem, seconds), seconds)
+        finally:
+            cohort.search_pause = min(2 * cohort.search_pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+            self._again_at[cohort] = self._context.world.now() + cohort.search_pause
+        if found.grants:
+            cohort.searched = found
+            self._wake(cohort)
+        elif cohort.would_evict:
+            cohort.searched_in_vain = True
+            self._wake(cohort)
+        elif found.refusal and not cohort.awake and cohort not in self._unsolved:
+            cohort.sleep(found.refusal, behind_reservation=cohort.behind_reservation)

@@ -1,0 +1,214 @@
+"""The queue on the coordinator: run a round whenever something may have changed for a waiter."""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Iterable
+
+from coordinator.amendments import Amendments
+from coordinator.calls import Attempt, Done
+from coordinator.context import CALL_SECONDS, Context
+from coordinator.office.service import Office
+from coordinator.policy.chain import Chain
+from coordinator.queue import signals
+from coordinator.queue.arrivals import Arrival
+from coordinator.queue.cohorts import Cohort
+from coordinator.queue.entrance import ENTER, Entered
+from coordinator.queue.order import Discipline
+from coordinator.queue.passes import Outcome
+from coordinator.queue.planner import Planner
+from coordinator.queue.rounds import Desk, Round
+from coordinator.queue.searches import Searches
+from coordinator.queue.starting import Starter
+from coordinator.solver.problem import Runner
+from ring.errors import Fault, Unavailable, Unreachable
+from ring.tasks import wait_at_most
+from scheduler.errors import Refusal
+from scheduler.records import Entry
+from scheduler.requests import RequestRecord
+from scheduler.screening import Screening
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 1.0
+_REST_SECONDS = 0.05  # After a round in vain. Unrelated releases must not keep the coordinator busy.
+_BREATH_SECONDS = 0.005  # Between passes that wait for nothing, so that the replica serves other calls too.
+_VAIN_OFFERS_PER_SECOND = 10  # Beyond these, freed room waits for the office's next look at the journal.
+
+
+class Queue:
+    def __init__(
+        self,
+        context: Context,
+        office: Office,
+        chain: Chain,
+        amendments: Amendments,
+        solver: Runner,
+        discipline: Discipline,
+    ) -> None:
+        self.planner = Planner(discipline, chain.applies)
+        self._desk = Desk(context, office, chain, self.planner, Starter(context, office, amendments), amendments)
+        self._context = context
+        self._office = office
+        self._searches = Searches(context, solver, self._wake_one)
+        self._arrivals: list[Arrival] = []
+        self._due = asyncio.Event()
+        self._imports: dict[str, float] = {}
+        """Calls whose hosts are still arriving, each with the time until which the queue waits for it."""
+        self._offers: list[asyncio.Future[None]] = []
+        """Calls that have made room, and are answered once the waiters have had their turn."""
+        self._vain_offers: deque[float] = deque(maxlen=_VAIN_OFFERS_PER_SECOND)
+        self._called = asyncio.Event()
+        self._in_round = asyncio.Lock()
+        self._behind = self._singly = False
+        self._recheck_at = 0.0
+        office.roster.observers.append(self._observe)
+        office.entry_observers.append(self._note)
+        office.on_reopen.append(self._reopen)
+        context.link.serve(ENTER, self._enter)
+        context.link.serve(signals.NUDGE, self._nudge)
+        context.link.serve(signals.IMPORT, self._import)
+        context.link.serve(signals.RULES_CHANGED, self._read_rules)
+
+    def wake(self, causes: Iterable[str]) -> None:
+        """On the coordinator: try again the waiters that have one of these as their code, or among their reasons."""
+        self.planner.wake(causes)
+        self._due.set()
+
+    async def run(self) -> None:
+        while True:
+            await wait_at_most(self._due, _CHECK_SECONDS)
+            self._searches.repeat_due()
+            if (now := self._context.world.now()) >= self._recheck_at:
+                self._recheck_at = now + _CHECK_SECONDS
+                self.planner.recheck_reservation()
+            self._due.clear()
+            async with self._in_round:
+                if not self._has_work():
+                    continue
+                fruitful = await self._serve()
+            if not fruitful:
+                await wait_at_most(self._called, _REST_SECONDS)
+            if self._arrivals or self._offers or self.planner.stirred:
+                self._due.set()
+
+    async def _serve(self) -> bool:
+        self._called.clear()
+        arrivals, self._arrivals, offers, self._offers = self._arrivals, [], self._offers, []
+        try:
+            return await self._round(arrivals, offers)
+        except Exception as error:
+            if not isinstance(error, Fault):
+                log.exception("%s: a round of the queue failed", self._context.name)
+            for arrival in arrivals:  # Those that may have been written have their answers already.
+                arrival.settle(Unreachable(error.detail) if isinstance(error, Fault) else Fault("the queue failed"))
+            _answer(offers)
+            self.planner.retract(Outcome())
+            self._behind = True
+            await asyncio.sleep(_REST_SECONDS)
+            return True
+        finally:
+            self._arrivals[:0] = [arrival for arrival in arrivals if not arrival.answer.done()]
+            self._offers += (each for each in offers if not each.done())
+
+    def _has_work(self) -> bool:
+        context, planner, now = self._context, self.planner, self._context.world.now()
+        self._imports = {id: until for id, until in self._imports.items() if until > now}
+        if self._imports and context.coordinates:
+            return False
+        if self._arrivals or self._offers:
+            return True
+        if not (context.coordinates and self._office.open):
+            return False
+        rules = context.shard.slice.rules
+        due = planner.stirred or planner.overdue(context.world.wall_time()) or planner.config != rules.config
+        return rules.reservation != planner.reservation or (due and bool(planner.room.waiters))
+
+    async def _round(self, arrivals: list[Arrival], offers: list[asyncio.Future[None]]) -> bool:
+        if self._behind or arrivals or offers:
+            self._behind = False
+            await self._office.catch_up()
+        one = Round(self._desk, arrivals, singly=self._singly)
+        await one.run()
+        failed_again, self._singly = one.failed and self._singly, one.failed
+        if failed_again or not (one.failed or one.outcome.unfinished):
+            _answer(offers)
+        if offers and not one.outcome.starts:
+            self._vain_offers.append(self._context.world.now())
+        if one.wrote:
+            await self._office.catch_up()
+        if failed_again or (one.outcome.unfinished and not one.wrote):
+            await asyncio.sleep(_REST_SECONDS if failed_again else _BREATH_SECONDS)
+        self._searches.add(one.outcome.open)
+        return bool(arrivals or one.outcome.starts or one.outcome.refusals or one.outcome.unfinished)
+
+    def _wake_one(self, cohort: Cohort) -> None:
+        cohort.wake()
+        self.planner.stirred = True
+        self._due.set()
+
+    async def _enter(self, attempt: Attempt) -> Entered:
+        self._context.ring_at(attempt.epoch)
+        order = attempt.order
+        with contextlib.suppress(Unavailable):
+            await self._context.shard.barrier()  # For the config.
+        screened: Screening | Refusal
+        try:
+            screened = await self._desk.chain.screen(order.spec)
+        except Refusal as refusal:
+            if order.dry_run or not order.spec.wait:
+                raise
+            screened = refusal
+        except Unavailable as error:
+            raise Unreachable(error.detail) from error
+        arrival = Arrival(attempt, screened, asyncio.get_running_loop().create_future())
+        self._arrivals.append(arrival)
+        self._called.set()
+        self._due.set()
+        return Entered(await arrival.answer)
+
+    async def _nudge(self, nudge: signals.Nudge) -> Done:
+        room, hosts, vain = self.planner.room, self._office.last_scene.table.hosts, self._vain_offers
+        if not room.waiters or (len(vain) == vain.maxlen and self._context.world.now() < vain[0] + 1):
+            return Done()
+        if not nudge.hosts or any(name not in hosts or room.may_want(hosts[name].spec) for name in nudge.hosts):
+            self._offers.append(answer := asyncio.get_running_loop().create_future())
+            self._called.set()
+            self._due.set()
+            await answer
+        return Done()
+
+    async def _import(self, call: signals.Import) -> Done:
+        if call.ended:
+            self._imports.pop(call.id, None)
+            self._behind = True
+            self._due.set()
+        else:
+            self._imports[call.id] = self._context.world.now() + CALL_SECONDS / 3
+            async with self._in_round:  # A round that is under way could still see the first hosts.
+                pass
+        return Done()
+
+    async def _read_rules(self, _call: Done) -> Done:
+        await self._context.shard.barrier()
+        return Done()
+
+    def _observe(self, key: str, old: RequestRecord | None, new: RequestRecord | None) -> None:
+        self.planner.observe(key, old, new, self._context.world.wall_time())
+        if self.planner.stirred:
+            self._due.set()
+
+    def _note(self, entry: Entry) -> None:
+        self.planner.note(entry)
+        self._due.set()
+
+    def _reopen(self) -> None:
+        self.planner.wake_all()
+        self._due.set()
+
+
+def _answer(offers: Iterable[asyncio.Future[None]]) -> None:
+    for offer in offers:
+        if not offer.done():
+            offer.set_result(None)

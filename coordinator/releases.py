@@ -1,0 +1,77 @@
+"""Release a request: credit exactly what it debited, and leave a tombstone, in one transaction."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from coordinator import calls
+from coordinator.amendments import Amendment, Amendments
+from coordinator.context import Context, IsOpen
+from coordinator.queue.signals import offer_room_of
+from ring.errors import GaveUp, Unavailable, Unreachable
+from ring.hashring import Ring
+from scheduler.errors import Conflicted
+from scheduler.records import Claim, live_request
+from scheduler.requests import RequestRecord
+
+
+@dataclass(slots=True)
+class _Call:
+    key: str
+    uid: str | None
+    is_open: IsOpen
+    fresh: bool = False
+    in_doubt: bool = False
+    doubted_uid: str | None = None
+
+
+class Releases:
+    def __init__(self, context: Context, amendments: Amendments) -> None:
+        self._context = context
+        self._amendments = amendments
+        context.link.serve(calls.RELEASE_SHARED, self._release_shared)
+
+    async def release(self, key: str, uid: str | None, is_open: IsOpen) -> None:
+        """With a `uid`, only that holder of the id is touched."""
+        await self._context.persist(partial(self._release, _Call(key, uid, is_open)))
+
+    async def _release(self, call: _Call, ring: Ring) -> None:
+        while True:
+            # The first read may be stale: the write that follows is conditional on it.
+            fresh, call.fresh = call.fresh, True
+            node, claim = await self._context.look_up(call.key, fresh=fresh)
+            record = live_request(node)
+            holder = record.uid if record else None
+            if call.uid is not None and holder != call.uid:
+                if fresh:
+                    return None
+                continue
+            if call.in_doubt and holder not in (None, call.doubted_uid):
+                raise GaveUp("the id may have been released and used again since this call was sent")
+            if not call.is_open():
+                raise GaveUp("the client has gone")
+            try:
+                return await self._write(ring, call.key, claim, record)
+            except Conflicted:
+                continue
+            except Unavailable as error:
+                if not isinstance(error, Unreachable) and not call.in_doubt:
+                    call.in_doubt, call.doubted_uid = True, holder
+                raise
+
+    async def _write(self, ring: Ring, key: str, claim: Claim, record: RequestRecord | None) -> None:
+        context, hosts = self._context, record.hosts if record else []
+        release, owners = calls.Release(ring.epoch, key, claim, record), list(ring.by_owner(hosts))
+        if record and hosts and record.spec.shares_records:
+            await context.link.call(ring.coordinator, calls.RELEASE_SHARED, release)
+        elif len(owners) <= 1:
+            await context.link.call(owners[0] if owners else context.name, calls.RELEASE, release)
+        else:
+            await self._amendments.apply(ring, [Amendment(key, claim, record, None)])
+        if record:
+            await offer_room_of(context, record)
+
+    async def _release_shared(self, release: calls.Release) -> calls.Done:
+        """On the coordinator, so that writes to pools and groups do not abort each other."""
+        amendment = Amendment(release.key, release.claim, release.record, None)
+        await self._amendments.apply(self._context.ring_at(release.epoch), [amendment])
+        return calls.Done()

@@ -1,0 +1,117 @@
+"""One replica, wired together. It is given its store, its way to dial peers, its time and chance, and its solver."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from coordinator.amendments import Amendments
+from coordinator.backup.service import Backups
+from coordinator.config_edits import ConfigEdits
+from coordinator.context import Context
+from coordinator.events.service import Events
+from coordinator.explain import service as explain
+from coordinator.gangs import Coordinator
+from coordinator.hints import Hints
+from coordinator.host_edits import HostEdits
+from coordinator.janitor import PASS_SECONDS, Janitor
+from coordinator.jobs.service import Jobs
+from coordinator.lifecycle import Lifecycle
+from coordinator.moves.pace import Pace
+from coordinator.moves.service import Moves
+from coordinator.office.service import Office
+from coordinator.owner import Owner
+from coordinator.policy.chain import Chain
+from coordinator.pools import Pools
+from coordinator.profiles.service import Profiles
+from coordinator.queue.order import STARVING_SECONDS, Discipline
+from coordinator.queue.reports import Reports
+from coordinator.queue.service import Queue
+from coordinator.reads import Reads
+from coordinator.releases import Releases
+from coordinator.resizes import Resizes
+from coordinator.router import Router
+from coordinator.shared_ledger import SharedLedger
+from coordinator.solver.problem import Runner
+from coordinator.solver.worker import WorkerPool
+from coordinator.turns import Turns
+from ring.link import Dial, Link
+from ring.membership import Membership
+from ring.meter import Meter
+from ring.reader import Reader
+from ring.store import Store
+from ring.tasks import Tasks
+from ring.world import World
+from scheduler.records import skeleton
+from scheduler.shard import Shard
+
+
+@dataclass(frozen=True)
+class Tuning:
+    name_wait_seconds: float = 60.0
+    """How long to wait for an earlier replica of the same name to expire."""
+    solve_seconds: float = 5.0
+    janitor_seconds: float = PASS_SECONDS
+    starving_seconds: float = STARVING_SECONDS
+    pace: Pace = field(default_factory=Pace)
+
+
+class Replica:
+    def __init__(
+        self, name: str, url: str, store: Store, dial: Dial, world: World, tuning: Tuning, solver: Runner | None = None
+    ) -> None:
+        tasks, meter = Tasks(), Meter(world.wall_time)
+        membership = Membership(store, world, name, url, skeleton(), tuning.name_wait_seconds, self._ring_changed)
+        link, shard = Link(name, dial, tasks), Shard(store, membership, meter)
+        self.context = context = Context(
+            name, store, world, tasks, membership, link, shard, Reader(store, tasks), tuning.solve_seconds, meter
+        )
+        self.ledger = ledger = SharedLedger(store)
+        self._solver = solver or WorkerPool()
+        self.turns = Turns(context)
+        self._janitor = Janitor(context, tuning.janitor_seconds)
+        self.chain = chain = Chain(context)
+        self.router = Router(context, self.turns, Hints(context, ledger), chain)
+        amendments = Amendments(context, ledger)
+        self.releases = Releases(context, amendments)
+        self.lifecycle = Lifecycle(context, amendments)
+        self.config = ConfigEdits(context)
+        self.office = office = Office(context, ledger, amendments)
+        office.roster.observers.append(chain.observe)
+        self.queue = Queue(context, office, self.chain, amendments, self._solver, Discipline(tuning.starving_seconds))
+        self.reports = Reports(context, office, self.queue.planner)
+        self.resizes = Resizes(context, office, amendments, self.queue.planner)
+        self.chain.wake = self.queue.wake
+        self.events = Events(context)
+        self.moves = Moves(context, office, amendments, self.lifecycle, self.chain, self._solver, tuning.pace)
+        self.profiles = Profiles(context, office)
+        self.jobs = Jobs(context, office, self.lifecycle, amendments, self.chain)
+        self.pools = Pools(context, ledger)
+        self.host_edits = HostEdits(context)
+        self.backups = Backups(context)
+        self.reads = Reads(context, self.turns)
+        # These only answer calls on the link.
+        Owner(context, chain.judge)
+        explain.serve(context, chain.judge)
+        Coordinator(context, ledger, self._solver, office, chain.in_force)
+
+    @property
+    def ready(self) -> bool:
+        return self.context.shard.ready
+
+    async def run(self) -> None:
+        """Serve until cancelled, or until a part fails. Closing the store then hands the slice over at once."""
+        context = self.context
+        parts = (self._janitor, self.office, self.queue, self.chain, self.events, self.moves, self.profiles, self.jobs)
+        loops = (context.membership.run(), context.shard.run(), self.turns.gossip(), *(part.run() for part in parts))
+        running = [context.tasks.start(loop) for loop in loops]
+        try:
+            done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            await context.tasks.cancel()
+            await context.store.close()
+            await self._solver.close()
+
+    def _ring_changed(self) -> None:
+        self.context.link.follow(self.context.membership.ring.members)
+        self.context.shard.wake()

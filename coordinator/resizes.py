@@ -1,0 +1,125 @@
+"""Resize a member in place. The coordinator does it, since growth counts against quotas and the reservation."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, structs
+
+from coordinator.amendments import Amendment, Amendments
+from coordinator.context import Context
+from coordinator.lifecycle import holder, require_placed
+from coordinator.office.quotas import Allowance
+from coordinator.office.service import Office
+from coordinator.policy.growth import permit_growth
+from coordinator.queue.entrance import Entered
+from coordinator.queue.planner import Planner
+from coordinator.queue.signals import offer_room_of
+from coordinator.shared_ledger import Shared
+from ring.errors import GaveUp, Unavailable, Unreachable
+from ring.hashring import Ring
+from ring.link import Method
+from scheduler.amounts import Amounts
+from scheduler.bars import RESERVED
+from scheduler.booking import added, rebook
+from scheduler.draft import Draft
+from scheduler.errors import Conflicted, NoFit, NoRoom
+from scheduler.hosts import Host, Usage
+from scheduler.loading import read_hosts
+from scheduler.records import live_request
+from scheduler.requests import RequestRecord
+from scheduler.resizing import member_index, resized, shortages
+
+
+class Resize(Struct, frozen=True):
+    key: str
+    uid: str | None
+    member: str | None
+    amounts: Amounts
+    epoch: int = 0
+
+
+_RESIZE = Method("resize", Resize, Entered)
+
+
+class Resizes:
+    def __init__(self, context: Context, office: Office, amendments: Amendments, planner: Planner) -> None:
+        self._context = context
+        self._office = office
+        self._amendments = amendments
+        self._planner = planner
+        context.link.serve(_RESIZE, self._resize)
+
+    async def resize(self, resize: Resize) -> RequestRecord:
+        async def attempt(ring: Ring) -> RequestRecord:
+            try:
+                sent = structs.replace(resize, epoch=ring.epoch)
+                return (await self._context.link.call(ring.coordinator, _RESIZE, sent)).record
+            except Unreachable:
+                raise
+            except Unavailable as error:  # Were it sent again, the lost copy could land after a later resize.
+                raise GaveUp(error.detail) from error
+
+        return await self._context.persist(attempt)
+
+    async def _resize(self, resize: Resize) -> Entered:
+        context, uid = self._context, resize.uid
+        while True:
+            ring = context.ring_at(resize.epoch)
+            node, claim = await context.look_up(resize.key)
+            old = holder(resize.key, uid, live_request(node))
+            require_placed(old)
+            uid, hosts = old.uid, await read_hosts(context.store, old.hosts)
+            index = member_index(old, resize.member)
+            try:
+                new = resized(old, index, resize.amounts, hosts)
+                usages = rebook(hosts, old, new)
+            except NoFit as lack:
+                reasons = shortages(old, index, resize.amounts, hosts)
+                detail = f"{lack.detail} at the new size ({', '.join(reasons)}); the old size stands"
+                raise NoRoom(detail, reasons=reasons) from None
+            except Conflicted:
+                continue
+            await permit_growth(context, old, new)
+            try:
+                if new is not old:
+                    await self._commit(ring, Amendment(resize.key, claim, old, new), usages)
+            except (Conflicted, NoFit):
+                continue  # Something has changed since the reads above, which alone may refuse.
+            await offer_room_of(context, old)
+            return Entered(new)
+
+    async def _commit(self, ring: Ring, amendment: Amendment, usages: Mapping[str, Usage]) -> None:
+        old, new = amendment.old, amendment.new
+        assert old and new
+        allowance = Allowance(self._context, self._office, new.spec.tenant)
+        reservation = self._context.shard.slice.rules.reservation
+        if reservation and reservation.binds(new.spec, old.started_at) and usages.keys() & reservation.hosts:
+            await self._require_spare(old, new)
+
+        async def check(_hosts: Mapping[str, Host], _shared: Shared) -> None:
+            await allowance.require(new.spec.demand, old.spec.demand)
+
+        def guard(draft: Draft) -> None:
+            allowance.guard(draft)
+            if (now := draft.rules.reservation) and now != reservation and usages.keys() & now.hosts:
+                raise NoFit("the reservation has changed")
+
+        await self._amendments.apply(ring, [amendment], check=check, guard=guard, alone=allowance.capped)
+
+    async def _require_spare(self, old: RequestRecord, new: RequestRecord) -> None:
+        async with self._office.scene() as scene:
+            if promise := self._planner.promise:
+                promise.hide_hosts(scene)
+                for name, usage in _rebooked(scene.table.hosts, old, new).items():
+                    before, capacity = scene.table.hosts[name].usage.amounts, scene.table.hosts[name].spec.capacity
+                    if any(used > max(before.get(r, 0), capacity.get(r, 0)) for r, used in usage.amounts.items()):
+                        detail = f"the room on host {name} is reserved for a waiting request; the old size stands"
+                        raise NoRoom(detail, reasons={RESERVED: 1})
+
+
+def _rebooked(hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord) -> dict[str, Usage]:
+    usages = {name: hosts[name].usage for name in old.hosts if name in hosts}
+    for record, sign in ((old, -1), (new, 1)):
+        for grant in record.grants:
+            if grant.host in usages:
+                usages[grant.host] = added(usages[grant.host], record.spec.members[grant.member], grant, sign, False)
+    return usages
