@@ -1,0 +1,108 @@
+"""The commands backup, restore and audit. They load the ledger's records late, so that others start quickly."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ringyard.cli import output, wording
+from ringyard.cli.failures import Status
+from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, settings_from
+from scheduler.errors import Invalid
+
+if TYPE_CHECKING:
+    from ringyard.backup.contents import Backup
+
+
+def register(app: typer.Typer) -> None:
+    for command in (backup, restore, audit):
+        app.command()(command)
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Replaced only once the new backup is whole.")],
+    url: Url = DEFAULT_URL,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    form: Output = Format.TABLE,
+) -> None:
+    """Save the whole cluster as it stands at one moment, while it goes on working.
+
+    Example: ringyard backup ledger.backup
+    """
+    from ringyard.backup import operations
+
+    _report("Saved", file, operations.take_backup(file, settings_from(url, timeout), output.progress), form)
+
+
+def restore(
+    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="Made by `ringyard backup`.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the file; needs no cluster.")] = False,
+    abandon: Annotated[
+        bool, typer.Option("--abandon", help="Without FILE: remove what an unfinished restore wrote.")
+    ] = False,
+    url: Url = DEFAULT_URL,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    form: Output = Format.TABLE,
+) -> None:
+    """Load a backup into a cluster without hosts or requests. If it is interrupted, run it again.
+
+    Example: ringyard restore ledger.backup --dry-run
+    """
+    from ringyard.backup import operations
+
+    if abandon == (file is not None) or (abandon and dry_run):
+        raise Invalid("give either a FILE to restore, or --abandon alone")
+    settings = settings_from(url, timeout)
+    if file is None:
+        removed = operations.abandon_restore(settings, output.progress)
+        if form is Format.JSON:
+            output.print_json({"removed": removed})
+        else:
+            output.say(f"Removed {wording.counted(removed, 'record')}; no restore is under way.")
+        return
+    with operations.opened_backup(file, output.progress) as checked:
+        if not dry_run:
+            operations.restore_backup(checked, settings, output.progress)
+    _report("Would restore" if dry_run else "Restored", file, checked, form)
+
+
+def audit(url: Url = DEFAULT_URL, timeout: Timeout = DEFAULT_TIMEOUT, form: Output = Format.TABLE) -> None:
+    """Recount everything from the requests, and exit with 1 if a stored counter differs. Changes nothing.
+
+    Example: ringyard audit
+    """
+    from ringyard.backup import operations
+
+    counts, differences = operations.audit_cluster(settings_from(url, timeout), output.progress)
+    if form is Format.JSON:
+        output.print_json({**counts, "differences": differences})
+    else:
+        for difference in differences:
+            output.say(str(difference))
+        output.say(f"Audited {_in_words(counts)}: {wording.counted(len(differences), 'difference')}.")
+    if differences:
+        raise typer.Exit(Status.FAILED)
+
+
+def _report(verb: str, file: Path, backup: "Backup", form: Format) -> None:
+    from ringyard.backup.operations import census
+
+    counts = census(backup.counts, backup.documents)
+    taken_at = f"{datetime.fromtimestamp(backup.header.taken_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    if form is Format.JSON:
+        facts = {"format": backup.header.format, "checksum": backup.checksum, "taken_at": taken_at}
+        output.print_json(facts | counts)
+    else:
+        output.say(f"{verb} {_in_words(counts)}, as of {taken_at} ({file}).")
+
+
+def _in_words(census: Mapping[str, int]) -> str:
+    """Hosts and requests are always named, and the rest if there are any."""
+    words = []
+    for plural, count in census.items():
+        if count or plural in ("hosts", "requests"):
+            singular = "policy" if plural == "policies" else plural.removesuffix("s")
+            words.append(f"{count:,} {singular if count == 1 else plural}".replace("_", " "))
+    return f"{', '.join(words[:-1])} and {words[-1]}"

@@ -1,0 +1,107 @@
+"""The list of commands, and the one place where a failure becomes a line and an exit status."""
+
+import io
+import os
+import sys
+from importlib.metadata import entry_points, version
+from typing import Annotated
+
+import typer
+
+from ringyard.cli import (
+    applying,
+    backups,
+    bridging,
+    contents,
+    doctor,
+    explaining,
+    failures,
+    importing,
+    listing,
+    moving,
+    output,
+    placing,
+    policies,
+    profiles,
+    queueing,
+    replaying,
+    servers,
+    tokens,
+    watching,
+    working,
+)
+
+app = typer.Typer(
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(servers.up)
+app.command()(servers.serve)
+importing.register(app)
+app.command()(placing.submit)
+app.command()(placing.release)
+app.command()(listing.hosts)
+app.command()(listing.pools)
+app.command()(listing.requests)
+app.command()(listing.status)
+app.command()(replaying.replay)
+app.command()(doctor.doctor)
+for _module in (
+    explaining,
+    queueing,
+    watching,
+    moving,
+    policies,
+    applying,
+    profiles,
+    working,
+    bridging,
+    backups,
+    tokens,
+):
+    _module.register(app)
+for _entry_point in entry_points(group="ringyard.commands"):
+    _entry_point.load()(app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        output.say(f"ringyard {version('ringyard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _ringyard(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Place work on hosts, with a sharded scheduler that never overbooks and never refuses what fits.
+
+    Example: ringyard submit --cpu 2 --memory 4Gi --count 50
+    """
+
+
+def run(words: list[str]) -> int:
+    """Run one command line, and return its exit status."""
+    try:
+        commands = typer.main.get_command(app)
+        contents.arrange(commands)
+        status = commands.main(words or ["--help"], prog_name="ringyard", standalone_mode=False)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader left early, as `head` does. Without this, Python complains when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return failures.Status.FAILED
+    except Exception as error:
+        if os.environ.get("RINGYARD_DEBUG"):
+            raise
+        line, status = failures.explain(error)
+        output.complain("; ".join([line, *getattr(error, "__notes__", [])]))
+    return int(status or 0)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A label may hold what the terminal cannot show.
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,191 @@
+"""The commands that run replicas. They load the server late, so that client commands start quickly."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ringyard.cli.server_options import (
+    SECURITY,
+    LogAs,
+    LogFormat,
+    LogLevel,
+    LogRequests,
+    PluginsDir,
+    SecretEnv,
+    SecretsDir,
+    file_option,
+)
+from ringyard.server.settings import MAX_IN_FLIGHT, Settings, check_allowances
+from scheduler.durations import parse_duration
+from scheduler.errors import Invalid
+from scheduler.names import shown
+
+_HIGHEST_PORT = 65_535
+_MOST_LOCAL_REPLICAS = 64
+
+
+def serve(
+    store: Annotated[
+        str,
+        typer.Option(
+            envvar="RINGYARD_STORE",
+            metavar="URL",
+            help="zk://HOST:PORT[,HOST:PORT...]/ROOT, or sqlite:FOLDER for a replica on its own.",
+        ),
+    ],
+    listen: Annotated[
+        str, typer.Option(envvar="RINGYARD_LISTEN", metavar="HOST:PORT", help="Where clients and peers connect.")
+    ] = "127.0.0.1:7400",
+    name: Annotated[
+        str | None, typer.Option(envvar="RINGYARD_NAME", help="The replica's name, which decides the hosts it owns.")
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        typer.Option(envvar="RINGYARD_ADVERTISE", metavar="URL", help="Where peers reach it, if not at --listen."),
+    ] = None,
+    session_timeout: Annotated[
+        str,
+        typer.Option(
+            envvar="RINGYARD_SESSION_TIMEOUT", metavar="DURATION", help="How long a silent replica keeps its hosts."
+        ),
+    ] = "4s",
+    solve_budget: Annotated[
+        str,
+        typer.Option(envvar="RINGYARD_SOLVE_BUDGET", metavar="DURATION", help="How long to search for a set's place."),
+    ] = "5s",
+    starving_after: Annotated[
+        str,
+        typer.Option(
+            envvar="RINGYARD_STARVING_AFTER",
+            metavar="DURATION",
+            help="After this long, a waiter goes by age alone within its priority.",
+        ),
+    ] = "24h",
+    log_level: Annotated[
+        LogLevel, typer.Option(envvar="RINGYARD_LOG_LEVEL", case_sensitive=False, help="The least that is logged.")
+    ] = LogLevel.INFO,
+    max_in_flight: Annotated[
+        int, typer.Option(envvar="RINGYARD_MAX_IN_FLIGHT", min=1, help="The work it takes on before it answers 429.")
+    ] = MAX_IN_FLIGHT,
+    tokens: Annotated[Path | None, file_option("TOKENS", "Ask for the tokens that `ringyard token` put here.")] = None,
+    insecure_no_tokens: Annotated[
+        bool,
+        typer.Option(
+            "--insecure-no-tokens",
+            envvar="RINGYARD_INSECURE_NO_TOKENS",
+            help="Listen beyond loopback without tokens.",
+            rich_help_panel=SECURITY,
+        ),
+    ] = False,
+    allowed_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="RINGYARD_ALLOWED_HOST",
+            metavar="NAMES",
+            help="Without tokens: further names by which clients may call it.",
+            rich_help_panel=SECURITY,
+        ),
+    ] = None,
+    tls_cert: Annotated[Path | None, file_option("TLS_CERT", "Speak only HTTPS, with this PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, file_option("TLS_KEY", "The certificate's key.")] = None,
+    tls_ca: Annotated[Path | None, file_option("TLS_CA", "The authority that signed the peers' certificates.")] = None,
+    zookeeper_auth_file: Annotated[
+        Path | None, file_option("ZOOKEEPER_AUTH_FILE", "Holds USER:PASSWORD. Closes the ledger to others.")
+    ] = None,
+    zookeeper_tls_ca: Annotated[
+        Path | None, file_option("ZOOKEEPER_TLS_CA", "Use TLS to ZooKeeper, trusting this authority.")
+    ] = None,
+    zookeeper_tls_cert: Annotated[
+        Path | None, file_option("ZOOKEEPER_TLS_CERT", "A client certificate for ZooKeeper.")
+    ] = None,
+    zookeeper_tls_key: Annotated[Path | None, file_option("ZOOKEEPER_TLS_KEY", "That certificate's key.")] = None,
+    plugins_dir: PluginsDir = None,
+    secrets_dir: SecretsDir = None,
+    secret_env: SecretEnv = None,
+    log_format: LogAs = LogFormat.TEXT,
+    log_requests: LogRequests = False,
+) -> None:
+    """Run one replica until SIGTERM or Ctrl-C.
+
+    Example: ringyard serve --store zk://zk1:2181,zk2:2181,zk3:2181/ringyard --listen 127.0.0.1:7401 --name r1
+    """
+    host, port = parse_listen(listen)
+    settings = Settings(
+        store,
+        host,
+        port,
+        name,
+        advertise,
+        session_timeout=parse_duration(session_timeout, "--session-timeout"),
+        solve_budget=parse_duration(solve_budget, "--solve-budget"),
+        starving_after=parse_duration(starving_after, "--starving-after"),
+        max_in_flight=max_in_flight,
+        tokens=tokens,
+        insecure_no_tokens=insecure_no_tokens,
+        allowed_hosts=_names(allowed_host),
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_ca=tls_ca,
+        zookeeper_auth_file=zookeeper_auth_file,
+        zookeeper_tls_ca=zookeeper_tls_ca,
+        zookeeper_tls_cert=zookeeper_tls_cert,
+        zookeeper_tls_key=zookeeper_tls_key,
+        plugins_dir=plugins_dir,
+        secrets_dir=secrets_dir,
+        secret_env=_names(secret_env),
+    )
+
+    from ringyard.server import run
+
+    run.serve(settings, log_level=log_level.name, log_format=log_format.value, log_requests=log_requests)
+
+
+def up(
+    replicas: Annotated[int, typer.Option(min=1, max=_MOST_LOCAL_REPLICAS, help="How many replicas to run.")] = 3,
+    port: Annotated[
+        int, typer.Option(min=1, max=_HIGHEST_PORT, help="The first replica's port; the others follow it.")
+    ] = 7400,
+    data: Annotated[Path, typer.Option(metavar="DIR", help="Where the cluster keeps its state.")] = Path(".ringyard"),
+    zookeeper: Annotated[
+        bool, typer.Option("--zookeeper", help="Start a real ZooKeeper and one process per replica.")
+    ] = False,
+    demo: Annotated[
+        bool, typer.Option("--demo", help="Load example hosts and work, to look at in the dashboard.")
+    ] = False,
+    plugins_dir: PluginsDir = None,
+    secrets_dir: SecretsDir = None,
+    secret_env: SecretEnv = None,
+    log_format: LogAs = LogFormat.TEXT,
+    log_requests: LogRequests = False,
+) -> None:
+    """Run a whole cluster on this machine until SIGTERM or Ctrl-C.
+
+    Example: ringyard up --demo
+    """
+    if port + replicas - 1 > _HIGHEST_PORT:
+        raise Invalid(f"--port: {replicas} replicas from port {port} would pass the highest port, {_HIGHEST_PORT}")
+    allowances = plugins_dir, secrets_dir, _names(secret_env)
+    check_allowances(*allowances)
+
+    from ringyard.local.up import Plan, run
+
+    run(
+        Plan(replicas, port, data.expanduser(), zookeeper, demo, *allowances, log_format.value, log_requests),
+        say=typer.echo,
+    )
+
+
+def _names(given: list[str] | None) -> tuple[str, ...]:
+    return tuple(",".join(given or ()).replace(",", " ").split())
+
+
+def parse_listen(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    elif ":" in host:
+        host = ""
+    if not (host and port.isascii() and port.isdigit() and len(port) <= 5 and 1 <= int(port) <= _HIGHEST_PORT):
+        raise Invalid(f"--listen: {shown(address)} is not HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400")
+    return host, int(port)

@@ -1,0 +1,1 @@
+"""The Python client. Import it from `ringyard`; the modules here are internal."""

@@ -1,0 +1,1 @@
+"""`ringyard doctor`: ask what was named on the command line, and judge the answers."""

@@ -1,0 +1,123 @@
+"""Judge what the replicas answered."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from yarl import URL
+
+from ringyard.client.transport import NOT_HTTP, UNTRUSTED
+from ringyard.doctor.asking import SAMPLE, Visit
+from ringyard.doctor.findings import Finding, fine, problem, warning
+from ringyard.server.settings import is_loopback
+
+_CLOCK_SECONDS = 10
+
+
+def judge_replicas(visits: Sequence[Visit], has_token: bool) -> Iterator[Finding]:
+    for visit in visits:
+        yield _reach(visit, has_token)
+        yield from _surroundings(visit, has_token)
+    if serving := [visit for visit in visits if visit.cluster.status == 200]:
+        yield from _ring(serving, only_url=len(visits) == 1)
+        yield from _hosts(serving[0])
+        yield from _rules(serving[0])
+
+
+def _reach(visit: Visit, has_token: bool) -> Finding:
+    url, cluster = visit.url, visit.cluster
+    if visit.health.failure:
+        return problem(url, visit.health.failure, _remedy_for_silence(visit))
+    if not visit.is_replica:
+        return problem(url, f"this is no Ringyard replica ({visit.health.detail})", "Check the port in RINGYARD_URL.")
+    if visit.readiness.status != 200:
+        return problem(url, visit.readiness.detail, "Run `ringyard doctor --store URL` on the replica's machine.")
+    if cluster.status == 401:
+        remedy = "Check RINGYARD_TOKEN" if has_token else "Set RINGYARD_TOKEN"
+        return problem(url, cluster.detail, f"{remedy}; `ringyard token create` makes one.")
+    if cluster.status == 403 and has_token:
+        return warning(url, cluster.detail, "Use a reader's token to check the cluster too.")
+    if cluster.status == 403:
+        return problem(url, cluster.detail, "Start the replica with --tokens, or name this host in --allowed-host.")
+    if cluster.status != 200:
+        return problem(url, cluster.detail, "Check that each replica reaches the others at their --advertise URLs.")
+    return fine(url, "ready")
+
+
+def _remedy_for_silence(visit: Visit) -> str:
+    failure, secure = visit.health.failure, visit.url.startswith("https:")
+    if UNTRUSTED in failure:
+        return "Check RINGYARD_CA, and that the certificate names the URL's host."
+    if secure and failure.startswith("TLS failed"):
+        return "If the replica has no --tls-cert, write http://."
+    if not secure and failure == NOT_HTTP:
+        return "If the replica has --tls-cert, write https://. ZooKeeper's port is no URL for clients."
+    return "Check --url or RINGYARD_URL, or start a cluster with `ringyard up`."
+
+
+def _surroundings(visit: Visit, has_token: bool) -> Iterator[Finding]:
+    if not visit.is_replica:
+        return
+    if abs(ahead := visit.health.clock_ahead_seconds) > _CLOCK_SECONDS:
+        detail = f"its clock is {abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} this machine's"
+        yield warning(visit.url, detail, "Run NTP on both: waits, phases and rules that read `now` use the clock.")
+    if _is_local(visit.url):
+        return
+    if has_token and visit.url.startswith("http:"):
+        yield warning(visit.url, "the token crosses the network in the clear", "Serve HTTPS, with --tls-cert.")
+    if not has_token and visit.cluster.status == 200:
+        yield warning(visit.url, "anyone who reaches it can change everything", "Start the replicas with --tokens.")
+
+
+def _ring(visits: Sequence[Visit], only_url: bool) -> Iterator[Finding]:
+    rings = [{(each["name"], each["url"]) for each in visit.cluster.document["replicas"]} for visit in visits]
+    if strangers := [visit.url for visit, ring in zip(visits, rings, strict=True) if not ring & rings[0]]:
+        detail = f"{visits[0].url} and {strangers[0]} are in different clusters"
+        yield problem("ring", detail, "Give every replica the same --store, its root included.")
+    elif len(rings[0]) == 1:
+        yield warning("ring", "one replica: nothing is placed while it is down", "Run three for real work.")
+    else:
+        yield fine("ring", f"{len(rings[0])} replicas; {visits[0].cluster.document['coordinator']} coordinates")
+    local = sorted(name for name, url in rings[0] if _is_local(url))
+    if 0 < len(local) < len(rings[0]):
+        detail = f"{', '.join(local)} can be reached only from the same machine"
+        yield warning("ring", detail, "Give each replica an --advertise URL that the others reach.")
+    if only_url and not _is_local(visits[0].url) and len(rings[0]) > 1 and visits[0].url in dict(rings[0]).values():
+        yield warning("RINGYARD_URL", "names one replica only", "List them all, joined by commas, to fail over.")
+
+
+def _hosts(visit: Visit) -> Iterator[Finding]:
+    hosts = visit.hosts.items
+    if visit.hosts.status != 200:
+        yield problem("hosts", visit.hosts.detail, "Look at the replicas' logs.")
+        return
+    if not hosts:
+        yield warning("hosts", "there are none, so nothing fits", "Add some with `ringyard import FILE`.")
+        return
+    scope = f"of the first {SAMPLE:,}, " if visit.hosts.document.get("next") else ""
+    states = Counter(host["state"] for host in hosts)
+    detail = scope + ", ".join(f"{count:,} {state}" for state, count in states.most_common())
+    if states["lost"]:
+        yield warning("hosts", detail, "`ringyard hosts --state lost` lists those whose agents fell silent.")
+    elif not states["ready"]:
+        yield warning("hosts", detail, "None takes work; `ringyard uncordon HOST` opens one.")
+    else:
+        yield fine("hosts", detail)
+    for resource in ("cpu", "memory"):
+        if bare := [host["name"] for host in hosts if not host["capacity"].get(resource)]:
+            detail = f"{scope}{len(bare):,} with no {resource}, such as {bare[0]}"
+            yield warning("hosts", detail, "`ringyard import FILE --dry-run` shows how each column is read.")
+
+
+def _rules(visit: Visit) -> Iterator[Finding]:
+    for policy in visit.policies.items:
+        if (status := policy.get("status") or {}).get("state") == "closed":
+            detail = f"the gate is closed: {status.get('detail', 'its rule is false')}"
+            yield warning(f"policy {policy['name']}", detail, "`ringyard readings` shows what it reads.")
+    for probe in visit.probes.items:
+        if (status := probe.get("status") or {}).get("state") == "failed":
+            detail = f"fails: {status.get('error')}"
+            yield warning(f"probe {probe['name']}", detail, "Its reading is missing until it works again.")
+
+
+def _is_local(url: str) -> bool:
+    return is_loopback(URL(url).host or "")

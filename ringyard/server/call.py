@@ -1,0 +1,105 @@
+"""One HTTP call, as a route's handler sees it."""
+
+from dataclasses import dataclass
+
+import msgspec
+from aiohttp import web
+
+from coordinator.replica import Replica
+from ringyard.server.access.roles import ANYONE, Access, Caller
+from ringyard.server.admission import Ticket
+from ringyard.server.bodies import read_body
+from ringyard.server.request_schemas import parse_request
+from scheduler import limits
+from scheduler.errors import Invalid
+from scheduler.names import check_name, shown
+from scheduler.requests import DEFAULT_TENANT, RequestSpec, request_key
+
+DEFAULT_PAGE_ITEMS = 100
+_ITEMS_PER_WEIGHT = 10
+_INSTANCES_PER_WEIGHT = 100
+_FLAGS = {"true": True, "1": True, "": True, "false": False, "0": False}
+
+
+@dataclass(slots=True)
+class Call:
+    http: web.Request
+    replica: Replica
+    caller: Caller = ANYONE
+    ticket: Ticket | None = None
+    """None for a call that did not come over a socket, as in a simulation."""
+    notes: tuple[str, ...] = ()
+    """For the log of changes: what the path does not say. Checked names and counts only."""
+
+    def is_open(self) -> bool:
+        transport = self.http.transport
+        return transport is not None and not transport.is_closing()
+
+    async def body(self) -> bytes:
+        """Can be read once."""
+        return await (read_body(self.http, self.ticket) if self.ticket else self.http.read())
+
+    def weigh(self, weight: int) -> None:
+        """Count this call as so much more work, until it ends."""
+        if self.ticket:
+            self.ticket.add_weight(weight)
+
+    def request_spec(self, data: bytes | msgspec.Raw) -> RequestSpec:
+        """A request of this caller's."""
+        spec = parse_request(data, self.replica.context.world.token, self.tenant)
+        self.caller.require_tenant(spec.tenant)
+        if self.option("tenant") not in (None, spec.tenant):
+            raise Invalid(f"tenant: the body says {spec.tenant}, but the query says {self.tenant}")
+        self.weigh(1 + spec.instances // _INSTANCES_PER_WEIGHT)
+        return spec
+
+    @property
+    def key(self) -> str:
+        """Of the request in the path."""
+        return request_key(self.tenant, self.name("id"))
+
+    async def uid_to_reshape(self) -> str | None:
+        """The holder of the id that this caller may resize or move. A job that moves is run again, on another host."""
+        uid = self.option("uid")
+        if self.caller.may(Access.EXECUTE):
+            return uid
+        record = await self.replica.reads.request(self.tenant, self.name("id"))
+        if record.spec.executes:
+            self.caller.require_execution()
+        return uid or record.uid  # So that a later holder, which may execute, is not touched.
+
+    def name(self, part: str) -> str:
+        """A name in the path."""
+        return check_name(self.http.match_info[part], part)
+
+    def option(self, name: str) -> str | None:
+        """A name in the query. For a caller who is bound to a tenant, `tenant` is always that one."""
+        if name == "tenant" and self.caller.tenant is not None:
+            return self.caller.tenant
+        value = self.http.query.get(name)
+        return None if value is None else check_name(value, name)
+
+    def choice(self, name: str, choices: tuple[str, ...]) -> str | None:
+        value = self.http.query.get(name) or None
+        if value is not None and value not in choices:
+            raise Invalid(f"{name}: must be one of {', '.join(choices)}")
+        return value
+
+    def flag(self, name: str) -> bool:
+        value = self.http.query.get(name, "false").lower()
+        if value not in _FLAGS:
+            raise Invalid(f"{name}: {shown(value)} is neither true nor false")
+        return _FLAGS[value]
+
+    @property
+    def tenant(self) -> str:
+        return self.option("tenant") or DEFAULT_TENANT
+
+    @property
+    def page(self) -> tuple[str | None, int]:
+        """The cursor and the limit."""
+        limit = self.http.query.get("limit", str(DEFAULT_PAGE_ITEMS))
+        if not (limit.isascii() and limit.isdigit() and len(limit) < 10 and 1 <= int(limit) <= limits.PAGE_ITEMS):
+            raise Invalid(f"limit: {shown(limit)} is not a whole number from 1 to {limits.PAGE_ITEMS}")
+        self.weigh(int(limit) // _ITEMS_PER_WEIGHT)
+        return self.http.query.get("cursor"), int(limit)

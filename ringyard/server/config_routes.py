@@ -1,0 +1,70 @@
+"""The four routes that every kind of config document has."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from ringyard.server.call import Call
+from ringyard.server.replies import reply
+from ringyard.server.route import PAGE, Access, Route
+from ringyard.server.views import View
+from scheduler.config import Config, ConfigChange
+from scheduler.errors import NotFound
+from scheduler.names import check_name
+from scheduler.spelling import did_you_mean
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+
+@dataclass(frozen=True)
+class ConfigKind(Generic[T]):
+    kind: str
+    plural: str
+    record: type[T]
+    parse: Callable[[str, bytes], T]
+    """From a name and a JSON body."""
+    view: Callable[[str, T], View]
+    readers: Access = Access.READ_CLUSTER
+
+    def routes(self) -> tuple[Route, ...]:
+        one = f"/v1/{self.plural}/{{name}}"
+        return (
+            Route("GET", f"/v1/{self.plural}", self.page, self.readers, PAGE),
+            Route("GET", one, self.get, self.readers),
+            Route("PUT", one, self.put, Access.ADMINISTER),
+            Route("DELETE", one, self.delete, Access.ADMINISTER),
+        )
+
+    async def page(self, call: Call) -> web.Response:
+        cursor, limit = call.page
+        after, documents = check_name(cursor, "cursor") if cursor else "", self.of(await call.replica.config.current())
+        names = [name for name in documents if name > after]
+        items = [self.view(name, documents[name]) for name in names[:limit]]
+        return reply({"items": items, "next": names[limit - 1] if len(names) > limit else None})
+
+    async def get(self, call: Call) -> web.Response:
+        name = call.name("name")
+        return reply(self.view(name, self._existing(await call.replica.config.current(), name)))
+
+    async def put(self, call: Call) -> web.Response:
+        name = call.name("name")
+        document = self.parse(name, await call.body())
+        before = await call.replica.config.change([ConfigChange(self.kind, name, document)])
+        return reply(self.view(name, document), 200 if name in self.of(before) else 201)
+
+    async def delete(self, call: Call) -> web.Response:
+        name = call.name("name")
+        self._existing(await call.replica.config.change([ConfigChange(self.kind, name, None)]), name)
+        return web.Response(status=204)
+
+    def of(self, config: Config) -> Mapping[str, T]:
+        return config.of(self.kind, self.record)
+
+    def _existing(self, config: Config, name: str) -> T:
+        documents = self.of(config)
+        if name not in documents:
+            raise NotFound(f"there is no {self.kind} {name}{did_you_mean(name, documents)}")
+        return documents[name]

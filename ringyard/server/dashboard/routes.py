@@ -1,0 +1,116 @@
+"""The page, its files, and the calls that only it makes. Those under /dashboard may change with any release."""
+
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+
+from aiohttp import web
+
+from ringyard.server.call import Call
+from ringyard.server.dashboard.assets import asset_reply
+from ringyard.server.dashboard.heat import HeatQuestion
+from ringyard.server.dashboard.lookout import LOOKOUT
+from ringyard.server.dashboard.sharing import SHARED
+from ringyard.server.replies import reply
+from ringyard.server.request_routes import STATES
+from ringyard.server.route import PAGE, Access, Route
+from ringyard.server.views import View, host_view
+from scheduler.amounts import WHOLE, to_numbers
+from scheduler.errors import Invalid
+from scheduler.requests import RequestRecord
+from scheduler.selectors import parse_selector
+
+_SPANS_SECONDS = {"5m": 300, "15m": 900, "1h": 3600}
+_MAP_WEIGHT = 50
+
+
+async def page(call: Call) -> web.Response:
+    return asset_reply("index.html", call.http)
+
+
+async def asset(call: Call) -> web.Response:
+    return asset_reply(call.http.match_info["file"], call.http)
+
+
+async def session(call: Call) -> web.Response:
+    caller = call.caller
+    return reply(
+        {
+            "replica": call.replica.context.name,
+            "name": caller.name,
+            "role": caller.role,
+            "tenant": caller.tenant,
+            "may_submit": caller.may(Access.WRITE_REQUESTS),
+            "may_administer": caller.may(Access.ADMINISTER),
+            "request_states": STATES,
+        }
+    )
+
+
+async def pulse(call: Call) -> web.Response:
+    return await _shared(call, call.http.app[LOOKOUT].pulse)
+
+
+async def history(call: Call) -> web.Response:
+    seconds = _SPANS_SECONDS.get(call.http.query.get("span", "5m"))
+    if seconds is None:
+        raise Invalid(f"span: must be one of {', '.join(_SPANS_SECONDS)}")
+    return await _shared(call, lambda: call.http.app[LOOKOUT].series(seconds))
+
+
+async def heat_map(call: Call) -> web.Response:
+    resource, by, where, known = (call.http.query.get(name, "") for name in ("resource", "by", "where", "known"))
+    if not f"{resource}{by}{where}{known}".isprintable():
+        raise Invalid("the query has a character that no name or label has")
+    question = HeatQuestion(resource, by, parse_selector(where, "where"), tuple(known.split(",")))
+    call.weigh(_MAP_WEIGHT)
+    return await _shared(call, lambda: call.http.app[LOOKOUT].heat_map(question))
+
+
+async def host(call: Call) -> web.Response:
+    """As GET /v1/hosts/{name}, with each device."""
+    found = await call.replica.reads.host(call.name("name"))
+    memory = found.spec.device_memory
+    devices = [
+        {"cell": cell, "share": (WHOLE - free_share) / WHOLE, "memory": memory, "memory_used": memory - free_memory}
+        for cell, free_share, free_memory in zip(found.spec.device_cells, *found.free_devices(), strict=True)
+    ]
+    return reply(host_view(found, call.replica.context.membership.ring) | {"devices": devices})
+
+
+async def requests(call: Call) -> web.Response:
+    """As GET /v1/requests, but without the instances, of which a page can have 50,000."""
+    state = call.http.query.get("state")
+    if state not in (None, *STATES):
+        raise Invalid(f"state: must be one of {', '.join(STATES)}")
+    found = await call.replica.reads.requests(*call.page, tenant=call.option("tenant"), state=state)
+    return reply({"items": [_summary(record) for record in found.items], "next": found.next})
+
+
+async def _shared(call: Call, work: Callable[[], Awaitable[View]]) -> web.Response:
+    """Only for answers that are the same for every caller."""
+    return reply(await call.http.app[SHARED].get(call.http.path_qs, work))
+
+
+def _summary(record: RequestRecord) -> View:
+    spec = record.spec
+    return {
+        "id": spec.id,
+        "tenant": spec.tenant,
+        "uid": record.uid,
+        "state": record.state,
+        "members": [{"count": member.count, "resources": to_numbers(member.resources)} for member in spec.members],
+        "route": {"shards": record.route.shards, "coordinated": record.route.coordinated},
+        "submitted_at": datetime.fromtimestamp(record.submitted_at, UTC),
+    }
+
+
+ROUTES = (
+    Route("GET", "/", page, Access.OPEN),
+    Route("GET", "/assets/{file}", asset, Access.OPEN),
+    Route("GET", "/dashboard/session", session, Access.READ_CLUSTER),
+    Route("GET", "/dashboard/pulse", pulse, Access.READ_CLUSTER),
+    Route("GET", "/dashboard/history", history, Access.READ_CLUSTER, ("span",)),
+    Route("GET", "/dashboard/map", heat_map, Access.READ_CLUSTER, ("resource", "by", "where", "known")),
+    Route("GET", "/dashboard/hosts/{name}", host, Access.READ_CLUSTER),
+    Route("GET", "/dashboard/requests", requests, Access.READ_REQUESTS, (*PAGE, "state", "tenant")),
+)

@@ -1,0 +1,55 @@
+// Why a request does not fit, and what would help.
+
+import { h } from "./dom.js";
+import { entry, number, sentence } from "./format.js";
+import { hostLink, href } from "./links.js";
+import { badge, card, padded, table } from "./parts.js";
+import { reasonList } from "./request_parts.js";
+
+const MOST_MEMBERS = 12;
+
+/** What others can do about each kind of refusal, and the page to do it from. */
+const REMEDIES = {
+  no_room: ["Other requests are released, or hosts are added.", "hosts", "Hosts"],
+  never_fits: ["A host that can hold it is added.", "hosts", "Hosts"],
+  quota: ["The tenant releases something, or its quota is raised.", "quotas", "Quotas"],
+  gate_closed: ["The gate opens, when its reading allows.", "policies", "Gates"],
+  policy_failed: ["The plug-in answers again.", "policies", "Policies"],
+};
+
+export function roomCard({ conflict, members }, title, detail) {
+  const shortFirst = members.toSorted((a, b) => (b.fits < b.count) - (a.fits < a.count)).slice(0, MOST_MEMBERS);
+  return card(title, padded(
+    detail && h("p", sentence(detail)),
+    conflict && (conflict.members.length > 1 || conflict.constraints.length > 0) && h("p", h("b", "Conflict: "), `${conflict.text}.`),
+    shortFirst.map((member) => [
+      h("p.muted", h("b", member.name), ` wants ${number(member.count)}, and hosts have room for ${number(member.fits)}.`),
+      reasonList(member.reasons),
+    ])));
+}
+
+export function helpCard({ suggestions, cut_short: cutShort }, code, aside) {
+  const [remedy, page, label] = entry(REMEDIES, code, []);
+  const note = [suggestions.length && "A dry run confirmed each suggested change.", cutShort && "The search ran out of time, so there may be more."];
+  return card(["What would help", aside],
+    h("ul.rows", suggestions.map(suggestion),
+      remedy && h("li", h("span", remedy), h("a.button", { href: href(page) }, label)),
+      !remedy && !suggestions.length && h("li.muted", "No change to the request was found to help.")),
+    note.some(Boolean) && h("div.foot", note.filter(Boolean).join(" ")));
+}
+
+function suggestion({ text, request, uncordon }) {
+  const { id: _, ...changed } = request;
+  return h("li", h("span", sentence(text)),
+    uncordon.length > 0
+      ? h("span.chips", uncordon.slice(0, 3).map(hostLink))
+      : h("a.button", { href: href("new", { document: JSON.stringify(changed) }) }, "Try it"));
+}
+
+export function wishesCard(wishes) {
+  return wishes?.length > 0 && card("Wishes", table(wishes, {
+    Wish: (wish) => wish.text,
+    Result: (wish) => badge(wish.met ? "met" : "broken"),
+    Detail: (wish) => wish.detail,
+  }));
+}

@@ -1,0 +1,100 @@
+// Amounts, times and causes as people read them.
+
+const SIZES = [["Pi", 2 ** 50], ["Ti", 2 ** 40], ["Gi", 2 ** 30], ["Mi", 2 ** 20], ["Ki", 2 ** 10]];
+const BYTE_RESOURCES = ["memory", "disk", "gpu_memory"];
+const USUAL_RESOURCES = ["cpu", "memory", "disk", "gpu", "gpu_memory"];
+const SPANS = [["d", 86_400], ["h", 3600], ["m", 60], ["s", 1]];
+const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 3 });
+const ROUGH = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const SI_PREFIXES = [["T", 1e12], ["G", 1e9], ["M", 1e6]];
+
+export const naturalOrder = new Intl.Collator("en", { numeric: true }).compare;
+export const number = (value) => NUMBER.format(value);
+export const rough = (value) => ROUGH.format(value);
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+/** A detail may start with a name, whose case must stay. So only common words get a capital. */
+export function sentence(text) {
+  const opening = /^(a|an|fits|host|it|its|no|not|only|replica|room|tenant|the|there|this|unknown) /;
+  return text.replace(opening, capitalised).replace(/([^.?])$/, "$1.");
+}
+
+/** Any whole number of Mi from 16 is taken for a size, as in the command line. */
+export function amount(resource, value, like = value) {
+  if (BYTE_RESOURCES.includes(resource) || (like >= 2 ** 24 && like % 2 ** 20 === 0)) {
+    const [suffix, size] = SIZES.find(([, size]) => value >= size) ?? [];
+    if (suffix) return `${number(Math.round((value / size) * 100) / 100)} ${suffix}`;
+  }
+  return number(value);
+}
+
+export function inUsualOrder(resources) {
+  const rank = (name) => (USUAL_RESOURCES.includes(name) ? USUAL_RESOURCES.indexOf(name) : USUAL_RESOURCES.length);
+  return [...new Set(resources)].sort((a, b) => rank(a) - rank(b) || naturalOrder(a, b));
+}
+
+export function amounts(values = {}) {
+  return inUsualOrder(Object.keys(values)).map((name) => `${amount(name, values[name])} ${name}`).join(", ");
+}
+
+/** A key that the cluster's users chose, and so may be "constructor". */
+export function entry(object, key, otherwise) {
+  return object && Object.hasOwn(object, key) ? object[key] : otherwise;
+}
+
+/** 0% and 100% are shown only when they are exact. */
+export function percent(share) {
+  const whole = Math.round(share * 100);
+  if (share > 0 && whole === 0) return "<1%";
+  return `${share < 1 ? Math.min(whole, 99) : whole}%`;
+}
+
+export function span(seconds) {
+  let rest = Math.max(0, Math.round(seconds));
+  const parts = SPANS.map(([unit, size]) => {
+    const count = Math.floor(rest / size);
+    rest -= count * size;
+    return count ? `${count}${unit}` : "";
+  });
+  const first = parts.findIndex(Boolean);
+  return first < 0 ? "0s" : parts.slice(first, first + 2).join(" ").trim();
+}
+
+export const latency = (seconds) => (seconds >= 1 ? `${rough(seconds)} s` : `${rough(seconds * 1000)} ms`);
+export const secondsSince = (moment) => (Date.now() - new Date(moment)) / 1000;
+
+const spelled = (value) => (/^["']|[\s,()=!<>]/.test(value) ? `"${value.replace(/["\\]/g, "\\$&")}"` : value);
+
+export function selector(where) {
+  if (typeof where === "string") return where;
+  const term = (key, values) => (values.length === 1 ? `${key}=${values}` : `${key} in (${values})`);
+  return Object.entries(where ?? {}).map(([key, values]) => term(key, [values].flat().map(spelled))).join(", ");
+}
+
+/** What follows a number of hosts. */
+export function cause(code, hosts) {
+  const [kind, name] = code.split(/:(.*)/);
+  const phrases = {
+    where: "outside its selector",
+    cordoned: "cordoned",
+    draining: "draining",
+    lost: "lost",
+    reserved: "reserved for a waiting request",
+    numa: "without room in a NUMA cell",
+    resource: `short of ${name}`,
+    policy: `held back by the policy ${name}`,
+    pool: `without a pool that has ${name} left`,
+    label: `without the label ${name}`,
+  };
+  return `${hosts === 1 ? "host" : "hosts"} ${entry(phrases, kind, `ruled out by ${code}`)}`;
+}
+
+/** A reading has no unit, so a large one is only shortened. */
+export function reading(value) {
+  if (typeof value !== "number") return String(value);
+  const [prefix, size] = SI_PREFIXES.find(([, size]) => Math.abs(value) >= size) ?? [];
+  if (prefix) return `${rough(value / size)} ${prefix}`;
+  return Math.abs(value) < 1 ? rough(value) : number(value);
+}

@@ -1,0 +1,124 @@
+import { dot, key } from "./chart.js";
+import { h, update } from "./dom.js";
+import { counted, inUsualOrder, naturalOrder, number, selector, sentence, sum } from "./format.js";
+import { hostLink, href, remember } from "./links.js";
+import { refreshAll, repeat, staleNotice } from "./live.js";
+import { BY_REPLICA, HostColumns, LACKS } from "./map_data.js";
+import { HEAT_STEPS, STATE_COLOURS } from "./map_paint.js";
+import { HeatMap } from "./map_view.js";
+import { noHosts } from "./page_overview.js";
+import { badge, bar, card, empty, failure, field, heading, notice, padded, select, table } from "./parts.js";
+
+const LISTED = 15;
+const UNGROUPED = "(none)";
+const WIDE_GROUPS = ["zone", "topology.kubernetes.io/zone", "partition"];
+const MOST_HOSTS_BY_RACK = 2000;
+
+export function hostsPage({ signal, query }) {
+  const view = { resource: query.resource ?? "", by: query.by, where: query.where ?? "", name: query.name ?? "" };
+  const hosts = new HostColumns();
+  const map = new HeatMap(hosts, narrowTo, signal);
+  const [trouble, nothing, legend, list] = [h("div.stack"), h("div"), h("div"), h("div.stack")];
+  const [resourceChoice, groupChoice] = [h("div"), h("div")];
+  let groups = [], grouped = 0, shownAt = null;
+
+  function change(changes) {
+    Object.assign(view, changes);
+    remember(changes);
+    if ("name" in changes && shownAt) draw(true);
+    else refreshAll();
+  }
+
+  function narrowTo({ value }) {
+    if (!hosts.by || hosts.by === BY_REPLICA) return;
+    const term = value === null ? `!${hosts.by}` : selector({ [hosts.by]: value });
+    location.hash = href("hosts", { ...view, where: view.where && view.where !== term ? `${view.where}, ${term}` : term });
+  }
+
+  function draw(regroup) {
+    if (regroup) map.show((groups = hosts.groups(view.name)));
+    map.repaint();
+    const count = sum(groups.map((group) => group.hosts.length));
+    const filtered = view.where || view.name;
+    update(nothing, !count && (filtered ? empty("No host matches", "Try a shorter name, or fewer labels.") : noHosts()));
+    update(legend, count > 0 && legendOf(count, hosts, map));
+    update(list, count > 0 && listOf(groups, count, hosts));
+  }
+
+  function drawChoices({ resources, labels }) {
+    const pairs = (names) => names.filter((name) => name && !name.startsWith("(")).map((name) => [name, name]);
+    const colours = [["", "Fullest resource"], ...pairs(inUsualOrder([...resources, view.resource]))];
+    const groupings = [[UNGROUPED, "Nothing"], [BY_REPLICA, "Replica"], ...pairs([...new Set([...labels, view.by])].sort(naturalOrder))];
+    update(resourceChoice, field("Colour by", select(colours, view.resource, (resource) => change({ resource }))));
+    update(groupChoice, field("Group by", select(groupings, view.by ?? UNGROUPED, (by) => change({ by }))));
+  }
+
+  async function step() {
+    try {
+      const answer = await hosts.load({ ...view, by: view.by === UNGROUPED ? undefined : view.by });
+      if (view.by === undefined) {
+        const usual = hosts.names.length > MOST_HOSTS_BY_RACK ? [...WIDE_GROUPS, "rack"] : ["rack", ...WIDE_GROUPS];
+        view.by = usual.find((label) => answer.labels.includes(label)) ?? UNGROUPED;
+        if (view.by !== UNGROUPED) return step();
+      }
+      shownAt = new Date();
+      drawChoices(answer);
+      update(trouble, answer.missing.length > 0 &&
+        notice("warn", "Some hosts are missing", `These replicas are silent, or still loading: ${answer.missing.join(", ")}.`));
+      draw(grouped !== hosts.version);
+      grouped = hosts.version;
+      return answer.rest_seconds;
+    } catch (problem) {
+      if (problem.status === undefined) reportError(problem);
+      if (problem.status === 400) update(trouble, notice("bad", "The filter was not understood", sentence(problem.message)));
+      else update(trouble, shownAt ? staleNotice(problem, shownAt) : failure(problem));
+    }
+  }
+
+  const input = (name, placeholder, event) =>
+    h("input", { type: "search", value: view[name], placeholder, spellcheck: "false", [event]: ({ target }) => change({ [name]: target.value }) });
+  drawChoices({ resources: [], labels: [] });
+  map.show([]);
+  repeat(signal, step, { longestRest: 10 });
+  return [
+    heading("Hosts"),
+    trouble,
+    card(null,
+      h("div.controls", padded(h("div.fields",
+        field("Name", input("name", "Any part of it", "oninput")),
+        field("Labels", input("where", "zone=a, !spot", "onchange")),
+        resourceChoice, groupChoice))),
+      map.element, nothing, legend),
+    list,
+  ];
+}
+
+function legendOf(count, hosts, map) {
+  const zoom = (text, label, steps) => h("button", { type: "button", "aria-label": label, onclick: () => map.zoomBy(steps) }, text);
+  return h("div.foot",
+    h("div.aside",
+      h("span.ramp", "idle", Array.from({ length: HEAT_STEPS }, (_, step) => dot(`heat-${step}`)), "full"),
+      Object.entries(STATE_COLOURS).map(([state, colour]) => key(colour, state)),
+      hosts.resource && h("span", `blank: no ${hosts.resource}`)),
+    h("div.actions", h("span", counted(count, "host")), zoom("−", "Zoom out", -1), zoom("+", "Zoom in", 1)));
+}
+
+/** Hosts that are out of service, then the fullest. Counting into ranks avoids sorting them all. */
+function listOf(groups, count, hosts) {
+  const ranks = [];
+  for (const group of groups) {
+    for (const host of group.hosts) {
+      const use = hosts.use[host];
+      const rank = (ranks[hosts.state[host] ? 0 : use === LACKS ? LACKS + 1 : LACKS - use] ??= []);
+      if (rank.length < LISTED) rank.push({ host, group });
+    }
+  }
+  const note = count > LISTED && `${LISTED} of ${number(count)}: those out of service, then the fullest`;
+  return card(["Hosts in the map", note], table(ranks.flat().slice(0, LISTED), {
+    Host: ({ host }) => hostLink(hosts.names[host]),
+    State: ({ host }) => badge(hosts.stateOf(host)),
+    Group: hosts.by && hosts.by !== BY_REPLICA && (({ group }) => group.title),
+    Replica: ({ host }) => hosts.owners[host],
+    "In use": ({ host }) => hosts.use[host] !== LACKS && h("div.share", bar(hosts.use[host] / 100, "accent"), `${hosts.use[host]}%`),
+  }));
+}

@@ -1,0 +1,80 @@
+// What several pages show of a request.
+
+import { call, path } from "./api.js";
+import { h } from "./dom.js";
+import { amounts, cause, counted, entry, naturalOrder, number, sum } from "./format.js";
+import { hostLink } from "./links.js";
+import { action } from "./overlays.js";
+import { bar, card, padded, table } from "./parts.js";
+
+const MOST_ROWS = 200;
+
+/** The uid makes sure that only the request on show is released, not a later one with its id. */
+export function releaseButton(session, { id, tenant, uid, state }) {
+  const [label, consequence, done] = entry({
+    placed: ["Release", "Its room goes to other requests at once. This cannot be undone.", "Released"],
+    pending: ["Cancel", "It leaves the queue, and loses its place there.", "Cancelled"],
+  }, state, ["Delete", "It has ended. Its id can then be used again.", "Deleted"]);
+  async function release() {
+    await call("DELETE", path`v1/requests/${id}`, { tenant, uid });
+    return `${done} ${id}.`;
+  }
+  return session.may_submit && action(label, release, { question: `${label} ${id}?`, consequence, danger: true });
+}
+
+export function asks(members) {
+  if (members.length > 1) return `${counted(sum(members.map((each) => each.count)), "instance")} in ${members.length} members`;
+  return `${number(members[0].count)} × ${amounts(members[0].resources) || "nothing"}`;
+}
+
+export function reasonList(reasons) {
+  const counts = Object.entries(reasons ?? {}).filter(([, count]) => count).sort((a, b) => b[1] - a[1]);
+  const total = sum(counts.map(([, count]) => count));
+  return counts.length > 0 && h("div.reasons", counts.map(([code, count]) =>
+    [h("b.number", number(count)), h("span", { title: code }, cause(code, count)), bar(count / total, "warn")]));
+}
+
+export function routeCard({ shards, coordinated }, verb = "placed it") {
+  const step = (tone, name, what) => h("li", h("div", { class: tone }, h("b", name), h("small.muted", what)));
+  const steps = shards.map((shard, index) => {
+    if (index < shards.length - 1) return step("warn", shard, "no room: kicked on");
+    return coordinated ? step("warn", shard, "no room: escalated") : step("good", shard, verb);
+  });
+  if (coordinated) steps.push(step("good", "Coordinator", `${verb}, with all shards in view`));
+  return steps.length > 0 && card("Route", padded(h("ol.steps", step(null, "Submitted", "to any replica"), steps)));
+}
+
+export function placementCard(instances, title = "Placement") {
+  const rows = new Map();
+  for (const instance of instances) {
+    const key = `${instance.member} ${instance.host}`;
+    if (!rows.has(key)) rows.set(key, []);
+    rows.get(key).push(instance);
+  }
+  const sorted = [...rows.keys()].sort(naturalOrder).map((key) => rows.get(key));
+  const listed = (values) => [...new Set(values)].sort(naturalOrder).join(", ");
+  const ifAny = (field, values) => instances.some((each) => each[field]) && ((row) => listed(row.flatMap(values)));
+  const hosts = new Set(instances.map((each) => each.host)).size;
+  return instances.length > 0 && card([title, `${counted(instances.length, "instance")} on ${counted(hosts, "host")}`],
+    table(sorted.slice(0, MOST_ROWS), {
+      Host: ([first]) => hostLink(first.host),
+      Member: ([first]) => first.member,
+      "Instances#": (row) => number(row.length),
+      Each: ([first]) => amounts(first.resources),
+      GPUs: ifAny("gpus", (each) => each.gpus ?? []),
+      Cells: ifAny("cells", (each) => each.cells ?? []),
+      Pools: ifAny("pools", (each) => Object.values(each.pools ?? {})),
+    }),
+    sorted.length > MOST_ROWS && h("div.foot", `The first ${MOST_ROWS} of ${number(sorted.length)} rows.`));
+}
+
+export function hindranceTitle(code) {
+  return entry({
+    no_room: "no room",
+    never_fits: "no host could ever hold it",
+    undecided: "the search ran out of time",
+    quota: "over its quota",
+    gate_closed: "a gate is closed",
+    policy_failed: "a plug-in has failed",
+  }, code, code ?? "not tried yet");
+}

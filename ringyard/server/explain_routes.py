@@ -1,0 +1,81 @@
+"""The routes that explain an answer. They take a request as /v1/requests does, and change nothing."""
+
+from aiohttp import web
+
+from coordinator.explain.explainer import BUDGET_SECONDS, LONGEST_BUDGET_SECONDS, Explainer, Explanation
+from ringyard.server.call import Call
+from ringyard.server.replies import reply
+from ringyard.server.route import Access, Route
+from ringyard.server.views import View, request_view, spec_view
+from scheduler.durations import parse_duration
+from scheduler.errors import Invalid
+from scheduler.requests import RequestRecord, RequestSpec
+
+_WEIGHT = 20  # Each of these calls may make many dry runs.
+
+
+async def plan(call: Call) -> web.Response:
+    spec = await _booked(call)
+    record, wishes = await _explainer(call).plan(spec)
+    return reply(_placement_view(record) | {"wishes": wishes})
+
+
+async def explain(call: Call) -> web.Response:
+    spec = await _booked(call)
+    return reply(_explanation_view(await _explainer(call).explain(spec, call.option("host"))))
+
+
+async def explain_stored(call: Call) -> web.Response:
+    record = await call.replica.reads.request(call.tenant, call.name("id"))
+    return reply(_explanation_view(await _explainer(call).explain_stored(record, call.option("host"))))
+
+
+async def capacity(call: Call) -> web.Response:
+    spec = await _booked(call)
+    return reply(await _explainer(call).capacity(spec))
+
+
+async def _booked(call: Call) -> RequestSpec:
+    spec = call.request_spec(await call.body())
+    return await call.replica.profiles.size(spec) if spec.names_profiles else spec
+
+
+def _explainer(call: Call) -> Explainer:
+    given = call.http.query.get("budget")
+    seconds = BUDGET_SECONDS if given is None else parse_duration(given, "budget")
+    if not 0 < seconds <= LONGEST_BUDGET_SECONDS:
+        raise Invalid(f"budget: must be above 0 and at most {LONGEST_BUDGET_SECONDS:g}s")
+    call.weigh(_WEIGHT)
+    return Explainer(call.replica, call.is_open, seconds)
+
+
+def _placement_view(record: RequestRecord) -> View:
+    view = request_view(record)
+    return {"instances": view["instances"], "route": view["route"]}
+
+
+def _explanation_view(found: Explanation) -> View:
+    suggestions = [
+        {"kind": each.kind, "text": each.text, "request": spec_view(each.trial.spec), "uncordon": each.trial.uncordoned}
+        for each in found.suggestions
+    ]
+    return {
+        "outcome": found.outcome,
+        "detail": found.detail,
+        "members": found.census.members,
+        "policies": found.census.policies,
+        "host": found.host,
+        "conflict": found.conflict,
+        "suggestions": suggestions,
+        **(_placement_view(found.record) if found.record else {"instances": [], "route": None}),
+        "wishes": found.wishes,
+        "cut_short": found.cut_short,
+    }
+
+
+ROUTES = (
+    Route("POST", "/v1/plan", plan, Access.READ_REQUESTS, ("tenant",)),
+    Route("POST", "/v1/explain", explain, Access.READ_REQUESTS, ("tenant", "host", "budget")),
+    Route("GET", "/v1/requests/{id}/explain", explain_stored, Access.READ_REQUESTS, ("tenant", "host", "budget")),
+    Route("POST", "/v1/capacity", capacity, Access.READ_REQUESTS, ("tenant", "budget")),
+)

@@ -1,0 +1,151 @@
+"""The routes by which a worker takes and reports its host's jobs, and by which their logs are read."""
+
+import asyncio
+from collections.abc import Coroutine
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta
+
+from coordinator.jobs import calls
+from ring.errors import Unavailable
+from ringyard.server.call import Call
+from ringyard.server.decoding import Body, decode
+from ringyard.server.fields import Name, bounded
+from ringyard.server.profile_schemas import ReportBody, SampleBody, parse_report
+from ringyard.server.replies import reply
+from ringyard.server.route import Access, Route
+from ringyard.server.views import View
+from scheduler import jobs
+from scheduler.amounts import to_numbers
+from scheduler.durations import parse_duration
+from scheduler.errors import Invalid, NotFound, TooLarge
+from scheduler.names import check_name, shown
+from scheduler.requests import RequestRecord, request_key
+
+_LONGEST_WAIT_SECONDS = 50.0
+_LOG_WEIGHT = 10
+
+_Offset = Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class JobReportBody(Body, kw_only=True):
+    tenant: Name
+    request: Name
+    attempt: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9-]{1,32}\Z")]
+    """Chosen by the worker. A claim of the same job under another is refused."""
+    state: Literal["running", "succeeded", "failed"]
+    exit_status: Annotated[int, Meta(ge=0, le=255)] | None = None
+    detail: str = ""
+    samples: list[SampleBody] = []
+
+
+class LogBody(Body, kw_only=True):
+    text: Annotated[str, bounded(maxLength=jobs.LOG_PAGE_BYTES)]
+    offset: _Offset
+    next: _Offset
+    ended: bool
+
+
+async def pull(call: Call) -> web.Response:
+    seconds = min(parse_duration(call.http.query.get("wait", "0"), "wait"), _LONGEST_WAIT_SECONDS)
+    host, after = call.name("name"), call.option("after") or ""
+    pulling = call.replica.jobs.pull(host, after, seconds)
+    work = await (_as_listener(call, pulling) if after and seconds else pulling)
+    views = [_job_view(assignment, seat) for assignment in work.assignments for seat in assignment.seats]
+    return reply({"version": work.version, "jobs": views, "log_reads": work.log_reads})
+
+
+async def report(call: Call) -> web.Response:
+    body, job = decode(await call.body(), JobReportBody), call.name("job")
+    key = request_key(check_name(body.tenant, "tenant"), check_name(body.request, "request"))
+    if body.state == jobs.RUNNING and body.samples:
+        raise Invalid("samples: are sent once, with the job's end")
+    if body.samples:
+        parse_report(ReportBody(run=job, samples=body.samples))  # A report that is refused must change nothing.
+    member = await call.replica.jobs.report(
+        calls.Report(call.name("name"), key, job, body.attempt, body.state, body.exit_status, body.detail[:1000])
+    )
+    if body.samples and member.profile:
+        usage = ReportBody(run=job, asked=dict(to_numbers(member.resources)), samples=body.samples)
+        await call.replica.profiles.learned.report(body.tenant, member.profile, parse_report(usage))
+    return web.Response(status=204)
+
+
+async def send_log(call: Call) -> web.Response:
+    body = decode(await call.body(), LogBody)
+    if len(body.text) > jobs.LOG_PAGE_BYTES:
+        raise TooLarge(f"text: the limit is {jobs.LOG_PAGE_BYTES} characters")
+    page = calls.LogPage(body.text, body.offset, body.next, body.ended)
+    await call.replica.jobs.answer_log(calls.LogAnswer(call.name("name"), call.name("read"), page))
+    return web.Response(status=204)
+
+
+async def read_log(call: Call) -> web.Response:
+    index, offset = _number(call, "index"), _number(call, "offset")
+    record = await call.replica.reads.request(call.tenant, call.name("id"))
+    member = _executing_member(record, call.option("member"))
+    if index >= (count := record.spec.members[member].count):
+        raise NotFound(f"index: the member {record.spec.members[member].name} has the instances 0 to {count - 1}")
+    call.weigh(_LOG_WEIGHT)
+    return reply(await call.replica.jobs.read_log(record, member, index, offset))
+
+
+async def _as_listener(call: Call, pulling: Coroutine[Any, Any, calls.Work]) -> calls.Work:
+    """Every worker always has a call open. It counts among the long polls, and ends with its client or the replica."""
+    if call.ticket:
+        call.ticket.step_out()
+    listening = call.replica.events.poll((), partial(asyncio.sleep, 0), bool, 2 * _LONGEST_WAIT_SECONDS, call.is_open)
+    work, place = asyncio.create_task(pulling), asyncio.create_task(listening)
+    try:
+        await asyncio.wait([work, place], return_when=asyncio.FIRST_COMPLETED)
+        if work.done():
+            return work.result()
+        place.result()
+        raise Unavailable("this replica is shutting down; use another")
+    finally:
+        work.cancel()
+        place.cancel()
+
+
+def _number(call: Call, name: str) -> int:
+    text = call.http.query.get(name, "0")
+    if not (text.isascii() and text.isdigit() and len(text) < 16):
+        raise Invalid(f"{name}: {shown(text)} is not a whole number from 0 up")
+    return int(text)
+
+
+def _executing_member(record: RequestRecord, name: str | None) -> int:
+    names = {member.name: at for at, member in enumerate(record.spec.members) if member.run}
+    if not names:
+        raise NotFound(f"the request {record.spec.id} has no `run`, and so no log")
+    if name is None and len(names) > 1:
+        raise Invalid(f"member: say which of {', '.join(names)}")
+    if name is not None and name not in names:
+        raise NotFound(f"member: {name} is not one of those that run: {', '.join(names)}")
+    return names[name] if name else next(iter(names.values()))
+
+
+def _job_view(assignment: calls.Assignment, seat: calls.Seat) -> View:
+    return {
+        "key": seat.key,
+        "tenant": assignment.tenant,
+        "request": assignment.id,
+        "member": assignment.member.name,
+        "index": seat.index,
+        "resources": to_numbers(assignment.member.resources),
+        "gpus": seat.devices,
+        "cells": seat.cells,
+        "run": msgspec.Raw(assignment.member.run),
+        "attempt": seat.attempt or None,
+    }
+
+
+ROUTES: tuple[Route, ...] = (
+    Route("GET", "/v1/hosts/{name}/jobs", pull, Access.REPORT_HOST, ("after", "wait")),
+    Route("PUT", "/v1/hosts/{name}/jobs/{job}", report, Access.REPORT_HOST),
+    Route("PUT", "/v1/hosts/{name}/log-reads/{read}", send_log, Access.REPORT_HOST),
+    Route("GET", "/v1/requests/{id}/log", read_log, Access.READ_REQUESTS, ("tenant", "member", "index", "offset")),
+)

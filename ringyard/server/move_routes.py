@@ -1,0 +1,172 @@
+"""The routes that move instances, and those that plan moves: drain and defrag."""
+
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import web
+
+from coordinator.moves.desk import Goal, Wanted
+from coordinator.moves.plans import Hop, Plan
+from ringyard.server.call import Call
+from ringyard.server.decoding import Body, decode, whole
+from ringyard.server.fields import Name, Where, bounded, like
+from ringyard.server.replies import reply
+from ringyard.server.route import Access, Route
+from ringyard.server.schemas import parse_where
+from ringyard.server.views import View, request_view
+from scheduler import limits
+from scheduler.durations import parse_duration
+from scheduler.errors import Invalid
+from scheduler.hosts import DRAINING
+from scheduler.names import check_name
+from scheduler.requests import MAIN, PENDING, RequestSpec
+
+_BUDGET_SECONDS, _LONGEST_BUDGET_SECONDS = 5.0, 30.0
+_PLAN_WEIGHT = 20
+_DEFAULT_MOST_MOVES = 100
+
+Count = Annotated[float, msgspec.Meta(ge=1, le=limits.INSTANCES), bounded(multipleOf=1)]
+
+
+class HopBody(Body, kw_only=True):
+    member: Name = MAIN
+    index: Annotated[float, msgspec.Meta(ge=0, le=limits.INSTANCES), bounded(multipleOf=1)]
+    source: Name | None = None
+    target: Name | None = None
+
+
+class SettleBody(Body, kw_only=True):
+    moves: Annotated[list[HopBody], msgspec.Meta(min_length=1, max_length=limits.INSTANCES)] | None = None
+
+
+class MoveBody(SettleBody, kw_only=True):
+    """The instances in `moves`, or else those on `source`, or else all. Without a `target`, one is chosen."""
+
+    source: Name | None = None
+    target: Name | None = None
+
+
+class DefragBody(Body, kw_only=True):
+    hosts: Count | None = None
+    """How many to free."""
+    where: Where | None = None
+    """Which may be freed."""
+    admit: Annotated[msgspec.Raw, like("RequestOrId", or_null=True)] = msgspec.field(default_factory=msgspec.Raw)
+    max_moves: Count = _DEFAULT_MOST_MOVES
+
+
+async def move(call: Call) -> web.Response:
+    body = decode(await call.body() or b"{}", MoveBody)
+    hops = _hops(body)
+    if hops and (body.source, body.target) != (None, None):
+        raise Invalid("moves: with a list of instances, `source` and `target` belong in each entry")
+    if len({hop.target is None for hop in hops}) > 1:
+        raise Invalid("moves: give `target` for every instance, or for none")
+    if despite_reservation := call.flag("despite_reservation"):
+        call.caller.require(Access.ADMINISTER, None)
+    source, target = _host(body.source, "source"), _host(body.target, "target")
+    wanted = Wanted(call.key, await call.uid_to_reshape(), hops, source, target, despite_reservation)
+    claimed = await call.replica.moves.claim(wanted)
+    return reply(request_view(claimed.record), 201 if claimed.created else 200)
+
+
+async def confirm(call: Call) -> web.Response:
+    hops = await _settled(call)
+    return reply(request_view(await call.replica.moves.confirm(call.key, await call.uid_to_reshape(), hops)))
+
+
+async def abort(call: Call) -> web.Response:
+    hops = await _settled(call)
+    return reply(request_view(await call.replica.moves.abort(call.key, await call.uid_to_reshape(), hops)))
+
+
+async def drain(call: Call) -> web.Response:
+    goal = Goal(_budget(call), drain=call.name("name"))
+    decode(await call.body() or b"{}", Body)  # A `dry_run` in the body must not pass unnoticed.
+    if not call.flag("dry_run"):
+        await call.replica.host_edits.set_state(call.name("name"), DRAINING)
+    return reply(_plan_view(await call.replica.moves.plan(goal)))
+
+
+async def defrag(call: Call) -> web.Response:
+    body = decode(await call.body() or b"{}", DefragBody)
+    admit = await _blocked(call, body.admit)
+    if admit and (body.hosts, body.where) != (None, None):
+        raise Invalid("admit: `hosts` and `where` are for freeing hosts; give one goal or the other")
+    where = () if body.where is None else parse_where(body.where, "where")
+    hosts = None if body.hosts is None else whole(body.hosts, "hosts")
+    goal = Goal(_budget(call), None, admit, where, hosts, whole(body.max_moves, "max_moves"))
+    return reply(_plan_view(await call.replica.moves.plan(goal)))
+
+
+async def _blocked(call: Call, admit: msgspec.Raw) -> RequestSpec | None:
+    if bytes(admit).startswith(b"{"):
+        spec = call.request_spec(admit)
+        return await call.replica.profiles.size(spec) if spec.names_profiles else spec
+    id: Any = decode(admit or b"null", object, "admit")
+    if id is None:
+        return None
+    if not isinstance(id, str):
+        raise Invalid("admit: give the id of a pending request, or a request")
+    record = await call.replica.reads.request(call.tenant, check_name(id, "admit"))
+    if record.state != PENDING:
+        raise Invalid(f"admit: the request {id} is {record.state}, not pending")
+    return record.spec
+
+
+async def _settled(call: Call) -> list[Hop]:
+    hops = _hops(decode(await call.body() or b"{}", SettleBody))
+    for place, hop in enumerate(hops):
+        if hop.target is None:
+            raise Invalid(f"moves[{place}].target: this field is required")
+    return hops
+
+
+def _hops(body: SettleBody) -> list[Hop]:
+    return [
+        Hop(
+            check_name(each.member, f"moves[{place}].member"),
+            whole(each.index, f"moves[{place}].index"),
+            _host(each.source, f"moves[{place}].source"),
+            _host(each.target, f"moves[{place}].target"),
+        )
+        for place, each in enumerate(body.moves or ())
+    ]
+
+
+def _host(name: str | None, field: str) -> str | None:
+    return None if name is None else check_name(name, field)
+
+
+def _budget(call: Call) -> float:
+    given = call.http.query.get("budget")
+    seconds = _BUDGET_SECONDS if given is None else parse_duration(given, "budget")
+    if not 0 < seconds <= _LONGEST_BUDGET_SECONDS:
+        raise Invalid(f"budget: must be above 0 and at most {_LONGEST_BUDGET_SECONDS:g}s")
+    call.weigh(_PLAN_WEIGHT)
+    return seconds
+
+
+def _plan_view(plan: Plan) -> View:
+    steps = [
+        {
+            "id": step.id,
+            "tenant": step.tenant,
+            "uid": step.uid,
+            "moves": step.hops,
+            "claimed": step.claimed,
+            "despite_reservation": step.despite_reservation,
+        }
+        for step in plan.steps
+    ]
+    return {"steps": steps, "stuck": plan.stuck, "freed": plan.freed, "cut_short": plan.cut_short}
+
+
+_HOLDER = ("tenant", "uid")
+ROUTES = (
+    Route("POST", "/v1/requests/{id}/move", move, Access.WRITE_REQUESTS, (*_HOLDER, "despite_reservation")),
+    Route("POST", "/v1/requests/{id}/move/confirm", confirm, Access.WRITE_REQUESTS, _HOLDER),
+    Route("POST", "/v1/requests/{id}/move/abort", abort, Access.WRITE_REQUESTS, _HOLDER),
+    Route("POST", "/v1/hosts/{name}/drain", drain, Access.ADMINISTER, ("dry_run", "budget")),
+    Route("POST", "/v1/defrag", defrag, Access.ADMINISTER, ("tenant", "budget")),
+)

@@ -1,0 +1,1 @@
+"""The OpenAPI document. Loaded only when someone asks for it."""

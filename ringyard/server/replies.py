@@ -1,0 +1,73 @@
+"""JSON replies, and failures as RFC 9457 problem documents."""
+
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from ring.errors import Fault
+from scheduler.errors import Invalid, Refusal
+
+_ENCODER = msgspec.json.Encoder(decimal_format="number")
+_STATUS = {
+    "invalid": 400,
+    "unauthenticated": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "id_conflict": 409,
+    "group_conflict": 409,
+    "in_use": 409,
+    "changed": 409,
+    "worker_silent": 409,
+    "not_placed": 409,
+    "move_conflict": 409,
+    "too_large": 413,
+    "busy": 429,
+    "unavailable": 503,
+}
+REFUSALS = ("never_fits", "no_room", "undecided", "quota", "gate_closed", "policy_failed")
+CODES = (*_STATUS, *REFUSALS, Fault.code)
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class WrongMediaType(Invalid):
+    """The body's type or encoding is not accepted."""
+
+
+def reply(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=_ENCODER.encode(body), status=status, content_type="application/json")
+
+
+def problem(fault: Fault, status: int | None = None) -> dict[str, Any]:
+    status = status or _status(fault)
+    title = HTTPStatus(status).phrase
+    return {
+        "type": "about:blank",
+        "title": title,
+        "status": status,
+        "code": fault.code,
+        "detail": fault.detail,
+    } | fault.facts
+
+
+def failed_entry(fault: Fault) -> dict[str, Any]:
+    """For a call whose entries each have a result of their own."""
+    document = problem(fault)
+    return {"status": document["status"], "body": document}
+
+
+def problem_reply(fault: Fault, status: int | None = None) -> web.Response:
+    document = problem(fault, status)
+    return web.Response(
+        body=_ENCODER.encode(document),
+        status=document["status"],
+        content_type="application/problem+json",
+        headers=_HEADERS.get(document["status"]),
+    )
+
+
+def _status(fault: Fault) -> int:
+    if isinstance(fault, WrongMediaType):
+        return 415
+    return 409 if isinstance(fault, Refusal) else _STATUS.get(fault.code, 500)

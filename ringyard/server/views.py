@@ -1,0 +1,185 @@
+"""Records as users see them."""
+
+import math
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from coordinator.moves.plans import hops_of
+from ring.hashring import Ring
+from ringyard.server.job_schemas import jobs_view, unit_view
+from ringyard.server.profile_schemas import usage_fields
+from scheduler.amounts import CELL_RESOURCES, from_thousandths, to_numbers
+from scheduler.digest import Digest
+from scheduler.durations import FOREVER
+from scheduler.hosts import LOST, Host
+from scheduler.requests import Constraint, Grant, Hindrance, Member, RequestRecord, RequestSpec
+from scheduler.selectors import selector_form
+from scheduler.shared import Pool
+
+View = dict[str, Any]
+
+_TERMS = ("priority", "preemptible", "reschedule", "wait", "duration", "max_runtime", "ttl")
+
+
+def host_view(host: Host, ring: Ring) -> View:
+    spec = host.spec
+    return {
+        "name": spec.name,
+        "resources": to_numbers(spec.resources),
+        "reserved": to_numbers(spec.reserved),
+        "overcommit": {resource: from_thousandths(ratio) for resource, ratio in spec.overcommit.items()},
+        "labels": spec.labels,
+        "images": spec.images,
+        "cells": [to_numbers(cell) for cell in spec.cells],
+        "capacity": to_numbers(spec.capacity),
+        "used": to_numbers(dict.fromkeys(spec.resources, 0) | host.usage.amounts),
+        "cells_used": [_cell_use(host, index) for index in range(len(spec.cells))],
+        "instances": host.usage.instances,
+        "owner": ring.owner(spec.name),
+        "state": host.record.state,
+        "revision": host.record.tag,
+        "resumes": host.record.resumes if host.record.state == LOST else None,
+        "grace": host.record.grace or None,
+    }
+
+
+def pool_view(pool: Pool) -> View:
+    resources = to_numbers(pool.spec.resources)
+    return {
+        "name": pool.spec.name,
+        "resources": resources,
+        "where": selector_form(pool.spec.where),
+        "capacity": resources,
+        "used": to_numbers(dict.fromkeys(resources, 0) | pool.used),
+    }
+
+
+def spec_view(spec: RequestSpec) -> View:
+    """A document that can be submitted again."""
+    view: View = {
+        "id": spec.id,
+        "tenant": spec.tenant,
+        "members": [_member_view(member) for member in spec.members],
+        "strategy": spec.strategy,
+    }
+    if spec.constraints:
+        view["constraints"] = [_constraint_view(constraint) for constraint in spec.constraints]
+    if spec.annotations:
+        view["annotations"] = msgspec.Raw(spec.annotations)
+    if spec.priority or spec.duration or spec.attended:
+        view |= {name: FOREVER if value == math.inf else value for name in _TERMS if (value := getattr(spec, name))}
+        if spec.unit:
+            view["unit"] = unit_view(spec.unit)
+    return view
+
+
+def request_view(record: RequestRecord) -> View:
+    view = {
+        "id": record.spec.id,
+        "tenant": record.spec.tenant,
+        "uid": record.uid,
+        "state": record.state,
+        "instances": _instances(record),
+        "route": {"shards": record.route.shards, "coordinated": record.route.coordinated},
+        "submitted_at": datetime.fromtimestamp(record.submitted_at, UTC),
+        **spec_view(record.spec),
+    }
+    if record.placed_at:
+        view["placed_at"] = datetime.fromtimestamp(record.placed_at, UTC)
+    if record.ended_at:
+        view["ended_at"] = datetime.fromtimestamp(record.ended_at, UTC)
+    if record.cause:
+        view["cause"] = record.cause
+    if record.moves:
+        view["moves"] = _moves(record)
+    if record.jobs:
+        view["jobs"] = jobs_view(record)
+    if record.hindrance:
+        view |= hindrance_view(record.hindrance)
+    return view
+
+
+def hindrance_view(hindrance: Hindrance) -> View:
+    return {"code": hindrance.code, "detail": hindrance.detail, "reasons": hindrance.reasons}
+
+
+def cluster_view(ring: Ring, digests: Mapping[str, Digest]) -> View:
+    replicas = [{"name": name, "url": each.url, "hosts": digests[name].hosts} for name, each in ring.members.items()]
+    return {"epoch": ring.epoch, "coordinator": ring.coordinator, "replicas": replicas}
+
+
+def _cell_use(host: Host, cell: int) -> View:
+    """What instances that are bound to the cell take from it."""
+    return to_numbers(dict(zip(CELL_RESOURCES, host.usage.in_cell(cell), strict=True)))
+
+
+def _member_view(member: Member) -> View:
+    view: View = {"name": member.name, "count": member.count, "resources": to_numbers(member.resources)}
+    if member.where:
+        view["where"] = selector_form(member.where)
+    if member.shared:
+        view["shared"] = to_numbers(member.shared)
+    if member.prefer:
+        view["prefer"] = selector_form(member.prefer)
+    if member.image:
+        view["image"] = member.image
+    if member.cells:
+        view["cells"] = member.cells
+    if member.profile or member.phases:
+        view |= usage_fields(member)
+    if member.run:
+        view["run"] = msgspec.Raw(member.run)
+    return view
+
+
+def _constraint_view(constraint: Constraint) -> View:
+    view: View = {"type": constraint.type, "by": constraint.by}
+    if constraint.type != "together" and not constraint.between:
+        view["max" if constraint.type == "apart" else "max_skew"] = constraint.limit
+    optional = {name: getattr(constraint, name) for name in ("members", "between", "soft", "group")}
+    return view | {name: value for name, value in optional.items() if value}
+
+
+def _instances(record: RequestRecord) -> list[View]:
+    members = record.spec.members
+    resources = [to_numbers(member.resources) for member in members]
+    by_member: list[list[View]] = [[] for _ in members]
+    for grant in record.grants:
+        member, instances = members[grant.member], by_member[grant.member]
+        for number in range(grant.count):
+            view: View = {
+                "member": member.name,
+                "index": len(instances),
+                "host": grant.host,
+                "resources": resources[grant.member],
+            }
+            if grant.devices or grant.cells or grant.pools:
+                view |= _seat(member, grant, number)
+            instances.append(view)
+    if record.jobs and (finished := record.finished):
+        return [each for at, views in enumerate(by_member) for each in views if (at, each["index"]) not in finished]
+    return [instance for instances in by_member for instance in instances]
+
+
+def _moves(record: RequestRecord) -> list[View]:
+    return [
+        structs.asdict(hop)
+        | _seat(record.spec.members[move.member], move.target, 0)
+        | {"started_at": datetime.fromtimestamp(move.started_at, UTC)}
+        for move, hop in zip(record.moves, hops_of(record, record.moves), strict=True)
+    ]
+
+
+def _seat(member: Member, grant: Grant, number: int) -> View:
+    view: View = {}
+    if grant.devices:
+        view["gpus"] = grant.devices[number]
+    if grant.cells:
+        view["cells"] = grant.cells[number]
+    if grant.pools:
+        view["pools"] = dict(zip(member.shared, grant.pools[number], strict=True))
+    return view
