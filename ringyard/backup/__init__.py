@@ -1,0 +1,1 @@
+"""The backup file, and the way between it and a cluster."""

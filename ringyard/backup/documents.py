@@ -1,0 +1,18 @@
+"""The checks on config documents, with those that only the front door can make."""
+
+from msgspec import msgpack
+
+from coordinator.backup import documents
+from coordinator.backup.ranges import check_numbers
+from ringyard.probes.schema import KIND, SOURCES, Probe
+from scheduler.errors import Invalid
+
+
+def _check_probe(body: bytes) -> None:
+    probe = msgpack.decode(body, type=Probe)
+    if sum(getattr(probe, source) is not None for source in SOURCES) != 1:
+        raise Invalid("it must have one source")
+    check_numbers("seconds", [probe.every, probe.timeout, probe.ttl], least=0.001)
+
+
+CHECKS: documents.Checks = {**documents.CHECKS, KIND: _check_probe}

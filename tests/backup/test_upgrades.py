@@ -1,0 +1,207 @@
+"""Replicas write only what the oldest member reads. A release of the next format is made by raising the number."""
+
+import asyncio
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from coordinator.backup.walking import read_ring
+from ring import codec
+from ring.codec import UpgradeUnfinished
+from ring.errors import FormatTooNew
+from ring.store import Conflict
+from ringyard import Client
+from ringyard.local.ports import PortClaims
+from ringyard.local.process import stop_all, wait_until
+from ringyard.local.replica import ReplicaProcess
+from scheduler.hosts import HostRecord
+from scheduler.records import host_path, request_path
+from scheduler.requests import RequestRecord
+from tests.backup.ledgers import differences
+from tests.support.cluster import host
+from tests.support.waiting import eventually
+
+OLD, NEW = codec.FORMAT, codec.FORMAT + 1
+TOO_OLD = f"the cluster stores format {NEW}, but this release reads only up to {OLD}"
+
+
+@pytest.fixture
+def start(bare_rig, monkeypatch):
+    """Starts a replica of either release. In the newer one, a name that begins with `new` needs its format."""
+    monkeypatch.setattr(codec, "FORMAT", NEW)
+    for record, field in ((RequestRecord, "id"), (HostRecord, "name")):
+        needs = property(lambda self, field=field: NEW if getattr(self.spec, field).startswith("new") else OLD)
+        monkeypatch.setattr(record, "needs_format", needs, raising=False)
+
+    def start(name, newest):
+        bare_rig.start(name)
+        bare_rig[name].context.membership.newest_format = newest
+
+    return start
+
+
+async def stamps(rig, *paths):
+    await (store := rig.any.context.store).sync()
+    return [node and codec.format_of(node.data) for node in await store.read(paths)]
+
+
+async def test_the_new_format_is_written_only_once_every_member_reads_it(bare_rig, start):
+    rig = bare_rig
+    start("r1", OLD)
+    await rig.settle()
+    start("r2", NEW)
+    await rig.settle()
+    name = await rig.add_on("r2", 4)
+    paths = request_path("default+usual"), request_path("default+new"), host_path(name), host_path("new-host")
+
+    usual, new = await asyncio.gather(
+        rig.submit("usual", via="r2"), rig.submit("new", via="r2"), return_exceptions=True
+    )
+    assert usual.created and isinstance(new, UpgradeUnfinished)
+    with pytest.raises(UpgradeUnfinished, match=f"needs format {NEW}, but the cluster writes format {OLD}"):
+        await rig.add({"name": "new-host", "resources": {"cpu": 1}})
+    assert await stamps(rig, *paths) == [OLD, None, OLD, None]
+
+    await rig.stop("r1")
+    await rig.settle()
+    await rig.submit("new", via="r2")
+    await rig.add({"name": "new-host", "resources": {"cpu": 1}})
+    assert await stamps(rig, *paths) == [OLD, NEW, OLD, NEW]
+    assert await differences(rig.any.backups.exports) == []
+
+
+async def test_a_replica_that_is_too_old_writes_nothing(bare_rig, start):
+    start("r1", NEW)
+    await bare_rig.settle()
+    start("r2", OLD)
+    bare_rig.stores["r2"].on_commit = lambda commit, ops: pytest.fail(f"committed {ops}")
+    with pytest.raises(FormatTooNew, match=TOO_OLD):
+        await bare_rig.running["r2"]
+
+
+async def test_nor_does_one_that_the_level_overtakes_while_it_joins(bare_rig, start):
+    rig, outcomes = bare_rig, []
+    start("r1", OLD)
+    await rig.settle()
+    start("r2", NEW)
+    await rig.settle()
+
+    async def after_the_last_old_one_leaves(commit, ops):
+        await rig.stop("r1")
+        while (await read_ring(rig.stores["r2"]))[0].format < NEW:
+            await asyncio.sleep(0.005)
+        outcomes.append(await commit(ops))
+        return outcomes[-1]
+
+    start("r3", OLD)
+    rig.stores["r3"].on_commit = after_the_last_old_one_leaves
+    with pytest.raises(FormatTooNew, match=TOO_OLD):
+        await rig.running["r3"]
+    assert [type(outcome) for outcome in outcomes] == [Conflict]
+
+
+async def test_a_tool_that_is_too_old_does_not_judge_the_ledger(bare_rig, start, monkeypatch):
+    start("r1", NEW)
+    await bare_rig.settle()
+    monkeypatch.setattr(codec, "FORMAT", OLD)
+    with pytest.raises(FormatTooNew, match=TOO_OLD):
+        await differences(bare_rig.any.backups.exports)
+
+
+class NewerReplica(ReplicaProcess):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        program = f"import ring.codec; ring.codec.FORMAT = {NEW}; from ringyard.cli.main import main; main()"
+        self._command = [sys.executable, "-P", "-c", program, *self._command[self._command.index("serve") :]]
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts a replica's process. One of the same name has the same port."""
+    with closing(PortClaims()) as claims:
+        ports, started = {}, []
+
+        def launch(release, name, store, session_timeout="30s"):
+            port = ports.get(name) or ports.setdefault(name, claims.claim())
+            flags = {"store": store, "session-timeout": session_timeout}
+            started.append(release(name, port, flags, tmp_path / f"{len(started)}.log"))
+            started[-1].start()
+            return started[-1]
+
+        yield launch
+        stop_all(started)
+
+
+def settle(*replicas):
+    def agreed():
+        rings = {replica.ready_ring() for replica in replicas}
+        return len(rings) == 1 and None not in rings and rings.pop()[1] == {replica.name for replica in replicas}
+
+    wait_until(agreed, "one ring", replicas, 60)
+
+
+def test_an_old_process_on_a_newer_embedded_store_says_why_and_exits(launch, tmp_path):
+    settle(newer := launch(NewerReplica, "r1", f"sqlite:{tmp_path}/data"))
+    stop_all([newer])
+    older = launch(ReplicaProcess, "r1", f"sqlite:{tmp_path}/data")
+    assert (older.wait(60), older.exit_status) == (True, 1)
+    assert TOO_OLD in older.log_tail()
+
+
+def test_an_old_process_exits_if_the_level_rose_while_it_was_away(launch, zookeeper, tmp_path):
+    store = f"zk://{zookeeper.address}/away/{tmp_path.name}"
+    settle(older := launch(ReplicaProcess, "r1", store, "3s"))
+    settle(older, newer := launch(NewerReplica, "r2", store))
+    older.pause()
+    settle(newer)
+    older.resume()
+    assert (older.wait(60), older.exit_status) == (True, 1)
+    assert TOO_OLD in older.log_tail()
+
+
+def test_a_rolling_upgrade_under_load_fails_no_call(launch, zookeeper, tmp_path):
+    store = f"zk://{zookeeper.address}/rolling/{tmp_path.name}"
+    replicas = [launch(ReplicaProcess, name, store) for name in ("r1", "r2", "r3")]
+    settle(*replicas)
+    urls, stop, rounds = [replica.url for replica in replicas], threading.Event(), [0] * 3
+    with Client(urls) as client:
+        client.put_hosts(host(f"h{number}", 2) for number in range(30))
+        client.put_pool("net", {"resources": {"ip": 10}})
+        kept = client.submit(id="kept", count=30, resources={"cpu": 1}, strategy="spread")
+
+    def work(worker):
+        shapes = itertools.cycle([{}, {"count": 9}, {"shared": {"ip": 1}}])
+        with Client(urls[worker:] + urls[:worker]) as client:
+            while not stop.wait(0.01):
+                placed = client.submit(id=f"w{worker}-{rounds[worker]}", resources={"cpu": 1}, **next(shapes))
+                assert client.get_request(placed.id).instances == placed.instances
+                client.release(placed)
+                rounds[worker] += 1
+
+    def see_progress():
+        before = list(rounds)
+        eventually(lambda: any(each.done() for each in workers) or all(map(int.__lt__, before, rounds)), 90)
+
+    with ThreadPoolExecutor(3) as pool:
+        workers = [pool.submit(work, worker) for worker in range(3)]
+        try:
+            for index, older in enumerate(list(replicas)):
+                see_progress()
+                stop_all([older])
+                assert older.exit_status == 0
+                replicas[index] = launch(NewerReplica, older.name, store)
+                settle(*replicas)
+            see_progress()
+        finally:
+            stop.set()
+        for worker in workers:
+            worker.result()
+
+    assert f"the cluster now writes format {NEW}" in replicas[0].log_path.read_text()
+    with Client(urls) as client:
+        assert [request.instances for request in client.list_requests()] == [kept.instances]
+        assert sum(each.used["cpu"] for each in client.list_hosts()) == 30
