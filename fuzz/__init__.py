@@ -1,0 +1,1 @@
+"""Fuzz targets for the parsers that Ringyard has of its own."""

@@ -1,0 +1,1 @@
+"""Readers of the files that users write: inventories and requests. Internal."""

@@ -1,0 +1,104 @@
+"""Read hosts from a table: one row a host, one column a resource or a label."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ringyard.inventory import columns
+from ringyard.inventory.cells import Sheet, field_of, name_in, text_in
+from ringyard.inventory.columns import Column
+from ringyard.inventory.documents import parse_json
+from ringyard.inventory.entries import Entry, Inventory
+from ringyard.inventory.hints import Hints
+from ringyard.inventory.ranges import Expander
+from ringyard.inventory.rows import Table
+from scheduler import limits
+from scheduler.amounts import CELL_RESOURCES, GPU, WHOLE, parse_amount, to_text
+from scheduler.errors import Invalid
+from scheduler.names import check_name, check_text, shown
+
+EXPECTED_HEADER = "a name column and a resource column, such as name,cpu,memory,rack"
+BETWEEN_IMAGES = re.compile(r"[\s,;|]+")
+HOST, POOL = "host", "pool"
+
+_CELL_COUNT = re.compile(r"([1-9][0-9]?)(?:[.,]00?)?")
+_SWITCH = dict.fromkeys(("yes", "y", "true", "1", "x"), True) | dict.fromkeys(("no", "n", "false", "0", "-"), False)
+
+
+def is_header(cells: list[str]) -> bool:
+    return any(map(columns.is_name, cells)) and (columns.KIND in cells or any(map(columns.is_resource, cells)))
+
+
+def read_hosts(table: Table, source: str, hints: Hints) -> Inventory:
+    sheet = Sheet(table, source, hints, {columns.NAME: columns.NAME_HEADERS})
+    inventory, ranges = Inventory(notes=[sheet.summary()], columns=sheet.readings()), Expander()
+    for place, cells in sheet.rows():
+        fields = _fields(sheet, cells, place, ranges)
+        names, kind, cordoned = (fields.pop(each, None) for each in (columns.NAME, columns.KIND, columns.CORDONED))
+        for field, value in fields.pop(columns.REST, {}).items():
+            both_maps = isinstance(value, dict) and isinstance(fields.get(field), dict)
+            fields[field] = fields[field] | value if both_maps else value
+        if columns.RESOURCES not in fields and not kind:
+            raise Invalid(f"{place}: {shown(names[0])} has no resources; if it is a remark, start the line with #")
+        fields.setdefault(columns.RESOURCES, {})
+        entries = inventory.pools if kind == POOL else inventory.hosts
+        entries += (Entry({"name": name, **fields}, place, sheet.headers, bool(cordoned)) for name in names)
+    inventory.notes += _notes_on_gaps(inventory.hosts, source)
+    return inventory
+
+
+def _notes_on_gaps(hosts: list[Entry], source: str) -> Iterator[str]:
+    """A host without cpu or memory takes almost no work, so among hosts that have them it is likely a slip."""
+    for resource in CELL_RESOURCES:
+        stated = (host for host in hosts if isinstance(host.document[columns.RESOURCES], dict))
+        lacking = [host.document["name"] for host in stated if resource not in host.document[columns.RESOURCES]]
+        if 0 < len(lacking) < len(hosts):
+            others = f" and {len(lacking) - 1:,} more" if lacking[1:] else ""
+            yield f"{source}: no {resource} is given for {lacking[0]}{others}, so no work that needs it fits there"
+
+
+def even_cells(resources: dict[str, str], count: int, field: str) -> list[dict[str, str]]:
+    totals = {name: parse_amount(name, resources[name], field) for name in (*CELL_RESOURCES, GPU) if name in resources}
+    if totals.get(GPU, 0) % (count * WHOLE):
+        raise Invalid(f"{field}: its GPUs do not divide evenly among {count} cells; describe this host in YAML or JSON")
+    return [{name: to_text(name, total // count) for name, total in totals.items()} for _ in range(count)]
+
+
+def _fields(sheet: Sheet, cells: list[tuple[Column, str]], place: str, ranges: Expander) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for column, cell in cells:
+        if column.key:
+            read = text_in if column.section == columns.LABELS else sheet.amount
+            fields.setdefault(column.section, {})[column.key] = read(cell, column, place)
+        elif column.section != columns.NAME:
+            fields[column.section] = _whole_field(cell, column.section, field_of(place, column))
+        elif "[" in cell:
+            field = field_of(place, column)
+            fields[columns.NAME] = [check_name(name, field) for name in ranges.expand(cell, field)]
+        else:
+            fields[columns.NAME] = [name_in(cell, column, place, may_be_sum=columns.KIND not in sheet.headers)]
+    if columns.CELLS in fields:
+        field = f"{place}, column {shown(sheet.headers[columns.CELLS])}"
+        fields[columns.CELLS] = even_cells(fields.get(columns.RESOURCES, {}), fields[columns.CELLS], field)
+    return fields
+
+
+def _whole_field(cell: str, section: str, field: str) -> object:
+    if section == columns.IMAGES:
+        return [check_text(image, field, limits.IMAGE_CHARS) for image in BETWEEN_IMAGES.split(cell) if image]
+    if section == columns.CELLS:
+        if not (match := _CELL_COUNT.fullmatch(cell)):
+            raise Invalid(f"{field}: {shown(cell)} is not a number of NUMA cells, such as 2")
+        return int(match[1])
+    if section == columns.CORDONED:
+        if cell.lower() not in _SWITCH:
+            raise Invalid(f"{field}: {shown(cell)} is neither yes nor no")
+        return _SWITCH[cell.lower()]
+    if section == columns.KIND:
+        if cell.lower() not in (HOST, POOL):
+            raise Invalid(f"{field}: {shown(cell)} is neither {HOST} nor {POOL}")
+        return cell.lower()
+    (rest,) = parse_json(cell, field)
+    if not isinstance(rest, dict) or "name" in rest:
+        raise Invalid(f"{field}: {shown(cell)} is not a JSON object with further fields")
+    return rest
