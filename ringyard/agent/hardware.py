@@ -1,0 +1,117 @@
+"""Find what this machine has: cores, memory, disk, NUMA cells and GPUs."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from ringyard.agent.programs import SourceFailed, output_of
+
+_MEBIBYTE = 2**20
+_NODE_MEMORY = re.compile(r"MemTotal:\s*([0-9]+) kB")
+_GPU_FIELDS = "index,uuid,pci.bus_id,memory.total,memory.used,utilization.gpu"
+
+
+@dataclass(frozen=True)
+class Cell:
+    node: int
+    cpus: tuple[int, ...]
+    memory: int
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    """The driver's number, which need not be Ringyard's."""
+    uuid: str
+    node: int
+    memory: int | None
+    memory_used: int | None = None
+    busy: float | None = None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cpus: tuple[int, ...]
+    memory: int
+    disk: int
+    cells: tuple[Cell, ...] = ()
+    """Empty unless there are several."""
+    gpus: tuple[Gpu, ...] = ()
+    """In Ringyard's order, which goes through the cells."""
+    machine_id: str = ""
+
+
+def find_hardware(disk: Path, gpus: tuple[Gpu, ...], root: Path = Path("/")) -> Hardware:
+    """Only the cores that this process may use count, so an agent can be given part of a machine."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cpus = tuple(sorted(os.sched_getaffinity(0)) if has_affinity else range(os.cpu_count() or 1))
+    space = psutil.disk_usage(str(disk))
+    return Hardware(
+        cpus,
+        _whole_mebibytes(psutil.virtual_memory().total),
+        _whole_mebibytes(space.total),
+        find_cells(cpus, root),
+        gpus,
+        _text_of(root / "etc/machine-id"),
+    )
+
+
+def find_cells(cpus: tuple[int, ...], root: Path) -> tuple[Cell, ...]:
+    cells = []
+    for folder in (root / "sys/devices/system/node").glob("node[0-9]*"):
+        memory = _NODE_MEMORY.search(_text_of(folder / "meminfo"))
+        usable = tuple(sorted(_cpu_list(_text_of(folder / "cpulist")).intersection(cpus)))
+        if usable and memory:
+            cells.append(Cell(int(folder.name.removeprefix("node")), usable, _whole_mebibytes(int(memory[1]) * 1024)))
+    return tuple(sorted(cells, key=lambda cell: cell.node)) if len(cells) > 1 else ()
+
+
+async def find_gpus(root: Path = Path("/")) -> tuple[Gpu, ...]:
+    """NVIDIA's devices, with their use. Raises `SourceFailed` if their tool is there but does not answer."""
+    if not shutil.which("nvidia-smi"):
+        return ()
+    text = await output_of(["nvidia-smi", f"--query-gpu={_GPU_FIELDS}", "--format=csv,noheader,nounits"])
+    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("WARNING")]
+    try:
+        gpus = [_gpu(line, root) for line in lines]
+    except ValueError:
+        raise SourceFailed(f"nvidia-smi gave an answer that cannot be read: {text[:200]!r}") from None
+    return tuple(sorted(gpus, key=lambda gpu: (gpu.node, gpu.index)))
+
+
+def _gpu(line: str, root: Path) -> Gpu:
+    index, uuid, address, *figures = (part.strip() for part in line.split(","))
+    if not uuid.startswith("GPU-"):  # Such as "[Unknown Error]", which would become a job's list of devices.
+        raise ValueError(uuid)
+    total, used, busy = (int(figure) if figure.isdecimal() else None for figure in figures)  # Or "[N/A]".
+    domain, _, rest = address.lower().partition(":")
+    node = _text_of(root / f"sys/bus/pci/devices/{domain[-4:]}:{rest}/numa_node")  # The tool pads the domain.
+    return Gpu(
+        int(index),
+        uuid,
+        int(node) if node.isdecimal() else 0,
+        total and total * _MEBIBYTE,
+        used and used * _MEBIBYTE,
+        busy and busy / 100,
+    )
+
+
+def _cpu_list(text: str) -> set[int]:
+    """Such as "0-3,8"."""
+    spans = re.findall(r"([0-9]+)(?:-([0-9]+))?", text)
+    return {cpu for first, final in spans for cpu in range(int(first), int(final or first) + 1)}
+
+
+def _whole_mebibytes(size: int) -> int:
+    return size - size % _MEBIBYTE
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,153 @@
+"""See one job through, from claiming it to reporting its end. All that it remembers is in the job's folder.
+
+Invariant: nothing runs before the cluster has recorded this folder's attempt, and the cluster records one attempt.
+"""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from ringyard import ApiError, AsyncClient, Job
+from ringyard.agent.job_folder import JobFolder, load, save
+from ringyard.agent.job_plan import MARK, SIGNALLED, Limits, Plan, Result
+from ringyard.agent.programs import tokenless_environment
+from ringyard.agent.supervisor import start
+from ringyard.agent.troubles import log
+from scheduler.errors import Invalid
+
+_MOST_LAUNCHES = 3
+_STEADY_SECONDS = 60.0
+_OUT_OF_MEMORY = SIGNALLED + signal.SIGKILL
+
+
+class Ticket(Struct, frozen=True):
+    job: Job
+    attempt: str
+    claimed: bool = False
+
+
+class Keeper:
+    def __init__(self, client: AsyncClient, host: str, folder: JobFolder, ticket: Ticket) -> None:
+        self._client, self._host = client, host
+        self.folder, self.ticket = folder, ticket
+        self.limits = load(folder.limits, Limits)
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        self._launches: list[float] = []
+
+    @classmethod
+    def begin(cls, client: AsyncClient, host: str, folder: JobFolder, job: Job, attempt: str = "") -> "Keeper":
+        folder.remove()
+        folder.path.mkdir(parents=True)
+        folder.path.chmod(0o711)  # Another user may pass through to the folder that the job works in.
+        ticket = Ticket(job, attempt or uuid.uuid4().hex[:16])
+        save(folder.ticket, ticket)
+        return cls(client, host, folder, ticket)
+
+    @property
+    def title(self) -> str:
+        job = self.ticket.job
+        return f"job {job.tenant}/{job.request} {job.member}[{job.index}]"
+
+    def set_limits(self, limits: Limits) -> None:
+        self.limits = limits
+        save(self.folder.limits, limits)
+
+    def stop(self) -> None:
+        if not self.folder.stop.exists() and not self.folder.result.exists():
+            log.info("%s: stopping, as it no longer has this place", self.title)
+            self.folder.stop.touch()
+
+    async def advance(self, plan: Callable[[], Plan]) -> bool:
+        """Take the next step, if one is due. True once there is nothing more to do."""
+        folder = self.folder
+        if self._supervisor:
+            self._supervisor.poll()
+        if not folder.ticket.exists():
+            log.warning("%s: its folder is gone", self.title)
+            return True
+        if folder.is_supervised():
+            return False
+        if result := load(folder.result, Result):
+            await self._report(result)
+            save(folder.reported, time.time())
+            return True
+        if folder.stop.exists() and not folder.started.exists():
+            save(folder.result, Result(None, stopped=True))
+        elif not self.ticket.claimed:
+            await self._claim()
+        elif not folder.plan.exists():
+            try:
+                save(folder.plan, await asyncio.to_thread(plan))
+            except (Invalid, KeyError, ValueError) as error:
+                self._give_up(error.detail if isinstance(error, Invalid) else f"its `run` cannot be read: {error!r}")
+        else:
+            self._launch()
+        return False
+
+    async def _claim(self) -> None:
+        job, attempt = self.ticket.job, self.ticket.attempt
+        if job.attempt not in (None, attempt):
+            # It began here under a folder that is gone, and may have done its work. A supervisor ends what is left.
+            save(self.folder.started, time.time())
+            save(self.folder.ticket, ticket := Ticket(job, job.attempt or "", claimed=True))
+            self.ticket = ticket
+            return
+        try:
+            await self._client.report_job(self._host, job, attempt=attempt)
+        except ApiError as error:
+            if error.code not in ("not_found", "changed"):
+                raise
+            self.folder.stop.touch()
+        else:
+            self.ticket = Ticket(job, attempt, claimed=True)
+            save(self.folder.ticket, self.ticket)
+
+    def _launch(self) -> None:
+        now = time.monotonic()
+        self._launches = [at for at in self._launches if at > now - _STEADY_SECONDS] + [now]
+        if len(self._launches) > _MOST_LAUNCHES:
+            self._give_up("its supervisor keeps failing; the agent's log has the cause")
+        elif (lock := self.folder.take_lock()) is not None:
+            log.info("%s: %s", self.title, "its supervisor is gone" if self.folder.started.exists() else "starting")
+            try:
+                self._supervisor = subprocess.Popen(
+                    [sys.executable, "-P", start.__file__, str(self.folder.path)],
+                    env=tokenless_environment() | {MARK: self.ticket.job.key},  # So that a successor finds it too.
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[lock],
+                    start_new_session=True,
+                )
+            finally:
+                os.close(lock)
+
+    def _give_up(self, detail: str) -> None:
+        self.folder.append_log(f"ringyard: {detail}\n".encode())
+        save(self.folder.result, Result(None, detail))
+
+    async def _report(self, result: Result) -> None:
+        if result.stopped:
+            return
+        telling = result.exit_status in (0, _OUT_OF_MEMORY)  # A job that broke early says little of its needs.
+        samples = [{"at": each.at, "used": {"cpu": each.cpu, "memory": each.memory}} for each in result.samples]
+        try:
+            await self._client.report_job(
+                self._host,
+                self.ticket.job,
+                attempt=self.ticket.attempt,
+                state="succeeded" if result.exit_status == 0 else "failed",
+                exit_status=result.exit_status,
+                detail=result.detail,
+                samples=samples if telling else (),
+            )
+        except ApiError as error:
+            if error.code not in ("not_found", "changed"):
+                raise
+        log.info("%s: ended with status %s%s", self.title, result.exit_status, result.detail and f": {result.detail}")

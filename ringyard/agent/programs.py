@@ -1,0 +1,65 @@
+"""Ask another program a question, within bounds of time and size."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import signal
+from collections.abc import Sequence
+from subprocess import DEVNULL, PIPE
+from typing import Protocol
+
+SECONDS = 10.0
+_SHOWN_CHARS = 200
+
+
+class SourceFailed(Exception):
+    """A program, file or endpoint gave no usable answer."""
+
+
+class _Readable(Protocol):
+    async def read(self, count: int, /) -> bytes: ...
+
+
+def tokenless_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "RINGYARD_TOKEN"}
+
+
+async def output_of(command: Sequence[str], *, seconds: float = SECONDS, most_bytes: int = 2**22) -> str:
+    environment = tokenless_environment()
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, env=environment, start_new_session=True
+        )
+    except OSError as error:
+        is_script = error.errno in (errno.ENOENT, errno.ENOEXEC) and os.access(command[0], os.X_OK)
+        hint = "; check its #! line, and that its lines do not end in CRLF" if is_script else ""
+        raise SourceFailed(f"{command[0]} cannot be run: {error.strerror}{hint}") from None
+    assert process.stdout and process.stderr
+    finished = False
+    try:
+        async with asyncio.timeout(seconds):
+            streams = (read_at_most(stream, most_bytes, command[0]) for stream in (process.stdout, process.stderr))
+            output, complaint = await asyncio.gather(*streams)
+            status = await process.wait()
+        finished = True
+    except TimeoutError:
+        raise SourceFailed(f"{command[0]} did not end within {seconds:g} s") from None
+    finally:
+        if not finished:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process._transport.close()  # type: ignore[attr-defined]  # Unread output would keep its pipes open.
+    if status:
+        last_line = (complaint or output).strip().rpartition("\n")[2][:_SHOWN_CHARS]
+        raise SourceFailed(f"{command[0]} ended with status {status}" + (f": {last_line!r}" if last_line else ""))
+    return output
+
+
+async def read_at_most(stream: _Readable, most_bytes: int, source: str) -> str:
+    data = bytearray()
+    while chunk := await stream.read(2**16):
+        data += chunk
+        if len(data) > most_bytes:
+            raise SourceFailed(f"{source} gave more than the limit of {most_bytes} bytes")
+    return data.decode("utf-8-sig", "replace")

@@ -1,0 +1,148 @@
+"""Pull this host's jobs, and bring what runs here in line with them. Without an answer, nothing is stopped."""
+
+import asyncio
+import time
+from functools import partial
+
+from ring.tasks import Tasks, wait_at_most
+from ringyard import ApiError, AsyncClient, Job, LogRead
+from ringyard.agent.job_folder import JobFolder, load
+from ringyard.agent.job_plan import STOP_SECONDS, Limits, Plan, Result
+from ringyard.agent.keeper import Keeper, Ticket
+from ringyard.agent.planning import Planner
+from ringyard.agent.registration import Registration
+from ringyard.agent.settings import AgentSettings
+from ringyard.agent.troubles import Troubles
+from scheduler.jobs import LOG_PAGE_BYTES
+
+KEPT_SECONDS, MOST_KEPT, KEPT_LOG_BYTES = 86_400.0, 2_000, 2 * 2**30
+
+_PULL_SECONDS = 10.0
+_TICK_SECONDS, _RETRY_SECONDS, _SWEEP_SECONDS = 0.1, 1.0, 60.0
+_MAKING_WAY_SECONDS = STOP_SECONDS + 5
+
+
+class Worker:
+    def __init__(
+        self, client: AsyncClient, settings: AgentSettings, registration: Registration, troubles: Troubles
+    ) -> None:
+        self._client, self._settings, self._registration, self._troubles = client, settings, registration, troubles
+        self._folder = settings.data / "jobs"
+        self._folder.mkdir(exist_ok=True)
+        self._keepers: dict[str, Keeper] = {}
+        self._wanted: dict[str, Job] = {}
+        self._ended_at: dict[str, float] = {}
+        """When each job was seen through, for as long as `_wanted` may be older than that."""
+        self._changed = asyncio.Event()
+        self._tasks = Tasks()
+        self._making_way: dict[str, float] = {}
+        """Until when each job that is being stopped may hold new ones back."""
+
+    async def run(self) -> None:
+        try:
+            self._tasks.start(self._pull())
+            await self._changed.wait()
+            for folder in map(JobFolder, sorted(self._folder.iterdir())):
+                if not folder.reported.exists() and (ticket := load(folder.ticket, Ticket)):
+                    self._keep(Keeper(self._client, self._settings.name, folder, ticket))
+            self._tasks.start(self._sweep())
+            while True:
+                self._changed.clear()
+                with self._troubles.outlasting("the folder of jobs", calls_cluster=False):
+                    self._reconcile()
+                await wait_at_most(self._changed, _RETRY_SECONDS)
+        finally:
+            await self._tasks.cancel()
+
+    async def _pull(self) -> None:
+        version, answered = None, set[str]()
+        while True:
+            with self._troubles.outlasting("pulling jobs"):
+                asked_at, wait = time.monotonic(), _RETRY_SECONDS if self._ended_at else _PULL_SECONDS
+                work = await self._client.pull_jobs(self._settings.name, after=version, wait=wait)
+                version, self._wanted = work.version, {job.key: job for job in work.jobs}
+                self._ended_at = {key: at for key, at in self._ended_at.items() if at >= asked_at}
+                self._changed.set()
+                for read in work.log_reads:
+                    if read.id not in answered:
+                        self._tasks.start(self._answer(read))
+                answered = {read.id for read in work.log_reads}
+                continue
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def _reconcile(self) -> None:
+        now = time.monotonic()
+        for key, keeper in self._keepers.items():
+            if key not in self._wanted:
+                keeper.stop()
+                self._making_way.setdefault(key, now + _MAKING_WAY_SECONDS)
+            elif keeper.limits and (keeper.limits.cpu, keeper.limits.memory) != _granted(self._wanted[key]):
+                keeper.set_limits(self._limits(self._wanted[key]))
+        if any(until > now for until in self._making_way.values()):
+            return  # Their memory and devices may be the very ones that a new job was given.
+        for key, job in self._wanted.items():
+            if key not in self._keepers and key not in self._ended_at:
+                self._keep(self._take(job))
+
+    def _take(self, job: Job) -> Keeper:
+        """The cluster can forget a job's end, in a restore or when a global unit's host comes back."""
+        folder = JobFolder(self._folder / job.key)
+        ticket, result = load(folder.ticket, Ticket), load(folder.result, Result)
+        if ticket and result and not result.stopped and (job.attempt or "service" not in job.run):
+            return Keeper(self._client, self._settings.name, folder, ticket)  # It only tells of that end again.
+        # One that was moved away and back goes on under its attempt.
+        keeper = Keeper.begin(self._client, self._settings.name, folder, job, ticket.attempt if ticket else "")
+        keeper.set_limits(self._limits(job))
+        return keeper
+
+    def _keep(self, keeper: Keeper) -> None:
+        self._keepers[keeper.ticket.job.key] = keeper
+        self._tasks.start(self._follow(keeper))
+
+    async def _follow(self, keeper: Keeper) -> None:
+        key, done = keeper.ticket.job.key, False
+        while not done:
+            pause = _RETRY_SECONDS
+            with self._troubles.outlasting(keeper.title, calls_cluster=False):
+                done, pause = await keeper.advance(partial(self._plan, keeper)), _TICK_SECONDS
+            await asyncio.sleep(pause)
+        del self._keepers[key]
+        self._ended_at[key] = time.monotonic()
+        if self._making_way.pop(key, None):
+            self._changed.set()
+
+    def _planner(self) -> Planner:
+        return Planner(self._settings, self._registration.hardware, self._registration.engine)
+
+    def _limits(self, job: Job) -> Limits:
+        others = (keeper.limits for key, keeper in self._keepers.items() if key != job.key and keeper.limits)
+        return self._planner().limits(job, others)
+
+    def _plan(self, keeper: Keeper) -> Plan:
+        return self._planner().plan(keeper.ticket.job, keeper.folder, keeper.limits or Limits())
+
+    async def _answer(self, read: LogRead) -> None:
+        with self._troubles.outlasting("serving logs"):
+            folder = JobFolder(self._folder / read.job)
+            ended = not folder.ticket.exists() or folder.result.exists()  # Before the read, so that no line is missed.
+            text, start, after = folder.read_log(read.offset, LOG_PAGE_BYTES, ended=ended)
+            try:
+                await self._client.send_log(self._settings.name, read, text=text, offset=start, next=after, ended=ended)
+            except ApiError as error:
+                if error.code != "not_found":  # The reader has gone.
+                    raise
+
+    async def _sweep(self) -> None:
+        while True:
+            with self._troubles.outlasting("removing old jobs", calls_cluster=False):
+                paths = (path for path in self._folder.iterdir() if path.name not in (*self._keepers, *self._wanted))
+                log_bytes = 0
+                for number, (at, path) in enumerate(sorted(((p.stat().st_mtime, p) for p in paths), reverse=True)):
+                    log_bytes += JobFolder(path).log_bytes()
+                    if number >= MOST_KEPT or log_bytes > KEPT_LOG_BYTES or at < time.time() - KEPT_SECONDS:
+                        JobFolder(path).remove()
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+
+def _granted(job: Job) -> tuple[float, int]:
+    return float(job.resources.get("cpu", 0)), int(job.resources.get("memory", 0))

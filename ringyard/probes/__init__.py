@@ -1,0 +1,1 @@
+"""Probes: questions to the outside world, whose answers become readings. They run beside the coordinator."""
