@@ -1,0 +1,1 @@
+"""Mirror nodes as hosts, and bind pods. Only `api`, `watching`, `notices` and `bridge` do I/O."""

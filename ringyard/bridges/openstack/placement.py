@@ -1,0 +1,113 @@
+"""Calls to Placement, through keystoneauth. It blocks, so each runs in a thread."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import openstack.config
+from keystoneauth1 import exceptions
+from keystoneauth1.adapter import Adapter
+from msgspec.structs import replace
+
+from ringyard.bridges.openstack.providers import Allocation, Inventory, Provider
+from ringyard.bridges.trouble import PlatformError, seconds_in
+
+MICROVERSION = "1.28"
+"""The first with consumer generations."""
+CONCURRENT_UPDATE = "placement.concurrent_update"
+
+_TIMEOUT_SECONDS = 30
+_NOBODY = "ringyard"
+
+
+class BadCloud(Exception):
+    pass
+
+
+class Placement:
+    def __init__(self, cloud: str | None) -> None:
+        try:
+            region = openstack.config.get_cloud_region(cloud=cloud, app_name="ringyard-bridge")
+            self._adapter = Adapter(
+                region.get_session(),
+                service_type="placement",
+                interface=region.get_interface("placement"),
+                region_name=region.get_region_name("placement"),
+                endpoint_override=region.get_endpoint("placement"),
+            )
+        except Exception as error:  # The library lets through whatever a malformed file causes.
+            source = f"the cloud {cloud}" if cloud else "clouds.yaml or the OS_ variables"
+            raise BadCloud(f"cannot use {source}: {' '.join(str(error).split())}") from None
+
+    async def list_providers(self) -> list[Provider]:
+        """Without their details. Placement has no pages."""
+        return msgspec.convert((await self._call("GET", "/resource_providers"))["resource_providers"], list[Provider])
+
+    async def with_details(self, listed: Provider) -> Provider:
+        """It keeps the generation that was listed, so a change in between is noticed next time."""
+        path = f"/resource_providers/{listed.uuid}"
+        parts = {
+            part: (await self._call("GET", f"{path}/{part}"))[part] for part in ("inventories", "traits", "aggregates")
+        }
+        inventories = msgspec.convert(parts["inventories"], dict[str, Inventory])
+        traits, aggregates = tuple(parts["traits"]), tuple(parts["aggregates"])
+        return await self.with_allocations(
+            replace(listed, inventories=inventories, traits=traits, aggregates=aggregates)
+        )
+
+    async def with_allocations(self, provider: Provider) -> Provider:
+        found = (await self._call("GET", f"/resource_providers/{provider.uuid}/allocations"))["allocations"]
+        return replace(
+            provider,
+            allocations={consumer: each["resources"] for consumer, each in found.items()},
+            consumer_generations={consumer: each["consumer_generation"] for consumer, each in found.items()},
+        )
+
+    async def write(self, allocations: Mapping[str, Allocation], generations: Mapping[str, int]) -> None:
+        """In one transaction, which fails if any consumer is not at its generation. An empty allocation removes it."""
+        owner = await asyncio.to_thread(self._guarded, self._owner)
+        body = {
+            consumer: {
+                "allocations": {provider: {"resources": amounts} for provider, amounts in allocation.items()},
+                "consumer_generation": generations.get(consumer),
+                **owner,
+            }
+            for consumer, allocation in allocations.items()
+        }
+        await self._call("POST", "/allocations", body)
+
+    def _owner(self) -> dict[str, Any]:
+        return {
+            "project_id": self._adapter.get_project_id() or _NOBODY,
+            "user_id": self._adapter.get_user_id() or _NOBODY,
+        }
+
+    async def _call(self, method: str, path: str, body: object = None) -> dict[str, Any]:
+        return await asyncio.to_thread(self._guarded, lambda: self._exchange(method, path, body))
+
+    def _guarded(self, call: Any) -> dict[str, Any]:
+        """Keystone's statuses are not passed on, lest its 400 or 404 be taken for a refusal by Placement."""
+        try:
+            return dict(call())
+        except exceptions.Unauthorized as error:
+            raise PlatformError(f"Keystone rejected the credential: {error.message}", error.http_status) from None
+        except (exceptions.ClientException, ValueError) as error:
+            raise PlatformError(f"cannot reach Placement: {' '.join(str(error).split())}") from None
+
+    def _exchange(self, method: str, path: str, body: object) -> Any:
+        headers = {"OpenStack-API-Version": f"placement {MICROVERSION}", "Accept": "application/json"}
+        reply = self._adapter.request(
+            path, method, json=body, headers=headers, raise_exc=False, timeout=_TIMEOUT_SECONDS
+        )
+        if reply.status_code < 300:
+            return reply.json() if reply.content else {}
+        try:
+            error = reply.json()["errors"][0]
+            detail, code = " ".join(error["detail"].split()), error.get("code", "")
+        except (ValueError, LookupError, TypeError):
+            detail, code = reply.reason, ""
+        verbs = {401: "rejected the credential", 403: "does not allow the call", 406: f"lacks version {MICROVERSION}"}
+        verb = verbs.get(reply.status_code, f"answered {reply.status_code}")
+        pause = seconds_in(reply.headers.get("Retry-After", ""))
+        raise PlatformError(f"Placement {verb}: {detail}", reply.status_code, code=code, retry_after_seconds=pause)

@@ -1,0 +1,125 @@
+"""The filter and the weigher, loaded by Nova's scheduler from nova.conf."""
+
+import json
+import subprocess
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from bench.control_plane import tool
+from tests.integration.bridges.kube import soon
+from tests.integration.bridges.openstack_servers import CHECKOUT, ini
+
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
+PLUGINS = "ringyard.bridges.openstack.nova"
+COMPUTE = {"MEMORY_MB": 16384, "traits": ["OWNER_NOVA"]}
+
+
+@pytest.fixture
+def providers(cloud, cluster, client, running):
+    found = {f"n{size}": cloud.add_provider(f"n{size}", VCPU=size, **COMPUTE) for size in (16, 12, 4, 8, 10)}
+    running(cloud.start_bridge(cluster.urls))
+    soon(lambda: len(list(client.list_hosts())) == 5)
+    client.put_policy("smallest", {"score": "-host.capacity.cpu"})
+    return found
+
+
+@pytest.fixture
+def start_nova(cloud, cluster, tmp_path):
+    def start(filters="RingyardFilter", concurrency="threading", **ringyard):
+        config = ini(
+            tmp_path / f"{uuid.uuid4()}.conf",
+            DEFAULT={"use_stderr": True},
+            placement={"auth_type": "password", "valid_interfaces": "public", **cloud.auth},
+            filter_scheduler={
+                "available_filters": "nova.scheduler.filters.all_filters\n"
+                f"available_filters = {PLUGINS}.RingyardFilter",
+                "enabled_filters": filters,
+                "weight_classes": f"nova.scheduler.weights.ram.RAMWeigher,{PLUGINS}.RingyardWeigher",
+            },
+            ringyard={"url": ",".join(cluster.urls), **ringyard},
+        )
+        command = [
+            tool("openstack", "python"),
+            "-P",
+            Path(__file__).with_name("nova_scheduler.py"),
+            config,
+            concurrency,
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        nova = stack.enter_context(subprocess.Popen(command, env={"PYTHONPATH": str(CHECKOUT)}, **pipes))
+        stack.callback(nova.kill)
+
+        def boot(cpu, count=1, **hints):
+            servers = [str(uuid.uuid4()) for _ in range(count)]
+            print(json.dumps({"servers": servers, "cpu": cpu, "hints": hints}), file=nova.stdin, flush=True)
+            return dict(zip(servers, json.loads(nova.stdout.readline()), strict=False))
+
+        return boot
+
+    with ExitStack() as stack:
+        yield start
+
+
+def settled(cloud, client, providers):
+    """Once the bridge has seen all that came before: cores in use, and cores reserved for others, by node."""
+    name = f"marker-{uuid.uuid4()}"
+    cloud.add_provider(name, DISK_GB=1)
+    soon(lambda: any(host.name.startswith(name) for host in client.list_hosts()))
+    hosts = {node: client.get_host(f"{node}@openstack") for node in providers}
+    return {
+        node: (host.used["cpu"], host.reserved.get("cpu", 0))
+        for node, host in hosts.items()
+        if cloud.usage(providers[node])["VCPU"]
+    }
+
+
+@pytest.mark.parametrize("concurrency", ["threading", "eventlet"])
+def test_nova_follows_ringyards_choices_and_gates_and_nothing_counts_twice(
+    cloud, client, providers, start_nova, concurrency
+):
+    boot = start_nova(concurrency=concurrency)
+    ((first, hosts),) = boot(4).items()
+    assert hosts == ["n4", "n8", "n10"]
+    assert [hosts[0] for hosts in boot(8, count=5).values()] == ["n8", "n10", "n12", "n16", "n16"]
+    assert settled(cloud, client, providers) == {
+        "n4": (4, 0),
+        "n8": (8, 0),
+        "n10": (8, 0),
+        "n12": (8, 0),
+        "n16": (16, 0),
+    }
+
+    cloud.call("DELETE", f"/allocations/{first}")
+    soon(lambda: client.get_host("n4@openstack").used["cpu"] == 0)
+    client.put_policy("night", {"gate": "site.never_reported < 1"})
+    assert boot(1) == {}
+    client.delete_policy("night")
+    client.cordon("n4@openstack")
+    assert list(boot(1).values()) == [["n10", "n12"]]
+
+
+def test_a_server_takes_an_instance_of_a_placed_request(cloud, client, providers, start_nova):
+    boot, hints = start_nova(), {"ringyard_request": "test", "ringyard_member": "db"}
+    assert boot(12, **hints) == {}
+    members = [{"name": "db", "resources": {"cpu": 12, "memory": "1Gi"}}]
+    client.submit({"annotations": {"openstack": {"allocate": False}}}, id="test", tenant="project", members=members)
+
+    assert list(boot(12, **hints).values()) == [["n12"]]
+    assert boot(12, **hints) == {}
+    assert settled(cloud, client, providers) == {"n12": (12, 0)}
+    client.release("test", tenant="project")
+    soon(lambda: client.get_host("n12@openstack").reserved.get("cpu") == 12)
+
+
+def test_the_weigher_alone_only_advises(cloud, client, providers, start_nova):
+    assert next(iter(start_nova(filters="AllHostsFilter")(6).values())) == ["n8", "n10", "n12"]
+    assert settled(cloud, client, providers) == {"n8": (0, 6)}
+
+
+@pytest.mark.parametrize(("on_error", "servers"), [("hold", 0), ("skip", 1)])
+def test_without_ringyard_nova_does_as_configured(cloud, start_nova, closed_url, on_error, servers):
+    cloud.add_provider("n", VCPU=8, **COMPUTE)
+    assert len(start_nova(url=closed_url, on_error=on_error)(1)) == servers
