@@ -1,0 +1,1 @@
+"""Workloads, faults and the history checker. Internal."""

@@ -1,0 +1,162 @@
+"""Sort operations by what they say about each id. No two tenants may use the same one."""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from chaos.history import Operation
+
+Document = dict[str, Any]
+
+NEVER = math.inf
+REFUSALS = ("no_room", "never_fits", "undecided", "quota", "gate_closed")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What a path names: `/v1/COLLECTION/NAME/ACTION?QUERY`."""
+
+    collection: str
+    name: str
+    action: str
+    query: dict[str, str]
+
+
+def target(operation: Operation) -> Target:
+    path, _, query = operation.path.partition("?")
+    collection, name, action, *_ = (*path.split("/")[2:], "", "", "")
+    return Target(collection, name, action, dict(pair.partition("=")[::2] for pair in query.split("&") if pair))
+
+
+def is_submission(operation: Operation) -> bool:
+    """Dry runs included."""
+    return operation.method == "POST" and operation.path.partition("?")[0] == "/v1/requests"
+
+
+def is_heartbeat(operation: Operation) -> bool:
+    return operation.path.endswith("/heartbeat")
+
+
+def is_stream(operation: Operation) -> bool:
+    return operation.path.startswith("/v1/events")
+
+
+def is_background(operation: Operation) -> bool:
+    """Such calls go on beside all others, to the end of a run."""
+    return is_heartbeat(operation) or is_stream(operation)
+
+
+def is_wipe(operation: Operation) -> bool:
+    """An acknowledged delete of an id, whoever held it."""
+    return operation.status == 204 and "uid=" not in operation.path
+
+
+def is_dry_run(operation: Operation) -> bool:
+    return "dry_run=true" in operation.path
+
+
+def is_whole_list(operation: Operation) -> bool:
+    named = target(operation)
+    unfiltered = not named.name and named.query.keys() <= {"limit"}
+    return unfiltered and operation.status == 200 and operation.reply["next"] is None
+
+
+class Timeline:
+    """Operations, to be asked which one is the first to run wholly after some moment."""
+
+    def __init__(self, operations: Iterable[Operation]) -> None:
+        self._by_start = sorted(operations, key=lambda operation: operation.invoked)
+        self._starts = [operation.invoked for operation in self._by_start]
+        self._first_done = self._by_start[:]
+        for index in reversed(range(len(self._by_start) - 1)):
+            if self._first_done[index + 1].completed < self._first_done[index].completed:
+                self._first_done[index] = self._first_done[index + 1]
+
+    def first_after(self, moment: float) -> Operation | None:
+        index = bisect.bisect(self._starts, moment)
+        return self._first_done[index] if index < len(self._starts) else None
+
+    def begun_between(self, start: float, end: float) -> list[Operation]:
+        return self._by_start[bisect.bisect(self._starts, start) : bisect.bisect(self._starts, end)]
+
+
+def earliest(*operations: Operation | None) -> Operation | None:
+    return min(filter(None, operations), key=lambda operation: operation.completed, default=None)
+
+
+def end_of(operation: Operation | None) -> float:
+    return operation.completed if operation else NEVER
+
+
+@dataclass
+class Evidence:
+    """All that was said about one id."""
+
+    sends: list[Operation] = field(default_factory=list)
+    """Submissions that placed it, or may have."""
+    deletes: list[Operation] = field(default_factory=list)
+    sightings: list[tuple[Operation, Document]] = field(default_factory=list)
+    absences: list[Operation] = field(default_factory=list)
+    """Reads and refusals that found nobody holding the id."""
+    conflicts: list[Operation] = field(default_factory=list)
+    actions: list[Operation] = field(default_factory=list)
+    """Renewals, resizes and stages of moves that took effect, or may have."""
+
+
+def gather(operations: Sequence[Operation]) -> dict[str, Evidence]:
+    by_id: dict[str, Evidence] = defaultdict(Evidence)
+    lists = []
+    for operation in operations:
+        named = target(operation)
+        if named.collection not in ("requests", "queue") or is_dry_run(operation):
+            continue
+        if named.action:
+            _add_action(by_id[named.name], operation)
+        elif operation.method == "POST":
+            _add_submission(by_id[operation.body["id"]], operation)
+        elif operation.method == "DELETE":
+            if operation.status == 204 or operation.in_doubt:
+                by_id[named.name].deletes.append(operation)
+        elif operation.status == 404:
+            by_id[named.name].absences.append(operation)
+        elif operation.status == 200:
+            for view in [operation.reply] if named.name else operation.reply["items"]:
+                by_id[view["id"]].sightings.append((operation, view))
+            if named.collection == "requests" and is_whole_list(operation):
+                lists.append(operation)
+    _add_absences(by_id.values(), Timeline(lists))
+    return by_id
+
+
+def _add_action(evidence: Evidence, operation: Operation) -> None:
+    if operation.status in (200, 201):
+        evidence.sightings.append((operation, operation.reply))
+    if operation.status in (200, 201) or operation.in_doubt:
+        evidence.actions.append(operation)
+
+
+def _add_submission(evidence: Evidence, operation: Operation) -> None:
+    if operation.status in (200, 201, 202):
+        evidence.sends.append(operation)
+        evidence.sightings.append((operation, operation.reply))
+    elif operation.in_doubt:
+        evidence.sends.append(operation)
+    elif operation.code in REFUSALS:
+        evidence.absences.append(operation)
+    elif operation.code == "id_conflict":
+        evidence.conflicts.append(operation)
+
+
+def _add_absences(all_evidence: Iterable[Evidence], lists: Timeline) -> None:
+    for evidence in all_evidence:
+        if not evidence.sends:
+            continue
+        # Once an id is deleted for good, its absence from later lists is no news.
+        last = max(evidence.sends + evidence.deletes, key=lambda operation: operation.completed)
+        until = last.completed if is_wipe(last) else NEVER
+        listed = {operation.invoked for operation, _ in evidence.sightings}
+        since = min(send.invoked for send in evidence.sends)
+        evidence.absences += [each for each in lists.begun_between(since, until) if each.invoked not in listed]

@@ -1,0 +1,67 @@
+"""Run every check, and decide whether finding nothing means anything."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from chaos.checker import annex, progress, readings, refusals, safety
+from chaos.checker.evidence import NEVER, gather, is_dry_run, is_whole_list, target
+from chaos.checker.halves import split
+from chaos.checker.inventory import Inventory
+from chaos.checker.ledger import moments
+from chaos.checker.lives import Lives, trace
+from chaos.checker.verdict import Judgement, Violation
+from chaos.history import UNPLANNED_EXIT, Fault, History, Operation
+
+_MOST_FALSE_REFUSALS = 100  # One leak can make every later refusal false, and each proof takes a search.
+
+
+def check(history: History, *, least_placements: int = 10) -> Judgement:
+    if history.damage:  # A missing operation could explain any anomaly, or be one.
+        return Judgement(doubts=[f"the history is incomplete: {history.damage}"])
+    operations, phases = history.all(Operation), history.phases()
+    try:
+        plain, others = split(operations)
+        lives = trace(gather(plain))
+        of_annex = annex.check(others, lives, phases)
+        found = [*_violations(plain, lives), *of_annex.violations]
+        if "healed" in phases:
+            found += progress.check_progress(operations, phases["healed"], phases.get("stalled"))
+        doubts = [*_doubts(history, lives, least_placements), *of_annex.doubts]
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
+        return Judgement(doubts=[f"a call or reply has a shape that the checker does not know ({error!r})"])
+    return Judgement(sorted(found, key=lambda each: each.at), doubts)
+
+
+def _violations(operations: Sequence[Operation], lives: Lives) -> Iterator[Violation]:
+    inventory = Inventory(operations)
+    yield from lives.violations
+    yield from safety.check_each(lives.placements, inventory)
+    yield from safety.check_together(lives.placements, inventory)
+    for dry in (each for each in operations if is_dry_run(each) and each.status == 200):
+        yield from safety.check_instances(dry.body, dry.reply["instances"], dry, dry.invoked, inventory)
+    for moment in moments(filter(readings.is_reading, operations), lives, inventory):
+        yield from readings.check_reading(moment)
+    refused = moments(filter(refusals.is_refusal, operations), lives, inventory)
+    false_refusals = (each for moment in refused for each in refusals.check_refusal(moment, lives.placements))
+    yield from itertools.islice(false_refusals, _MOST_FALSE_REFUSALS)
+    yield from progress.check_replies(operations, annex=False)
+
+
+def _doubts(history: History, lives: Lives, least_placements: int) -> Iterator[str]:
+    phases = history.phases()
+    if "done" not in phases:
+        yield "the run did not reach its end, so its final state is not known"
+    else:
+        last_reads = [each for each in history.all(Operation) if each.invoked > phases.get("empty", phases["done"])]
+        listed = {target(each).collection for each in last_reads if each.method == "GET" and is_whole_list(each)}
+        if not listed >= {"requests", "hosts"}:
+            yield "the final lists of requests and hosts are missing or incomplete"
+    placed = sum(each.sure_from < phases.get("healed", NEVER) for each in lives.placements)
+    if placed < least_placements:
+        yield f"only {placed} requests were placed before healing; it takes {least_placements} to pass"
+    felt, wanted = sum(fault.took_effect for fault in history.all(Fault)), history.settings.get("min_faults", 1)
+    if not felt:
+        yield "no fault took effect"
+    elif felt < wanted:
+        yield f"only {felt} of the {wanted} faults that were asked for took effect"
+    yield from (fault.detail for fault in history.all(Fault) if fault.kind == UNPLANNED_EXIT)

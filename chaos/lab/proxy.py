@@ -1,0 +1,162 @@
+"""A TCP proxy in front of every replica and ZooKeeper node, which can stall, delay, watch and drop traffic.
+
+A cut stalls bytes and loses none, as TCP would: what was sent arrives after the cut has healed.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from dataclasses import dataclass, field
+
+from chaos.lab import wire
+from ringyard.local.ports import LOOPBACK
+
+ZOOKEEPER = "ZooKeeper"
+
+_FRAMES_IN_TRANSIT = 256
+_POLL_SECONDS = 0.01
+_ENDED = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
+
+Way = tuple[str, str]
+"""Who sends, and who receives."""
+Frames = AsyncIterator[tuple[bytes, bool]]
+
+
+@dataclass(eq=False)
+class Hindrance:
+    ways: Collection[Way]
+    delay: float | None = None
+    """None is a cut."""
+    frames: int = 0
+    """How many it has held up."""
+
+
+@dataclass(eq=False)
+class Connection:
+    caller: str
+    callee: str
+    writers: list[asyncio.StreamWriter] = field(default_factory=list)
+
+    def drop(self) -> None:
+        for writer in self.writers:
+            writer.transport.abort()
+
+
+Tap = Callable[[Connection, Way, bytes], None]
+"""Sees each frame just before it is passed on, which does not happen if the tap drops the connection."""
+
+
+class Proxy:
+    def __init__(self) -> None:
+        self._hindrances: list[Hindrance] = []
+        self._taps: list[Tap] = []
+        self._servers: list[asyncio.Server] = []
+        self._relays: set[asyncio.Task[None]] = set()
+
+    async def to_zookeeper(self, caller: str, port: int) -> int:
+        """Returns the port at which `caller` reaches that node."""
+        return await self._listen(caller, ZOOKEEPER, port)
+
+    async def to_replica(self, callee: str, port: int) -> int:
+        """Returns the port at which all its peers reach it. Their handshake says who they are."""
+        return await self._listen("", callee, port)
+
+    @contextlib.contextmanager
+    def hinder(self, ways: Collection[Way], delay: float | None = None) -> Iterator[Hindrance]:
+        self._hindrances.append(hindrance := Hindrance(ways, delay))
+        try:
+            yield hindrance
+        finally:
+            self._hindrances.remove(hindrance)
+
+    @contextlib.contextmanager
+    def tap(self, tap: Tap) -> Iterator[None]:
+        self._taps.append(tap)
+        try:
+            yield
+        finally:
+            self._taps.remove(tap)
+
+    async def close(self) -> None:
+        for server in self._servers:
+            server.close()
+        for relay in self._relays:
+            relay.cancel()
+        await asyncio.gather(*self._relays, return_exceptions=True)
+
+    async def _listen(self, caller: str, callee: str, port: int) -> int:
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            relay = asyncio.create_task(self._relay(Connection(caller, callee, [writer]), reader, port))
+            self._relays.add(relay)
+            relay.add_done_callback(self._relays.discard)
+
+        self._servers.append(server := await asyncio.start_server(accept, LOOPBACK, 0))
+        return int(server.sockets[0].getsockname()[1])
+
+    async def _relay(self, connection: Connection, from_caller: asyncio.StreamReader, port: int) -> None:
+        try:
+            head = b""
+            if connection.callee != ZOOKEEPER:
+                head = await wire.read_http_head(from_caller)
+                connection.caller = wire.caller_in(head)
+            from_callee, to_callee = await asyncio.open_connection(LOOPBACK, port)
+            connection.writers.append(to_callee)
+            up, down = (connection.caller, connection.callee), (connection.callee, connection.caller)
+            await asyncio.gather(
+                self._pump(connection, up, _frames(from_caller, connection, head), to_callee),
+                self._pump(connection, down, _frames(from_callee, connection), connection.writers[0]),
+            )
+        except _ENDED:
+            pass
+        finally:
+            connection.drop()
+
+    async def _pump(self, connection: Connection, way: Way, frames: Frames, writer: asyncio.StreamWriter) -> None:
+        loop = asyncio.get_running_loop()
+        transit: asyncio.Queue[tuple[float, bytes, bool]] = asyncio.Queue(_FRAMES_IN_TRANSIT)
+
+        async def take_in() -> None:
+            async for frame, whole in frames:
+                await transit.put((loop.time(), frame, whole))
+            await transit.put((loop.time(), b"", False))
+
+        intake = asyncio.create_task(take_in())
+        try:
+            while True:
+                sent, frame, whole = await transit.get()
+                await self._hold_up(way, sent)
+                if not frame:  # The end of a stream is held up like any other news.
+                    return
+                for tap in tuple(self._taps) if whole else ():
+                    tap(connection, way, frame)
+                if writer.is_closing():
+                    return
+                writer.write(frame)
+                await writer.drain()
+        except OSError:
+            pass
+        finally:
+            intake.cancel()
+            writer.close()
+
+    async def _hold_up(self, way: Way, sent: float) -> None:
+        for hindrance in [each for each in self._hindrances if way in each.ways]:
+            hindrance.frames += 1
+            if hindrance.delay is not None:
+                await asyncio.sleep(sent + hindrance.delay - asyncio.get_running_loop().time())
+            while hindrance.delay is None and hindrance in self._hindrances:
+                await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _frames(reader: asyncio.StreamReader, connection: Connection, head: bytes = b"") -> Frames:
+    """Each piece of a stream, and whether it is a frame of its protocol."""
+    with contextlib.suppress(*_ENDED):
+        if connection.callee == ZOOKEEPER:
+            while True:
+                yield await wire.read_zookeeper_frame(reader), True
+        head = head or await wire.read_http_head(reader)
+        yield head, False
+        while wire.opens_a_websocket(head):
+            yield await wire.read_websocket_frame(reader), True
+        while rest := await reader.read(2**16):
+            yield rest, False

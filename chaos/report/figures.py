@@ -1,0 +1,116 @@
+"""The numbers in a report, and the words for an operation."""
+
+import bisect
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from chaos.history import SECOND, Fault, History, Operation
+
+
+class Outcome(StrEnum):
+    PLACED = "placed"
+    RELEASED = "released"
+    REFUSED = "refused"
+    OTHER = "other answers"
+    IN_DOUBT = "in doubt"
+
+
+def outcome_of(operation: Operation) -> Outcome:
+    if operation.in_doubt:
+        return Outcome.IN_DOUBT
+    if operation.path.startswith("/v1/requests") and "dry_run" not in operation.path:
+        return {201: Outcome.PLACED, 204: Outcome.RELEASED, 409: Outcome.REFUSED}.get(
+            operation.status or 0, Outcome.OTHER
+        )
+    return Outcome.OTHER
+
+
+def clock(moment: float, digits: int = 1) -> str:
+    minutes, seconds = divmod(round(moment / SECOND, digits), 60)
+    return f"{minutes:.0f}:{seconds:0{digits + 3 if digits else 2}.{digits}f}"
+
+
+def percentile(values: Sequence[float], share: float) -> float:
+    return sorted(values)[min(len(values) - 1, int(share * len(values)))]
+
+
+def milliseconds(operation: Operation) -> float:
+    return (operation.completed - operation.invoked) * 1000 / SECOND
+
+
+def recovery_seconds(fault: Fault) -> float | None:
+    return None if fault.recovered is None else (fault.recovered - (fault.healed or fault.ended)) / SECOND
+
+
+def subject_of(fault: Fault) -> str:
+    return ", ".join(filter(None, (fault.target, fault.detail)))
+
+
+def answer_of(operation: Operation) -> str:
+    if operation.status is None:
+        return "no reply"
+    reply = operation.reply if isinstance(operation.reply, dict) else {}
+    words = [str(operation.status), operation.code or ""]
+    if isinstance(instances := reply.get("instances"), list):
+        hosts = dict.fromkeys(str(each.get("host")) for each in instances if isinstance(each, dict))
+        words += [f"uid {reply.get('uid')}", f"on {', '.join(hosts)}"]
+    return " ".join(str(word) for word in words if word)
+
+
+def call_of(operation: Operation) -> str:
+    id = operation.body.get("id") if isinstance(operation.body, dict) else None
+    return f"{operation.method} {operation.path}" + (f" {id}" if id else "")
+
+
+@dataclass(frozen=True)
+class FaultKind:
+    name: str
+    struck: int
+    took_effect: int
+    recoveries: list[float]
+    stalls: list[float]
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        recovery = (statistics.median(self.recoveries), max(self.recoveries)) if self.recoveries else (None, None)
+        times = (*recovery, max(self.stalls, default=None))
+        return self.name, str(self.struck), str(self.took_effect), *map(shown_seconds, times)
+
+
+FAULT_COLUMNS = ("Fault", "Struck", "Took effect", "Median recovery", "Worst recovery", "Longest stall")
+
+
+def shown_seconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds:.1f} s"
+
+
+class Figures:
+    def __init__(self, history: History) -> None:
+        self.operations = history.all(Operation)
+        self.faults = sorted(history.all(Fault), key=lambda fault: fault.started)
+        self.outcomes = Counter(map(outcome_of, self.operations))
+        self.latencies = [milliseconds(each) for each in self.operations if not each.in_doubt]
+        ends = [*(each.completed for each in self.operations), *(fault.ended for fault in self.faults)]
+        self.end = max([SECOND, *ends])
+        writes = (each for each in self.operations if outcome_of(each) in (Outcome.PLACED, Outcome.RELEASED))
+        self._writes = sorted(each.completed for each in writes)
+
+    def stall_seconds(self, fault: Fault) -> float:
+        """The longest time without a placement or a release, from the fault's start to the first after recovery."""
+        first = bisect.bisect(self._writes, fault.started)
+        last = bisect.bisect(self._writes, fault.recovered or fault.ended)
+        moments = [fault.started, *self._writes[first : last + 1], *[self.end] * (last == len(self._writes))]
+        return max((after - before for before, after in itertools.pairwise(moments)), default=0) / SECOND
+
+    def fault_kinds(self) -> list[FaultKind]:
+        kinds = []
+        for name in sorted({fault.kind for fault in self.faults}):
+            struck = [fault for fault in self.faults if fault.kind == name]
+            felt = [fault for fault in struck if fault.took_effect]
+            recoveries = [seconds for fault in felt if (seconds := recovery_seconds(fault)) is not None]
+            kinds.append(FaultKind(name, len(struck), len(felt), recoveries, list(map(self.stall_seconds, felt))))
+        return kinds

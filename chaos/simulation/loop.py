@@ -1,0 +1,168 @@
+"""An event loop whose clock jumps to the next timer, and whose tasks belong to processes that can be stopped.
+
+It has no sockets and no threads, so the order of its callbacks depends on nothing but the code that it runs.
+"""
+
+import asyncio
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextvars import Context, ContextVar, copy_context
+from typing import Any, TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_PROCESS: ContextVar["Process"] = ContextVar("process")
+_TURNS_WITHOUT_TIME = 200_000
+
+
+class Stuck(Exception):
+    """The clock cannot advance: either nothing is left to happen, or something spins without waiting."""
+
+
+class Process:
+    """A group of tasks and callbacks. Whatever they start belongs to it too."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.alive = True
+        self.paused = False
+        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self.overdue: list[_Callback] = []
+        self.on_change: list[Callable[[], None]] = []
+        """Called after a pause, a wake or the kill."""
+        self.context = Context()
+        self.context.run(_PROCESS.set, self)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        return asyncio.get_running_loop().create_task(work, context=self.context.copy())
+
+    def after(self, seconds: float, callback: Callable[..., object], *args: object) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(seconds, callback, *args, context=self.context)
+
+    def pause(self) -> None:
+        self.paused = True
+        self._changed()
+
+    def wake(self) -> None:
+        self.paused = False
+        loop = asyncio.get_running_loop()
+        assert isinstance(loop, VirtualLoop)
+        loop.ready += self.overdue
+        self.overdue.clear()
+        self._changed()
+
+    def kill(self) -> None:
+        """Its tasks unwind only to be freed: the store and the network take nothing from a dead process."""
+        self.alive = False
+        self.wake()
+        for task in list(self.tasks):
+            task.cancel()
+
+    def _changed(self) -> None:
+        for notify in self.on_change:
+            notify()
+
+
+class _Callback:
+    __slots__ = ("args", "context", "function")
+
+    def __init__(self, function: Callable[..., object] | None, args: tuple[object, ...], context: Context) -> None:
+        self.function = function
+        self.args = args
+        self.context = context
+
+    def cancel(self) -> None:
+        self.function = None
+
+
+class VirtualLoop(asyncio.BaseEventLoop):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ready: deque[_Callback] = deque()
+        self.now = 0.0
+        self._timers: list[tuple[float, int, _Callback]] = []
+        self._order = itertools.count()
+        self._processes: dict[Process, None] = {}
+
+    def time(self) -> float:
+        return self.now
+
+    def get_debug(self) -> bool:
+        return False
+
+    def call_soon(self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None) -> Any:
+        handle = _Callback(callback, args, copy_context() if context is None else context)
+        self.ready.append(handle)
+        return handle
+
+    def call_at(
+        self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
+    ) -> Any:
+        handle = _Callback(callback, args, copy_context() if context is None else context)
+        heapq.heappush(self._timers, (when, next(self._order), handle))
+        return handle
+
+    def call_later(
+        self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
+    ) -> Any:
+        return self.call_at(self.now + delay, callback, *args, context=context)
+
+    def create_task(self, coro: Any, *, context: Context | None = None, **options: Any) -> asyncio.Task[Any]:
+        task = asyncio.Task(coro, loop=self, context=context, **options)
+        process = _PROCESS.get() if context is None else context[_PROCESS]
+        self._processes[process] = process.tasks[task] = None
+        task.add_done_callback(process.tasks.pop)
+        if not process.alive:
+            task.cancel()
+        return task
+
+    def run(self, main: Coroutine[Any, Any, T]) -> T:
+        """Run `main` to its end, and then kill every process."""
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(self)
+        try:
+            task = Process("main").start(main)
+            self._run_until(task.done)
+            return task.result()
+        finally:
+            try:
+                self._kill_all()
+            finally:
+                asyncio._set_running_loop(outer)
+                self.close()
+
+    def _kill_all(self) -> None:
+        self.set_exception_handler(lambda _loop, _details: None)
+        while survivors := [process for process in self._processes if process.tasks]:
+            for process in survivors:
+                process.kill()
+            self._run_until(lambda: not self.ready)
+        self._timers.clear()
+
+    def _run_until(self, done: Callable[[], bool]) -> None:
+        ready, timers, turns = self.ready, self._timers, 0
+        while not done():
+            if not ready:
+                if not timers:
+                    raise Stuck(f"at {self.now:.3f} s every task waits, and no timer is set")
+                when, _, handle = heapq.heappop(timers)
+                if handle.function is None:
+                    continue
+                if when > self.now:
+                    self.now, turns = when, 0
+                ready.append(handle)
+            while ready:
+                handle = ready.popleft()
+                if handle.function is None:
+                    continue
+                process = handle.context.get(_PROCESS)
+                if process is not None and process.paused:
+                    process.overdue.append(handle)
+                    continue
+                handle.context.run(handle.function, *handle.args)
+                turns += 1
+                if turns > _TURNS_WITHOUT_TIME:
+                    raise Stuck(f"at {self.now:.3f} s {process.name if process else 'a task'} spins without waiting")

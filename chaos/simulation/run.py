@@ -1,0 +1,158 @@
+"""One seed's run, from the first replica's start to the verdict."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from random import Random
+
+from chaos.checker import Judgement, Verdict, check
+from chaos.history import History, Ownership, Recorder
+from chaos.simulation.climate import draw_climate
+from chaos.simulation.cluster import SimulatedCluster
+from chaos.simulation.faults import BETWEEN_REPLICAS, FAULTS
+from chaos.simulation.loop import Stuck, VirtualLoop
+from chaos.simulation.nemesis import Nemesis
+from chaos.simulation.tally import Tally
+from chaos.workload import ANNEX_FEATURES, FEATURES, Size, Workload
+
+LEAST_PLACEMENTS = 10
+_ANSWERS = 55
+_PLAIN_CHANCE = 0.3
+_JOURNAL_JANITOR_SECONDS = 30.0  # The journal is kept for ten passes, and no follower may fall behind it.
+_LONGEST_SECONDS = 60.0
+_LOOK_SECONDS = 0.25
+_PACKAGES = "ring", "scheduler", "coordinator", "ringyard", "chaos", "asyncio"
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    seed: int
+    history: History
+    judgement: Judgement
+    log: list[str]
+    """What the replicas logged, by the virtual clock."""
+    errors: list[str]
+    """The log's errors, such as an exception that nothing expected. They fail a run whatever its clients saw."""
+
+    @property
+    def passed(self) -> bool:
+        return self.judgement.verdict is Verdict.VALID and not self.errors
+
+    @property
+    def cause(self) -> str:
+        """Why it did not pass, in one line."""
+        found = [f"{each.kind}: {each.summary}" for each in self.judgement.violations]
+        logged = [f"a replica logged {error.splitlines()[-1].strip()}" for error in self.errors]
+        return next(iter(found + logged + self.judgement.doubts), "")
+
+
+def simulate(seed: int, faults: Sequence[str] = (), annex: Sequence[str] | None = None) -> Run:
+    """Without `faults`, the seed chooses a few kinds; and without `annex`, that half's features, which may be none."""
+    features = _draw_annex(Random(f"annex {seed}")) if annex is None else tuple(annex)
+    loop = VirtualLoop()
+    recorder = Recorder(
+        {"mode": "simulation", "seed": seed, "faults": list(faults), "annex": list(features)}, loop.time
+    )
+    with _listening(loop) as log:
+        try:
+            loop.run(_run(Random(seed), faults, features, recorder))
+        except Stuck as error:
+            log.errors.append(str(error))
+    judgement = check(recorder.history, least_placements=LEAST_PLACEMENTS)
+    return Run(seed, recorder.history, judgement, log.lines, log.errors)
+
+
+async def _run(random: Random, faults: Sequence[str], annex: tuple[str, ...], recorder: Recorder) -> None:
+    def chance() -> Random:
+        return Random(random.getrandbits(64))
+
+    climate = draw_climate(random)
+    kinds = faults or random.sample(list(FAULTS), random.randint(1, 5))
+    if climate.replicas == 1:
+        if BETWEEN_REPLICAS.issuperset(kinds):  # Or no fault could take effect.
+            climate = dataclasses.replace(climate, replicas=2)
+        elif not faults:  # Only a replica that thinks itself alone has no peer to tell it of a new ring.
+            kinds = [*kinds, "replace"]
+    if "events" in annex:
+        climate = dataclasses.replace(climate, janitor_seconds=_JOURNAL_JANITOR_SECONDS)
+    stretch = 5 if annex else 1
+    cluster = SimulatedCluster(climate, chance())
+    workload = Workload(cluster, recorder, chance(), _draw_size(random, annex))
+    nemesis = Nemesis(cluster, recorder, chance(), kinds, stretch)
+    await cluster.form()
+    if await workload.set_up():
+        await asyncio.gather(
+            workload.drive(),
+            nemesis.run(lambda: workload.stopping),
+            _oversee(cluster, workload, recorder, stretch * _ANSWERS),
+        )
+        await workload.finish()
+    await workload.aclose()
+    recorder.close()
+
+
+def _draw_annex(random: Random) -> tuple[str, ...]:
+    if random.random() < _PLAIN_CHANCE:
+        return ()
+    return tuple(feature for feature in ANNEX_FEATURES if random.random() < (0.8 if feature == "queue" else 0.5))
+
+
+def _draw_size(random: Random, annex: tuple[str, ...]) -> Size:
+    return Size(
+        hosts=random.randint(4, 6),
+        clients=2 if annex else random.randint(2, 5),
+        seats=random.randint(1, 2),
+        rate=random.choice((25, 50)),
+        patience=8.0,
+        seat_seconds=random.choice((0.2, 0.6)),
+        recovery_seconds=60.0,
+        features=tuple(feature for feature in FEATURES if random.random() < 0.5),
+        annex=annex,
+        annex_pace=3,
+        grace_seconds=1.5,
+    )
+
+
+async def _oversee(cluster: SimulatedCluster, workload: Workload, recorder: Recorder, answers: int) -> None:
+    """Note each new ring, and stop the clients once the run has done enough to mean something."""
+    tally, epoch = Tally(recorder.history), -1
+    for _ in range(int(_LONGEST_SECONDS / _LOOK_SECONDS)):
+        if (ring := cluster.latest_ring()).epoch > epoch:
+            epoch = ring.epoch
+            owned = Counter(map(ring.owner, cluster.host_names()))
+            recorder.add(Ownership(recorder.now(), epoch, ring.coordinator, {n: owned[n] for n in ring.members}))
+        if tally.updated().answers >= answers and tally.placements >= LEAST_PLACEMENTS and tally.faults >= 2:
+            break
+        await asyncio.sleep(_LOOK_SECONDS)
+    workload.stop()
+
+
+class _Log(logging.Handler):
+    def __init__(self, loop: VirtualLoop) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+        self.errors: list[str] = []
+        self._loop = loop
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(line := f"{self._loop.now:10.6f} {record.levelname} {self.format(record)}")
+        if record.levelno >= logging.ERROR:
+            self.errors.append(line)
+
+
+@contextlib.contextmanager
+def _listening(loop: VirtualLoop) -> Iterator[_Log]:
+    log, loggers = _Log(loop), [logging.getLogger(name) for name in _PACKAGES]
+    before = [(logger.level, logger.propagate, logger.handlers) for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.propagate, logger.handlers = False, [log]
+    try:
+        yield log
+    finally:
+        for logger, (level, propagate, handlers) in zip(loggers, before, strict=True):
+            logger.setLevel(level)
+            logger.propagate, logger.handlers = propagate, handlers

@@ -1,0 +1,119 @@
+"""A run from end to end: set up, drive while faults strike, then show progress, list, release all, and list again."""
+
+import asyncio
+from random import Random
+
+from chaos.history import Recorder
+from chaos.workload import catalog
+from chaos.workload.annex import Annex
+from chaos.workload.calls import Calls, Client, Cluster
+from chaos.workload.catalog import Document
+from chaos.workload.clients import (
+    LIST_HOSTS,
+    LIST_POOLS,
+    LIST_REQUESTS,
+    REQUESTS,
+    Editor,
+    Holder,
+    Operator,
+    Sitter,
+    Stalled,
+    Tenant,
+)
+from chaos.workload.size import Size
+
+
+class Workload:
+    """Call `set_up`, then `drive` beside the faults, heal them all, and call `finish`. Always call `aclose`."""
+
+    def __init__(self, cluster: Cluster, recorder: Recorder, random: Random, size: Size) -> None:
+        self._calls = calls = Calls(cluster, recorder, size)
+        self._recorder = recorder
+        self._size = size
+
+        def chance() -> Random:
+            return Random(random.getrandbits(64))
+
+        self._operator = Operator("operator", calls, chance())
+        self._insist = self._operator.insist
+        self._holders: list[Holder] = [
+            *(Tenant(f"c{number}", calls, chance()) for number in range(size.clients)),
+            *(Sitter(seat, calls, chance()) for seat in catalog.seats(size)),
+        ]
+        self._clients: list[Client] = [*self._holders, Editor("editor", calls, chance())]
+        self._annex = Annex(calls.at_pace(size.annex_pace), self._operator, chance) if size.annex else None
+        if self._annex:
+            self._holders += self._annex.bookers
+            self._clients += self._annex.clients
+
+    async def set_up(self) -> bool:
+        """Returns whether the cluster took the hosts and pools."""
+        self._recorder.begin("set-up")
+        try:
+            operations = [await self._insist("POST", "/v1/hosts", {"hosts": catalog.hosts(self._size)})]
+            for name, pool in catalog.pools(self._size).items():
+                operations.append(await self._insist("PUT", f"/v1/pools/{name}", pool))
+            operations += await self._annex.set_up() if self._annex else ()
+        except Stalled:
+            return False
+        return all(operation.status in (200, 201, 204) for operation in operations)
+
+    async def drive(self) -> None:
+        """Returns after `stop`, or after the size's number of operations, once the calls in flight have ended."""
+        self._recorder.begin("faults")
+        self._calls.budget = self._size.operations
+        async with asyncio.TaskGroup() as clients:
+            for client in self._clients:
+                clients.create_task(client.run())
+
+    def stop(self) -> None:
+        self._calls.stopping.set()
+
+    @property
+    def stopping(self) -> bool:
+        return self._calls.stopping.is_set()
+
+    async def finish(self) -> None:
+        """Every replica that the cluster lists must be running by now. Gives up where the cluster stalls."""
+        try:
+            self._recorder.begin("healed")
+            unsettled = [{"tenant": each.tenant, "id": id} for each in self._holders for id in each.unsettled]
+            seats = [{"tenant": "default", "id": seat} for seat in catalog.seats(self._size)]
+            await self._operator.release_all([*unsettled, *seats])
+            self._recorder.begin("progress")
+            for replica in self._calls.cluster.replicas():
+                await self._fill_all_seats(replica)
+            if self._annex:
+                self._recorder.begin("settling")
+                await self._annex.settle()
+            self._recorder.begin("listing")
+            listed = await self._list()
+            self._recorder.begin("release")
+            held = [{"tenant": each.tenant, "id": id} for each in self._holders for id in each.held]
+            await self._operator.release_all([*listed, *held])
+            if self._annex:
+                await self._annex.hear_out()
+            self._recorder.begin("empty")
+            await self._list()
+            self._recorder.begin("done")
+        except Stalled:
+            self._recorder.begin("stalled")
+
+    async def aclose(self) -> None:
+        if self._annex:
+            await self._annex.close()
+
+    async def _fill_all_seats(self, replica: str) -> None:
+        gang = {"count": self._size.seats, "resources": {"seat": 1}}
+        id = f"progress-{replica}"
+        await self._insist("POST", REQUESTS, self._operator.named(id, gang), replica)
+        await self._insist("DELETE", f"{REQUESTS}/{id}", replica=replica)
+
+    async def _list(self) -> list[Document]:
+        requests = await self._insist("GET", LIST_REQUESTS)
+        await self._insist("GET", LIST_HOSTS)
+        if catalog.pools(self._size) or self._annex:
+            await self._insist("GET", LIST_POOLS)
+        if self._annex:
+            await self._annex.audit()
+        return requests.reply["items"] if requests.status == 200 else []

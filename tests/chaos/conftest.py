@@ -1,0 +1,8 @@
+import pytest
+
+from tests.chaos.script import Script
+
+
+@pytest.fixture
+def script():
+    return Script()

@@ -1,0 +1,288 @@
+"""Ways to break the product on purpose. Each takes pytest's `monkeypatch`, and removes one whole protection.
+
+`python -m tests.chaos.simulation.mutants [COUNT [--aimed] [NAME...]]` prints the seeds that catch each of them.
+"""
+
+import sys
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+from msgspec import structs
+
+from chaos.simulation.run import simulate
+from coordinator import amendments, calls, lifecycle
+from coordinator.events.service import Events
+from coordinator.holding import Holding
+from coordinator.moves.pulses import Pulses
+from coordinator.office.quotas import Allowance
+from coordinator.office.timers import Timers
+from coordinator.owner import Owner
+from coordinator.policy.chain import Chain
+from coordinator.queue import passes
+from coordinator.queue.freed import Freed
+from coordinator.router import Router
+from ring import journal
+from ring.errors import RingMoved, Unreachable
+from ring.membership import RING
+from ring.store import ANY_VERSION, Check, Conflict, Create, Delete, Put, Unknown
+from ring.writer import Writer
+from scheduler import booking, fit
+from scheduler.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry
+from scheduler.screening import Screening
+from scheduler.shard import Shard
+
+
+def _rewrite_ops(patch, rewrite):
+    commit = Writer.commit
+    patch.setattr(
+        Writer, "commit", lambda self, epoch, ops, entry=None: commit(self, epoch, [*map(rewrite, ops)], entry)
+    )
+
+
+def no_version_check(patch):
+    """A host's counters are written whatever their version. Holds, the epoch and the fence stay."""
+
+    def blindly(op):
+        guarded = isinstance(op, Put | Delete) and op.path.startswith(USAGE)
+        return structs.replace(op, version=ANY_VERSION) if guarded else op
+
+    _rewrite_ops(patch, blindly)
+
+
+def no_fence_on_refusals(patch):
+    """Both guards go: a shard answers from memory, and a dry run makes no trip to the store to look at its id.
+
+    A real send keeps that look, without which a repeat would be refused for another reason than the missing fence.
+    """
+    standing = Router._standing
+
+    async def survey_from_memory(self, inquiry):
+        await self._holds.wait_for_present(only_freeing=True)
+        mine = self._shard.slice
+        if not self._shard.ready or mine.ring.epoch != inquiry.epoch:
+            raise RingMoved(f"ring {inquiry.epoch} is no longer current")
+        if mine.stale or mine.settlements:
+            await self._shard.barrier()  # It knows that its copy is out of date, which is not the fault in question.
+        return calls.Survey([fit.tally(mine.table, member) for member in inquiry.spec.members])
+
+    async def standing_unless_dry(self, call):
+        if not call.dry_run:
+            return await standing(self, call)
+        call.claim = Claim(sweep=sys.maxsize)
+        return None
+
+    patch.setattr(Owner, "_survey", survey_from_memory)
+    patch.setattr(Router, "_standing", standing_unless_dry)
+
+
+def unknown_taken_as_failed(patch):
+    """All three guards go: the fence is not advanced, writes do not move it, and the hosts are not read again."""
+
+    async def commit(self, epoch, ops, entry=None):
+        tail = [] if entry is None else [journal.append(epoch, entry)]
+        outcome = await self._store.commit([Check(self._fence, ANY_VERSION), Check(RING, epoch), *ops, *tail])
+        if isinstance(outcome, Unknown):
+            raise Unreachable("the write failed")
+        if not isinstance(outcome, Conflict):
+            return outcome
+        if 2 <= outcome.index < 2 + len(ops):
+            return Conflict(outcome.index - 2)
+        self._membership.mark_stale()
+        raise RingMoved(f"ring {epoch} is no longer current")
+
+    abandon = Shard._abandon
+
+    def abandon_and_trust_memory(self, draft, jobs, failed=(), error=None):
+        if isinstance(error, Unreachable):
+            self.slice.stale -= draft.before.keys()
+        abandon(self, draft, jobs, failed, error)
+
+    patch.setattr(Writer, "commit", commit)
+    patch.setattr(Shard, "_abandon", abandon_and_trust_memory)
+
+
+def no_tombstone(patch):
+    """A release deletes the request's node, and writes nothing for an absent id."""
+
+    def deleting(op):
+        if not (isinstance(op, Put | Create) and op.path.startswith(REQUESTS) and op.data == TOMBSTONE):
+            return op
+        return Delete(op.path, op.version) if isinstance(op, Put) else Check(RULES, ANY_VERSION)
+
+    _rewrite_ops(patch, deleting)
+
+
+def gang_in_two_parts(patch):
+    """The request and its first host are committed, and then its other hosts."""
+    commit = Holding.commit
+
+    async def commit_twice(self, ops, usages, entry, claim):
+        if not entry.placed or len(usages) < 2:
+            return await commit(self, ops, usages, entry, claim)
+        first, *others = usages.items()
+        await commit(self, ops, dict([first]), entry, claim)
+        try:
+            await commit(self, [], dict(others), Entry(), None)
+            self._written = usages
+        except BaseException:
+            self._in_doubt = True  # The owners find out for themselves, so their copies stay true.
+            raise
+        return None
+
+    patch.setattr(Holding, "commit", commit_twice)
+
+
+def quota_without_turns(patch):
+    """A quota is judged by what the coordinator last saw, and rivals are not kept apart until the commit."""
+
+    async def nothing():
+        pass
+
+    require = Allowance.require
+
+    async def require_from_memory(self, *amounts):
+        self._office = SimpleNamespace(roster=self._office.roster, catch_up=nothing)
+        await require(self, *amounts)
+
+    patch.setattr(Allowance, "require", require_from_memory)
+
+
+def release_wakes_nobody(patch):
+    """Room that comes free on a host wakes no waiter."""
+    patch.setattr(Freed, "add", lambda *_: None)
+
+
+def eviction_ignores_priority(patch):
+    """Any preemptible request may be evicted for any waiter."""
+    fewest = passes.fewest_victims
+
+    def any_victims(scene, spec, *rest):
+        return fewest(scene, spec if spec.preemptible else structs.replace(spec, priority=1_000), *rest)
+
+    patch.setattr(passes, "fewest_victims", any_victims)
+
+
+def renewal_is_not_written(patch):
+    """A renewal is acknowledged, and the lease runs on from its placement."""
+    patch.setattr(lifecycle, "_renewed", lambda record: record)
+
+
+def takeover_forgets_timers(patch):
+    """After a change of the ring, the timers that were set are dropped and not started again."""
+    patch.setattr(Timers, "restart", lambda self: self._heap.clear())
+
+
+def release_forgets_the_target(patch):
+    """A request that goes in mid-move credits only its sources."""
+    rebooked = amendments._rebooked
+
+    def without_targets(held, changes):
+        def forget(each):
+            return each._replace(old=structs.replace(each.old, moves=())) if each.old and not each.new else each
+
+        return rebooked(held, [*map(forget, changes)])
+
+    patch.setattr(amendments, "_rebooked", without_targets)
+
+
+def growth_is_not_checked(patch):
+    """A resize is booked whether or not it fits."""
+
+    def rebook(hosts, old, new):
+        usages = {name: hosts[name].usage for name in (*old.hosts, *new.hosts)}
+        for record, sign in (old, -1), (new, 1):
+            for grant in record.debits:
+                member = record.spec.members[grant.member]
+                usages[grant.host] = booking.added(usages[grant.host], member, grant, sign, False)
+        return usages
+
+    patch.setattr(amendments, "rebook", rebook)
+    patch.setattr("coordinator.resizes.rebook", rebook)
+
+
+def outage_counts_as_silence(patch):
+    """An owner that can hear its hosts again takes their grace to have run out meanwhile."""
+    restart = Pulses.restart
+
+    def run_out(self, graces, now):
+        restart(self, graces, now - max(graces.values(), default=0))
+
+    patch.setattr(Pulses, "restart", run_out)
+
+
+def queue_ignores_policies(patch):
+    """What a gate or a filter holds back goes to the queue, which takes no notice of either."""
+
+    async def screen(self, *_, **__):
+        return Screening(config=self.in_force.config)
+
+    patch.setattr(Chain, "screen", screen)
+
+
+def stream_resumes_at_the_tail(patch):
+    """A reader that comes from another replica gets only what this one has in memory."""
+    read = Events._read
+
+    def skip(self, position):
+        return read(self, max(position, self._follower.tail.start) if self._follower.tail else position)
+
+    patch.setattr(Events, "_read", skip)
+
+
+class Aim(NamedTuple):
+    """What exposes a mutant soonest, and the violation that it must cause."""
+
+    faults: list[str]
+    annex: tuple[str, ...] = ()
+    kind: str | None = None
+
+
+MUTANTS = {
+    no_version_check: Aim(["break-links"]),
+    no_fence_on_refusals: Aim(["replace"]),
+    unknown_taken_as_failed: Aim(["lose-reply"]),
+    no_tombstone: Aim(["break-links", "delay"]),
+    gang_in_two_parts: Aim(["kill"]),
+    quota_without_turns: Aim(["lose-reply"], ("quotas", "resizes"), "over-quota"),
+    release_wakes_nobody: Aim(["lose-reply"], ("queue",), "lost-wake-up"),
+    eviction_ignores_priority: Aim(["lose-reply"], ("queue", "preemption"), "wrongly-evicted"),
+    renewal_is_not_written: Aim(["lose-reply"], ("leases",), "ended-early"),
+    takeover_forgets_timers: Aim(["kill"], ("leases",), "overdue"),
+    release_forgets_the_target: Aim(["lose-reply"], ("moves",), "failed-audit"),
+    growth_is_not_checked: Aim(["lose-reply"], ("resizes",), "overbooked"),
+    outage_counts_as_silence: Aim(["kill", "lose-reply"], ("heartbeats", "events"), "wrongly-lost-host"),
+    queue_ignores_policies: Aim(["lose-reply"], ("queue", "policies"), "broken-policy"),
+    stream_resumes_at_the_tail: Aim(["kill"], ("events",), "broken-stream"),
+}
+QUICK = [*(each for each, aim in MUTANTS.items() if not aim.annex), growth_is_not_checked, renewal_is_not_written]
+MOST_SEEDS = 200
+"""The bound that docs/simulation.md states."""
+
+
+def catches(mutant, seeds, *, aimed):
+    """Each seed whose history has the violation that is due, with all its kinds of violation."""
+    aim = MUTANTS[mutant]
+    for seed in seeds:
+        with pytest.MonkeyPatch.context() as patch:
+            mutant(patch)
+            run = simulate(seed, aim.faults, aim.annex) if aimed else simulate(seed)
+        kinds = sorted({violation.kind.value for violation in run.judgement.violations})
+        if aim.kind in kinds or (kinds and aim.kind is None):
+            yield seed, kinds
+
+
+def assert_caught(mutant):
+    """By a seed that the unbroken product passes."""
+    seed, _ = next(catches(mutant, range(1, MOST_SEEDS + 1), aimed=True), (None, None))
+    assert seed, f"none of {MOST_SEEDS} seeds caught it"
+    run = simulate(seed, MUTANTS[mutant].faults, MUTANTS[mutant].annex)
+    assert run.passed, run.cause
+
+
+if __name__ == "__main__":
+    count, *words = sys.argv[1:] or ["200"]
+    named = [mutant for mutant in MUTANTS if mutant.__name__ in words]
+    for mutant in named or MUTANTS:
+        for seed, kinds in catches(mutant, range(1, int(count) + 1), aimed="--aimed" in words):
+            print(f"{mutant.__name__}: seed {seed}: {', '.join(kinds)}", flush=True)

@@ -1,0 +1,77 @@
+"""The fixed seeds, and that a seed always gives the same history."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from random import Random
+
+import pytest
+
+from chaos.history import Fault
+from chaos.simulation.climate import draw_climate
+from chaos.simulation.faults import FAULTS
+from chaos.simulation.run import simulate
+from chaos.workload import ANNEX_FEATURES
+from coordinator.turns import Turns
+from scheduler.shard import Shard
+
+_DIGESTS = """
+import hashlib
+from chaos.simulation.run import simulate
+from chaos.workload import ANNEX_FEATURES
+for seed, annex in (2, ()), (1, ANNEX_FEATURES):
+    print(hashlib.sha256(simulate(seed, annex=annex).history.to_bytes()).hexdigest())
+"""
+
+
+_ONCE_FAILED = [(15, ""), (9, "replace")]  # Each also has a direct test, in tests/coordinator/test_ledger.py.
+
+
+@pytest.mark.parametrize(("seed", "fault"), _ONCE_FAILED)
+def test_a_seed_that_once_failed_passes(seed, fault):
+    run = simulate(seed, fault.split(), annex=())
+    assert run.passed, run.cause
+
+
+@pytest.mark.parametrize("seed", range(21, 29))
+def test_a_fixed_seed_passes(seed):
+    run = simulate(seed)
+    assert run.passed, f"{run.cause}; see `ringyard chaos simulate {seed}`"
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_each_fault_takes_effect_and_is_survived(kind):
+    run = simulate(5, [kind], annex=())
+    assert run.passed, run.cause
+    assert {fault.kind for fault in run.history.all(Fault) if fault.took_effect} == {kind}
+
+
+def test_a_seed_that_draws_one_replica_gets_a_peer_to_be_cut_off_from():
+    assert draw_climate(Random(2)).replicas == 1
+    assert simulate(2, ["cut-peers"], annex=()).passed
+
+
+def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other_seed():
+    runs = simulate(1, annex=ANNEX_FEATURES), simulate(2, annex=())
+    assert all(run.passed for run in runs)
+    here = [hashlib.sha256(run.history.to_bytes()).hexdigest() for run in runs]
+    for hash_seed in "12":
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        there = subprocess.run([sys.executable, "-c", _DIGESTS], env=environment, capture_output=True, check=True)
+        assert there.stdout.decode().split() == here[::-1]
+
+
+def test_an_error_in_a_replica_fails_the_run_although_no_client_saw_it(monkeypatch):
+    async def hear(_self, _gossip):
+        raise KeyError("deaf")
+
+    monkeypatch.setattr(Turns, "_hear", hear)
+    run = simulate(5, ["lose-reply"], annex=())
+    assert (run.judgement.verdict, run.passed) == ("valid", False)
+    assert "KeyError: 'deaf'" in run.cause
+
+
+def test_a_cluster_that_never_works_does_not_pass(monkeypatch):
+    monkeypatch.setattr(Shard, "run", lambda self: self._membership.changed.wait(1e9))
+    assert not simulate(2).passed
