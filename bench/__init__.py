@@ -1,0 +1,1 @@
+"""Benchmarks on real local clusters. Each module with a `main` is one command: `python -m bench`."""

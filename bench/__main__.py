@@ -1,0 +1,92 @@
+"""Run the comparisons in one go, and hold their ratios against the targets. Nothing else should be running."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from bench.load import LoadFailed
+from bench.near_full import measure_near_full
+from bench.peers import measure_peer
+from bench.plot import plot
+from bench.replicas import measure_replicas
+from bench.scale import Filling, measure_scale
+from bench.site import CLIENTS, progress
+from bench.speed import measure_gangs, measure_speed
+from bench.targets import targets
+from ring.errors import Fault
+from ringyard import RingyardError
+
+_PARTS = ("speed", "near-full", "replicas", "scale")
+_FILLINGS: tuple[Filling, ...] = ("gangs", "singles")
+
+Step = tuple[str, Callable[[], dict[str, Any]]]
+
+
+def _steps(options: argparse.Namespace) -> Iterator[Step]:
+    hosts, requests, parts = options.hosts, options.requests, options.only or _PARTS
+    if "speed" in parts:
+        yield "speed", partial(measure_speed, hosts, requests)
+        if options.kube:
+            yield "kube-scheduler", partial(measure_peer, options.kube, hosts=hosts, requests=2000, clients=CLIENTS)
+        yield "gangs", partial(measure_gangs, hosts, hosts // 5)
+        if options.placement:
+            yield "Placement", partial(measure_peer, options.placement, hosts=hosts, requests=200, clients=8)
+    if "near-full" in parts:
+        yield "near full", partial(measure_near_full, hosts, requests // 2)
+    if "replicas" in parts:
+        for count in (1, 3, 8):
+            yield f"{count} replicas", partial(measure_replicas, hosts, count, requests // 2)
+    if "scale" in parts:
+        for filling in _FILLINGS:
+            yield f"small, {filling}", partial(measure_scale, options.large // 10, filling, requests)
+            yield f"large, {filling}", partial(measure_scale, options.large, filling, requests, options.large // 10)
+
+
+def _run(name: str, step: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Also notes how much of the processors' time a hypervisor gave to others, which spoils a comparison."""
+    progress(f"measuring {name}")
+    psutil.cpu_times_percent()
+    figures = step()
+    figures["stolen_percent"] = getattr(psutil.cpu_times_percent(), "steal", 0.0)
+    shown = (f"{key} {value:,.2f}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items())
+    print(f"{name}: {', '.join(shown)}", flush=True)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=_PARTS, help="run only these parts")
+    parser.add_argument("--kube", type=Path, metavar="SCRIPT", help="the script that measures kube-scheduler")
+    parser.add_argument("--placement", type=Path, metavar="SCRIPT", help="the script that measures OpenStack Placement")
+    parser.add_argument("--hosts", type=int, default=5_000, metavar="N", help="default 5,000")
+    parser.add_argument("--requests", type=int, default=20_000, metavar="N", help="timed requests; default 20,000")
+    parser.add_argument("--large", type=int, default=100_000, metavar="N", help="hosts at full scale; default 100,000")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="save an SVG; needs --kube and the speed part")
+    options = parser.parse_args()
+    for script in (options.kube, options.placement):
+        if script and not script.is_file():
+            parser.error(f"{script} is not a file")
+    if options.plot and not (options.kube and "speed" in (options.only or _PARTS)):
+        parser.error("--plot needs --kube and the speed part")
+    try:
+        results = {name: _run(name, step) for name, step in _steps(options)}
+    except (Fault, LoadFailed, OSError, RingyardError) as error:
+        sys.exit(f"The run does not count: {error}")
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1))
+    if options.plot:
+        options.plot.write_text(plot(results))
+    reached = list(targets(results))
+    print("", *reached, sep="\n")
+    sys.exit(0 if all(target.met for target in reached) else 1)
+
+
+if __name__ == "__main__":
+    main()

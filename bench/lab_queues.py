@@ -1,0 +1,125 @@
+"""Match seeded lab queues with the holistic pass, one by one, and with PyGMO, and compare them by one cost function.
+
+One by one is the queue's order, each set on the hosts that are cheapest for it. PyGMO evolves that order and the host
+at which each set starts looking; the same fast code then seats the sets, so every individual is a valid assignment.
+Its population includes the queue's order. Each of its algorithms gets the whole budget in processor time, or what the
+holistic pass took if that is more, and the best of them counts. Needs the extra `bench`.
+Exits with 1 if the holistic pass costs more than either on any queue.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pygmo
+
+from bench.lab_workload import lab_queue
+from coordinator.queue.matching.board import Board
+from coordinator.queue.matching.cost import WHOLE, Cost, Tariff
+from coordinator.queue.matching.layout import Layout
+from coordinator.queue.matching.problem import Assignment, Problem
+from coordinator.queue.matching.search import match, one_by_one
+from coordinator.queue.matching.seating import admit
+
+_SIZES = ((20, 20), (100, 100), (1000, 500))
+_SHARED_HOSTS_PER_WHOLE = 0.4
+"""Shared hosts take several instances, so fewer of them make as tight a queue."""
+_POPULATION = 8
+_ALGORITHMS: tuple[Callable[[int], Any], ...] = (
+    lambda seed: pygmo.sga(gen=1, mutation="uniform", m=0.05, seed=seed),
+    lambda seed: pygmo.sade(gen=1, memory=True, seed=seed),
+)
+_OURS, _RIVALS = "holistic", ("one by one", "PyGMO")
+
+
+class _Keys:
+    """PyGMO's problem. Two genes for a set: its turn within its priority, and how many cheap hosts it passes over."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.layout = Layout(problem)
+        self.best = Board(self.layout)
+
+    def __deepcopy__(self, _memo: object) -> "_Keys":
+        return self  # PyGMO copies its problem all the time, which is not what is being timed.
+
+    def get_bounds(self) -> tuple[list[float], list[float]]:
+        return [0.0] * 2 * len(self.layout.gangs), [1.0] * 2 * len(self.layout.gangs)
+
+    def fitness(self, genes: Any) -> list[float]:
+        board, gangs = Board(self.layout), self.layout.gangs
+        turns, skips = genes.reshape(2, -1).tolist()
+        for at in sorted(range(len(gangs)), key=lambda at: (gangs[at].tier, turns[at])):
+            skipped = int(max(4 * skips[at] - 3, 0) * len(self.layout.rows))  # Most values pass over none.
+            if not (skipped and admit(board, gangs[at], within=-1 << skipped)):
+                admit(board, gangs[at])
+        if board.cost < self.best.cost:
+            self.best = board
+        return [float(board.cost)]
+
+
+def evolved(problem: Problem, seconds: float, algorithm: Any, seed: int) -> Assignment:
+    until = time.process_time() + seconds
+    keys = _Keys(problem)
+    if count := len(keys.layout.gangs):
+        population = pygmo.population(pygmo.problem(keys), _POPULATION - 1, seed=seed)
+        population.push_back(np.concatenate([np.arange(count) / count, np.zeros(count)]))
+        evolution = pygmo.algorithm(algorithm)
+        while time.process_time() < until:
+            population = evolution.evolve(population)
+    return keys.best.assignment(len(problem.waiters))
+
+
+def _compare(problem: Problem, seconds: float, factor: float, seed: int) -> tuple[dict[str, Cost], float]:
+    cost, began = Tariff(problem).cost, time.process_time()
+    ours = match(problem, seconds)
+    took = time.process_time() - began
+    by_pygmo = [evolved(problem, factor * max(seconds, took), make(seed), seed) for make in _ALGORITHMS]
+    costs = cost(ours), cost(one_by_one(Layout(problem)).assignment(len(ours))), min(map(cost, by_pygmo))
+    return dict(zip((_OURS, *_RIVALS), costs, strict=True)), took
+
+
+def _show(title: str, waiters: int, runs: Sequence[tuple[dict[str, Cost], float]]) -> int:
+    """Returns how often the holistic pass lost."""
+    print(f"\n{title}; the holistic pass took {1000 * statistics.median(took for _, took in runs):.0f} ms")
+    print(f"{'':12}{'started':>9}{'splits':>8}{'hours left':>12}{'fit':>8}   holistic is cheaper, equal, dearer")
+    lost = 0
+    for name in (_OURS, *_RIVALS):
+        costs = [each[name] for each, _ in runs]
+        figures = [(waiters - sum(cost.left), cost.splits, cost.age / 3600, cost.fit / WHOLE) for cost in costs]
+        started, splits, hours, fit = np.mean(figures, axis=0)
+        signs = Counter((each[_OURS] > each[name]) - (each[_OURS] < each[name]) for each, _ in runs)
+        verdicts = "" if name == _OURS else f"   {signs[-1]}, {signs[0]}, {signs[1]}"
+        print(f"{name:12}{started:>9.1f}{splits:>8.1f}{hours:>12.0f}{fit:>8.1f}{verdicts}", flush=True)
+        lost += signs[1]
+    return lost
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.lab_queues", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20, metavar="N", help="queues of each kind; default 20")
+    parser.add_argument("--first-seed", type=int, default=0, metavar="N")
+    parser.add_argument("--budget", type=float, default=50, metavar="MS", help="for one pass; default 50")
+    parser.add_argument("--pygmo-factor", type=float, default=1, metavar="X", help="give PyGMO so many times as long")
+    options = parser.parse_args()
+    if options.seeds < 1:
+        parser.error("--seeds must be at least 1")
+    lost = 0
+    for whole in (True, False):
+        for machines, waiters in _SIZES:
+            hosts = machines if whole else int(machines * _SHARED_HOSTS_PER_WHOLE)
+            runs = [
+                _compare(lab_queue(seed, hosts, waiters, whole), options.budget / 1000, options.pygmo_factor, seed)
+                for seed in range(options.first_seed, options.first_seed + options.seeds)
+            ]
+            lost += _show(f"{waiters} waiters, {hosts} {'whole machines' if whole else 'shared hosts'}", waiters, runs)
+    print(f"\nThe holistic pass cost more in {lost} comparisons; the target is 0.")
+    sys.exit(1 if lost else 0)
+
+
+if __name__ == "__main__":
+    main()
