@@ -1,5 +1,6 @@
 """A replica's answers to calls about the hosts that it owns."""
 
+import asyncio
 from functools import partial
 
 from coordinator import calls
@@ -12,7 +13,6 @@ from scheduler.digest import Digest, digest_of
 from scheduler.draft import Draft
 from scheduler.lending import HoldRequest, Lender
 from scheduler.offers import Offer, make_offer
-from scheduler.requests import Grant
 from scheduler.slice import Settlement
 
 
@@ -35,14 +35,13 @@ class Owner:
         context.link.serve(calls.CHANGE_HOST, self._change_host)
         context.link.serve(calls.DIGEST, self._digest)
 
-    async def _place(self, attempt: calls.Attempt) -> calls.Granted:
-        def place(draft: Draft) -> tuple[Grant, ...]:
-            order = attempt.order
-            return decisions.place(
-                draft, order, self._judge.sieve(order.spec, order.screening), patient=attempt.patient
-            )
+    def _place(self, attempt: calls.Attempt) -> asyncio.Future[calls.Granted]:
+        return self._shard.submit(partial(self._decide_place, attempt), attempt.epoch)
 
-        return calls.Granted(await self._shard.submit(place, attempt.epoch))
+    def _decide_place(self, attempt: calls.Attempt, draft: Draft) -> calls.Granted:
+        order = attempt.order
+        sieve = self._judge.sieve(order.spec, order.screening)
+        return calls.Granted(decisions.place(draft, order, sieve, patient=attempt.patient))
 
     async def _survey(self, inquiry: calls.Inquiry) -> calls.Survey:
         await self._holds.wait_for_present(only_freeing=True)

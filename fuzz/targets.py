@@ -13,7 +13,7 @@ from fuzz import files
 from fuzz.refusals import or_none
 from ring import codec
 from ring.errors import rebuild_fault
-from ring.frames import BadFrame, Kind, Message, pack_frame, unpack_frame
+from ring.frames import BadFrame, Kind, pack_frame, unpack_failure, unpack_frame
 from ringyard.backup import framing
 from ringyard.backup.contents import read_backup
 from ringyard.server.access.tokens import parse_tokens, tokens_text
@@ -70,12 +70,12 @@ def selectors(data: bytes) -> None:
 def frames(data: bytes) -> None:
     try:
         messages = unpack_frame(data)
+        failures = [(each.name, *unpack_failure(each)) for each in messages if each.kind == Kind.FAILURE]
     except BadFrame:
         return
-    assert [each[:3] for each in unpack_frame(pack_frame(messages))] == [each[:3] for each in messages]
-    for message in messages:
-        if message.kind == Kind.FAILURE:
-            assert isinstance(rebuild_fault(message.name, *message.body).detail, str)
+    assert unpack_frame(pack_frame(messages)) == messages
+    for failure in failures:
+        assert isinstance(rebuild_fault(*failure).detail, str)
 
 
 def requests(data: bytes) -> None:
@@ -118,8 +118,8 @@ def _backup_records() -> list[bytes]:
 
 
 def _frames() -> list[bytes]:
-    failure = Message(Kind.FAILURE, 1, "NoRoom", ("full", {"reasons": {"where": 1}}))
-    return [pack_frame([Message(Kind.CALL, 1, "place", [7, b"x", None]), failure])]
+    failure = (Kind.FAILURE, 1, "NoRoom", ("full", {"reasons": {"where": 1}}))
+    return [pack_frame([(Kind.CALL, 1, "place", [7, b"x", None]), failure])]
 
 
 _REQUEST = {

@@ -5,8 +5,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import msgpack
-
-from ring.codec import pack
+import msgspec
 
 FRAME_BYTES = 64 * 2**20
 _HEADERS = msgpack.Packer()
@@ -20,45 +19,49 @@ class Kind(IntEnum):
 
 
 class Message(NamedTuple):
-    kind: int
+    kind: Kind
     number: int
     """Pairs an answer or a failure with its call."""
     name: str
     """The method that is called, or the class of a failure."""
-    body: Any
+    body: msgspec.Raw
+    """Left packed until its type is known, so that it is read in one pass."""
 
 
 class BadFrame(ValueError):
     pass
 
 
-def pack_message(message: Message) -> bytes:
-    return pack(message)
+_pack = msgspec.msgpack.Encoder().encode
+_MESSAGES = msgspec.msgpack.Decoder(list[Message])
+_FAILURE = msgspec.msgpack.Decoder(tuple[str, dict[str, Any]])
+
+
+def pack_message(kind: Kind, number: int, name: str, body: object) -> bytes:
+    return _pack((kind, number, name, body))
 
 
 def join_frame(packed: Sequence[bytes]) -> bytes:
     return b"".join((_HEADERS.pack_array_header(len(packed)), *packed))
 
 
-def pack_frame(messages: Sequence[Message]) -> bytes:
-    return join_frame([pack_message(message) for message in messages])
+def pack_frame(messages: Sequence[tuple[Kind, int, str, object]]) -> bytes:
+    return join_frame([pack_message(*message) for message in messages])
 
 
 def unpack_frame(frame: bytes) -> list[Message]:
     try:
-        messages = [Message(*fields) for fields in msgpack.unpackb(frame)]
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        return _MESSAGES.decode(frame)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise BadFrame(f"not a list of messages: {type(error).__name__}") from None
-    for kind, number, name, body in messages:
-        if not (isinstance(kind, int) and 0 <= kind < len(Kind) and isinstance(number, int) and isinstance(name, str)):
-            raise BadFrame("a message has a malformed header")
-        if kind == Kind.FAILURE and not _is_failure(body):
-            raise BadFrame("a failure is not a sentence with its facts")
-    return messages
 
 
-def _is_failure(body: object) -> bool:
-    match body:
-        case [str(), dict(facts)]:
-            return all(isinstance(name, str) and name not in ("self", "detail") for name in facts)
-    return False
+def unpack_failure(message: Message) -> tuple[str, dict[str, Any]]:
+    """Its sentence and its facts."""
+    try:
+        detail, facts = _FAILURE.decode(message.body)
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError):
+        raise BadFrame("a failure is not a sentence with its facts") from None
+    if "self" in facts or "detail" in facts:
+        raise BadFrame("a failure has a fact with a reserved name")
+    return detail, facts

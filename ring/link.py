@@ -4,14 +4,16 @@ import asyncio
 import itertools
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from functools import cached_property, partial
+from typing import Any, Generic, Protocol, TypeVar, cast
 
-from ring.codec import from_plain, to_plain
+import msgspec
+
+from ring.codec import to_plain
 from ring.errors import Fault, Unavailable, Unreachable, rebuild_fault
-from ring.frames import FRAME_BYTES, BadFrame, Kind, Message, join_frame, pack_message, unpack_frame
+from ring.frames import FRAME_BYTES, BadFrame, Kind, Message, join_frame, pack_message, unpack_failure, unpack_frame
 from ring.hashring import Member
 from ring.tasks import Tasks
 
@@ -35,6 +37,14 @@ class Method(Generic[Q, A]):
     answer: type[A]
     unhurried: bool = False
     """While other calls flow, its messages wait briefly for their next frame, as a frame of its own is dear."""
+
+    @cached_property
+    def read_question(self) -> Callable[[msgspec.Raw], Q]:
+        return msgspec.msgpack.Decoder(self.question).decode
+
+    @cached_property
+    def read_answer(self) -> Callable[[msgspec.Raw], A]:
+        return msgspec.msgpack.Decoder(self.answer).decode
 
 
 class Channel(Protocol):
@@ -62,22 +72,22 @@ class _Connection:
         self._outbox: deque[bytes] = deque()
         self._outbox_bytes = 0
         self._posted = asyncio.Event()
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._flowing_until = 0.0
         self._late_flush: asyncio.TimerHandle | None = None
 
-    def post(self, message: Message, *, unhurried: bool = False) -> bool:
+    def post(self, packed: bytes, *, unhurried: bool = False, notice: bool = False) -> bool:
         """False, and nothing is sent, if the peer has left too much unread."""
         if self._outbox_bytes >= OUTBOX_BYTES:
             return False
-        self._outbox.append(packed := pack_message(message))
+        self._outbox.append(packed)
         self._outbox_bytes += len(packed)
-        if not unhurried and message.kind != Kind.NOTICE:
-            self._flowing_until = self._loop.time() + _UNHURRIED_SECONDS
-        if not unhurried or self._loop.time() >= self._flowing_until:
+        if not unhurried and not notice:
+            self._flowing_until = self.loop.time() + _UNHURRIED_SECONDS
+        if not unhurried or self.loop.time() >= self._flowing_until:
             self._posted.set()
         elif self._late_flush is None:
-            self._late_flush = self._loop.call_later(_UNHURRIED_SECONDS, self._posted.set)
+            self._late_flush = self.loop.call_later(_UNHURRIED_SECONDS, self._posted.set)
         return True
 
     async def close(self) -> None:
@@ -131,6 +141,7 @@ class Link:
         self._answering = 0
 
     def serve(self, method: Method[Q, A], handler: Callable[[Q], Awaitable[A]]) -> None:
+        """A handler that returns a future saves the task that a coroutine needs."""
         self._handlers[method.name] = (method, handler)
 
     def intercept(self, around: Callable[[str, Callable[[Any], Awaitable[Any]], Any], Awaitable[Any]]) -> None:
@@ -162,18 +173,18 @@ class Link:
         if connection is None:
             raise Unreachable(f"replica {peer} cannot be reached")
         number = next(self._numbers)
-        if not connection.post(Message(Kind.CALL, number, method.name, to_plain(question)), unhurried=method.unhurried):
+        if not connection.post(pack_message(Kind.CALL, number, method.name, question), unhurried=method.unhurried):
             raise Unreachable(f"replica {peer} is not reading its calls")
-        connection.calls[number] = future = asyncio.get_running_loop().create_future()
+        connection.calls[number] = future = connection.loop.create_future()
         try:
-            return from_plain(await future, method.answer)
+            return method.read_answer(await future)
         finally:
             del connection.calls[number]
 
     def notify(self, peer: str, method: Method[Q, Any], question: Q) -> None:
         """Send to another replica without waiting for an answer, or for a connection."""
         if connection := self._connections.get(peer):
-            connection.post(Message(Kind.NOTICE, 0, method.name, to_plain(question)))
+            connection.post(pack_message(Kind.NOTICE, 0, method.name, question), notice=True)
 
     async def accept(self, channel: Channel) -> None:
         """Answer the calls on a channel that a peer opened, until it ends."""
@@ -202,34 +213,49 @@ class Link:
             await channel.close()
 
     def _on_message(self, connection: _Connection, message: Message) -> None:
-        if message.kind in (Kind.CALL, Kind.NOTICE):
-            self._tasks.start(self._answer(connection, message))
-        elif (future := connection.calls.get(message.number)) and not future.done():
-            if message.kind == Kind.ANSWER:
-                future.set_result(message.body)
+        kind, number, name, body = message
+        if kind <= Kind.NOTICE:
+            self._answer(connection, message)
+        elif (future := connection.calls.get(number)) and not future.done():
+            if kind is Kind.ANSWER:
+                future.set_result(body)
             else:
-                future.set_exception(rebuild_fault(message.name, *message.body))
+                future.set_exception(rebuild_fault(name, *unpack_failure(message)))
 
-    async def _answer(self, connection: _Connection, call: Message) -> None:
-        self._answering += 1
-        unhurried = False
+    def _answer(self, connection: _Connection, call: Message) -> None:
         try:
             # A notice waits for nothing, and may end a hold that the calls are waiting for.
-            if self._answering > CALLS_FROM_PEERS and call.kind == Kind.CALL:
+            if self._answering >= CALLS_FROM_PEERS and call.kind is Kind.CALL:
                 raise Unreachable(f"replica {self._name} is at its limit of {CALLS_FROM_PEERS} calls from peers")
             if call.name not in self._handlers:
                 raise Unreachable(f"replica {self._name} runs a release without the call {call.name!r}")
             method, handler = self._handlers[call.name]
-            unhurried = method.unhurried
-            reply = Message(
-                Kind.ANSWER, call.number, "", to_plain(await handler(from_plain(call.body, method.question)))
-            )
-        except Fault as fault:
-            reply = Message(Kind.FAILURE, call.number, type(fault).__name__, (fault.detail, to_plain(fault.facts)))
-        except Exception:
-            log.exception("%s: the call %r failed", self._name, call.name)
-            reply = Message(Kind.FAILURE, call.number, "Unavailable", (f"replica {self._name} failed; see its log", {}))
-        finally:
-            self._answering -= 1
-        if call.kind == Kind.CALL and not connection.post(reply, unhurried=unhurried):
-            await connection.close()  # Which tells the caller that no answer will come.
+            work = handler(method.read_question(call.body))
+        except Exception as error:
+            self._reply(connection, call, self._failure(call, error), unhurried=False)
+            return
+        self._answering += 1
+        future = work if isinstance(work, asyncio.Future) else self._tasks.start(cast("Coroutine[Any, Any, Any]", work))
+        future.add_done_callback(partial(self._answered, connection, call, method))
+
+    def _answered(
+        self, connection: _Connection, call: Message, method: Method[Any, Any], outcome: asyncio.Future[Any]
+    ) -> None:
+        self._answering -= 1
+        if outcome.cancelled():
+            return
+        try:
+            reply = pack_message(Kind.ANSWER, call.number, "", outcome.result())
+        except Exception as error:
+            reply = self._failure(call, error)
+        self._reply(connection, call, reply, unhurried=method.unhurried)
+
+    def _failure(self, call: Message, error: Exception) -> bytes:
+        if isinstance(error, Fault):
+            return pack_message(Kind.FAILURE, call.number, type(error).__name__, (error.detail, to_plain(error.facts)))
+        log.error("%s: the call %r failed", self._name, call.name, exc_info=error)
+        return pack_message(Kind.FAILURE, call.number, "Unavailable", (f"replica {self._name} failed; see its log", {}))
+
+    def _reply(self, connection: _Connection, call: Message, reply: bytes, *, unhurried: bool) -> None:
+        if call.kind is Kind.CALL and not connection.post(reply, unhurried=unhurried):
+            self._tasks.start(connection.close())  # Which tells the caller that no answer will come.

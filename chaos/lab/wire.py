@@ -6,7 +6,6 @@ import re
 import struct
 
 from coordinator.calls import HOLD, SETTLE
-from ring.codec import from_plain
 from ring.frames import Kind, Message, unpack_frame
 from scheduler.records import REQUESTS
 
@@ -63,7 +62,7 @@ def link_messages(frame: bytes) -> list[Message]:
 
 def asks_for_a_hold(message: Message) -> bool:
     """To place, that is. Releases take holds too."""
-    return message.kind == Kind.CALL and message.name == HOLD.name and not from_plain(message.body, HOLD.question).frees
+    return message.kind == Kind.CALL and message.name == HOLD.name and not HOLD.read_question(message.body).frees
 
 
 def is_answer(message: Message) -> bool:

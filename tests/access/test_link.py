@@ -9,7 +9,7 @@ from aiohttp.test_utils import RawTestServer
 
 from ring import link as links
 from ring.errors import Unreachable
-from ring.frames import Kind, Message, pack_frame, unpack_frame
+from ring.frames import Kind, pack_frame, unpack_frame
 from ring.hashring import Member
 from ring.link import Link, Method
 from ring.link_secret import SECRET_PATH, LinkSecret
@@ -42,7 +42,7 @@ async def test_only_the_clusters_secret_opens_the_link(open_door, token_gate, wi
         await dialler(door, store).dial(member_at(door))
 
     channel = await dialler(door, door.rig.stores["r1"]).dial(member_at(door))
-    await channel.send(pack_frame([Message(Kind.CALL, 7, "digest", {})]))
+    await channel.send(pack_frame([(Kind.CALL, 7, "digest", {})]))
     assert unpack_frame(await channel.receive())[0][:2] == (Kind.ANSWER, 7)
     await channel.close()
 
@@ -108,11 +108,11 @@ async def test_a_peer_cannot_queue_work_without_bound(linked, monkeypatch):
     monkeypatch.setattr(links, "CALLS_FROM_PEERS", 2)
     (link, peer), go = linked, asyncio.Event()
     link.serve(ECHO, lambda _question: go.wait())
-    peer.to_receive.put_nowait(pack_frame([Message(Kind.CALL, number, "echo", b"") for number in (1, 2, 3)]))
+    peer.to_receive.put_nowait(pack_frame([(Kind.CALL, number, "echo", b"") for number in (1, 2, 3)]))
     assert [message[:3] for message in unpack_frame(await peer.sent.get())] == [(Kind.FAILURE, 3, "Unreachable")]
     go.set()
     assert [message.number for message in unpack_frame(await peer.sent.get())] == [1, 2]
-    peer.to_receive.put_nowait(pack_frame([Message(Kind.CALL, 4, "echo", b"")]))
+    peer.to_receive.put_nowait(pack_frame([(Kind.CALL, 4, "echo", b"")]))
     assert unpack_frame(await peer.sent.get())[0].kind == Kind.ANSWER
 
 

@@ -15,7 +15,7 @@ from chaos.lab.testbed import eventually
 from coordinator.calls import HOLD
 from ring.codec import to_plain
 from ring.errors import Unavailable
-from ring.frames import Kind, Message, pack_frame, unpack_frame
+from ring.frames import Kind, pack_frame, unpack_frame
 from ring.store import Create, Unknown
 from ring.zookeeper import ZooKeeperStore
 from scheduler.lending import HoldRequest
@@ -38,7 +38,7 @@ async def link(proxy):
         async for frame in socket:
             (call,) = unpack_frame(frame.data)
             heard.put_nowait(call.number)
-            await socket.send_bytes(pack_frame([Message(Kind.ANSWER, call.number, "", None)]))
+            await socket.send_bytes(pack_frame([(Kind.ANSWER, call.number, "", None)]))
         return socket
 
     async with RawTestServer(answer) as server, aiohttp.ClientSession() as http:
@@ -49,7 +49,7 @@ async def link(proxy):
 
 def hold(number, *, frees=False, hosts=1):
     request = HoldRequest(1, "hold", ["a-host"] * hosts, frees, 5)
-    return pack_frame([Message(Kind.CALL, number, HOLD.name, to_plain(request))])
+    return pack_frame([(Kind.CALL, number, HOLD.name, to_plain(request))])
 
 
 async def test_a_cut_stalls_one_way_and_loses_nothing(proxy, link):
