@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ring.deadlines import Deadlines
 from ring.errors import GaveUp, RingMoved, Unavailable
 from ring.hashring import Ring
 from ring.link import Link, Method
@@ -40,6 +41,7 @@ class Context:
     reader: Reader
     solve_seconds: float
     meter: Meter
+    deadlines: Deadlines = field(default_factory=Deadlines)
 
     @property
     def coordinates(self) -> bool:
@@ -54,12 +56,13 @@ class Context:
         """Repeat `attempt` under the latest ring while a peer is silent. Without the store, fail at once."""
         pause, cause = _FIRST_PAUSE_SECONDS, "a replica or the store is slow"
         try:
-            async with asyncio.timeout(seconds):
+            with self.deadlines.after(seconds):
                 while True:
-                    if self.store.session is None:
+                    joined = self.membership.joined
+                    if not joined and self.store.session is None:
                         raise GaveUp(f"replica {self.name} has no connection to the store")
                     try:
-                        if not self.membership.joined:
+                        if not joined:
                             raise RingMoved(f"replica {self.name} is joining the ring")
                         return await attempt(self.membership.ring)
                     except Unavailable as error:

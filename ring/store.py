@@ -125,9 +125,10 @@ def transaction_bytes(ops: Iterable[Op]) -> int:
     """An upper bound for these operations on the wire. Paths are ASCII."""
     total = 0
     for op in ops:
-        total += op_bytes(len(op.path), len(op.data) if isinstance(op, Create | Put) else 0)
         if isinstance(op, Create):
-            total += _CREATE_OVERHEAD
+            total += op_bytes(len(op.path), len(op.data)) + _CREATE_OVERHEAD
+        else:
+            total += op_bytes(len(op.path), len(op.data) if isinstance(op, Put) else 0)
     return total
 
 

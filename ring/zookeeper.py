@@ -12,15 +12,15 @@ from kazoo.protocol import serialization as requests
 from kazoo.retry import KazooRetry
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE
 
+from ring.deadlines import Deadlines
 from ring.errors import Fault, Unavailable, Unreachable
-from ring.store import Committed, Conflict, Create, Delete, Node, Op, Outcome, Put, Unknown, check_size
+from ring.store import Committed, Conflict, Node, Op, Outcome, Unknown, check_size
 from ring.zookeeper_security import Credentials, TlsHandler, close_tree
-from ring.zookeeper_wire import MultiRead, PollingHandler, send
+from ring.zookeeper_wire import Failure, Multi, MultiRead, PollingHandler, send
 
 _CALL_SECONDS = 15.0  # Electing a ZooKeeper leader stalls writes for about 5 s at full scale.
 _CALLS_IN_FLIGHT = 64  # At about 280, kazoo blocks the calling thread.
 _PATHS_PER_READ = 500
-_EPHEMERAL, _SEQUENTIAL = 1, 2
 _CONFLICTS = (errors.BadVersionError, errors.NodeExistsError, errors.NoNodeError, errors.NotEmptyError)
 
 
@@ -43,6 +43,7 @@ class ZooKeeperStore:
         self._acl = CREATOR_ALL_ACL if credentials else OPEN_ACL_UNSAFE
         self._root_ready = False
         self._preparing = asyncio.Lock()
+        self._deadlines = Deadlines()
         self._slots = asyncio.Semaphore(_CALLS_IN_FLIGHT)
         # kazoo's own back-off grows to an hour.
         reconnect = KazooRetry(max_tries=-1, delay=0.05, max_delay=0.5)
@@ -96,37 +97,19 @@ class ZooKeeperStore:
         if not self._root_ready:
             await self._prepare_root()
         try:
-            results = await self._call(requests.Transaction([self._request(op) for op in ops]))
+            (result,) = await self._call(Multi(self._root, ops, self._acl))
         except Unreachable:
             raise
         except Unavailable:
             return Unknown()
-        return self._outcome(ops, results)
-
-    def _request(self, op: Op) -> object:
-        path = self._root + op.path
-        if isinstance(op, Put):
-            return requests.SetData(path, op.data, op.version)
-        if isinstance(op, Create):
-            flags = _EPHEMERAL * op.ephemeral + _SEQUENTIAL * op.sequential
-            return requests.Create(path, op.data, self._acl, flags)
-        if isinstance(op, Delete):
-            return requests.Delete(path, op.version)
-        return requests.CheckVersion(path, op.version)
-
-    def _outcome(self, ops: Sequence[Op], results: Sequence[object]) -> Outcome:
-        """Errors come back as values, and only the first one that is not a roll-back names a cause."""
-        sequence = None
-        for index, (op, result) in enumerate(zip(ops, results, strict=False)):
-            if isinstance(result, _CONFLICTS):
-                return Conflict(index)
-            if isinstance(result, errors.NoAuthError):
-                raise self._denied()
-            if isinstance(result, Exception) and not isinstance(result, errors.RolledBackError):
-                raise Unreachable(f"ZooKeeper refused a write to {self._root}{op.path}: {type(result).__name__}")
-            if isinstance(result, str) and isinstance(op, Create) and op.sequential:
-                sequence = int(result[-10:])
-        return Committed(sequence)
+        if not isinstance(result, Failure):
+            return Committed(result)
+        if isinstance(result.error, _CONFLICTS):
+            return Conflict(result.position)
+        if isinstance(result.error, errors.NoAuthError):
+            raise self._denied()
+        path = self._root + ops[result.position].path
+        raise Unreachable(f"ZooKeeper refused a write to {path}: {type(result.error).__name__}")
 
     async def _prepare_root(self) -> None:
         async with self._preparing:
@@ -173,7 +156,7 @@ class ZooKeeperStore:
             if not self._client.connected:
                 raise Unreachable(f"no connection to ZooKeeper at {self._servers}")
             try:
-                async with asyncio.timeout(_CALL_SECONDS):
+                with self._deadlines.after(_CALL_SECONDS):
                     return await send(self._client, request)
             except errors.NoNodeError:
                 return None

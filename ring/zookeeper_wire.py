@@ -1,6 +1,6 @@
-"""What kazoo lacks: ZooKeeper's multiRead, results delivered straight to an event loop, and a cheap wait.
+"""What kazoo lacks: ZooKeeper's multiRead, a lean transaction, results straight to an event loop, and a cheap wait.
 
-The first two go through `KazooClient._call`, the only private part of kazoo that Ringyard uses.
+The first three go through `KazooClient._call`, the only private part of kazoo that Ringyard uses.
 """
 
 import asyncio
@@ -8,19 +8,85 @@ import contextlib
 import select
 import struct
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from kazoo.client import KazooClient
 from kazoo.exceptions import EXCEPTIONS, NoNodeError
 from kazoo.handlers.threading import SequentialThreadingHandler
-from kazoo.protocol.serialization import GetChildren, GetData, read_buffer, read_string, stat_struct
+from kazoo.protocol import serialization as requests
+from kazoo.protocol.serialization import GetChildren, GetData, read_buffer, read_string, stat_struct, write_string
+from kazoo.security import ACL
 
-from ring.store import Node
+from ring.store import Check, Create, Delete, Node, Op, Put
 
 _HEADER = struct.Struct("!iBi")  # Operation, done, error.
 _INT = struct.Struct("!i")
 _END = _HEADER.pack(-1, True, -1)
 _STAT_VERSION, _STAT_OWNER = 4, 7
+_OP_START = struct.Struct("!iBii")  # A header, and the length of the path.
+_TYPES = {
+    Create: requests.Create.type,
+    Put: requests.SetData.type,
+    Delete: requests.Delete.type,
+    Check: requests.CheckVersion.type,
+}
+_EPHEMERAL, _SEQUENTIAL = 1, 2
+_SEQUENCE_DIGITS = 10
+_FAILED = -1
+
+
+class Failure(NamedTuple):
+    position: int
+    error: Exception
+
+
+class Multi:
+    """A transaction. kazoo's own makes several objects for each operation, and for each result."""
+
+    type = requests.Transaction.type
+
+    def __init__(self, root: str, ops: Sequence[Op], acl: Sequence[ACL]) -> None:
+        self._ops = ops
+        access, pack, parts = _packed_acl(tuple(acl)), _INT.pack, list[bytes]()
+        for op in ops:
+            path = (root + op.path).encode()
+            parts += _OP_START.pack(_TYPES[op.__class__], False, -1, len(path)), path
+            if isinstance(op, Create):
+                flags = _EPHEMERAL * op.ephemeral + _SEQUENTIAL * op.sequential
+                parts += pack(len(op.data)), op.data, access, pack(flags)
+            elif isinstance(op, Put):
+                parts += pack(len(op.data)), op.data, pack(op.version)
+            else:
+                parts.append(pack(op.version))
+        self._packed = b"".join((*parts, _END))
+
+    def serialize(self) -> bytes:
+        return self._packed
+
+    def deserialize(self, buffer: bytes, offset: int) -> list[Failure | int | None]:
+        """The failure, or else the number of the last sequential node. kazoo wants it in a list."""
+        sequence = None
+        for position, op in enumerate(self._ops):
+            kind, _, _, number = _OP_START.unpack_from(buffer, offset)
+            offset += _HEADER.size
+            if kind == _FAILED:
+                if number:  # Those before the cause were rolled back, and say 0.
+                    return [Failure(position, EXCEPTIONS[number]())]
+                offset += _INT.size
+            elif isinstance(op, Create):
+                offset += _INT.size + number
+                if op.sequential:
+                    sequence = int(buffer[offset - _SEQUENCE_DIGITS : offset])
+            elif isinstance(op, Put):
+                offset += stat_struct.size
+        return [sequence]
+
+
+@lru_cache(maxsize=4)
+def _packed_acl(acl: tuple[ACL, ...]) -> bytes:
+    entries = (_INT.pack(each.perms) + write_string(each.id.scheme) + write_string(each.id.id) for each in acl)
+    return _INT.pack(len(acl)) + b"".join(entries)
 
 
 class MultiRead:

@@ -12,7 +12,6 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from kazoo.client import KazooClient
 from kazoo.exceptions import NoAuthError
-from kazoo.protocol.serialization import Transaction
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE
 
 from ring import tls
@@ -20,6 +19,7 @@ from ring.link_secret import SECRET_PATH
 from ring.store import Committed, Create, Put, transaction_bytes
 from ring.zookeeper import AccessDenied, ZooKeeperStore
 from ring.zookeeper_security import Credentials, parse_credentials
+from ring.zookeeper_wire import Multi
 from ringyard import ApiError, Client, Unavailable
 from ringyard.cli.main import run
 from ringyard.local.ports import PortClaims
@@ -142,10 +142,8 @@ async def test_closing_that_was_cut_short_is_finished(connect, kazoo, root):
 async def test_the_longest_user_fits_the_bound_on_a_create(connect, root):
     store, op = await connect(OURS), Create("/a", b"data")
     await store.sync()
-    on_the_wire = len(Transaction([store._request(op)] * 2).serialize()) - len(
-        Transaction([store._request(op)]).serialize()
-    )
-    assert on_the_wire - len(root) <= transaction_bytes([op]) - 64
+    one, two = (len(Multi(root, [op] * count, store._acl).serialize()) for count in (1, 2))
+    assert two - one - len(root) <= transaction_bytes([op]) - 64
 
 
 async def test_tls_carries_large_and_concurrent_calls_and_a_certificate_is_no_password(connect, pems):
