@@ -18,7 +18,7 @@ from ringyard.server.call import Call
 from ringyard.server.dashboard.lookout import LOOKOUT, Lookout
 from ringyard.server.dashboard.sharing import SHARED, SharedAnswers
 from ringyard.server.metrics.monitor import MONITOR, Monitor
-from ringyard.server.replies import problem_reply
+from ringyard.server.replies import BareReply, problem_reply
 from ringyard.server.route import Access, Route
 from ringyard.server.routes import ROUTES
 from scheduler import limits
@@ -57,6 +57,23 @@ class FrontDoor:
         application.router.add_route("*", "/{path:(?s:.*)}", _no_route)
         return application
 
+    async def answer(
+        self, route: Route, request: web.Request, content: bytes | None = None
+    ) -> web.StreamResponse | BareReply:
+        """Every call comes through here, in either lane."""
+        self._open_calls += 1
+        ticket = Ticket(self._admission, _is_urgent(route))
+        try:
+            if self._draining and route.path != "/healthz":
+                raise Unavailable("this replica is shutting down; use another")
+            call = Call(request, self._replica, self._let_in(request, route, ticket), ticket, content)
+            return await (_run_logged if is_administrative(route, call) else _run)(route, call)
+        except Fault as fault:
+            return _counted_problem(self._replica, fault)
+        finally:
+            ticket.close()
+            self._open_calls -= 1
+
     async def drain(self, seconds: float) -> None:
         """Turn new calls away, and give open ones time to end."""
         self._draining = True
@@ -80,24 +97,12 @@ class FrontDoor:
         return await self._sockets.accept(request, context.link, context.membership)
 
     def _handler(self, routes: Mapping[str, Route]) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
-        urgent = {route.method: _is_urgent(route) for route in routes.values()}
-
         async def handle(request: web.Request) -> web.StreamResponse:
             route = routes.get("GET" if request.method == "HEAD" else request.method)
             if route is None:
                 return _wrong_method(request, routes)
-            self._open_calls += 1
-            ticket = Ticket(self._admission, urgent[route.method])
-            try:
-                if self._draining and route.path != "/healthz":
-                    raise Unavailable("this replica is shutting down; use another")
-                call = Call(request, self._replica, self._let_in(request, route, ticket), ticket)
-                return await (_run_logged if is_administrative(route, call) else _run)(route, call)
-            except Fault as fault:
-                return _counted_problem(self._replica, fault)
-            finally:
-                ticket.close()
-                self._open_calls -= 1
+            answer = await self.answer(route, request)
+            return answer.as_response() if isinstance(answer, BareReply) else answer
 
         return handle
 
@@ -119,7 +124,7 @@ def _is_urgent(route: Route) -> bool:
     return route.method == "DELETE" or route.access is Access.ADMINISTER or route.path in _WATCHING
 
 
-async def _run(route: Route, call: Call) -> web.StreamResponse:
+async def _run(route: Route, call: Call) -> web.StreamResponse | BareReply:
     try:
         return await route.handler(call)
     except Fault as error:
@@ -128,7 +133,7 @@ async def _run(route: Route, call: Call) -> web.StreamResponse:
         if call.is_open() or not isinstance(error, ConnectionError):
             log.exception("%s %s failed", route.method, route.path)
         fault = Fault("the replica failed; its log has the cause")
-    if call.http.writer.output_size and call.http.transport:
+    if call.content is None and call.http.writer.output_size and call.http.transport:
         call.http.transport.abort()  # Part of a reply has left, and must not pass for the whole.
     return _counted_problem(call.replica, fault)
 
@@ -138,7 +143,7 @@ def _counted_problem(replica: Replica, fault: Fault) -> web.Response:
     return problem_reply(fault)
 
 
-async def _run_logged(route: Route, call: Call) -> web.StreamResponse:
+async def _run_logged(route: Route, call: Call) -> web.StreamResponse | BareReply:
     status = None
     try:
         response = await _run(route, call)

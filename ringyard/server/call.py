@@ -28,6 +28,8 @@ class Call:
     caller: Caller = ANYONE
     ticket: Ticket | None = None
     """None for a call that did not come over a socket, as in a simulation."""
+    content: bytes | None = None
+    """The body, if it came with the head."""
     notes: tuple[str, ...] = ()
     """For the log of changes: what the path does not say. Checked names and counts only."""
 
@@ -37,6 +39,8 @@ class Call:
 
     async def body(self) -> bytes:
         """Can be read once."""
+        if self.content is not None:
+            return self.content
         return await (read_body(self.http, self.ticket) if self.ticket else self.http.read())
 
     def weigh(self, weight: int) -> None:

@@ -5,6 +5,7 @@ Deadlines count the ticks of one patrol, so a call sets no timer, and a pause of
 
 import asyncio
 import logging
+import math
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import cast
@@ -14,8 +15,9 @@ from aiohttp.http_exceptions import LineTooLong
 
 from ring.errors import Fault
 from ringyard.server.admission import Admission
+from ringyard.server.framing import Head, read_head
+from ringyard.server.quick_lane import QuickLane, on_the_wire
 from ringyard.server.replies import problem_reply
-from ringyard.server.shedding import is_one_submission
 from scheduler.errors import Busy, Invalid, TooLarge
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,8 @@ _HEADERS = 100
 _HEAD_BYTES = 64 * 2**10
 _READ_BUFFER_BYTES = 64 * 2**10
 _SUBMISSION_WEIGHT = 2
+_SUBMISSIONS = (b"POST /v1/requests", b"POST /v1/batch")
+_NEVER_SECONDS = 10**9
 _HEAD_LIMITS = f"the limits are {_LINE_BYTES} bytes in a line, {_HEADERS} headers and {_HEAD_BYTES} bytes in all"
 
 
@@ -46,9 +50,10 @@ class Patience:
 class Connections:
     """The protocol factory for a listening socket."""
 
-    def __init__(self, server: web.Server, admission: Admission, patience: Patience) -> None:
+    def __init__(self, server: web.Server, lane: QuickLane, admission: Admission, patience: Patience) -> None:
+        self.lane = lane
         self.admission = admission
-        self.busy_reply = _on_the_wire(problem_reply(admission.refusal()))
+        self.busy_reply = problem_reply(admission.refusal())
         self.patience = patience
         self.tick = 0
         self.open: dict[_Connection, None] = {}
@@ -65,7 +70,8 @@ class Connections:
 
     @property
     def full(self) -> bool:
-        return self.admission.weight + _SUBMISSION_WEIGHT * len(self.arriving) >= self.admission.limit
+        arriving = len(self.arriving) + self.lane.arriving
+        return self.admission.weight + _SUBMISSION_WEIGHT * arriving >= self.admission.limit
 
     async def patrol(self) -> None:
         while True:
@@ -119,7 +125,12 @@ class Connections:
 
 
 class _Connection(web.RequestHandler):
-    __slots__ = ("_all", "_body", "_call_began", "_head_began", "_received", "_socket", "last_read", "unread")
+    """Gives each call to the quick lane or to aiohttp. It changes lanes only between calls, when neither has any."""
+
+    __slots__ = (
+        *("_all", "_body", "_call_began", "_head_began", "_received", "_socket", "last_read", "unread"),
+        *("_held", "_in_quick_call", "_owed", "_replied_at"),
+    )
 
     def __init__(self, connections: Connections, server: web.Server) -> None:
         super().__init__(
@@ -127,6 +138,7 @@ class _Connection(web.RequestHandler):
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
             auto_decompress=False,  # ringyard/server/bodies.py does it, within the limit.
+            keepalive_timeout=_NEVER_SECONDS,  # It would take a connection in the quick lane for an idle one.
             max_line_size=_LINE_BYTES,
             max_field_size=_LINE_BYTES,
             max_headers=_HEADERS,
@@ -137,6 +149,12 @@ class _Connection(web.RequestHandler):
         self._head_began: int | None = None
         self._call_began = self._received = self.unread = 0
         self.last_read = connections.tick
+        self._held = b""
+        """The start of a quick call, or what came while one is running."""
+        self._in_quick_call = False
+        self._owed = 0
+        """How many bytes of the latest call are still to come. Below 0, for good, once that is in doubt."""
+        self._replied_at = -math.inf
 
     @property
     def in_body(self) -> bool:
@@ -152,12 +170,62 @@ class _Connection(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if not data:  # aiohttp's own call, to go on with what it has.
+            self._parse(data)
+        elif self._in_quick_call:
+            self._held += data
+            if len(self._held) > _READ_BUFFER_BYTES:
+                self._socket.pause_reading()
+        elif self._owed:
+            self._owed -= len(data)
+            self._parse(data)
+        else:
+            self._choose_lane(self._held + data, may_hold=True)
+
+    def _choose_lane(self, data: bytes, *, may_hold: bool) -> None:
+        """`data` starts a call."""
+        self._held = b""
+        head = read_head(data)
+        owed = head.end - len(data) if head else -1
+        if head and (owed == 0 or (owed > 0 and may_hold)) and self._is_idle() and self._take(head, data):
+            return
+        self._owed = owed
+        self._parse(data)
+
+    def _is_idle(self) -> bool:
+        """Whether aiohttp has answered all that it was given, and the client has taken every reply."""
+        answered = not self._request_count or (self._waiter is not None and not self._waiter.done())
+        return answered and not self._socket.get_write_buffer_size()
+
+    def _take(self, head: Head, data: bytes) -> bool:
+        connections, whole = self._all, head.end == len(data)
+        if whole and connections.full and head.action.partition(b"?")[0] in _SUBMISSIONS:
+            self._socket.write(on_the_wire(connections.busy_reply))
+            connections.admission.shed += 1
+            connections.rest(self)
+        elif (request := connections.lane.request(head, data, self._socket)) is None:
+            return False
+        elif whole:
+            self._in_quick_call = True
+            connections.waiting.pop(self, None)
+            connections.lane.start(request, self._finish_quick_call, self._replied_at)
+        else:
+            self._held = data  # Many clients send the body apart.
+        return True
+
+    def _finish_quick_call(self, reply: bytes) -> None:
+        self._in_quick_call, self._replied_at = False, self._loop.time()
+        if self._socket.is_closing():
+            return
+        self._socket.write(reply)
+        self._all.waiting[self] = self._all.tick
+        if self._held:
+            if len(self._held) > _READ_BUFFER_BYTES:
+                self._socket.resume_reading()
+            self._choose_lane(self._held, may_hold=True)
+
+    def _parse(self, data: bytes) -> None:
         if self._head_began is None and data and self in self._all.waiting and not self.in_body:
-            if self._all.full and is_one_submission(data) and not self._socket.get_write_buffer_size():
-                self._socket.write(self._all.busy_reply)
-                self._all.admission.shed += 1
-                self._all.rest(self)
-                return
             if data.startswith(b"POST") and b"\r\n\r\n" in data:
                 self._all.arriving.add(self)
             self._head_began, self._received = self._all.tick, 0
@@ -171,6 +239,8 @@ class _Connection(web.RequestHandler):
         self._body, self._head_began, self._call_began = body, None, self._all.tick
 
     def inspect(self) -> None:
+        if self._held and not self._in_quick_call:
+            self._choose_lane(self._held, may_hold=False)  # The deadlines below are for calls that aiohttp has.
         patience, tick = self._all.patience, self._all.tick
         unread = self._socket.get_write_buffer_size()
         if not unread or unread != self.unread:
@@ -197,7 +267,7 @@ class _Connection(web.RequestHandler):
     def refuse(self, fault: Fault, status: int | None = None) -> None:
         """Answer outside any call, and close."""
         if not self._socket.is_closing():
-            self._socket.write(_on_the_wire(problem_reply(fault, status), "Connection: close"))
+            self._socket.write(on_the_wire(problem_reply(fault, status), b"Connection: close\r\n"))
         self._all.remove(self)
         if self._socket.get_write_buffer_size():
             self._socket.abort()
@@ -226,10 +296,3 @@ class _Connection(web.RequestHandler):
         """A malformed body that no route read is the client's fault."""
         if not isinstance(kw.get("exc_info"), web.RequestPayloadError | ConnectionError):
             super().log_exception(*args, **kw)
-
-
-def _on_the_wire(response: web.Response, *extra_headers: str) -> bytes:
-    body = cast(bytes, response.body)
-    headers = (f"{name}: {value}" for name, value in response.headers.items())
-    lines = (f"HTTP/1.1 {response.status} {response.reason}", *headers, f"Content-Length: {len(body)}", *extra_headers)
-    return "\r\n".join((*lines, "", "")).encode() + body

@@ -9,8 +9,8 @@ from coordinator.moves.pace import GRACE_SECONDS
 from ringyard.server.call import Call
 from ringyard.server.decoding import Body, decode
 from ringyard.server.fields import DurationOrNone
-from ringyard.server.replies import reply
-from ringyard.server.route import PAGE, Access, Route
+from ringyard.server.replies import NO_CONTENT, BareReply, reply
+from ringyard.server.route import PAGE, Access, Lane, Route
 from ringyard.server.schemas import HostBody, HostsBody, host_spec
 from ringyard.server.views import View, host_view
 from scheduler import limits
@@ -80,13 +80,13 @@ async def uncordon(call: Call) -> web.Response:
     return reply(_view(call, await call.replica.host_edits.set_state(call.name("name"), READY)))
 
 
-async def heartbeat(call: Call) -> web.Response:
+async def heartbeat(call: Call) -> BareReply:
     given = decode(await call.body() or b"{}", HeartbeatBody).grace
     grace, (least, most) = None if given is None else parse_duration(given, "grace"), GRACE_SECONDS
     if grace is not None and not least <= grace <= most:
         raise Invalid(f"grace: must be from {least:g} to {most:g} seconds")
     await call.replica.moves.heartbeats.send(call.name("name"), grace)
-    return web.Response(status=204)
+    return NO_CONTENT
 
 
 async def stop_heartbeats(call: Call) -> web.Response:
@@ -106,6 +106,6 @@ ROUTES = (
     Route("DELETE", "/v1/hosts/{name}", delete_host, Access.ADMINISTER),
     Route("POST", "/v1/hosts/{name}/cordon", cordon, Access.ADMINISTER),
     Route("POST", "/v1/hosts/{name}/uncordon", uncordon, Access.ADMINISTER),
-    Route("POST", "/v1/hosts/{name}/heartbeat", heartbeat, Access.REPORT_HOST),
+    Route("POST", "/v1/hosts/{name}/heartbeat", heartbeat, Access.REPORT_HOST, lane=Lane.UNHURRIED),
     Route("DELETE", "/v1/hosts/{name}/heartbeat", stop_heartbeats, Access.DESCRIBE_HOST),
 )

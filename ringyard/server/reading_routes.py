@@ -9,8 +9,8 @@ from ringyard.server.access.roles import Unauthenticated
 from ringyard.server.call import Call
 from ringyard.server.decoding import decode
 from ringyard.server.policy_schemas import ReadingsBody, StateBody, ttl_of
-from ringyard.server.replies import reply
-from ringyard.server.route import Access, Route
+from ringyard.server.replies import NO_CONTENT, BareReply, reply
+from ringyard.server.route import Access, Lane, Route
 from ringyard.server.views import host_view
 from scheduler.errors import TooLarge
 from scheduler.hosts import Host
@@ -23,11 +23,11 @@ Handler = Callable[[Call], Awaitable[web.Response]]
 _HOSTS_PER_WEIGHT = 10
 
 
-async def report_host(call: Call) -> web.Response:
+async def report_host(call: Call) -> BareReply:
     return await _report(call, call.name("name"))
 
 
-async def report_site(call: Call) -> web.Response:
+async def report_site(call: Call) -> BareReply:
     return await _report(call, None)
 
 
@@ -39,10 +39,10 @@ async def post_state(call: Call) -> web.Response:
     return await _state(call, decode(await call.body(), StateBody).hosts)
 
 
-async def _report(call: Call, host: str | None) -> web.Response:
+async def _report(call: Call, host: str | None) -> BareReply:
     body = decode(await call.body(), ReadingsBody)
     await call.replica.chain.readings.report(host, body.values, ttl_of(body))
-    return web.Response(status=204)
+    return NO_CONTENT
 
 
 async def _state(call: Call, asked: list[str]) -> web.Response:
@@ -80,7 +80,7 @@ def _for_plugins(handler: Handler) -> Handler:
 
 
 ROUTES = (
-    Route("PUT", "/v1/metrics/hosts/{name}", report_host, Access.REPORT_HOST),
+    Route("PUT", "/v1/metrics/hosts/{name}", report_host, Access.REPORT_HOST, lane=Lane.UNHURRIED),
     Route("PUT", "/v1/metrics/site", report_site, Access.ADMINISTER),
     Route("GET", "/v1/state", get_state, Access.READ_CLUSTER, ("hosts",)),
     Route("POST", "/v1/state", post_state, Access.READ_CLUSTER),

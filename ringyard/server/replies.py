@@ -35,6 +35,23 @@ class WrongMediaType(Invalid):
     """The body's type or encoding is not accepted."""
 
 
+class BareReply(msgspec.Struct, frozen=True, gc=False):
+    """JSON or nothing, and no headers of its own. Far cheaper to make than a `web.Response`."""
+
+    status: int
+    body: bytes | None = None
+
+    def as_response(self) -> web.Response:
+        return web.Response(body=self.body, status=self.status, content_type="application/json" if self.body else None)
+
+
+NO_CONTENT = BareReply(204)
+
+
+def bare_reply(body: object, status: int) -> BareReply:
+    return BareReply(status, _ENCODER.encode(body))
+
+
 def reply(body: object, status: int = 200) -> web.Response:
     return web.Response(body=_ENCODER.encode(body), status=status, content_type="application/json")
 

@@ -11,9 +11,9 @@ from ringyard.server.decoding import decode
 from ringyard.server.event_routes import polled_request
 from ringyard.server.metrics.submissions import counted
 from ringyard.server.queue_routes import with_outlooks
-from ringyard.server.replies import failed_entry, reply
+from ringyard.server.replies import NO_CONTENT, BareReply, bare_reply, failed_entry, reply
 from ringyard.server.request_schemas import BatchBody
-from ringyard.server.route import PAGE, Access, Route
+from ringyard.server.route import PAGE, Access, Lane, Route
 from ringyard.server.views import View, request_view
 from scheduler import limits
 from scheduler.errors import TooLarge
@@ -22,9 +22,9 @@ from scheduler.requests import PENDING, RequestSpec
 STATES = ("pending", "placed", "expired", "preempted", "succeeded", "failed")
 
 
-async def submit(call: Call) -> web.Response:
+async def submit(call: Call) -> BareReply:
     status, view = await _submit(call, call.request_spec(await call.body()), call.flag("dry_run"))
-    return reply(view, status)
+    return bare_reply(view, status)
 
 
 async def submit_batch(call: Call) -> web.Response:
@@ -65,9 +65,9 @@ async def list_requests(call: Call) -> web.Response:
     return reply({"items": await with_outlooks(call, page.items), "next": page.next})
 
 
-async def release(call: Call) -> web.Response:
+async def release(call: Call) -> BareReply:
     await call.replica.releases.release(call.key, call.option("uid"), call.is_open)
-    return web.Response(status=204)
+    return NO_CONTENT
 
 
 @counted
@@ -85,8 +85,8 @@ async def _submit(call: Call, spec: RequestSpec, dry_run: bool) -> tuple[int, Vi
 
 ROUTES = (
     Route("GET", "/v1/requests", list_requests, Access.READ_REQUESTS, (*PAGE, "state", "tenant")),
-    Route("POST", "/v1/requests", submit, Access.WRITE_REQUESTS, ("dry_run", "tenant")),
+    Route("POST", "/v1/requests", submit, Access.WRITE_REQUESTS, ("dry_run", "tenant"), Lane.QUICK),
     Route("GET", "/v1/requests/{id}", get_request, Access.READ_REQUESTS, ("tenant", "wait", "state")),
-    Route("DELETE", "/v1/requests/{id}", release, Access.WRITE_REQUESTS, ("tenant", "uid")),
+    Route("DELETE", "/v1/requests/{id}", release, Access.WRITE_REQUESTS, ("tenant", "uid"), Lane.QUICK),
     Route("POST", "/v1/batch", submit_batch, Access.WRITE_REQUESTS, ("dry_run", "tenant")),
 )

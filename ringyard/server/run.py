@@ -28,6 +28,8 @@ from ringyard.server.admission import Admission
 from ringyard.server.app import FrontDoor
 from ringyard.server.connections import Connections, Patience
 from ringyard.server.metrics import logs
+from ringyard.server.quick_lane import QuickLane
+from ringyard.server.routes import ROUTES
 from ringyard.server.security import Security
 from ringyard.server.settings import Settings
 from ringyard.server.sidecars import run_sidecars
@@ -115,7 +117,8 @@ async def _running(
         runner = web.AppRunner(door.application(), shutdown_timeout=0.1)
         await runner.setup()
         assert runner.server
-        connections = Connections(runner.server, admission, Patience(connections=_room_for_connections()))
+        lane = QuickLane(ROUTES, door.answer)
+        connections = Connections(runner.server, lane, admission, Patience(connections=_room_for_connections()))
         try:
             # Before joining: a replica that cannot listen must not take a slice.
             with contextlib.closing(await _listen(connections, settings, security)):
@@ -133,6 +136,7 @@ async def _running(
         finally:
             await chores.cancel()
             await runner.cleanup()
+            await lane.close()
 
 
 def _room_for_connections() -> int:

@@ -15,7 +15,6 @@ from ringyard import AsyncClient, Unavailable
 from ringyard.cli.failures import explain
 from ringyard.server.admission import BODIES_BYTES, Admission
 from ringyard.server.route import Access, Route
-from ringyard.server.shedding import is_one_submission
 from scheduler import limits
 from scheduler.errors import Invalid
 from tests.support.cluster import host, request
@@ -73,15 +72,6 @@ async def test_a_full_replica_refuses_new_work_but_not_probes_or_releases(open_d
     assert await door.rig.ids() == sorted(f"b{n}" for n in range(12))
 
 
-def test_only_a_call_that_is_framed_beyond_doubt_is_shed_unparsed():
-    assert is_one_submission(post(b"{}")) and is_one_submission(post(b"{}", extra=b"connection: Keep-Alive\r\n"))
-    headers = (b"Transfer-Encoding: chunked", b"content-length: 2", b"Connection: close", b"Expect: 100-continue")
-    headers += (b"Transfer-Encoding : chunked", b" folded", b"A: b\nContent-Length: 9")
-    doubtful = [post(b"{}", extra=header + b"\r\n") for header in headers]
-    doubtful += [post(b"{", 2), post(b"{}") * 2, post(b"{}").replace(b"1.1", b"1.0"), PROBE]
-    assert [data for data in doubtful if is_one_submission(data)] == []
-
-
 async def test_slow_bodies_hold_their_bytes_but_no_place_for_work(open_door):
     door = await open_door(admission=Admission(2, bodies_bytes=50_000), body_ticks=1000)
     await door.rig.add(host("h1"))
@@ -109,7 +99,9 @@ async def test_a_compressed_body_is_read_but_not_past_the_limit(open_door):
         assert (await door.call("PUT", "/v1/hosts/h1", data, headers={"Content-Encoding": encoding})).status == status
 
 
-@pytest.mark.parametrize(("start", "part"), [(PROBE[:-2] + b"A: ", "headers"), (post(b"{", 10**6), "body")])
+@pytest.mark.parametrize(
+    ("start", "part"), [(PROBE[:-2] + b"A: ", "headers"), (post(b"{", 10**6), "body"), (post(b"{", 8000), "body")]
+)
 async def test_a_trickling_client_is_timed_out(open_door, start, part):
     door = await open_door(**HASTY, idle_ticks=10_000)
     reader, writer = await door.connect(start)

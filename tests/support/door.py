@@ -12,15 +12,16 @@ from ring.websocket import WebSockets
 from ringyard.server.admission import Admission
 from ringyard.server.app import FrontDoor
 from ringyard.server.connections import Connections, Patience
+from ringyard.server.quick_lane import QuickLane
 from ringyard.server.routes import ROUTES
 from tests.support.http import Reply
 from tests.support.rig import running_rig
 
 
 class Door:
-    def __init__(self, rig, session, port, connections, front):
+    def __init__(self, rig, session, port, connections, front, server):
         self.rig, self.session, self.port, self.connections = rig, session, port, connections
-        self.front = front
+        self.front, self.server = front, server
         self.admission = connections.admission
         self.url = f"http://127.0.0.1:{port}"
         self.writers = []
@@ -46,9 +47,8 @@ async def read_reply(reader):
     async with asyncio.timeout(30):
         status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
         headers = dict(line.split(": ", 1) for line in lines)
-        return Reply(
-            int(status.split()[1]), headers, json.loads(await reader.readexactly(int(headers["Content-Length"])))
-        )
+        body = await reader.readexactly(int(headers.get("Content-Length", 0)))
+        return Reply(int(status.split()[1]), headers, json.loads(body) if body else None)
 
 
 @asynccontextmanager
@@ -59,10 +59,11 @@ async def running_door(folder, *, gate=None, admission=None, routes=ROUTES, **pa
         front = FrontDoor(rig.any, sockets, gate, admission)
         runner = web.AppRunner(front.application(routes), shutdown_timeout=0.1)
         await runner.setup()
-        connections = Connections(runner.server, admission, Patience(**patience))
+        lane = QuickLane(routes, front.answer)
+        connections = Connections(runner.server, lane, admission, Patience(**patience))
         patrol = asyncio.create_task(connections.patrol())
         with closing(await asyncio.get_running_loop().create_server(connections, "127.0.0.1", 0)) as listener:
-            door = Door(rig, session, listener.sockets[0].getsockname()[1], connections, front)
+            door = Door(rig, session, listener.sockets[0].getsockname()[1], connections, front, runner.server)
             try:
                 yield door
             finally:
@@ -70,3 +71,4 @@ async def running_door(folder, *, gate=None, admission=None, routes=ROUTES, **pa
                 for writer in door.writers:
                     writer.close()
                 await runner.cleanup()
+                await lane.close()
