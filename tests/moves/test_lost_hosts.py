@@ -159,6 +159,8 @@ async def test_a_flapping_host_stays_lost_for_a_while_but_keeps_its_work(small):
     await small.lose("a")  # Its first heartbeat brought it back.
 
     await small.beat("a", 3600)
+    # A round that is under way has heard of the silence alone, and would take the room.
+    await until(lambda: not small.moves._rescheduler._alarmed.is_set())
     await small.rig.release("filler")
     await listened(small.rig.any, 10 * QUICK.round_seconds)
     assert (await small.state("a"), await small.where("web")) == ("lost", ["a"])
