@@ -1,6 +1,5 @@
 """One attempt at a request: the policy chain, round-robin, kicks, a survey of all shards, the coordinator."""
 
-import contextlib
 from dataclasses import dataclass, field
 
 from coordinator import calls
@@ -110,23 +109,23 @@ class Placer:
             finally:
                 call.screening = screening
 
-        with contextlib.suppress(TooLarge, NeedsCoordinator):
+        try:
             if record := await self._chain.dealer.place(ring, call.spec, screening, turn, try_shard):
                 return record
+        except (TooLarge, NeedsCoordinator):
+            pass
         return await self._try_shards(call, ring, []) if call.spec.instances == 1 else None
 
     async def _try_shards(self, call: Call, ring: Ring, untried: list[str]) -> RequestRecord | None:
         # After `TooLarge`, the whole cluster may still hold it on fewer hosts than that shard could.
-        with contextlib.suppress(TooLarge, NeedsCoordinator):
-            return await self._try_in_turn(call, ring, untried) or await self._try_by_survey(call, ring)
-        return None
-
-    async def _try_in_turn(self, call: Call, ring: Ring, untried: list[str]) -> RequestRecord | None:
-        while untried:
-            if record := await self._try_shard(call, ring, untried[0], patient=False):
-                return record
-            del untried[0]
-        return None
+        try:
+            while untried:
+                if record := await self._try_shard(call, ring, untried[0], patient=False):
+                    return record
+                del untried[0]
+            return await self._try_by_survey(call, ring)
+        except (TooLarge, NeedsCoordinator):
+            return None
 
     async def _try_by_survey(self, call: Call, ring: Ring) -> RequestRecord | None:
         """Digests lag, so ask the owners. None means that it takes the coordinator."""
@@ -147,7 +146,9 @@ class Placer:
                 return None
 
     async def _try_shard(self, call: Call, ring: Ring, shard: str, *, patient: bool) -> RequestRecord | None:
-        call.tried = [*(name for name in call.tried if name != shard), shard]
+        if shard in call.tried:
+            call.tried.remove(shard)
+        call.tried.append(shard)
         try:
             return await self._send(call, ring, shard, calls.PLACE, patient=patient)
         except NoFit:

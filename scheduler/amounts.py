@@ -26,6 +26,7 @@ WHOLE = 1000
 """Units in one core, one device, or one of any resource that is not counted in bytes."""
 LEAST_SHARE = 1
 
+_SPELLINGS = (int, float, Decimal, str)
 _SMALLEST_BARE_SIZE = 16 * 2**20
 _LONGEST_NUMBER = 64
 _AMOUNT = re.compile(r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)\s*([A-Za-z/ ]*)")
@@ -52,7 +53,7 @@ def is_rate(unit: str) -> bool:
 
 def parse_amount(resource: str, value: object, field: str) -> int:
     """Read a number or a string such as "500m" or "4 GiB" as units of `resource`."""
-    if isinstance(value, bool) or not isinstance(value, int | float | Decimal | str):
+    if isinstance(value, bool) or not isinstance(value, _SPELLINGS):
         raise Invalid(f'{field}: expected a number or a string such as "4Gi", got {shown(value)}')
     try:
         return _parse(resource, _as_text(value))

@@ -46,18 +46,20 @@ class Draft:
 
     def stage(self, ops: Sequence[Op], entry: Entry, hosts: Mapping[str, Host | None]) -> None:
         """Add one job's writes, whole or not at all. A host of None is deleted."""
-        if any(op.path in self._paths for op in ops):
+        paths = [op.path for op in ops]
+        if not self._paths.isdisjoint(paths):
             raise Postponed
         if self._level < codec.FORMAT:
             records = [entry, *(part for host in hosts.values() if host for part in (host.record, host.usage))]
             codec.check_writable(newest_format(ops, records), self._level)
-        size = transaction_bytes(ops) + sum(len(name) + 3 for name in entry.names())
-        size += sum(self._host_bytes(name, host) for name, host in hosts.items())
+        names = entry.names()
+        size = transaction_bytes(ops) + sum(map(len, names)) + 3 * len(names)
+        size += sum(map(self._host_bytes, hosts, hosts.values()))
         if self._bytes and self._bytes + size > _GROUP_BYTES:
             self.full = True
             raise Postponed
         self._bytes += size
-        self._paths.update(op.path for op in ops)
+        self._paths.update(paths)
         self.ops += ops
         self.entry.extend(entry)
         for name, host in hosts.items():
@@ -109,8 +111,8 @@ def usage_op(host: Host, usage: Usage) -> Put:
 
 
 def _overdrawn(usage: Usage) -> bool:
-    counters = (usage.amounts.values(), usage.device_shares, usage.device_memory, usage.cell_cpu, usage.cell_memory)
-    return any(amount < 0 for amounts in counters for amount in amounts)
+    seats = usage.device_shares + usage.device_memory + usage.cell_cpu + usage.cell_memory
+    return min((0, *usage.amounts.values(), *seats)) < 0
 
 
 def _diff(name: str, old: Host | None, new: Host | None) -> list[Op]:

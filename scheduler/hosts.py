@@ -84,7 +84,7 @@ class HostSpec(Struct, frozen=True, omit_defaults=True, gc=False):
         return self.name if key == HOST_LABEL else self.labels.get(key)
 
     def matches(self, selector: Selector) -> bool:
-        return all(term.accepts(self.label(term.key)) for term in selector)
+        return not selector or all(term.accepts(self.label(term.key)) for term in selector)
 
 
 class HostRecord(Struct, frozen=True, omit_defaults=True, gc=False):

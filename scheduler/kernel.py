@@ -12,7 +12,7 @@ from scheduler.labels import Mask
 from scheduler.packing.packer import Miss
 from scheduler.policy.ranking import best_rows, split_at
 from scheduler.requests import Grant, Member, RequestSpec, Strategy
-from scheduler.screening import Sieve
+from scheduler.screening import Sieve, Winner
 from scheduler.seating import grant_on
 from scheduler.strategies import fill_evenly, fill_fewest, fill_in_order, lowest
 from scheduler.table import Counts, HostTable, Scores
@@ -33,6 +33,10 @@ def plan(
                 allowed, sieve = sieve.narrowed(0, table.present if allowed is None else allowed), None
             if best is not Miss.UNSURE and (allowed is None or allowed[best[0]]):
                 return (grant_on(table.hosts[table.names[best[0]]], spec, 0, 1, best[1]),)
+        elif sieve and sieve.winner and allowed is None and _wins_again(table, sieve.winner, spec.members[0]):
+            name = sieve.winner.host.name
+            sieve.winner = Winner(spec.members[0], table.hosts[name], table.changes)
+            return (Grant(name, 0, 1),)
         return _plan_member(table, spec, 0, allowed, sieve, limits.HOSTS_IN_PLACEMENT)
     before: dict[str, Host] = {}
     grants: list[Grant] = []
@@ -71,6 +75,17 @@ def levels(table: HostTable, member: Member) -> tuple[Scores, Scores]:
     return level, step
 
 
+def _wins_again(table: HostTable, winner: Winner, member: Member) -> bool:
+    """Like requests come in runs. While only the winner's use has changed, and it has room, it is still the best."""
+    host = table.hosts.get(winner.host.name)
+    if host is None or host.record is not winner.host.record or member != winner.member:
+        return False
+    if table.changes != winner.changes + (host is not winner.host):
+        return False
+    row = table.row_of[host.name]
+    return all(table.columns[resource].usable.item(row) >= amount for resource, amount in member.resources.items())
+
+
 def _plan_member(
     table: HostTable, spec: RequestSpec, index: int, allowed: Mask | None, sieve: Sieve | None, most_hosts: int
 ) -> tuple[Grant, ...] | None:
@@ -93,6 +108,8 @@ def _plan_member(
             return None
         alone = len(rows) == 1 and not member.device_need
         row = rows.item(0 if alone else int(ranks()[rows].argmin()))
+        if alone and sieve and allowed is None and len(spec.members) == 1 and not member.cells:
+            sieve.winner = Winner(member, table.hosts[table.names[row]], table.changes)
         share = table.packer.share(member, row) if scored and not alone else 0
         return (grant_on(table.hosts[table.names[row]], spec, index, 1, share),)
     slots = fit.slots(table, member, mask)

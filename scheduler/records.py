@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable
+from itertools import chain
 from typing import TypeVar
 
 from msgspec import Struct, structs
@@ -104,10 +105,11 @@ class Entry(Struct, omit_defaults=True):
 
     def extend(self, other: "Entry") -> None:
         for mine, theirs in zip(structs.astuple(self), structs.astuple(other), strict=True):
-            mine += theirs
+            if theirs:
+                mine += theirs
 
     def names(self) -> list[str]:
-        return [name for names in structs.astuple(self) for name in names]
+        return list(chain.from_iterable(structs.astuple(self)))
 
 
 def journal_entry(entry: Entry, ops: Iterable[Op]) -> bytes | None:

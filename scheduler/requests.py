@@ -19,7 +19,8 @@ PENDING, PLACED, EXPIRED, PREEMPTED = "pending", "placed", "expired", "preempted
 
 Strategy = Literal["pack", "spread"]
 
-_PHASES, _PROFILE = attrgetter("phases"), attrgetter("profile")
+_COUNT, _PHASES, _PROFILE = attrgetter("count"), attrgetter("phases"), attrgetter("profile")
+_SHARED, _GROUP = attrgetter("shared"), attrgetter("group")
 
 
 class DeviceNeed(Struct, frozen=True, gc=False):
@@ -151,7 +152,10 @@ class RequestSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def plain(self) -> bool:
         """Whether a shard can decide on it alone: no rule, pool or wish makes other shards' hosts matter."""
-        return not self.constraints and not any(each.shared or each.prefer or each.image for each in self.members)
+        for each in self.members:
+            if each.shared or each.prefer or each.image:
+                return False
+        return not self.constraints
 
     @property
     def plain_but_for_wishes(self) -> bool:
@@ -163,7 +167,7 @@ class RequestSpec(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def shares_records(self) -> bool:
-        return any(each.shared for each in self.members) or any(each.group for each in self.constraints)
+        return any(map(_SHARED, self.members)) or any(map(_GROUP, self.constraints))
 
     def sides(self, constraint: Constraint) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The members that a constraint binds, by index. Only `between` has a second side."""
@@ -182,7 +186,7 @@ class RequestSpec(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def instances(self) -> int:
-        return sum(member.count for member in self.members)
+        return sum(map(_COUNT, self.members))
 
     def same_content(self, other: "RequestSpec") -> bool:
         return self._in_order() == other._in_order()

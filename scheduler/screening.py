@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 from typing import Literal, Protocol
 
 import numpy as np
@@ -10,11 +11,15 @@ from msgspec import Struct
 
 from ring.errors import RingMoved
 from scheduler.fit import NO_NEEDS, Needs
+from scheduler.hosts import Host
 from scheduler.labels import Mask
+from scheduler.requests import Member
 from scheduler.table import HostTable, Scores
 
 UNSCORED = -math.inf
 """The score of a host that has none. A score is a wish, so that host ranks last, and is not ruled out."""
+
+_KIND = attrgetter("kind")
 
 
 class PoliciesChanged(RingMoved):
@@ -57,7 +62,7 @@ class Screening(Struct, frozen=True, array_like=True):
 
     @property
     def ranks(self) -> bool:
-        return any(step.kind == "score" for step in self.steps)
+        return "score" in map(_KIND, self.steps)
 
 
 class Evaluated(Protocol):
@@ -65,13 +70,23 @@ class Evaluated(Protocol):
     scores: Scores
 
 
+class Winner(Struct, frozen=True, gc=False):
+    """The one host that outranked all others with room for an instance, and the table's count of changes then."""
+
+    member: Member
+    host: Host
+    changes: int
+
+
 class Sieve:
-    """Good only until the table or its readings next change."""
+    """Good only until the hosts' inputs to its rules next change."""
 
     def __init__(self, table: HostTable, screening: Screening, evaluate: Callable[[str], Evaluated] | None = None):
         """`evaluate` gives a rule's answers for this table, if the screening does not bring them."""
         self.scores: list[Scores] = []
         """The weightiest first. Higher is better."""
+        self.winner: Winner | None = None
+        """The kernel's note of its last choice."""
         self._table = table
         self._floor = screening.floor
         self._filters: list[tuple[Step, Mask | None]] = []

@@ -57,8 +57,6 @@ class HostTable:
         """By cell, resource and row, for hosts that describe cells; and likewise the ceiling, -1 for no cell."""
         self.cell_ceiling: Counts = np.zeros((0, len(CELL_RESOURCES), _FIRST_ROWS), np.int64)
         self.changes = 0
-        self.watchers: list[set[int]] = []
-        """Each gets the rows that are put or removed."""
         self.packer = Packer(self)
         self.watchers = [self.packer.touched]
         """Each gets the rows that are put or removed."""
@@ -93,8 +91,6 @@ class HostTable:
         for watcher in self.watchers:
             watcher.add(row)
         self.changes += 1
-        for rows in self.watchers:
-            rows.add(row)
 
     def remove(self, name: str) -> None:
         host = self.hosts.pop(name, None)
@@ -119,8 +115,6 @@ class HostTable:
         for watcher in self.watchers:
             watcher.add(row)
         self.changes += 1
-        for rows in self.watchers:
-            rows.add(row)
 
     def _describe(self, host: Host) -> None:
         if not self._empty_rows:

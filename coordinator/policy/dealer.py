@@ -73,6 +73,7 @@ class Dealer:
         self._context = context
         self._judge = judge
         self._kinds: dict[bytes, _Kind] = {}
+        self._latest: tuple[object, _Kind] | None = None
         self._open = 0
         self._crowded_until = 0.0
         self._recent_deals = self._dealt_at = 0.0
@@ -86,12 +87,19 @@ class Dealer:
         self._open += 1
         try:
             for number in range(1, _DEALS + 1):
-                exact = self._count_deal()
-                ladder = await self._ladder(kind, ring, spec, screening, anew=exact or number > 1)
+                now = self._context.world.now()
+                exact = self._count_deal(now)
+                if now - kind.polled_at > _STALE_SECONDS:
+                    kind.ladder = None
+                ladder = kind.ladder
+                if exact or number > 1 or ladder is None or ladder.spent:
+                    ladder = await self._await_ladder(kind, ring, spec, screening, anew=exact or number > 1)
+                if kind.polling is None and (ladder.dealt >= _RENEW_DEALS or now - kind.polled_at > _RENEW_SECONDS):
+                    self._start_poll(kind, ring, Poll(ring.epoch, spec, screening, False))
                 if (shard := ladder.deal(count, order)) is None:
                     break
                 floor = ladder.best_beside(shard) if exact and number < _DEALS else ()
-                if record := await try_shard(shard, structs.replace(screening, floor=floor)):
+                if record := await try_shard(shard, structs.replace(screening, floor=floor) if floor else screening):
                     return record
             return None
         finally:
@@ -99,40 +107,39 @@ class Dealer:
             if self._open:
                 self._crowded_until = self._context.world.now() + _CROWD_SECONDS
 
-    def _count_deal(self) -> bool:
+    def _count_deal(self, now: float) -> bool:
         """Whether it is to be exact."""
-        now = self._context.world.now()
         if self._open == 1 and now >= self._crowded_until:
             return True
         faded = self._recent_deals * math.exp(min(self._dealt_at - now, 0) / _MEMORY_SECONDS)
         self._recent_deals, self._dealt_at = min(faded + 1, 2 * _EXACT_DEALS), now
         return self._recent_deals <= _EXACT_DEALS
 
-    async def _ladder(self, kind: _Kind, ring: Ring, spec: RequestSpec, screening: Screening, *, anew: bool) -> Ladder:
-        now = self._context.world.now()
-        if now - kind.polled_at > _STALE_SECONDS:
-            kind.ladder = None
+    async def _await_ladder(
+        self, kind: _Kind, ring: Ring, spec: RequestSpec, screening: Screening, *, anew: bool
+    ) -> Ladder:
         wanted = kind.begun + 1 if anew else 0
         while kind.ladder is None or kind.ladder.spent or kind.answered < wanted:
             await asyncio.shield(kind.polling or self._start_poll(kind, ring, Poll(ring.epoch, spec, screening, True)))
             if kind.failure:
                 raise type(kind.failure)(kind.failure.detail)
-        if kind.polling is None and (kind.ladder.dealt >= _RENEW_DEALS or now - kind.polled_at > _RENEW_SECONDS):
-            self._start_poll(kind, ring, Poll(ring.epoch, spec, screening, False))
         return kind.ladder
 
     def _kind(self, ring: Ring, spec: RequestSpec, screening: Screening) -> _Kind:
         in_force = self._judge.in_force
         in_force.require(screening)
+        member = spec.members[0]
+        if self._latest and self._latest[0] == (ring, screening, member):
+            return self._latest[1]
         entries = in_force.rulebook.entries
         rules = (entries[step.policy].rule for step in screening.steps if step.kind != "plugin")
         inputs = [rule.request_inputs(spec) for rule in rules if rule.reads_request]
-        member = spec.members[0]
         key = fingerprint((ring.epoch, member.resources, member.where, member.cells, screening, inputs))
         if key not in self._kinds:
             if len(self._kinds) >= _MOST_KINDS:
                 del self._kinds[next(iter(self._kinds))]
             self._kinds[key] = _Kind()
+        self._latest = None if inputs else ((ring, screening, member), self._kinds[key])
         return self._kinds[key]
 
     def _start_poll(self, kind: _Kind, ring: Ring, poll: Poll) -> asyncio.Task[None]:

@@ -1,5 +1,6 @@
 """Hosts' readings, each kept in its owner's memory, and passed on when the ring gives the host to another."""
 
+import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 
@@ -55,6 +56,14 @@ class OwnedReadings:
         context.link.serve(WITHDRAW, self._withdraw)
         context.link.serve(BEQUEATH, self._inherit)
 
+    async def report_one(self, host: str, values: Values, seconds: float) -> bool:
+        """Whether the host exists."""
+        call = self._context.link.call
+        unknown = await self._context.persist(
+            lambda ring: call(ring.owner(host), REPORT, Report(ring.epoch, {host: values}, seconds))
+        )
+        return not unknown.names
+
     async def report(self, values: Mapping[str, Values], seconds: float) -> list[str]:
         """Returns the hosts that do not exist."""
 
@@ -63,8 +72,7 @@ class OwnedReadings:
                 self._context.link.call(owner, REPORT, Report(ring.epoch, {n: values[n] for n in names}, seconds))
                 for owner, names in _in_parts(ring, list(values))
             ]
-            answers = [await calls[0]] if len(calls) == 1 else await gather_all(calls)
-            return [name for answer in answers for name in answer.names]
+            return [name for answer in await gather_all(calls) for name in answer.names]
 
         return await self._context.persist(send)
 
@@ -113,14 +121,16 @@ class OwnedReadings:
         self.changes += 1
         return Done()
 
-    async def _take(self, report: Report) -> Names:
+    def _take(self, report: Report) -> asyncio.Future[Names]:
         hosts, now = self._hosts(report.epoch), self._context.world.now()
         self.store.expire(now)
         self.changes += 1
         for name, values in report.values.items():
             if host := hosts.get(name):
                 self.store.merge((name, host.record.key), values, now + report.seconds)
-        return Names([name for name in report.values if name not in hosts])
+        answer = asyncio.get_running_loop().create_future()
+        answer.set_result(Names([name for name in report.values if name not in hosts]))
+        return answer
 
     async def _read(self, question: Names) -> Found:
         hosts = self._hosts(question.epoch)

@@ -13,6 +13,8 @@ from scheduler.policy.variables import METRICS
 from scheduler.requests import RequestSpec
 from scheduler.screening import Screening, Sieve, Step
 
+_RULES = ("filter", "score")
+
 
 class Judge:
     def __init__(self, context: Context, in_force: InForce, site: Site, readings: HostReadings) -> None:
@@ -23,6 +25,8 @@ class Judge:
         self._readings = readings
         self._columns = Columns(self._table, readings)
         self._rulebook = in_force.rulebook
+        self._latest: tuple[Screening, int, Sieve] | None = None
+        """The last sieve that depends on the hosts alone, with the version of the columns that it was made from."""
 
     def sieve(self, spec: RequestSpec, screening: Screening | None) -> Sieve | None:
         """None if no policy bears on the hosts. Raises `PoliciesChanged`."""
@@ -30,7 +34,14 @@ class Judge:
         if screening is None or screening.empty:
             return None
         self.tidy()
-        return Sieve(self._table, screening, partial(self._column_of, spec))
+        version = self._columns.version()
+        if self._latest and self._latest[1] == version and self._latest[0] == screening:
+            return self._latest[2]
+        sieve = Sieve(self._table, screening, partial(self._column_of, spec))
+        rules = (self._rulebook.entries[step.policy].rule for step in screening.steps if step.kind in _RULES)
+        if not any(rule.reads_request or rule.reads_site for rule in rules):
+            self._latest = screening, version, sieve
+        return sieve
 
     def tidy(self) -> None:
         self._readings.expire(self._world.now())

@@ -19,7 +19,7 @@ class Readings:
         """Merge readings of a host, or of the site. A value of None withdraws one."""
         if host is None:
             await self._site.report(check_values(values), ttl_seconds)
-        elif await self.report_many({host: values}, ttl_seconds):
+        elif not await self._hosts.report_one(host, check_values(values), ttl_seconds):
             raise NotFound(f"there is no host {host}")
 
     async def report_many(self, values: Mapping[str, Mapping[str, object]], ttl_seconds: float) -> list[str]:

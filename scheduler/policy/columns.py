@@ -39,6 +39,12 @@ class Columns:
         self._touched: set[int] = set()
         self._records: list[object] = []
         """Each row's description, when it was last looked at."""
+        self._version = 0
+
+    def version(self) -> int:
+        """It stays the same for as long as no host's inputs to any column change."""
+        self._note_changes()
+        return self._version
 
     def of(self, entry: Entry, of_request: Inputs, of_site: Inputs) -> Column:
         """Its arrays may change with the next call."""
@@ -48,6 +54,7 @@ class Columns:
         if column is None:
             if len(self._columns) >= _MOST_COLUMNS:
                 self._columns.popitem(last=False)
+                self._version += 1  # That column is no longer kept up to date.
             column = self._columns[key] = Column(entry, len(self._records))
         self._columns.move_to_end(key)
         if column.of_site != (seen := fingerprint(of_site)):
@@ -64,6 +71,7 @@ class Columns:
         """Drop every column, and stop following the table."""
         self._columns.clear()
         self._records = []
+        self._version += 1
         self._table.watchers[:] = [watcher for watcher in self._table.watchers if watcher is not self._touched]
 
     def _note_changes(self) -> None:
@@ -86,6 +94,8 @@ class Columns:
             column.due.update(self._touched if rule.reads_usage else described)
             if METRICS in rule.reads:
                 column.due.update(measured)
+            self._version += bool(column.due)
+        self._version += bool(described)
         self._touched.clear()
         changed.clear()
 

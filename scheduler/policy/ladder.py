@@ -18,10 +18,13 @@ class Ladder:
 
     def deal(self, count: int, order: Sequence[str]) -> str | None:
         """The first shard in `order` that alone has room as good as the whole cluster's best. It is counted as used."""
-        shards = [shard for shard in order if self._rungs.get(shard)]
         if count == 1:
-            chosen = max(shards, key=lambda shard: self._rungs[shard][-1].rank, default=None)
+            chosen = highest = None
+            for shard in order:
+                if (rungs := self._rungs.get(shard)) and (highest is None or rungs[-1].rank > highest):
+                    chosen, highest = shard, rungs[-1].rank
         else:
+            shards = [shard for shard in order if self._rungs.get(shard)]
             best = _best([rung for shard in shards for rung in self._rungs[shard]], count)
             chosen = next((shard for shard in shards if best and _best(self._rungs[shard], count) == best), None)
         if chosen is not None:

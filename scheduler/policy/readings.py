@@ -33,6 +33,8 @@ def check_values(values: Mapping[str, object], field: str = "values") -> Values:
 
 
 def _checked(value: object, field: str, name: str) -> Value | None:
+    if isinstance(value, Decimal) and math.isfinite(number := float(value)):  # What JSON gives, nearly always.
+        return number
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):

@@ -7,7 +7,7 @@ import pytest
 
 from scheduler.errors import NoRoom, PolicyFailed
 from tests.support.policies import add_hosts, eventually, hosts_of, report, set_policy, spec_of
-from tests.support.rig import until
+from tests.support.rig import running_rig, until
 
 LOADS = {f"h{number:02}": (number * 7 % 12 + 1) / 20 for number in range(12)}
 IDLEST = sorted(LOADS, key=LOADS.get)
@@ -192,3 +192,22 @@ async def test_readings_follow_their_hosts_and_the_site_to_a_new_replica(rig):
         return await rig["r4"].chain.readings.of_hosts(list(loads)) == {n: {"load": v} for n, v in loads.items()}
 
     await eventually(all_there)
+
+
+async def test_a_run_of_like_requests_follows_each_change_to_the_hosts(tmp_path):
+    async with running_rig(tmp_path, 1) as rig:
+        await add_hosts(rig, {"a": 0.1, "b": 0.2, "c": 0.3}, cpu=100)
+        await set_policy(rig, "open", filter="!('shut' in host.labels)")
+        await set_policy(rig, "idle", score="-host.metrics.load")
+        ids = map(str, range(100))
+
+        async def next_three():
+            return {host for _ in range(3) for host in hosts_of(await rig.submit(next(ids)))}
+
+        assert await next_three() == {"a"}
+        await rig.any.chain.readings.report("c", {"load": 0.0}, 60)
+        assert await next_three() == {"c"}
+        await rig.add({"name": "c", "resources": {"cpu": 100}, "labels": {"shut": "yes"}})
+        assert await next_three() == {"a"}
+        await set_policy(rig, "idle", score="host.free.cpu >= 99.0 ? 1.0 : host.name == 'a' ? 0.0 : -1.0")
+        assert [hosts_of(await rig.submit(next(ids))) for _ in range(3)] == [["b"], ["b"], ["a"]]

@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
+from random import Random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scheduler import fit, kernel
+from scheduler.booking import book, unbook
 from scheduler.hosts import Host, HostRecord, HostSpec, Usage
 from scheduler.policy.ladder import RUNGS, Ladder
 from scheduler.policy.ranking import rungs
@@ -64,3 +66,32 @@ def test_a_shared_step_follows_hosts_to_other_rows():
         for host in hosts:
             table.put(host)
         assert table.row_of["1"] != row
+
+
+def test_a_sieve_that_is_kept_chooses_as_a_new_one_does():
+    chance = Random(1)
+    table, _ = shard_of(hosts := [(6, (float(number // 2 * 2 if number < 4 else number), 0.0)) for number in range(8)])
+    step = Step("p", "score", tuple(table.hosts), tuple(rank[0] for _, rank in hosts))
+    kept, placed, repeats = Sieve(table, Screening(0, (step,))), [], 0
+
+    def change(usages):
+        for name, usage in usages.items():
+            table.put(Host(table.hosts[name].record, usage, 0))
+
+    for _ in range(2_000):
+        spec = RequestSpec("x", (Member({"cpu": chance.choice([1, 1, 1, 2])}, count=chance.choice([1] * 9 + [2])),))
+        allowed = table.mask_of(chance.sample(list(table.hosts), 6)) if chance.random() < 0.1 else None
+        before = kept.winner
+        grants = kernel.plan(table, spec, allowed, kept)
+        assert grants == kernel.plan(table, spec, allowed, Sieve(table, Screening(0, (step,))))
+        repeats += bool(before and kept.winner is not before and kept.winner.host.name == before.host.name)
+        if grants and chance.random() < 0.9:
+            change(book(table.hosts, spec, grants))
+            placed.append((spec, grants))
+        if chance.random() < 0.2:
+            for _ in range(min(chance.randrange(9), len(placed))):
+                change(unbook(table.hosts, *placed.pop(chance.randrange(len(placed)))))
+        if chance.random() < 0.05:
+            host = table.hosts[chance.choice(list(table.hosts))]
+            table.put(Host(host.record.ordered(chance.choice(["ready", "ready", "cordoned"])), host.usage, 0))
+    assert repeats > 200
