@@ -1,7 +1,8 @@
 """The rate with a filter, a score and a gate in force and every host reporting, over the rate with none of that.
 
-Run `python -m bench.policies`. Plain and ruled turns alternate on one cluster, each after a tenth as many
-requests to warm up. A run counts only if the ledger recounts, the reports were taken at their pace,
+Run `python -m bench.policies`. Plain and ruled turns alternate on one cluster, each after a fifth as many
+requests to warm up. The result is the median over pairs of turns, since the machine's own speed drifts.
+A run counts only if the ledger recounts, the reports were taken at their pace,
 and the ruled requests went where the filter and the score say.
 """
 
@@ -25,7 +26,7 @@ POLICIES = {
 }
 _LEAST_RATIO = 0.7
 _REPORT_SECONDS = 10.0
-_WARMING_PART = 10
+_WARMING_PART = 5
 _LEAST_SHARE_ON_BEST = 0.95
 
 
@@ -82,8 +83,8 @@ def _share_on_best(before: Counter[str], placed: Counter[str], loads: Mapping[st
 def main(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=5_000)
-    parser.add_argument("--requests", type=int, default=10_000, help="in each turn")
-    parser.add_argument("--turns", type=int, default=3, help="of each kind")
+    parser.add_argument("--requests", type=int, default=5_000, help="in each turn")
+    parser.add_argument("--turns", type=int, default=9, help="of each kind")
     parser.add_argument("--report-seconds", type=float, default=_REPORT_SECONDS, help="between a host's reports")
     options = parser.parse_args(words)
     try:
@@ -91,13 +92,13 @@ def main(words: Sequence[str]) -> int:
     except LoadFailed as error:
         print(f"the run cannot be counted: {error}", file=sys.stderr)
         return 1
-    rates = []
     for name, turns in zip(("plain", "ruled"), measured, strict=True):
-        rates.append(statistics.median(turn.outcome.per_second for turn in turns))
+        rate = statistics.median(turn.outcome.per_second for turn in turns)
         cpu = statistics.median(turn.server_microseconds(options.requests) for turn in turns)
         slowest = statistics.median(turn.outcome.percentile_ms(99) for turn in turns)
-        print(f"{name}: {rates[-1]:,.0f} placements/s, p99 {slowest:.1f} ms, {cpu:.0f} us of server CPU each")
-    print(target := Target("rate under policies, over the plain rate", rates[1] / rates[0], _LEAST_RATIO, True))
+        print(f"{name}: {rate:,.0f} placements/s, p99 {slowest:.1f} ms, {cpu:.0f} us of server CPU each")
+    ratios = [ruled.outcome.per_second / plain.outcome.per_second for plain, ruled in zip(*measured, strict=True)]
+    print(target := Target("rate under policies, over the plain rate", statistics.median(ratios), _LEAST_RATIO, True))
     return 0 if target.met else 1
 
 
