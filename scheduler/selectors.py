@@ -63,6 +63,10 @@ def selector_form(selector: Selector) -> str | dict[str, list[str]]:
     """The selector as a user would write it. Only text can hold every operator."""
     if all(term.operator == "in" for term in selector) and len({term.key for term in selector}) == len(selector):
         return {term.key: list(term.values) for term in selector}
+    return selector_text(selector)
+
+
+def selector_text(selector: Selector) -> str:
     return ", ".join(map(_term_text, selector))
 
 
@@ -78,8 +82,8 @@ def _unquoted(text: str) -> str:
 def _term_text(term: Requirement) -> str:
     if term.operator in ("exists", "absent"):
         return term.key if term.operator == "exists" else f"!{term.key}"
-    if term.operator in (">", "<") or term.values == ("",):
-        return term.key + {"in": "=", "notin": "!="}.get(term.operator, term.operator) + term.values[0]
+    if len(term.values) == 1:
+        return term.key + {"in": "=", "notin": "!="}.get(term.operator, term.operator) + value_text(term.values[0])
     return f"{term.key} {term.operator} ({','.join(map(value_text, term.values))})"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from coordinator.explain.phrases import amount_text, listed, quoted, selector_text
+from coordinator.explain.phrases import amount_text, listed, quoted
 from coordinator.explain.room import MANY
 from scheduler import fit
 from scheduler.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE
@@ -13,6 +13,7 @@ from scheduler.hosts import CORDONED, Host
 from scheduler.needs import Setting
 from scheduler.requests import Member
 from scheduler.screening import is_policy
+from scheduler.selectors import selector_text
 
 
 class Cause(Struct, frozen=True):

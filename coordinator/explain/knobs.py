@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from coordinator.explain import ladders
 from coordinator.explain.edits import Trial, member_named, part_of, with_member
-from coordinator.explain.phrases import exact_text, for_member, listed, quoted, selector_text
+from coordinator.explain.phrases import exact_text, for_member, listed, quoted
 from scheduler import limits
 from scheduler.amounts import GPU, GPU_MEMORY, WHOLE, above_zero
 from scheduler.requests import Constraint, Member, RequestSpec
-from scheduler.selectors import Requirement
+from scheduler.selectors import Requirement, selector_text
 from scheduler.stepping import capped, phases_of
 
 Edit = Callable[[RequestSpec, int], RequestSpec]

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 from scheduler.amounts import BYTE_RESOURCES, WHOLE, to_text
 from scheduler.requests import Constraint, RequestSpec
-from scheduler.selectors import Selector, value_text
 
 _MOST_LISTED = 6
 _SIZES = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20))
-_SIGNS = {"in": "=", "notin": "!="}
 
 
 def listed(names: Sequence[str]) -> str:
@@ -45,15 +43,3 @@ def amount_text(resource: str, units: int) -> str:
             if size >= unit:
                 return f"{size * 100 // unit / 100:g}{suffix}"
     return exact_text(resource, units)
-
-
-def selector_text(selector: Selector) -> str:
-    texts = []
-    for term in selector:
-        if not term.values:
-            texts.append(term.key if term.operator == "exists" else f"!{term.key}")
-        elif len(term.values) == 1:
-            texts.append(f"{term.key}{_SIGNS.get(term.operator, term.operator)}{value_text(term.values[0])}")
-        else:
-            texts.append(f"{term.key} {term.operator} ({','.join(map(value_text, term.values))})")
-    return ", ".join(texts)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec import Struct
 
 from coordinator.explain.census import Census
-from coordinator.explain.phrases import for_member, listed, selector_text
+from coordinator.explain.phrases import for_member, listed
 from scheduler.hosts import HostSpec
 from scheduler.requests import Constraint, Grant, RequestRecord, RequestSpec
+from scheduler.selectors import selector_text
 
 
 class Wish(Struct, frozen=True):
