@@ -119,7 +119,7 @@ class Resizes:
 def _rebooked(hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord) -> dict[str, Usage]:
     usages = {name: hosts[name].usage for name in old.hosts if name in hosts}
     for record, sign in ((old, -1), (new, 1)):
-        for grant in record.grants:
+        for grant in record.debits:
             if grant.host in usages:
                 usages[grant.host] = added(usages[grant.host], record.spec.members[grant.member], grant, sign, False)
     return usages

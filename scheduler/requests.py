@@ -266,7 +266,7 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def debits(self) -> tuple[Grant, ...]:
         """What a release credits."""
-        grants = self._unfinished() if self.jobs else self.grants
+        grants = self.unfinished if self.jobs else self.grants
         return (*grants, *(move.target for move in self.moves)) if self.moves else grants
 
     @property
@@ -278,7 +278,8 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
         members = (structs.replace(each, count=each.count - done[at]) for at, each in enumerate(self.spec.members))
         return structs.replace(self.spec, members=tuple(each for each in members if each.count)).demand
 
-    def _unfinished(self) -> tuple[Grant, ...]:
+    @property
+    def unfinished(self) -> tuple[Grant, ...]:
         finished, counted, grants = self.finished, Counter[int](), []
         for grant in self.grants:
             first = counted[grant.member]

@@ -43,15 +43,19 @@ def resized(record: RequestRecord, index: int, amounts: Amounts, hosts: Mapping[
         raise Invalid(f"resources.{GPU}: it cannot be divided evenly, as whole devices, among {old.cells} cells")
     new = structs.replace(old, resources=resources)
     members = tuple(new if member is old else member for member in record.spec.members)
-    grants = tuple(_reseated(each, new, hosts) if each.member == index else each for each in record.grants)
+    grants, first, finished = list(record.grants), 0, record.finished
+    for at, grant in enumerate(grants):
+        if grant.member == index:
+            running = [number for number in range(grant.count) if (index, first + number) not in finished]
+            grants[at], first = _reseated(grant, running, new, hosts), first + grant.count
     spec = structs.replace(record.spec, members=members)
-    return structs.replace(record, spec=spec, grants=grants, asked=record.asked or record.spec)
+    return structs.replace(record, spec=spec, grants=tuple(grants), asked=record.asked or record.spec)
 
 
 def shortages(record: RequestRecord, index: int, amounts: Amounts, hosts: Mapping[str, Host]) -> dict[str, int]:
     """For a resize that does not fit: how many of the member's hosts each cause rules out."""
     member, counts, reasons = record.spec.members[index], Counter[str](), Counter[str]()
-    for grant in record.grants:
+    for grant in record.debits:
         counts[grant.host] += grant.count * (grant.member == index)
     growth = {name: more for name in sorted(amounts) if (more := amounts[name] - member.resources.get(name, 0)) > 0}
     for name, count in (+counts).items():
@@ -66,17 +70,20 @@ def shortages(record: RequestRecord, index: int, amounts: Amounts, hosts: Mappin
     return dict(reasons) or {f"resource:{GPU}" if growth.keys() & {GPU, GPU_MEMORY} else NUMA: 1}
 
 
-def _reseated(grant: Grant, member: Member, hosts: Mapping[str, Host]) -> Grant:
+def _reseated(grant: Grant, running: list[int], member: Member, hosts: Mapping[str, Host]) -> Grant:
+    """An instance that has finished holds no room, so it needs none."""
     need = member.device_need
     if need is None:
         return structs.replace(grant, devices=())
+    seats = list(grant.devices) or [()] * grant.count
+    if not running:
+        return structs.replace(grant, devices=tuple(seats))
     if grant.host not in hosts:
         raise NoFit(f"host {grant.host} is gone")
     shares, memory = hosts[grant.host].free_devices()
     homes = hosts[grant.host].spec.device_cells
-    seats = []
-    for number in range(grant.count):
-        had, taken = grant.devices[number] if grant.devices else (), list[int]()
+    for number in running:
+        had, taken = seats[number], list[int]()
         for cell in grant.cells[number] if grant.cells else (None,):
             among = [device for device, home in enumerate(homes) if cell in (None, home)]
             wanted = need.count // max(member.cells, 1)
@@ -88,5 +95,5 @@ def _reseated(grant: Grant, member: Member, hosts: Mapping[str, Host]) -> Grant:
             for device in more:
                 shares[device], memory[device] = shares[device] - need.share, memory[device] - need.memory
             taken += kept + more
-        seats.append(tuple(sorted(taken)))
+        seats[number] = tuple(sorted(taken))
     return structs.replace(grant, devices=tuple(seats))

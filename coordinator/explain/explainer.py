@@ -27,7 +27,7 @@ from scheduler.errors import NotFound, Refusal, Undecided
 from scheduler.hosts import HostSpec
 from scheduler.loading import read_hosts
 from scheduler.records import Claim
-from scheduler.requests import PENDING, RequestRecord, RequestSpec, Route
+from scheduler.requests import PENDING, RequestRecord, RequestSpec, Route, hosts_of
 from scheduler.shared import standing_group
 
 FITS = "fits"
@@ -51,7 +51,7 @@ class Explanation:
         if (verdict := self.census.host) is None or self.record is None:
             return verdict
         placed = Counter[int]()
-        for grant in self.record.grants:
+        for grant in self.record.unfinished:
             placed[grant.member] += grant.count * (grant.host == verdict.name)
         members = [structs.replace(member, placed=placed[index]) for index, member in enumerate(verdict.members)]
         return HostVerdict(verdict.name, members)
@@ -135,7 +135,8 @@ class Explainer:
 
     async def _wishes(self, record: RequestRecord, census: Census, *, stored: bool) -> list[Wish]:
         async def read(_ring: Ring) -> dict[str, HostSpec]:
-            return {name: host.spec for name, host in (await read_hosts(self._context.store, record.hosts)).items()}
+            hosts = await read_hosts(self._context.store, hosts_of(record.grants))
+            return {name: host.spec for name, host in hosts.items()}
 
         if not record.grants or not has_wishes(record.spec):
             return []

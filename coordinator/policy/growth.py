@@ -31,7 +31,7 @@ async def permit_growth(context: Context, old: RequestRecord, new: RequestRecord
     """Raises the refusal."""
     for index, (was, member) in enumerate(zip(old.spec.members, new.spec.members, strict=True)):
         if any(amount > was.resources.get(resource, 0) for resource, amount in member.resources.items()):
-            hosts = sorted({grant.host for grant in new.grants if grant.member == index})
+            hosts = sorted({grant.host for grant in new.debits if grant.member == index})
             await context.link.call(context.name, _PERMIT, Growth(new.spec, index, hosts))
 
 

@@ -68,6 +68,26 @@ async def test_each_finished_job_frees_its_room_and_the_others_keep_their_number
     await assert_audit_passes(door)
 
 
+async def test_a_resize_and_an_explanation_ask_no_room_for_finished_jobs(door, client):
+    rooms = {"w1": {"cpu": 2, "gpu": 3}, "w2": {"cpu": 1, "gpu": 1}}
+    await door.rig.add(*(worker(name, lab="x") | {"resources": room} for name, room in rooms.items()))
+    job = {"id": "a", "count": 3, "resources": {"cpu": 1, "gpu": 1}, "prefer": {"lab": "x"}, "run": TRUE}
+    await client.submit(job)
+    (first, second), (third,) = await jobs_on(client, "w1"), await jobs_on(client, "w2")
+    await client.report_job("w1", first, attempt="x", state="succeeded", exit_status=0)
+    await client.report_job("w2", third, attempt="y", state="succeeded", exit_status=0)
+    assert (await door.call("PUT", "/v1/policies/not-w2", {"filter": "host.name != 'w2'"})).status < 300
+
+    (left,) = (await client.resize("a", {"gpu": 3})).instances
+    assert (left.index, len(left.gpus)) == (second.index, 3)
+    await assert_audit_passes(door)
+    with pytest.raises(ApiError) as refusal:
+        await client.resize("a", {"cpu": 3})
+    assert refusal.value.reasons == {"resource:cpu": 1}
+    explained = await client.explain("a", host="w1")
+    assert (explained.host.members[0].placed, [wish.met for wish in explained.wishes]) == (1, [True])
+
+
 async def test_a_release_halfway_credits_only_what_is_still_held(door, client):
     await door.rig.add(worker("w"))
     await client.put_pool("net", {"resources": {"ip": 2}})
