@@ -114,7 +114,9 @@ class _Connection:
                     self._late_flush = None
                 while self._outbox:
                     await self._channel.send(self._next_frame())
-        except ConnectionError:
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                log.exception("closing a link that cannot send")
             await self.close()
 
     def _next_frame(self) -> bytes:
@@ -193,11 +195,11 @@ class Link:
     async def _keep_connected(self, member: Member) -> None:
         while True:
             try:
-                channel = await self._dial(member)
+                await self._use(member, await self._dial(member))
             except ConnectionError as error:
                 log.debug("%s: cannot reach %s: %s", self._name, member.name, error)
-            else:
-                await self._use(member, channel)
+            except Exception:  # Nothing else would dial this member again.
+                log.exception("%s: the link to %s failed", self._name, member.name)
             await asyncio.sleep(_REDIAL_SECONDS)
 
     async def _use(self, member: Member, channel: Channel) -> None:

@@ -37,7 +37,10 @@ class _SocketChannel:
         await self._socket.send_bytes(frame)
 
     async def receive(self) -> bytes | None:
-        message = await self._socket.receive()
+        try:
+            message = await self._socket.receive()
+        except ConnectionError:  # aiohttp answers pings in here, and the peer may have hung up since.
+            return None
         return bytes(message.data) if message.type is aiohttp.WSMsgType.BINARY else None
 
     async def close(self) -> None:

@@ -16,7 +16,7 @@ from ring.link_secret import SECRET_PATH, LinkSecret
 from ring.sqlite import open_database
 from ring.store import ANY_VERSION, Put
 from ring.tasks import Tasks
-from ring.websocket import LINK_PATH, WebSockets
+from ring.websocket import LINK_PATH, WebSockets, _SocketChannel
 from tests.support.rig import until
 
 ECHO = Method("echo", bytes, bytes)
@@ -73,6 +73,22 @@ async def test_a_stranger_at_a_members_address_gets_no_link(open_door):
             await dialler(door, door.rig.stores["r1"]).dial(Member("r3", f"http://127.0.0.1:{stranger.port}", "x"))
 
 
+async def test_a_ping_from_a_peer_that_has_since_hung_up_ends_the_channel():
+    """As a replica finds it after a pause."""
+
+    async def ping_and_hang_up(request):
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
+        await socket.ping()
+        request.transport.close()
+        return socket
+
+    async with RawTestServer(ping_and_hang_up) as peer, aiohttp.ClientSession() as session:
+        socket = await session.ws_connect(peer.make_url("/"))
+        await until(lambda: socket._writer.transport.is_closing())
+        assert await _SocketChannel(socket).receive() is None
+
+
 class Peer:
     """A channel that takes as many frames as it has room for."""
 
@@ -91,6 +107,30 @@ async def linked():
     link.follow({"r2": Member("r2", "", "")})
     await until(lambda: link.reaches("r2"))
     yield link, peer
+    await tasks.cancel()
+
+
+@pytest.mark.parametrize("step", ["dial", "receive", "send"])
+async def test_a_link_is_opened_again_whatever_broke_it(step):
+    broken, sound, tasks = Peer(room=1), Peer(room=1), Tasks()
+    peers = iter([broken, sound])
+
+    async def fail(*_):
+        raise RuntimeError("the transport is closed")
+
+    async def dial(_member):
+        peer = next(peers)
+        return await peer.dial() if hasattr(peer, "dial") else peer
+
+    def got_through():
+        link.notify("r2", ECHO, b"")
+        return not sound.sent.empty()
+
+    setattr(broken, step, fail)
+    link = Link("r1", dial, tasks)
+    link.follow({"r2": Member("r2", "", "")})
+    await until(got_through)
+    assert unpack_frame(sound.sent.get_nowait())[0].name == "echo"
     await tasks.cancel()
 
 
