@@ -4,10 +4,12 @@ Each epoch has a segment of its own, because ZooKeeper numbers children with 32 
 epoch, so a segment is complete once the next one exists.
 """
 
+from itertools import takewhile
+
 from msgspec import Struct
 
 from ring import codec
-from ring.store import ANY_VERSION, Create, Delete, Op, Put, Store
+from ring.store import ANY_VERSION, Create, Delete, Node, Op, Put, Store
 
 JOURNAL = "/journal"
 PAGE = 500
@@ -41,13 +43,20 @@ def _path(position: Position) -> str:
 async def read_entries(store: Store, start: Position) -> tuple[list[tuple[Position, bytes]], Position]:
     """A page of entries from `start` on, and where to go on from. An empty page means there are no more yet."""
     while True:
-        # Looked at first: only then is a missing entry the end of the segment.
-        (following,) = await store.read([segment(start.epoch + 1)])
-        entries = await _read_run(store, start, _GLANCE)
-        if len(entries) == _GLANCE:
-            entries += await _read_run(store, entries[-1][0].following(), PAGE - _GLANCE)
-        if start < (await _floor(store))[0]:
+        # In this order. Only before the entries does the next segment prove that a missing one is the end of this
+        # one, and only after them does the floor prove that none was trimmed.
+        following, *nodes, root = await store.read([segment(start.epoch + 1), *_paths(start, _GLANCE), JOURNAL])
+        if all(nodes):
+            rest = Position(start.epoch, start.sequence + _GLANCE)
+            *more, root = await store.read([*_paths(rest, PAGE - _GLANCE), JOURNAL])
+            nodes += more
+        if start < _floor_in(root):
             raise Trimmed
+        entries = [
+            (Position(start.epoch, sequence), node.data)
+            for sequence, node in enumerate(takewhile(bool, nodes), start.sequence)
+            if node
+        ]
         if entries:
             return entries, entries[-1][0].following()
         if following is None:
@@ -55,15 +64,8 @@ async def read_entries(store: Store, start: Position) -> tuple[list[tuple[Positi
         start = Position(start.epoch + 1)
 
 
-async def _read_run(store: Store, start: Position, most: int) -> list[tuple[Position, bytes]]:
-    """The entries from `start` on, up to the first that is missing."""
-    positions = [Position(start.epoch, start.sequence + step) for step in range(most)]
-    entries = []
-    for position, node in zip(positions, await store.read([_path(each) for each in positions]), strict=True):
-        if node is None:
-            break
-        entries.append((position, node.data))
-    return entries
+def _paths(start: Position, count: int) -> list[str]:
+    return [_path(Position(start.epoch, start.sequence + step)) for step in range(count)]
 
 
 async def head(store: Store) -> Position:
@@ -94,9 +96,11 @@ async def plan_trim(store: Store, keep_from: Position, most: int) -> list[Op]:
 
 async def _floor(store: Store) -> tuple[Position, int]:
     (node,) = await store.read([JOURNAL])
-    if node is None or not node.data:
-        return Position(), 0
-    return codec.decode(node.data, Position), node.version
+    return _floor_in(node), node.version if node and node.data else 0
+
+
+def _floor_in(root: Node | None) -> Position:
+    return codec.decode(root.data, Position) if root and root.data else Position()
 
 
 async def oldest(store: Store) -> Position:

@@ -96,7 +96,7 @@ class Store(Protocol):
         """End the session, and with it its ephemeral nodes."""
 
     async def read(self, paths: Sequence[str]) -> list[Node | None]:
-        """Each node, or None where there is none. The nodes are not one snapshot."""
+        """Each node, or None where there is none. They are read in order, but not as one snapshot."""
 
     async def children(self, paths: Sequence[str]) -> list[list[str]]:
         """The sorted names under each path; none for a missing node."""
