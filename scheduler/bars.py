@@ -14,7 +14,7 @@ RESERVED = "reserved"
 def bars(table: HostTable, rules: Rules, spec: RequestSpec, now: float) -> Needs:
     """A reserved host is barred whole. The queue, which is asked before a refusal, knows what is to spare there."""
     reservation = rules.reservation
-    if reservation is None or not reservation.binds(spec, now):
+    if reservation is None or table.hosts.keys().isdisjoint(reservation.hosts) or not reservation.binds(spec, now):
         return NO_NEEDS
     return Needs(further=((RESERVED, ~table.mask_of(reservation.hosts)),))
 
