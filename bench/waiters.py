@@ -91,8 +91,8 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, default=5_000, metavar="N", help="default 5,000")
     parser.add_argument("--waiters", type=int, default=10_000, metavar="N", help="default 10,000")
     parser.add_argument("--kinds", type=int, default=1_000, metavar="N", help="of waiter; default 1,000")
-    parser.add_argument("--requests", type=int, default=8_000, metavar="N", help="in each round; default 8,000")
-    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default 3")
+    parser.add_argument("--requests", type=int, default=3_000, metavar="N", help="in each round; default 3,000")
+    parser.add_argument("--rounds", type=int, default=9, metavar="N", help="default 9")
     options = parser.parse_args()
     if options.waiters < 2 * _WAKES or min(options.hosts, options.kinds, options.requests, options.rounds) < 1:
         parser.error(f"--waiters must be at least {2 * _WAKES}, and the others at least 1")
