@@ -29,6 +29,14 @@ async def test_entries_are_read_in_order_across_epochs(store):
     assert await journal.head(store) == Position(2, 3)
 
 
+@pytest.mark.parametrize("count", [31, 32, 33, journal.PAGE + 1])
+async def test_a_page_has_every_entry_up_to_its_size(store, count):
+    await store.commit([journal.append(2, b"%d" % number) for number in range(count)])
+    page, end = await journal.read_entries(store, Position(2, 3))
+    assert page == [(Position(2, 3 + number), b"%d" % number) for number in range(min(count, journal.PAGE))]
+    assert end == Position(2, 3 + len(page))
+
+
 async def test_trimming_keeps_the_rest_and_tells_a_late_reader(store):
     while ops := await journal.plan_trim(store, Position(2, 1), most=1):
         assert isinstance(await store.commit(ops), Committed)
