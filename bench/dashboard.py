@@ -47,7 +47,7 @@ def _compare(closed: Site, shown: Site, kind: str, tabs: list[Tab], requests: in
     for name in ["closed", kind, kind, "closed"] * rounds:
         site, watched = (shown, tabs) if name == kind else (closed, [])
         results[name].append(_round(site, name, watched, requests))
-    figures = {}
+    figures: dict[str, float] = {}
     for prefix, name in (("closed_", "closed"), ("", kind)):
         rates, costs = zip(*results[name], strict=True)
         figures |= {
