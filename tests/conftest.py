@@ -1,5 +1,6 @@
 """Real servers for the tests. A missing ZooKeeper fails them with what to install; nothing is skipped."""
 
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -8,6 +9,12 @@ pytest.register_assert_rewrite("tests.support")
 
 from ringyard.local.zookeeper import LocalZooKeeper  # noqa: E402
 from tests.support.cluster import Cluster  # noqa: E402
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
