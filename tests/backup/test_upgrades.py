@@ -152,6 +152,7 @@ def test_an_old_process_on_a_newer_embedded_store_says_why_and_exits(launch, tmp
     assert TOO_OLD in older.log_tail()
 
 
+@pytest.mark.integration
 def test_an_old_process_exits_if_the_level_rose_while_it_was_away(launch, zookeeper, tmp_path):
     store = f"zk://{zookeeper.address}/away/{tmp_path.name}"
     settle(older := launch(ReplicaProcess, "r1", store, "3s"))

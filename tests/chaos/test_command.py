@@ -52,6 +52,7 @@ def test_a_real_cluster_survives_losing_its_coordinator_in_mid_reservation(tmp_p
     assert "Verdict: valid" in capsys.readouterr().out
 
 
+@pytest.mark.integration
 def test_ctrl_c_leaves_no_process_and_a_history_that_cannot_pass(tmp_path):
     with chaos("pause", "--duration=5m", "--replicas=2", "--out", tmp_path) as process:
         children = children_once_calls_flow(process, tmp_path)

@@ -42,6 +42,7 @@ def completions(line, url):
     return done.stdout.split()
 
 
+@pytest.mark.integration
 def test_a_shell_completes_commands_and_the_clusters_names(ringyard, cluster):
     cluster.add(host("gpu-1"), host("web-1"))
     ringyard("submit", "--id", "nightly", "--cpu", 1)

@@ -1,10 +1,13 @@
 """The largest placement that one transaction must carry, and what lies past it."""
 
+import pytest
+
 from tests.support.cluster import host
 
 HOSTS = 2_500
 
 
+@pytest.mark.integration
 def test_the_largest_gang_is_placed_and_larger_ones_disturb_nobody(start_cluster):
     cluster = start_cluster(session_timeout="30s")
     names = [f"{number:04}.compute.example.".ljust(63, "n") for number in range(HOSTS + 1)]

@@ -53,6 +53,7 @@ def users_own(requests: list[dict]) -> list[dict]:
 
 
 @both_stores
+@pytest.mark.integration
 def test_the_demo_runs_twice_over_one_folder_and_keeps_the_users_work(tmp_path, spare_port, store_flags):
     data = tmp_path / "data"
     with running_up(data, "--demo", *store_flags) as up:
@@ -105,6 +106,7 @@ def test_up_outlives_a_replica_but_no_server_outlives_up(tmp_path):
         assert eventually(lambda: all(map(has_ended, children.values())))
 
 
+@pytest.mark.integration
 async def test_the_demo_keeps_a_users_host_and_request_and_clears_its_own_leftovers(own_cluster):
     cluster = own_cluster
     cluster.add(host("example-a1-1", 3))
@@ -119,6 +121,7 @@ async def test_the_demo_keeps_a_users_host_and_request_and_clears_its_own_leftov
     assert [request["uid"] for request in users_own(cluster.items("requests"))] == [mine.body["uid"]]
 
 
+@pytest.mark.integration
 async def test_on_a_full_cluster_the_demo_says_so_and_shows_nothing_false(own_cluster):
     cluster = own_cluster
     await run_demo(cluster.urls[0], lambda line: None)

@@ -17,6 +17,7 @@ def test_it_grants_long_sessions_and_listens_on_loopback_only(zookeeper):
     assert listening == [("127.0.0.1", node.port)]
 
 
+@pytest.mark.integration
 def test_an_ensemble_outlives_its_leader_and_takes_it_back(tmp_path):
     folder = tmp_path / "données d'essai"
     with LocalZooKeeper(folder, nodes=3) as ensemble:

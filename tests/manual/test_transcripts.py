@@ -60,6 +60,7 @@ def test_a_page_prints_what_it_shows(name, terminal):
     follow(terminal, transcript(DOCS / name))
 
 
+@pytest.mark.integration
 def test_the_examples_of_the_reference_pages_work(terminal, tmp_path):
     """One cluster serves them all. Between the pages stands what each takes for granted."""
 

@@ -1,3 +1,5 @@
+import pytest
+
 from ringyard.server.access.gates import TokenGate
 from ringyard.server.access.roles import Role
 from ringyard.server.access.tokens import Entry, Keyring, hash_token
@@ -16,6 +18,7 @@ OPTIONS = (
 )
 
 
+@pytest.mark.integration
 async def test_a_short_run_of_schemathesis_finds_nothing(tmp_path):
     gate = TokenGate(Keyring([Entry(name="ops", role=Role.ADMIN, sha256=hash_token("secret"))]))
     async with running_door(tmp_path, gate=gate) as door, running_mock() as mock:

@@ -52,6 +52,7 @@ def test_a_seed_that_draws_one_replica_gets_a_peer_to_be_cut_off_from():
     assert simulate(2, ["cut-peers"], annex=()).passed
 
 
+@pytest.mark.integration
 def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other_seed():
     runs = simulate(1, annex=ANNEX_FEATURES), simulate(2, annex=())
     assert all(run.passed for run in runs)

@@ -150,6 +150,7 @@ def every_assignment(given, done=()):
             yield from every_assignment(given, (*done, seats))
 
 
+@pytest.mark.integration
 def test_small_queues_nearly_always_get_the_best_assignment_there_is():
     same = Counter()
     for seed in range(100):
