@@ -62,6 +62,8 @@ class Heartbeats:
         self._pulses = Pulses(pace)
         self._clock = 0.0
         """Seconds of listening. Heartbeats wait unread while the process stalls, so that time does not count."""
+        self._storing: set[str] = set()
+        """Hosts with a heartbeat on its way to the store. The table shows it already, but it may yet fail."""
         self._listening_under: tuple[int, int] | None = None
         self._marking: asyncio.Task[None] | None = None
         self._alarmed_at = -pace.round_seconds
@@ -140,14 +142,24 @@ class Heartbeats:
             raise RingMoved(f"ring {beat.epoch} is no longer current")
         if host is not None and host.record.grace and beat.grace in (None, host.record.grace):
             self._pulses.hear(beat.host, host.record.grace, self._clock)
-            if host.record.state != LOST or not self._pulses.may_return(beat.host, self._clock):
+            settled = beat.host not in self._storing
+            if settled and (host.record.state != LOST or not self._pulses.may_return(beat.host, self._clock)):
                 return Done()
-        if await self._context.shard.submit(partial(self._store_beat, beat), beat.epoch):
+        if await self._store(beat):
             self._pulses.note_return(beat.host, self._clock)
             log.info("%s: host %s is back", self._context.name, beat.host)
         if beat.grace == 0:
             self._pulses.forget(beat.host)
         return Done()
+
+    async def _store(self, beat: Beat) -> bool:
+        first = beat.host not in self._storing
+        self._storing.add(beat.host)
+        try:
+            return await self._context.shard.submit(partial(self._store_beat, beat), beat.epoch)
+        finally:
+            if first:
+                self._storing.discard(beat.host)
 
     def _store_beat(self, beat: Beat, draft: Draft) -> bool:
         """Says whether a lost host is back."""

@@ -39,6 +39,26 @@ async def test_only_a_host_that_opted_in_is_lost_and_it_is_counted_under_its_own
         await yard.beat("absent")
 
 
+async def test_a_second_heartbeat_is_not_answered_before_the_first_is_stored(small, monkeypatch):
+    await small.hosts(a="1")
+    store, go = small.rig.any.context.store, asyncio.Event()
+    commit, hosts = store.commit, small.rig.any.context.shard.slice.table.hosts
+
+    async def held_up(ops):
+        if hosts["a"].record.grace:
+            await go.wait()
+        return await commit(ops)
+
+    monkeypatch.setattr(store, "commit", held_up)
+    first = asyncio.create_task(small.beat("a", 3600))
+    await until(lambda: hosts["a"].record.grace)
+    second = asyncio.create_task(small.beat("a", 3600))
+    answered, _ = await asyncio.wait([first, second], timeout=0.05)
+    go.set()
+    await asyncio.gather(first, second)
+    assert not answered
+
+
 async def test_an_operators_order_outlasts_the_loss(small):
     await small.hosts(before="1", during="2", lifted="3")
     edits = small.rig.any.host_edits
