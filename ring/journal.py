@@ -4,8 +4,6 @@ Each epoch has a segment of its own, because ZooKeeper numbers children with 32 
 epoch, so a segment is complete once the next one exists.
 """
 
-from itertools import takewhile
-
 from msgspec import Struct
 
 from ring import codec
@@ -52,11 +50,11 @@ async def read_entries(store: Store, start: Position) -> tuple[list[tuple[Positi
             nodes += more
         if start < _floor_in(root):
             raise Trimmed
-        entries = [
-            (Position(start.epoch, sequence), node.data)
-            for sequence, node in enumerate(takewhile(bool, nodes), start.sequence)
-            if node
-        ]
+        entries = []
+        for sequence, node in enumerate(nodes, start.sequence):
+            if node is None:
+                break
+            entries.append((Position(start.epoch, sequence), node.data))
         if entries:
             return entries, entries[-1][0].following()
         if following is None:

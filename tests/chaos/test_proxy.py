@@ -13,7 +13,6 @@ from chaos.lab import aiming
 from chaos.lab.proxy import ZOOKEEPER, Connection, Proxy
 from chaos.lab.testbed import eventually
 from coordinator.calls import HOLD
-from ring.codec import to_plain
 from ring.errors import Unavailable
 from ring.frames import Kind, pack_frame, unpack_frame
 from ring.store import Create, Unknown
@@ -49,7 +48,7 @@ async def link(proxy):
 
 def hold(number, *, frees=False, hosts=1):
     request = HoldRequest(1, "hold", ["a-host"] * hosts, frees, 5)
-    return pack_frame([(Kind.CALL, number, HOLD.name, to_plain(request))])
+    return pack_frame([(Kind.CALL, number, HOLD.name, request)])
 
 
 async def test_a_cut_stalls_one_way_and_loses_nothing(proxy, link):
