@@ -21,7 +21,7 @@ class RingRecord(Struct, frozen=True):
     coordinator: str = ""
     vnodes: int = 256
     format: int = FORMAT
-    """The format that members may write. It rises once all can read a newer one, and never falls."""
+    """The level: the format that members write. It rises when a newer release joins, and never falls."""
 
 
 def successor(record: RingRecord, live: Iterable[Member]) -> RingRecord:

@@ -28,6 +28,10 @@ class NameTaken(Fault):
     """Another live replica has this name."""
 
 
+class OlderMembers(Fault):
+    """Replicas of an earlier format are alive. They and this one cannot talk to each other."""
+
+
 def fence_path(member: Member) -> str:
     return f"{_FENCES}/{member.incarnation}"
 
@@ -45,7 +49,7 @@ class Membership:
     ) -> None:
         """`skeleton` holds the nodes, parents first, that must exist before this replica joins.
 
-        `name_wait` is how long to wait for a predecessor of the same name to expire.
+        `name_wait` is how long to wait for a predecessor of the same name, or of an earlier format, to expire.
         """
         self.name = name
         self.newest_format = codec.FORMAT
@@ -56,13 +60,14 @@ class Membership:
         self._world = world
         self._url = url
         self._skeleton = {
-            RING: codec.encode(RingRecord(format=codec.FIRST_FORMAT)),
+            RING: codec.encode(RingRecord()),
             **dict.fromkeys((_MEMBERS, _FENCES, journal.JOURNAL), b""),
             **skeleton,
         }
         self._name_wait = name_wait
         self._on_change = on_change
         self._name_taken_since: float | None = None
+        self._older_since: float | None = None
         self._session: int | None = None
         self._resigned: Member | None = None
         self._stale = asyncio.Event()
@@ -84,7 +89,7 @@ class Membership:
         self.mark_stale()
 
     async def run(self) -> None:
-        """Runs until cancelled. Raises `NameTaken` or `FormatTooNew` if this replica cannot join."""
+        """Runs until cancelled. Raises `NameTaken`, `OlderMembers` or `FormatTooNew` if this replica cannot join."""
         self._store.open(self.mark_stale)
         last_failure = ""
         while True:
@@ -111,12 +116,12 @@ class Membership:
         await self._store.watch(_MEMBERS)
         # The record before the members: the other way round, an older list could replace a newer one.
         (node,) = await self._store.read([RING])
-        (names,) = await self._store.children([_MEMBERS])
-        nodes = await self._store.read([f"{_MEMBERS}/{name}" for name in names])
+        live = await self._live()
         if node is None:
             raise Unavailable("the ring record is missing from the store")
         epoch, record = node.version, self._readable(node)
-        live = [codec.decode(node.data, Member) for node in nodes if node]
+        if self._waits_for_older(record, live):  # One may have joined at the same moment as this replica.
+            return False
         wanted = successor(record, (member for member in live if member.newest_format >= record.format))
         if wanted != record:
             update: list[Op] = [
@@ -126,9 +131,9 @@ class Membership:
             ]
             if not isinstance(await self._store.commit(update), Committed):
                 return False
+            if wanted.format > record.format:
+                log.info("%s: the cluster now writes format %d; older releases cannot join", self.name, wanted.format)
             epoch, record = epoch + 1, wanted
-        if self.ring.epoch >= 0 and record.format > self.ring.record.format:
-            log.info("%s: the cluster now writes format %d; older releases cannot join", self.name, record.format)
         if (epoch, record) != (self.ring.epoch, self.ring.record):
             self.ring = Ring(epoch, record)
             log.info("%s: ring %d is %s", self.name, epoch, ", ".join(self.ring.members))
@@ -138,7 +143,9 @@ class Membership:
         path, session = f"{_MEMBERS}/{self.name}", self._store.session
         ring, node = await self._store.read([RING, path])
         if ring is not None:
-            self._readable(ring)
+            record = self._readable(ring)
+            if record.format < self.newest_format and self._waits_for_older(record, await self._live()):
+                return None
         if node is not None and node.session != session:
             self.seat = None
             self._wait_for_name(codec.decode(node.data, Member))
@@ -156,6 +163,29 @@ class Membership:
                 return None
         self.seat, self._session = seat, session
         return seat
+
+    async def _live(self) -> list[Member]:
+        (names,) = await self._store.children([_MEMBERS])
+        nodes = await self._store.read([f"{_MEMBERS}/{name}" for name in names])
+        return [codec.decode(node.data, Member) for node in nodes if node]
+
+    def _waits_for_older(self, record: RingRecord, live: list[Member]) -> bool:
+        """One that was killed looks alive until its session expires, so the refusal comes only after that long."""
+        older = [member for member in live if record.format <= member.newest_format < self.newest_format]
+        if not older:
+            self._older_since = None
+            return False
+        refusal = (
+            f"this release writes format {self.newest_format} and cannot work beside the live replicas of format "
+            f"{older[0].newest_format} ({', '.join(member.name for member in older)}). "
+            "Stop all old replicas, then start the new ones"
+        )
+        if self._older_since is None:
+            self._older_since = self._world.now()
+            log.warning("%s: %s; waiting %.0f s for them to leave", self.name, refusal, self._name_wait)
+        elif self._world.now() - self._older_since > self._name_wait:
+            raise OlderMembers(refusal)
+        return True
 
     def _readable(self, ring: Node) -> RingRecord:
         record = codec.decode(ring.data, RingRecord)

@@ -12,7 +12,7 @@ from scheduler.config import Config
 from scheduler.errors import Conflicted
 from scheduler.holds import Holds
 from scheduler.hosts import Host, Usage
-from scheduler.records import RULES, Claim, Entry, Rules, host_path, newest_format, usage_path
+from scheduler.records import RULES, Claim, Entry, Rules, host_path, usage_path
 from scheduler.table import HostTable
 
 _GROUP_BYTES = 400_000  # One job may be larger, and then travels alone.
@@ -24,13 +24,11 @@ class Postponed(Exception):
 
 
 class Draft:
-    def __init__(self, table: HostTable, holds: Holds, rules: Rules, level: int, config: Config = _NO_CONFIG) -> None:
-        """`level` is the newest format that every member reads."""
+    def __init__(self, table: HostTable, holds: Holds, rules: Rules, config: Config = _NO_CONFIG) -> None:
         self.config = config
         self.table = table
         self.holds = holds
         self.rules = rules
-        self._level = level
         self.entry = Entry()
         self.ops: list[Op] = []
         """Those of the jobs themselves. `host_ops` has the rest."""
@@ -49,9 +47,6 @@ class Draft:
         paths = [op.path for op in ops]
         if not self._paths.isdisjoint(paths):
             raise Postponed
-        if self._level < codec.FORMAT:
-            records = [entry, *(part for host in hosts.values() if host for part in (host.record, host.usage))]
-            codec.check_writable(newest_format(ops, records), self._level)
         names = entry.names()
         size = transaction_bytes(ops) + sum(map(len, names)) + 3 * len(names)
         size += sum(map(self._host_bytes, hosts, hosts.values()))

@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import Struct, structs
 
 from ring import codec
-from ring.store import Create, Node, Op, Put
+from ring.store import Node, Op
 from scheduler.requests import RequestRecord, RequestSpec
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ HOSTS, USAGE, REQUESTS = "/hosts", "/usage", "/requests"
 POOLS, GROUPS, CONFIG = "/pools", "/groups", "/config"
 PROFILES = "/profiles"
 RULES = "/rules"
-TOMBSTONE = codec.encode(None)
+TOMBSTONE = codec.pack((codec.FIRST_FORMAT, None))  # Known by its bytes, so they are the same in every format.
 
 
 class Restoring(Struct, frozen=True):
@@ -116,12 +116,6 @@ def journal_entry(entry: Entry, ops: Iterable[Op]) -> bytes | None:
     """What a transaction appends, if anything. A tombstone names no hosts, so an audit needs the usage listed."""
     usage = [op.path.rpartition("/")[2] for op in ops if op.path.startswith(USAGE)]
     return codec.encode(structs.replace(entry, usage=usage), compress=False) if usage or entry.names() else None
-
-
-def newest_format(ops: Iterable[Op], records: Iterable[object]) -> int:
-    """The format that it takes to read these writes, and these records, which are yet to be encoded."""
-    stamps = [codec.format_of(op.data) for op in ops if isinstance(op, Create | Put)]
-    return max([codec.FIRST_FORMAT, *stamps, *map(codec.format_for, records)])
 
 
 def bucket_of(name: str) -> int:

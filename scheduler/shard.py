@@ -121,7 +121,7 @@ class Shard:
     async def _commit_next(self, writer: Writer) -> None:
         ring, rules_version = self.slice.ring, self.slice.rules_version
         assert ring is not None and rules_version is not None
-        draft = Draft(self.slice.table, self.slice.holds, self.slice.rules, ring.record.format, self.slice.config)
+        draft = Draft(self.slice.table, self.slice.holds, self.slice.rules, self.slice.config)
         jobs = self._decide(draft, ring.epoch)
         host_ops = draft.host_ops()
         ops = [*draft.ops, *(op for _, op in host_ops)]

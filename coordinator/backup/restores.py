@@ -129,7 +129,6 @@ class Restores:
             size += len(write.data)
             if step and size > _BYTES_PER_STEP:
                 break
-            codec.check_writable(codec.format_of(write.data), seen.ring.format)
             step.append(write)
             if request := write.attended:
                 rules = rules.expecting(request.spec)

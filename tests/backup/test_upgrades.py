@@ -1,4 +1,4 @@
-"""Replicas write only what the oldest member reads. A release of the next format is made by raising the number."""
+"""Replicas of two formats never share a ring. A release of the next format is made by raising the number."""
 
 import asyncio
 import itertools
@@ -11,16 +11,13 @@ import pytest
 
 from coordinator.backup.walking import read_ring
 from ring import codec
-from ring.codec import UpgradeUnfinished
 from ring.errors import FormatTooNew
+from ring.membership import OlderMembers
 from ring.store import Conflict
 from ringyard import Client
 from ringyard.local.ports import PortClaims
 from ringyard.local.process import stop_all, wait_until
 from ringyard.local.replica import ReplicaProcess
-from scheduler.hosts import HostRecord
-from scheduler.records import host_path, request_path
-from scheduler.requests import RequestRecord
 from tests.backup.ledgers import differences
 from tests.support.cluster import host
 from tests.support.waiting import eventually
@@ -31,11 +28,8 @@ TOO_OLD = f"the cluster stores format {NEW}, but this release reads only up to {
 
 @pytest.fixture
 def start(bare_rig, monkeypatch):
-    """Starts a replica of either release. In the newer one, a name that begins with `new` needs its format."""
+    """Starts a replica of either release."""
     monkeypatch.setattr(codec, "FORMAT", NEW)
-    for record, field in ((RequestRecord, "id"), (HostRecord, "name")):
-        needs = property(lambda self, field=field: NEW if getattr(self.spec, field).startswith("new") else OLD)
-        monkeypatch.setattr(record, "needs_format", needs, raising=False)
 
     def start(name, newest):
         bare_rig.start(name)
@@ -44,34 +38,22 @@ def start(bare_rig, monkeypatch):
     return start
 
 
-async def stamps(rig, *paths):
-    await (store := rig.any.context.store).sync()
-    return [node and codec.format_of(node.data) for node in await store.read(paths)]
-
-
-async def test_the_new_format_is_written_only_once_every_member_reads_it(bare_rig, start):
+async def test_a_new_replica_joins_only_once_the_old_ones_have_left(bare_rig, start):
     rig = bare_rig
     start("r1", OLD)
     await rig.settle()
     start("r2", NEW)
-    await rig.settle()
-    name = await rig.add_on("r2", 4)
-    paths = request_path("default+usual"), request_path("default+new"), host_path(name), host_path("new-host")
+    rig["r2"].context.membership._name_wait = 0
+    rig.stores["r2"].on_commit = lambda commit, ops: pytest.fail(f"committed {ops}")
+    with pytest.raises(OlderMembers, match=rf"format {OLD} \(r1\). Stop all old replicas, then start the new"):
+        await rig.running["r2"]
+    assert (await read_ring(rig.stores["r1"]))[0].format == OLD
 
-    usual, new = await asyncio.gather(
-        rig.submit("usual", via="r2"), rig.submit("new", via="r2"), return_exceptions=True
-    )
-    assert usual.created and isinstance(new, UpgradeUnfinished)
-    with pytest.raises(UpgradeUnfinished, match=f"needs format {NEW}, but the cluster writes format {OLD}"):
-        await rig.add({"name": "new-host", "resources": {"cpu": 1}})
-    assert await stamps(rig, *paths) == [OLD, None, OLD, None]
-
+    start("r3", NEW)
     await rig.stop("r1")
-    await rig.settle()
-    await rig.submit("new", via="r2")
-    await rig.add({"name": "new-host", "resources": {"cpu": 1}})
-    assert await stamps(rig, *paths) == [OLD, NEW, OLD, NEW]
-    assert await differences(rig.any.backups.exports) == []
+    while not rig["r3"].ready:
+        await asyncio.sleep(0.005)
+    assert (await read_ring(rig.stores["r3"]))[0].format == NEW
 
 
 async def test_a_replica_that_is_too_old_writes_nothing(bare_rig, start):
@@ -88,7 +70,6 @@ async def test_nor_does_one_that_the_level_overtakes_while_it_joins(bare_rig, st
     start("r1", OLD)
     await rig.settle()
     start("r2", NEW)
-    await rig.settle()
 
     async def after_the_last_old_one_leaves(commit, ops):
         await rig.stop("r1")
@@ -156,9 +137,8 @@ def test_an_old_process_on_a_newer_embedded_store_says_why_and_exits(launch, tmp
 def test_an_old_process_exits_if_the_level_rose_while_it_was_away(launch, zookeeper, tmp_path):
     store = f"zk://{zookeeper.address}/away/{tmp_path.name}"
     settle(older := launch(ReplicaProcess, "r1", store, "3s"))
-    settle(older, newer := launch(NewerReplica, "r2", store))
     older.pause()
-    settle(newer)
+    settle(launch(NewerReplica, "r2", store))
     older.resume()
     assert (older.wait(60), older.exit_status) == (True, 1)
     assert TOO_OLD in older.log_tail()
@@ -194,7 +174,7 @@ def test_a_rolling_upgrade_under_load_fails_no_call(launch, zookeeper, tmp_path)
                 see_progress()
                 stop_all([older])
                 assert older.exit_status == 0
-                replicas[index] = launch(NewerReplica, older.name, store)
+                replicas[index] = launch(ReplicaProcess, older.name, store)
                 settle(*replicas)
             see_progress()
         finally:
@@ -202,7 +182,6 @@ def test_a_rolling_upgrade_under_load_fails_no_call(launch, zookeeper, tmp_path)
         for worker in workers:
             worker.result()
 
-    assert f"the cluster now writes format {NEW}" in replicas[0].log_path.read_text()
     with Client(urls) as client:
         assert [request.instances for request in client.list_requests()] == [kept.instances]
         assert sum(each.used["cpu"] for each in client.list_hosts()) == 30

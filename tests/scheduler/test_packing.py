@@ -4,7 +4,6 @@ from random import Random
 
 import pytest
 
-from ring import codec
 from scheduler import decisions, fit, kernel
 from scheduler.booking import book, unbook
 from scheduler.draft import Draft
@@ -76,7 +75,7 @@ def test_only_real_placements_teach(dry_run, host):
     order = decisions.Order(asking("model=a", cpu=4000, gpu=1000), "uid", 0, Claim(0), Route(), dry_run)
     other = decisions.Order(asking("model=b", cpu=4000, gpu=1000), "uid", 0, Claim(0), Route(), dry_run)
     for each in (order, other):
-        decisions.place(Draft(table, Holds(lambda: None), Rules(), codec.FORMAT), each, patient=False)
+        decisions.place(Draft(table, Holds(lambda: None), Rules()), each, patient=False)
     assert chosen(table, asking("model!=a", cpu=3000)) == host
 
 
