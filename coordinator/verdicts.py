@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from scheduler.errors import NeverFits, NoRoom, Refusal
 from scheduler.fit import Tally, total
 from scheduler.requests import Member, RequestSpec
+from scheduler.taints import TAINT, TAINT_LABELS
 
 
 def whole_cluster(by_shard: Iterable[Sequence[Tally]]) -> list[Tally]:
@@ -20,7 +21,10 @@ def counted_refusal(spec: RequestSpec, tallies: Sequence[Tally]) -> Refusal | No
             if not tally.reasons:
                 return NeverFits("the cluster has no hosts", reasons={}, member=member.name)
             detail = f"no host could take {_one(spec, member)}, even if all were empty and uncordoned"
-            return NeverFits(f"{detail}{ruled_out(tally, spec, member)}", reasons=tally.reasons, member=member.name)
+            detail += ruled_out(tally, spec, member)
+            if TAINT in tally.reasons:
+                detail += f"; a host with a taint takes only a `where` that asks for its {' or '.join(TAINT_LABELS)}"
+            return NeverFits(detail, reasons=tally.reasons, member=member.name)
     for member, tally in members:
         if tally.slots < member.count:
             detail = f"no host has room for {_one(spec, member)}"

@@ -21,8 +21,10 @@ class Running(Struct, frozen=True, gc=False):
 def seat(host: Host, work: Running) -> tuple[Grant, Host]:
     """The work's grant, and the host with it booked. Raises `NoRoom`."""
     grant = Grant(host.name, 0, 1, (work.devices,)) if work.devices else grant_on(host, work.spec, 0, 1)
-    # A cordon keeps new work away, but what runs there takes room all the same.
-    as_ready = Host(structs.replace(host.record, state=READY), host.usage, host.version)
+    # A cordon or a taint keeps new work away, but what runs there takes room all the same.
+    barring = host.spec.untolerated(work.spec.members[0].where)
+    spec = structs.replace(host.spec, labels={k: v for k, v in host.spec.labels.items() if k not in barring})
+    as_ready = Host(structs.replace(host.record, spec=spec, state=READY), host.usage, host.version)
     try:
         usage = book({host.name: as_ready}, work.spec, (grant,))[host.name]
     except NoFit:

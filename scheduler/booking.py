@@ -30,7 +30,7 @@ def book(hosts: Mapping[str, Host], spec: RequestSpec, grants: tuple[Grant, ...]
     usages: dict[str, Usage] = {}
     for grant in grants:
         host, member = hosts.get(grant.host), spec.members[grant.member]
-        if host is None or host.record.state != READY or not host.spec.matches(member.where):
+        if host is None or host.record.state != READY or not host.spec.takes(member.where):
             raise NoFit(f"host {grant.host} no longer takes {member.name}")
         usages[grant.host] = usage = added(usages.get(grant.host, host.usage), member, grant, 1, wide)
         if not _within(host.spec, usage, member, grant):
@@ -67,7 +67,7 @@ def rebook(hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord) ->
     for grant in new.debits:
         host, member, usage = hosts[grant.host], new.spec.members[grant.member], usages[grant.host]
         arrives, before = arrivals[grant.host, grant.member] > 0, old.spec.members[grant.member].resources
-        if arrives and (host.record.state != READY or not host.spec.matches(member.where)):
+        if arrives and (host.record.state != READY or not host.spec.takes(member.where)):
             raise NoFit(f"host {grant.host} no longer takes {member.name}")
         grown = {name: amount for name, amount in member.resources.items() if arrives or amount > before.get(name, 0)}
         takes = arrives or grown or _takes_other_seats(host.usage, usage)

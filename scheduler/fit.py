@@ -13,6 +13,7 @@ from scheduler.amounts import GPU, GPU_MEMORY
 from scheduler.labels import Mask
 from scheduler.requests import DeviceNeed, Member
 from scheduler.table import Counts, HostTable
+from scheduler.taints import TAINT
 
 NUMA = "numa"
 
@@ -63,6 +64,8 @@ def tests(table: HostTable, member: Member, needs: Needs = NO_NEEDS) -> Iterator
     """Each cause that can rule a host out, in the order of reporting, with the hosts that pass it."""
     if member.where:
         yield "where", table.labels.matching(member.where)
+    if (tolerated := table.labels.tolerated(member.where)) is not None:
+        yield TAINT, tolerated
     ready = table.ready if needs.ready is None else needs.ready
     for state, hosts in table.unready.items():
         yield state, ready | ~hosts
@@ -102,7 +105,7 @@ def slots(table: HostTable, member: Member, mask: Mask, most: int = limits.INSTA
 
 def possible(table: HostTable, member: Member, needs: Needs = NO_NEEDS) -> Mask:
     """The hosts that could take one instance if they were empty and uncordoned."""
-    mask = table.present & table.labels.matching(member.where)
+    mask = table.present & table.labels.taking(member.where)
     for resource, amount in member.resources.items():
         column = table.columns.get(resource)
         mask &= column.ceiling >= amount if column else False

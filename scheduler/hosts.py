@@ -4,6 +4,7 @@ from msgspec import Struct, structs
 
 from scheduler.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts
 from scheduler.selectors import Selector
+from scheduler.taints import taints_in, tolerates
 
 HOST_LABEL = "host"
 READY, CORDONED, DRAINING, LOST = "ready", "cordoned", "draining", "lost"
@@ -86,6 +87,17 @@ class HostSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     def matches(self, selector: Selector) -> bool:
         return not selector or all(term.accepts(self.label(term.key)) for term in selector)
 
+    def untolerated(self, where: Selector) -> list[str]:
+        """The labels of the taints that keep a member with this `where` away."""
+        taints = taints_in(self.labels) if self.labels else []
+        if not taints or self.name in named_hosts(where):
+            return []
+        return [key for key in taints if not tolerates(where, key)]
+
+    def takes(self, where: Selector) -> bool:
+        """Whether a member with this `where` may arrive. One that is here already only has to match."""
+        return self.matches(where) and not self.untolerated(where)
+
 
 class HostRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """The stored description."""
@@ -160,6 +172,10 @@ class Host(Struct, frozen=True, array_like=True, gc=False):
             tuple(max(most - used, 0) for most, used in zip(cell.capacity, self.usage.in_cell(index), strict=True))
             for index, cell in enumerate(self.spec.cell_limits)
         ]
+
+
+def named_hosts(where: Selector) -> list[str]:
+    return [name for term in where if term.key == HOST_LABEL and term.operator == "in" for name in term.values]
 
 
 def _left(each: int, used: tuple[int, ...], count: int) -> list[int]:

@@ -3,10 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.hosts import HOST_LABEL, HostSpec
+from scheduler.hosts import HOST_LABEL, HostSpec, named_hosts
 from scheduler.selectors import Requirement, Selector
+from scheduler.taints import TAINT_LABELS, taints_in, tolerates
 
 Mask = NDArray[np.bool_]
+
+_Key = Selector | str | tuple[str, Selector]
 
 _CACHED_SELECTORS = 256
 
@@ -57,8 +60,9 @@ class Labels:
     def __init__(self, rows: int) -> None:
         self.columns: dict[str, LabelColumn] = {}
         self._rows = rows
-        self._masks: dict[Selector | str, Mask] = {}
+        self._masks: dict[_Key, Mask] = {}
         self._rows_with_image: dict[str, set[int]] = {}
+        self._tainted = 0
 
     def grow(self, rows: int) -> None:
         for column in self.columns.values():
@@ -73,6 +77,7 @@ class Labels:
             self.columns[key].set(row, value)
         for image in spec.images:
             self._rows_with_image.setdefault(image, set()).add(row)
+        self._tainted += bool(taints_in(spec.labels))
         self._masks.clear()
 
     def remove(self, row: int, spec: HostSpec) -> None:
@@ -84,6 +89,7 @@ class Labels:
             self._rows_with_image[image].remove(row)
             if not self._rows_with_image[image]:
                 del self._rows_with_image[image]
+        self._tainted -= bool(taints_in(spec.labels))
         self._masks.clear()
 
     def matching(self, selector: Selector) -> Mask:
@@ -97,6 +103,26 @@ class Labels:
             self._remember(selector, mask)
         return mask
 
+    def tolerated(self, where: Selector) -> Mask | None:
+        """The hosts whose taints do not keep this `where` away; None if no host has a taint. Shared like `matching`."""
+        if not self._tainted:
+            return None
+        mask = self._masks.get(("tolerated", where))
+        if mask is None:
+            mask = np.ones(self._rows, np.bool_)
+            for key, harmless in TAINT_LABELS.items():
+                if (column := self.columns.get(key)) and not tolerates(where, key):
+                    mask &= np.isin(column.codes, (0, column.code_of.get(harmless, 0) if harmless else 0))
+            if names := named_hosts(where):
+                mask |= self.matching((Requirement(HOST_LABEL, "in", tuple(names)),))
+            self._remember(("tolerated", where), mask)
+        return mask
+
+    def taking(self, where: Selector) -> Mask:
+        """The hosts on which a member with this `where` may arrive. Shared like `matching`."""
+        tolerated = self.tolerated(where)
+        return self.matching(where) if tolerated is None else self.matching(where) & tolerated
+
     def having_image(self, image: str) -> Mask:
         mask = self._masks.get(image)
         if mask is None:
@@ -105,7 +131,7 @@ class Labels:
             self._remember(image, mask)
         return mask
 
-    def _remember(self, key: Selector | str, mask: Mask) -> None:
+    def _remember(self, key: _Key, mask: Mask) -> None:
         if len(self._masks) >= _CACHED_SELECTORS:
             self._masks.clear()
         self._masks[key] = mask

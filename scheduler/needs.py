@@ -111,7 +111,7 @@ class Setting:
         members = self.sides[number][0]
         if members not in self._passing:
             selectors = {self.spec.members[member].where for member in members}
-            self._passing[members] = self.ready & np.any(list(map(self.table.labels.matching, selectors)), axis=0)
+            self._passing[members] = self.ready & np.any(list(map(self.table.labels.taking, selectors)), axis=0)
         codes = self.codes(self.spec.constraints[number].by)
         return np.flatnonzero(np.bincount(codes[self._passing[members]])[1:]) + 1
 

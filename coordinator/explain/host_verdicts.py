@@ -14,6 +14,7 @@ from scheduler.needs import Setting
 from scheduler.requests import Member
 from scheduler.screening import is_policy
 from scheduler.selectors import selector_text
+from scheduler.taints import TAINT
 
 
 class Cause(Struct, frozen=True):
@@ -65,6 +66,9 @@ def _detail(cause: str, host: Host, member: Member, setting: Setting) -> str:
     if kind == "where":
         unmet = tuple(term for term in member.where if not term.accepts(host.spec.label(term.key)))
         return f"needs {selector_text(unmet)}; has {listed([_label_text(host, term.key) for term in unmet])}"
+    if kind == TAINT:
+        taints = listed([_label_text(host, key) for key in host.spec.untolerated(member.where)])
+        return f"takes only requests whose `where` asks for {taints}, or names the host"
     if kind == CORDONED:
         return f"it is {host.record.state}"
     if kind == "resource":

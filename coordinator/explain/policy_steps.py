@@ -10,7 +10,7 @@ from scheduler.policy.rulebook import Entry, Rulebook
 from scheduler.requests import RequestSpec
 from scheduler.screening import Step, cause_of
 
-_BEFORE_POLICIES = ("where", CORDONED, "draining", "lost")
+_BEFORE_POLICIES = ("where", "taint", CORDONED, "draining", "lost")
 
 
 class PolicyStep(Struct, frozen=True):

@@ -72,7 +72,7 @@ class Siting:
     def _with_rules(self, spec: RequestSpec, bars: Needs) -> Needs:
         table, member = self.scene.table, spec.members[0]
         workers = table.present & table.labels.matching(_WORKERS)
-        if member.run and (workers & table.labels.matching(member.where)).any():
+        if member.run and (workers & table.labels.taking(member.where)).any():
             bars = _narrowed(bars, "worker", workers)
         for target in rules_of(spec).machine_of:
             bars = _narrowed(bars, f"machine_of:{target}", table.mask_of(self._hosts_of(spec, target)))

@@ -149,7 +149,7 @@ class WaitingRoom:
 
     def may_want(self, host: HostSpec) -> bool:
         return len(self.appetites) > _MOST_APPETITES_CHECKED or any(
-            host.matches(where) and all(resource in host.resources for resource in resources)
+            host.takes(where) and all(resource in host.resources for resource in resources)
             for where, resources in self.appetites
         )
 

@@ -91,11 +91,11 @@ class FreedRoom:
 
     def _measure(self, appetite: Appetite, kind: str) -> _Most:
         (where, resources), amounts, table = appetite, self._amounts[kind], self._table
-        if len(self._names) <= _FEW_HOSTS and not any(table.hosts[name].spec.matches(where) for name in self._names):
+        if len(self._names) <= _FEW_HOSTS and not any(table.hosts[name].spec.takes(where) for name in self._names):
             return None
         if not all(resource in amounts for resource in resources):
             return None
-        wanted = table.labels.matching(where)[self._rows]
+        wanted = table.labels.taking(where)[self._rows]
         for resource in resources:
             wanted &= amounts[resource] > 0
         return [int(amounts[resource][wanted].max()) for resource in resources] if wanted.any() else None

@@ -62,6 +62,8 @@ class Packer:
         spec = self._table.hosts[self._table.names[row]].record.spec
         if spec.overcommit and any(amount > spec.ceiling[name] for name, amount in member.resources.items()):
             return Miss.UNSURE
+        if member.where and spec.untolerated(member.where):  # A state does not tell one taint from another.
+            return Miss.UNSURE
         return row, ranking.shares.item(state)
 
     def scores(self, member: Member) -> NDArray[np.float64]:

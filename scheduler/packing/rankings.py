@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.amounts import GPU_MEMORY
+from scheduler.hosts import named_hosts
 from scheduler.packing.mix import Shape, shape_of
 from scheduler.packing.outlook import Floats, Integers, Outlook, demand_of
-from scheduler.packing.states import States
+from scheduler.packing.states import TAINTED, States
 from scheduler.requests import DeviceNeed, Member
+from scheduler.taints import TAINT_LABELS, tolerates
 
 UNSCORED = -(2.0**100)
 """Below every score, so that looking for the best state finds the new ones first."""
@@ -35,6 +37,8 @@ class Ranking:
     least: tuple[int, ...]
     """What each column of a state must reach."""
     bits: int
+    judged: int
+    """The bits of a state that must equal `bits`."""
     need: DeviceNeed | None
     exact: bool
     """Whether a state shows all that the shape needs, cells and overcommit aside."""
@@ -87,14 +91,13 @@ class Rankings:
         return scores, int(scores.argmin()), complete
 
     def _slack_if_fitting(self, ranking: Ranking, key: tuple[int, ...]) -> float:
-        fits = key[0] & ranking.bits == ranking.bits and all(map(ge, key, ranking.least))
+        fits = key[0] & ranking.judged == ranking.bits and all(map(ge, key, ranking.least))
         return sum(map(mul, key, self._slack_weights)) if fits else inf
 
     def _score(self, ranking: Ranking, numbers: NDArray[np.intp]) -> NDArray[np.float64]:
         values = self.states.values.take(numbers, axis=0)
         fits = np.logical_and.reduce(values >= np.array(ranking.least), axis=1)
-        if ranking.bits:
-            fits &= (values[:, 0] & ranking.bits) == ranking.bits
+        fits &= (values[:, 0] & ranking.judged) == ranking.bits
         scores = np.where(fits, np.vecdot(values, self._slack), np.inf)
         if self.outlook and len(fitting := fits.nonzero()[0]):
             loss, shares = self.outlook.loss(values.take(fitting, axis=0), ranking.demand, ranking.need)
@@ -112,6 +115,8 @@ class Rankings:
         exact = all(resource in lens.resources and resource != GPU_MEMORY for resource in member.resources) and all(
             term in lens.terms for term in member.where
         )
+        bits = lens.bits(member.where)
+        asks = named_hosts(member.where) or any(tolerates(member.where, key) for key in TAINT_LABELS)
         self._scores[slot], self._shares[slot] = UNSCORED, 0
         return Ranking(
             slot,
@@ -119,7 +124,8 @@ class Rankings:
             self._shares[slot],
             demand,
             tuple(least.tolist()),
-            lens.bits(member.where),
+            bits,
+            bits if asks else bits | TAINTED,
             need,
             exact,
         )

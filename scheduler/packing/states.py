@@ -10,8 +10,12 @@ from numpy.typing import NDArray
 from scheduler.hosts import READY, Host, HostRecord
 from scheduler.seating import free_shares
 from scheduler.selectors import Requirement, Selector
+from scheduler.taints import taints_in
 
 NO_STATE = -1
+
+TAINTED = 1 << 40
+"""A bit of a state, above those for the terms."""
 
 _FIRST_STATES = 256
 _VACANT_KEPT = 4_096  # Hosts tend to come back to a state, whose scores are then at hand.
@@ -109,6 +113,7 @@ class States:
     def _describe(self, row: int, record: HostRecord) -> None:
         spec, lens = record.spec, self.lens
         bits = sum(1 << n for n, term in enumerate(lens.terms) if spec.matches((term,))) if lens.terms else 0
+        bits |= TAINTED if taints_in(spec.labels) else 0
         capacity = spec.capacity
         kind = _Kind(bits, tuple([(resource, capacity.get(resource, 0)) for resource in lens.resources]), spec.devices)
         neighbour = self._kinds[(row + 1) % len(self._kinds)]  # Most hosts are alike, and can share one.

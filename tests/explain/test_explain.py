@@ -172,3 +172,10 @@ def test_a_spent_budget_is_admitted_and_proves_nothing(client):
     assert (found.outcome, found.cut_short, found.conflict, found.suggestions) == ("undecided", True, None, ())
     counted = client.capacity(members=[member("a"), member("b")], budget=1e-6)
     assert (counted.fits, counted.exact, counted.at_most, counted.cut_short) == (0, False, 1, True)
+
+
+def test_a_taint_is_named_with_the_way_past_it(client):
+    client.put_hosts([host("n1", 4, labels={"ringyard/platform": "openstack"})])
+    found = client.explain(resources={"cpu": 1}, host="n1")
+    assert (found.outcome, found.members[0].reasons) == ("never_fits", {"taint": 1})
+    assert "asks for ringyard/platform=openstack, or names the host" in found.host.members[0].causes[0].detail

@@ -78,6 +78,7 @@ export function cause(code, hosts) {
   const [kind, name] = code.split(/:(.*)/);
   const phrases = {
     where: "outside its selector",
+    taint: "with a taint that it does not ask for",
     cordoned: "cordoned",
     draining: "draining",
     lost: "lost",
