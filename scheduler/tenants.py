@@ -1,4 +1,4 @@
-"""A tenant's quota, and its weight in the queue. A tenant needs no document to submit requests."""
+"""A tenant's quota, weight and highest priority. A tenant needs no document to submit requests."""
 
 from collections.abc import Mapping
 
@@ -16,6 +16,8 @@ class Tenant(Struct, frozen=True, omit_defaults=True):
     """A resource that is not listed has no cap."""
     weight: int = WHOLE
     """In thousandths."""
+    max_priority: int = 0
+    """The highest priority that a token bound to it may give."""
 
 
 _UNLISTED = Tenant()

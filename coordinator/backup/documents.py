@@ -26,6 +26,7 @@ def _check_tenant(body: bytes) -> None:
     tenant = msgpack.decode(body, type=Tenant)
     check_numbers("quota", tenant.quota.values())
     check_numbers("weight", [tenant.weight], least=1)
+    check_numbers("max_priority", [tenant.max_priority])
 
 
 def _check_policy(body: bytes) -> None:

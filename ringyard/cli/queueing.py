@@ -100,8 +100,11 @@ def tenants(url: Url = DEFAULT_URL, timeout: Timeout = DEFAULT_TIMEOUT, form: Ou
     elif not found:
         output.hint("No tenant has a quota or a weight. Set one with `ringyard tenant NAME cpu=100`.")
     else:
-        rows = ([each.name, each.weight, *map(wording.amounts_text, (each.quota, each.used))] for each in found)
-        output.print_table(["NAME", "WEIGHT", "QUOTA", "USED"], rows)
+        rows = (
+            [each.name, each.weight, each.max_priority, *map(wording.amounts_text, (each.quota, each.used))]
+            for each in found
+        )
+        output.print_table(["NAME", "WEIGHT", "MAX PRIORITY", "QUOTA", "USED"], rows)
 
 
 def tenant(
@@ -110,31 +113,41 @@ def tenant(
         list[str] | None, typer.Argument(metavar="[RESOURCE=AMOUNT]...", help="Caps to set; `none` lifts one.")
     ] = None,
     weight: Annotated[str | None, typer.Option(help="Its part in fair share, beside the usual 1.")] = None,
-    delete: Annotated[bool, typer.Option("--delete", help="Drop its quota and weight.")] = False,
+    max_priority: Annotated[
+        int | None, typer.Option(min=0, help="The highest priority that its tokens may give.")
+    ] = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Drop all its settings.")] = False,
     url: Url = DEFAULT_URL,
     timeout: Timeout = DEFAULT_TIMEOUT,
     form: Output = Format.TABLE,
 ) -> None:
-    """Show a tenant, or change its quota and weight. What is not named stays, and nothing is evicted.
+    """Show a tenant, or change its settings. What is not named stays, and nothing is evicted.
 
     Example: ringyard tenant ci cpu=100 memory=400Gi --weight 2
     """
-    if delete and (caps or weight):
-        raise Invalid("--delete takes no caps and no --weight")
+    changing = bool(caps) or weight is not None or max_priority is not None
+    if delete and changing:
+        raise Invalid("--delete takes no caps, --weight or --max-priority")
     changes = _amounts(caps or [])
     with connect(url, timeout) as client:
         if delete:
             client.delete_tenant(name)
-        elif changes or weight is not None:
+        elif changing:
             old = client.get_tenant(name)
             quota = {resource: cap for resource, cap in {**old.quota, **changes}.items() if cap != "none"}
-            client.put_tenant(name, quota=quota, weight=old.weight if weight is None else _weight(weight))
+            client.put_tenant(
+                name,
+                quota=quota,
+                weight=old.weight if weight is None else _weight(weight),
+                max_priority=old.max_priority if max_priority is None else max_priority,
+            )
         now = client.get_tenant(name)
     if form is Format.JSON:
         output.print_json(now.raw)
     else:
         cap, used = wording.amounts_text(now.quota) or "none", wording.amounts_text(now.used) or "nothing"
-        output.say(f"Tenant {name}: weight {now.weight}, quota {cap}, uses {used}.")
+        highest = f", priority up to {now.max_priority}" if now.max_priority else ""
+        output.say(f"Tenant {name}: weight {now.weight}{highest}, quota {cap}, uses {used}.")
 
 
 def _amounts(pairs: list[str]) -> dict[str, str]:

@@ -13,11 +13,12 @@ Amounts = Mapping[str, int | float | Decimal | str]
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Tenant(Document):
-    """A tenant's caps, its weight in the queue, and what its placed requests hold."""
+    """A tenant's caps, its weight in the queue, its highest priority, and what its placed requests hold."""
 
     name: str
     quota: dict[str, Amount] = field(default_factory=dict)
     weight: Amount = 1
+    max_priority: int = 0
     used: dict[str, Amount] = field(default_factory=dict)
 
 
@@ -43,9 +44,11 @@ class AsyncQueueCalls(AsyncCore):
         """Change the named resources of a member's instances, where they stand; 0 drops one. Raises `Refused`."""
         return await self._amend(request, "resize", tenant, uid, {"member": member, "resources": resources})
 
-    async def put_tenant(self, name: str, /, *, quota: Amounts | None = None, weight: float | Decimal = 1) -> None:
+    async def put_tenant(
+        self, name: str, /, *, quota: Amounts | None = None, weight: float | Decimal = 1, max_priority: int = 0
+    ) -> None:
         """Describe a tenant anew. A lower quota evicts nothing."""
-        body = {"quota": quota or {}, "weight": weight}
+        body = {"quota": quota or {}, "weight": weight, "max_priority": max_priority}
         (await self._transport.call("PUT", "tenants", name, body=body)).unwrap()
 
     async def get_tenant(self, name: str, /) -> Tenant:
@@ -57,7 +60,7 @@ class AsyncQueueCalls(AsyncCore):
         return self._list(Tenant, "tenants", {})
 
     async def delete_tenant(self, name: str, /) -> None:
-        """Drop a tenant's quota and weight. Its requests stay."""
+        """Drop all that was set for a tenant. Its requests stay."""
         await self._delete("tenants", name)
 
     async def _amend(

@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 
 from coordinator.replica import Replica
-from ringyard.server.access.roles import ANYONE, Access, Caller
+from ringyard.server.access.roles import ANYONE, Access, Caller, Forbidden
 from ringyard.server.admission import Ticket
 from ringyard.server.bodies import read_body
 from ringyard.server.request_schemas import parse_request
@@ -14,6 +14,7 @@ from scheduler import limits
 from scheduler.errors import Invalid
 from scheduler.names import check_name, shown
 from scheduler.requests import DEFAULT_TENANT, RequestSpec, request_key
+from scheduler.tenants import tenant_in
 
 DEFAULT_PAGE_ITEMS = 100
 _ITEMS_PER_WEIGHT = 10
@@ -48,14 +49,27 @@ class Call:
         if self.ticket:
             self.ticket.add_weight(weight)
 
-    def request_spec(self, data: bytes | msgspec.Raw) -> RequestSpec:
+    async def request_spec(self, data: bytes | msgspec.Raw) -> RequestSpec:
         """A request of this caller's."""
         spec = parse_request(data, self.replica.context.world.token, self.tenant)
         self.caller.require_tenant(spec.tenant)
         if self.option("tenant") not in (None, spec.tenant):
             raise Invalid(f"tenant: the body says {spec.tenant}, but the query says {self.tenant}")
         self.weigh(1 + spec.instances // _INSTANCES_PER_WEIGHT)
+        await self.require_priority(spec.priority)
         return spec
+
+    async def require_priority(self, priority: int) -> None:
+        """A token that is bound to a tenant may give no more than that tenant's `max_priority`."""
+        name = self.caller.tenant
+        if name is None or priority <= 0:
+            return
+        highest = tenant_in(await self.replica.config.current(), name).max_priority
+        if priority > highest:
+            raise Forbidden(
+                f"priority: the tenant {name} may give at most {highest}, not {priority}; "
+                f"an admin can raise that with `ringyard tenant {name} --max-priority {priority}`"
+            )
 
     @property
     def key(self) -> str:

@@ -36,7 +36,7 @@ async def capacity(call: Call) -> web.Response:
 
 
 async def _booked(call: Call) -> RequestSpec:
-    spec = call.request_spec(await call.body())
+    spec = await call.request_spec(await call.body())
     return await call.replica.profiles.size(spec) if spec.names_profiles else spec
 
 

@@ -101,7 +101,7 @@ async def defrag(call: Call) -> web.Response:
 
 async def _blocked(call: Call, admit: msgspec.Raw) -> RequestSpec | None:
     if bytes(admit).startswith(b"{"):
-        spec = call.request_spec(admit)
+        spec = await call.request_spec(admit)
         return await call.replica.profiles.size(spec) if spec.names_profiles else spec
     id: Any = decode(admit or b"null", object, "admit")
     if id is None:

@@ -23,7 +23,7 @@ STATES = ("pending", "placed", "expired", "preempted", "succeeded", "failed")
 
 
 async def submit(call: Call) -> BareReply:
-    status, view = await _submit(call, call.request_spec(await call.body()), call.flag("dry_run"))
+    status, view = await _submit(call, await call.request_spec(await call.body()), call.flag("dry_run"))
     return bare_reply(view, status)
 
 
@@ -35,7 +35,7 @@ async def submit_batch(call: Call) -> web.Response:
     by_id: dict[str, list[tuple[int, RequestSpec]]] = {}
     for index, entry in enumerate(entries):
         try:
-            spec = call.request_spec(entry)
+            spec = await call.request_spec(entry)
         except Fault as fault:
             results[index] = failed_entry(fault)
         else:

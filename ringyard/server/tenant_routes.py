@@ -1,4 +1,4 @@
-"""The routes under /v1/tenants: quotas and weights."""
+"""The routes under /v1/tenants: quotas, weights and highest priorities."""
 
 from decimal import Decimal
 from typing import Annotated, Any
@@ -7,11 +7,12 @@ from aiohttp import web
 
 from ringyard.server.call import Call
 from ringyard.server.config_routes import ConfigKind
-from ringyard.server.decoding import Body, decode
-from ringyard.server.fields import AmountMap, Name, bounded
+from ringyard.server.decoding import Body, decode, whole
+from ringyard.server.fields import AmountMap, Name, bounded, whole_from
 from ringyard.server.replies import reply
 from ringyard.server.route import PAGE, Access, Route
 from ringyard.server.views import View
+from scheduler import limits
 from scheduler.amounts import WHOLE, from_thousandths, parse_amounts, to_numbers
 from scheduler.errors import Invalid
 from scheduler.names import check_name, shown
@@ -26,6 +27,8 @@ class TenantBody(Body):
     """Caps the sum over its placed requests."""
     weight: Annotated[Any, bounded(type="number", minimum=0.001, maximum=_HEAVIEST)] = 1
     """Its share, among tenants that wait."""
+    max_priority: Annotated[int | float, whole_from(0, limits.PRIORITY)] = 0
+    """The highest `priority` that a token bound to it may give."""
 
 
 def parse_tenant(name: str, data: bytes) -> Tenant:
@@ -35,11 +38,20 @@ def parse_tenant(name: str, data: bytes) -> Tenant:
     is_number = isinstance(body.weight, int | Decimal) and not isinstance(body.weight, bool)
     if not (is_number and 0 < body.weight <= _HEAVIEST and body.weight * WHOLE % 1 == 0):
         raise Invalid(f"weight: must be a number from 0.001 to {_HEAVIEST}, exact to a thousandth")
-    return Tenant(parse_amounts(body.quota, "quota"), int(body.weight * WHOLE))
+    if not 0 <= body.max_priority <= limits.PRIORITY:
+        raise Invalid(f"max_priority: must be from 0 to {limits.PRIORITY}")
+    return Tenant(
+        parse_amounts(body.quota, "quota"), int(body.weight * WHOLE), whole(body.max_priority, "max_priority")
+    )
 
 
 def tenant_view(name: str, tenant: Tenant) -> View:
-    return {"name": name, "quota": to_numbers(tenant.quota), "weight": from_thousandths(tenant.weight)}
+    return {
+        "name": name,
+        "quota": to_numbers(tenant.quota),
+        "weight": from_thousandths(tenant.weight),
+        "max_priority": tenant.max_priority,
+    }
 
 
 TENANTS = ConfigKind(TENANT, "tenants", Tenant, parse_tenant, tenant_view)

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from ringyard.cli.main import run
 from ringyard.server.routes import ROUTES
 from tests.support.cluster import request
 from tests.support.jobs import soon, worker
@@ -72,6 +73,27 @@ async def test_no_route_shows_or_changes_another_tenants_work(door, has_own):
                 await ok(door, "DELETE", "/v1/requests/x", who=EXECUTOR)
     assert (await door.call("GET", "/v1/tenants/theirs", **EXECUTOR)).status == 403
     assert await their_state(door) == before
+
+
+async def test_a_tenants_token_gives_no_priority_above_its_highest(door, monkeypatch):
+    async def statuses(priority):
+        body = request("x", priority=priority, unit={})
+        paths = ("requests?dry_run=true", "plan", "explain", "capacity", "requests")
+        replies = [await door.call("POST", f"/v1/{path}", body, **SUBMITTER) for path in paths]
+        (batched,) = (await ok(door, "POST", "/v1/batch", {"requests": [body]}, SUBMITTER))["results"]
+        await ok(door, "DELETE", "/v1/requests/x", who=SUBMITTER)
+        return {batched["status"], *(reply.status for reply in replies)}
+
+    assert (await statuses(0), await statuses(1)) == ({200, 201}, {403})
+    monkeypatch.setenv("RINGYARD_TOKEN", ADMIN["token"])
+    for change in ("--max-priority=50", "cpu=4"):
+        assert await asyncio.to_thread(run, ["tenant", "mine", change, f"--url={door.url}"]) == 0
+    assert (await statuses(50), await statuses(51)) == ({200, 201}, {403})
+    assert (await door.call("PUT", "/v1/tenants/mine", {"max_priority": 51}, **SUBMITTER)).status == 403
+    await ok(door, "POST", "/v1/requests?tenant=mine", request("by-admin", priority=51))
+    for value in (-1, 0.5, 10**30, "1", True):
+        reply = await door.call("PUT", "/v1/tenants/mine", {"max_priority": value}, **ADMIN)
+        assert reply.status == 400 and reply.body["detail"].startswith("max_priority"), value
 
 
 async def test_the_evicted_are_not_told_by_whom(door):

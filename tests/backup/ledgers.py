@@ -63,7 +63,7 @@ LATER_HOSTS = [
     *({"name": name, "resources": {"cpu": 4}, "labels": {"use": name}} for name in ("silent", "leaving", "wanted")),
 ]
 DOCUMENTS = {
-    "tenants/shop": {"quota": {"cpu": 0.5}, "weight": 2.5},
+    "tenants/shop": {"quota": {"cpu": 0.5}, "weight": 2.5, "max_priority": 7},
     "policies/night": {"when": "request.tenant == 'night'", "gate": "site.ledger_load < 1", "open_after": "100ms"},
     "policies/cool": {"when": "request.tenant == 'hot'", "filter": "host.metrics.heat < 70", "priority": 3},
     # Neither of these is ever called: no request passes the test, and no replica may read the variable.

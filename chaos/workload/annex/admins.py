@@ -82,7 +82,7 @@ class Clerk(Client):
 
     def _document(self, kind: str, version: int) -> Document:
         documents: dict[str, Document] = {
-            "tenants": {"weight": version},
+            "tenants": {"weight": version, "max_priority": version},
             "policies": {"gate": "false", "when": "request.tenant == 'nobody'", "priority": version},
             "profiles": {"resources": {"slot": version}},
             "probes": {"tcp": {"address": self.calls.cluster.own_address()}, "every": 1 + version},

@@ -265,6 +265,7 @@ class Tenant(TypedDict):
     name: str
     quota: Numbers
     weight: float
+    max_priority: int
     used: NotRequired[Numbers]
     """In reads."""
 
