@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ring.clock import Clock
 from ring.deadlines import Deadlines
-from ring.errors import GaveUp, RingMoved, Unavailable
+from ring.errors import GaveUp, RingMoved, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.link import Link, Method
 from ring.membership import Membership
@@ -34,6 +35,7 @@ class Context:
     name: str
     store: Store
     world: World
+    clock: Clock
     tasks: Tasks
     membership: Membership
     link: Link
@@ -64,6 +66,8 @@ class Context:
                     try:
                         if not joined:
                             raise RingMoved(f"replica {self.name} is joining the ring")
+                        if not self.clock.aligned:
+                            raise Unreachable(f"replica {self.name} is asking the others for the time")
                         return await attempt(self.membership.ring)
                     except Unavailable as error:
                         cause = error.detail
@@ -73,6 +77,12 @@ class Context:
                     pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         except TimeoutError:
             raise GaveUp(f"no answer within {seconds:g} s: {cause}") from None
+
+    async def stamp(self) -> float:
+        """The cluster's time, for a call that may arrive before this replica has it."""
+        if not self.clock.aligned:
+            await self.persist(lambda _ring: asyncio.sleep(0))
+        return self.world.wall_time()
 
     def ring_at(self, epoch: int) -> Ring:
         """For a call that was made under that epoch."""

@@ -1,7 +1,8 @@
 """One replica, wired together. It is given its store, its way to dial peers, its time and chance, and its solver."""
 
 import asyncio
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
 
 from coordinator.amendments import Amendments
 from coordinator.backup.service import Backups
@@ -33,6 +34,8 @@ from coordinator.shared_ledger import SharedLedger
 from coordinator.solver.problem import Runner
 from coordinator.solver.worker import WorkerPool
 from coordinator.turns import Turns
+from ring.clock import Clock
+from ring.clock_sync import ClockSync
 from ring.link import Dial, Link
 from ring.membership import Membership
 from ring.meter import Meter
@@ -58,11 +61,13 @@ class Replica:
     def __init__(
         self, name: str, url: str, store: Store, dial: Dial, world: World, tuning: Tuning, solver: Runner | None = None
     ) -> None:
-        tasks, meter = Tasks(), Meter(world.wall_time)
+        tasks, meter, clock = Tasks(), Meter(world.wall_time), Clock(world)
+        world = replace(world, wall_time=clock.time)
         membership = Membership(store, world, name, url, skeleton(), tuning.name_wait_seconds, self._ring_changed)
         link, shard = Link(name, dial, tasks), Shard(store, membership, meter)
+        self._clock_sync = ClockSync(clock, store, membership, link)
         self.context = context = Context(
-            name, store, world, tasks, membership, link, shard, Reader(store, tasks), tuning.solve_seconds, meter
+            name, store, world, clock, tasks, membership, link, shard, Reader(store, tasks), tuning.solve_seconds, meter
         )
         self.ledger = ledger = SharedLedger(store)
         self._solver = solver or WorkerPool()
@@ -95,13 +100,14 @@ class Replica:
 
     @property
     def ready(self) -> bool:
-        return self.context.shard.ready
+        return self.context.shard.ready and self.context.clock.aligned
 
     async def run(self) -> None:
         """Serve until cancelled, or until a part fails. Closing the store then hands the slice over at once."""
         context = self.context
         parts = (self._janitor, self.office, self.queue, self.chain, self.events, self.moves, self.profiles, self.jobs)
-        loops = (context.membership.run(), context.shard.run(), self.turns.gossip(), *(part.run() for part in parts))
+        timed = (context.shard.run, self.turns.gossip, *(part.run for part in parts))
+        loops = (context.membership.run(), self._clock_sync.run(), *map(self._once_aligned, timed))
         running = [context.tasks.start(loop) for loop in loops]
         try:
             done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
@@ -111,6 +117,10 @@ class Replica:
             await context.tasks.cancel()
             await context.store.close()
             await self._solver.close()
+
+    async def _once_aligned(self, loop: Callable[[], Awaitable[None]]) -> None:
+        await self._clock_sync.first_aligned.wait()
+        await loop()
 
     def _ring_changed(self) -> None:
         self.context.link.follow(self.context.membership.ring.members)

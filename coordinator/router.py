@@ -56,7 +56,7 @@ class Router:
         `asked` is the request as the client sent it, if `spec`, which is what gets booked, differs.
         """
         context = self._context
-        now = context.world.wall_time()
+        now = await context.stamp()
         uid = f"{int(now * 1000):011x}{context.world.token()}"
         # Most ids are new, so the first attempt assumes as much, and saves a read.
         call = Call(spec, uid, now, dry_run, is_open, Claim(context.shard.slice.rules.sweep), assume, asked)

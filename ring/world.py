@@ -14,6 +14,9 @@ from random import Random
 class World:
     random: Random = field(default_factory=Random)
     wall_time: Callable[[], float] = time.time
+    """A replica is given its machine's wall clock, and gives its parts the cluster's time in its place."""
+    monotonic: Callable[[], float] | None = None
+    """What the cluster's time runs on, if not the event loop's clock: uvloop's moves in whole milliseconds."""
 
     def now(self) -> float:
         return asyncio.get_running_loop().time()

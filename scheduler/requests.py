@@ -299,9 +299,9 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     def ended(self, state: str, cause: str, now: float) -> "RequestRecord":
         return structs.replace(self, state=state, cause=cause, ended_at=now, grants=(), moves=(), hindrance=None)
 
-    def evicted(self, cause: str, now: float) -> "RequestRecord":
+    def evicted(self, cause: str, now: float, age_seconds: float) -> "RequestRecord":
         """Pending again if its wait has time left, and else preempted."""
-        if now >= self.submitted_at + self.spec.wait:
+        if age_seconds >= self.spec.wait:
             return self.ended(PREEMPTED, cause, now)
         spec = self.spec.rewound
         return structs.replace(self, spec=spec, state=PENDING, cause=cause, placed_at=0.0, grants=(), moves=(), jobs=())

@@ -95,6 +95,7 @@ SKIPPED = {
     "/members": "ephemeral",
     "/fences": "ephemeral",
     "/link-secret": "each cluster makes its own, and it must not leave the store",
+    "/clock": "each cluster keeps its own time",
     "/journal": "it only names records",
     records.RULES: "only its reservation is saved; the rest follows from the requests, or guards writes in flight",
 }

@@ -21,6 +21,7 @@ class Terms(NamedTuple):
     bars: Needs
     quota: Amounts
     now: float
+    age_seconds: float
 
 
 class Decision(NamedTuple):
@@ -47,7 +48,7 @@ def _single(siting: Siting, record: RequestRecord, terms: Terms) -> Decision:
     if finding.grants:
         return Decision(anew.started(finding.grants, terms.now), finding)
     if record.grants and (cause := siting.must_leave(record.spec, record.grants[0].host)):
-        record = record.evicted(cause, terms.now)
+        record = record.evicted(cause, terms.now, terms.age_seconds)
     return Decision(_hindered(record, finding), finding)
 
 
@@ -61,7 +62,7 @@ def _global(siting: Siting, record: RequestRecord, terms: Terms) -> Decision:
     finding = _within_quota(siting, record, finding, terms)
     grants = (*kept, *finding.grants)
     if not grants:
-        record = record.evicted("it has left its last host", terms.now) if record.grants else record
+        record = record.evicted("it has left its last host", terms.now, terms.age_seconds) if record.grants else record
         return Decision(_hindered(record, finding), finding)
     placed = record if record.grants else record.started(grants, terms.now)
     return Decision(_spanning(placed, grants[:JOBS_IN_REQUEST]), finding, len(grants) > JOBS_IN_REQUEST)

@@ -141,7 +141,8 @@ class Steward:
             stored, bars = self._context.shard.slice, NO_NEEDS
             if stored.rules.reservation and stored.rules.reservation.binds(spec, now):
                 bars = Needs(further=((RESERVED, ~scene.table.mask_of(stored.rules.reservation.hosts)),))
-            terms = Terms(screened, bars, tenant_in(stored.config, spec.tenant).quota, now)
+            age = self._context.clock.elapsed(record.submitted_at)
+            terms = Terms(screened, bars, tenant_in(stored.config, spec.tenant).quota, now, age)
             return decide(Siting(scene, roster, self._neighbours), record, terms)
 
     async def _write(self, ring: Ring, amendment: Amendment, decision: Decision, screened: Screening | Refusal) -> None:

@@ -15,16 +15,16 @@ def _lease(record: RequestRecord) -> Due | None:
 
 def _runtime(record: RequestRecord) -> Due | None:
     limit = record.spec.max_runtime
-    return Due(at=record.started_at + limit) if record.state == PLACED and limit else None
+    return Due(limit, since=record.started_at) if record.state == PLACED and limit else None
 
 
 def _wait(record: RequestRecord) -> Due | None:
     wait = record.spec.wait
-    return Due(at=record.submitted_at + wait) if record.state == PENDING and wait < math.inf else None
+    return Due(wait, since=record.submitted_at) if record.state == PENDING and wait < math.inf else None
 
 
 def _kept(record: RequestRecord) -> Due | None:
-    return Due(at=record.ended_at + KEPT_SECONDS) if record.ended_at else None
+    return Due(KEPT_SECONDS, since=record.ended_at) if record.ended_at else None
 
 
 ENDINGS = (

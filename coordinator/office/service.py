@@ -31,7 +31,7 @@ _SMALL_GRANTS, _SMALL_BYTES = 4, 1_000
 class Office:
     def __init__(self, context: Context, ledger: SharedLedger, amendments: Amendments) -> None:
         self.roster = Roster()
-        self.timers = Timers(context.world)
+        self.timers = Timers(context.world, context.clock)
         self.timers.rules += ENDINGS
         self.entry_observers: list[Callable[[Entry], None]] = []
         self.on_reopen: list[Callable[[], None]] = []
@@ -107,6 +107,8 @@ class Office:
             if context.membership.joined:
                 await self._close()
             raise RingMoved(f"replica {context.name} is not the coordinator")
+        if not context.clock.aligned:
+            raise Unreachable(f"replica {context.name} is asking the others for the time")
         epoch = context.membership.ring.epoch
         await context.shard.submit(lambda _draft: None, epoch)
         rules = context.shard.slice.rules

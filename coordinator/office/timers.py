@@ -1,18 +1,20 @@
 """Deadlines on requests. Acting on one is conditional on the request's version, so a late timer does no harm."""
 
 import heapq
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ring.clock import Clock
 from ring.world import World
 from scheduler.requests import PLACED, RequestRecord
 
 
 class Due(NamedTuple):
-    """Either a time by the wall clock, or a span that starts whenever the `stamp` changes, and after any outage."""
+    """A span. It runs from the time `since`; without one, from each change of `stamp`, and anew after any outage."""
 
-    at: float = 0.0
-    after: float = 0.0
+    after: float
+    since: float | None = None
     stamp: object = None
 
 
@@ -20,13 +22,14 @@ class TimerRule(NamedTuple):
     due: Callable[[RequestRecord], Due | None]
     """Asked only of requests that are attended, or not placed."""
     change: Callable[[RequestRecord, float], RequestRecord | None]
-    """From the record and the wall clock. None removes the request."""
+    """From the record and the cluster's time. None removes the request."""
 
 
 class Timers:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, clock: Clock) -> None:
         self.rules: list[TimerRule] = []
         self._world = world
+        self._clock = clock
         self._set: dict[tuple[str, int], tuple[Due, float]] = {}
         self._heap: list[tuple[float, str, int]] = []
 
@@ -41,8 +44,8 @@ class Timers:
                 self._start(key, number, due)
 
     def restart(self) -> None:
-        for (key, number), (due, _) in self._set.items():
-            self._start(key, number, due)
+        for (key, number), (due, deadline) in self._set.items():
+            self._start(key, number, due, math.inf if due.since is None else deadline)
 
     def take_due(self, most: int) -> list[tuple[str, TimerRule]]:
         """Each stays set until its request changes; `again` offers it once more."""
@@ -58,8 +61,9 @@ class Timers:
             if (key, number) in self._set:
                 self._push(self._set[key, number][1], key, number)
 
-    def _start(self, key: str, number: int, due: Due) -> None:
-        deadline = self._world.now() + (due.after or due.at - self._world.wall_time())
+    def _start(self, key: str, number: int, due: Due, latest: float = math.inf) -> None:
+        passed = 0.0 if due.since is None else self._clock.elapsed(due.since)
+        deadline = min(self._world.now() + due.after - passed, latest)
         self._set[key, number] = due, deadline
         self._push(deadline, key, number)
 

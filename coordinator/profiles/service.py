@@ -1,6 +1,7 @@
 """Size requests by their profiles, and shrink bookings as their phases end."""
 
 import asyncio
+from functools import partial
 
 from coordinator.config_edits import ConfigEdits
 from coordinator.context import Context
@@ -8,6 +9,7 @@ from coordinator.office.service import Office
 from coordinator.office.timers import Due, TimerRule
 from coordinator.profiles.archive import Archive
 from coordinator.profiles.sizing import KIND, Named, sized
+from ring.clock import Clock
 from scheduler.errors import Invalid, TooLarge
 from scheduler.records import live_request
 from scheduler.requests import PLACED, RequestRecord, RequestSpec
@@ -19,7 +21,7 @@ class Profiles:
         self.learned = Archive(context)
         self._context = context
         self._config = ConfigEdits(context)
-        office.timers.rules.append(TimerRule(_step_due, _step))
+        office.timers.rules.append(TimerRule(_step_due, partial(_step, context.clock)))
 
     async def run(self) -> None:
         await asyncio.Event().wait()
@@ -42,11 +44,11 @@ class Profiles:
 
 
 def _step_due(record: RequestRecord) -> Due | None:
-    """By the wall clock: a span would start again with each change of the ring, and might never end."""
+    """From the request's start: a span that began anew with each change of the ring might never end."""
     seconds = next_step_seconds(record.spec) if record.state == PLACED else None
-    return None if seconds is None else Due(at=record.started_at + seconds)
+    return None if seconds is None else Due(seconds, since=record.started_at)
 
 
-def _step(record: RequestRecord, now: float) -> RequestRecord:
+def _step(clock: Clock, record: RequestRecord, _now: float) -> RequestRecord:
     """Takes every step that is due, and at least the one that the timer was set for."""
-    return stepped_record(record, max(now - record.started_at, next_step_seconds(record.spec) or 0.0))
+    return stepped_record(record, max(clock.elapsed(record.started_at), next_step_seconds(record.spec) or 0.0))

@@ -146,7 +146,11 @@ class Round:
     def _opening(self, start: Start, now: float) -> Opening:
         roster, key = self._desk.office.roster, start.waiter.spec.key
         cause = f"a request of priority {start.waiter.spec.priority} needed its room"
-        amendments = [Amendment(v.spec.key, roster.claim(v.spec.key), v, v.evicted(cause, now)) for v in start.victims]
+        elapsed = self._desk.context.clock.elapsed
+        amendments = [
+            Amendment(v.spec.key, roster.claim(v.spec.key), v, v.evicted(cause, now, elapsed(v.submitted_at)))
+            for v in start.victims
+        ]
         placed = start.waiter.started(start.finding.grants, now)
         if key in self._cohorts:
             return Opening(

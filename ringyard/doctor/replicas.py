@@ -59,7 +59,7 @@ def _surroundings(visit: Visit, has_token: bool) -> Iterator[Finding]:
         return
     if abs(ahead := visit.health.clock_ahead_seconds) > _CLOCK_SECONDS:
         detail = f"its clock is {abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} this machine's"
-        yield warning(visit.url, detail, "Run NTP on both: waits, phases and rules that read `now` use the clock.")
+        yield warning(visit.url, detail, "Run NTP on both: the cluster's time follows most replicas' clocks.")
     if _is_local(visit.url):
         return
     if has_token and visit.url.startswith("http:"):

@@ -7,6 +7,7 @@ import logging
 import os
 import resource
 import signal
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 
@@ -111,7 +112,8 @@ async def _running(
             solve_seconds=settings.solve_budget,
             starving_seconds=settings.starving_after,
         )
-        replica = Replica(settings.replica_name, settings.url, store, sockets.dial, World(), tuning)
+        world = World(monotonic=time.monotonic)
+        replica = Replica(settings.replica_name, settings.url, store, sockets.dial, world, tuning)
         admission = Admission(settings.max_in_flight)
         door = FrontDoor(replica, sockets, security.gate, admission)
         runner = web.AppRunner(door.application(), shutdown_timeout=0.1)
@@ -170,7 +172,7 @@ async def _listen(connections: Connections, settings: Settings, security: Securi
 async def _until_ready(replicas: Sequence[Replica]) -> None:
     contexts = [replica.context for replica in replicas]
     complain_at = contexts[0].world.now() + _COMPLAIN_SECONDS
-    while not all(each.shard.ready and each.link.reaches(other.name) for each in contexts for other in contexts):
+    while not all(each.ready and each.context.link.reaches(other.name) for each in replicas for other in contexts):
         await asyncio.sleep(_POLL_SECONDS)
         if contexts[0].world.now() > complain_at and contexts[0].store.session is None:
             log.warning("still waiting for ZooKeeper; check --store, its TLS, and that the servers have a quorum")

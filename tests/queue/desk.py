@@ -64,7 +64,7 @@ class Desk:
             for start in self.planner.plan(self.scene, self.roster.used, self.config, self.now).starts:
                 for victim in start.victims:
                     self.evicted.append(victim.spec.id)
-                    self._store(victim.spec.key, victim.evicted("", self.now))
+                    self._store(victim.spec.key, victim.evicted("", self.now, self.now - victim.submitted_at))
                 book(self.scene.table.hosts, start.waiter.spec, start.finding.grants)  # Raises if it does not fit.
                 self._store(start.waiter.spec.key, start.waiter.started(start.finding.grants, self.now))
                 started.append(start.waiter.spec.id)

@@ -304,7 +304,7 @@ async def test_leases_that_end_together_all_end_though_one_is_released_meanwhile
 
     rig.stores[leader].disturb_once("default+y", cancel_first)
     office.timers.rules[:] = [
-        rule._replace(due=lambda record, due=rule.due: due(record) and Due()) for rule in ENDINGS[:3]
+        rule._replace(due=lambda record, due=rule.due: due(record) and Due(0)) for rule in ENDINGS[:3]
     ]
     for key in office.roster.nodes:
         office.timers.observe(key, None, office.roster.get(key).record)

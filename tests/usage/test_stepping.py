@@ -1,4 +1,4 @@
-"""Bookings shrink as phases end, on real replicas whose wall clock the test moves."""
+"""Bookings shrink as phases end, on real replicas whose time the test moves."""
 
 import asyncio
 import time
@@ -22,7 +22,8 @@ def skipped():
 
 @pytest.fixture
 async def rig(tmp_path, monkeypatch, skipped):
-    monkeypatch.setattr("tests.support.rig.World", lambda: World(wall_time=lambda: time.time() + sum(skipped)))
+    world = World(wall_time=lambda: time.time() + sum(skipped), monotonic=lambda: time.monotonic() + sum(skipped))
+    monkeypatch.setattr("tests.support.rig.World", lambda: world)
     async with running_rig(tmp_path) as running:
         yield running
 
