@@ -62,7 +62,7 @@ class Context:
                 while True:
                     joined = self.membership.joined
                     if not joined and self.store.session is None:
-                        raise GaveUp(f"replica {self.name} has no connection to the store")
+                        raise GaveUp(self.store.failure or f"replica {self.name} has no connection to the store")
                     try:
                         if not joined:
                             raise RingMoved(f"replica {self.name} is joining the ring")

@@ -1,8 +1,13 @@
-"""The embedded store: one SQLite file, shared by the replicas of one process."""
+"""The embedded store: one SQLite file, shared by the replicas of one process.
+
+After any failure its clients count as disconnected, until the file passes a trial write. So a full disk is an outage
+like ZooKeeper's: replicas are not ready, and no lease runs out while its holder cannot renew it.
+"""
 
 import asyncio
 import contextlib
 import itertools
+import logging
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,24 +16,30 @@ from typing import TypeVar
 
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.folder_lock import lock_folder
-from ring.store import ANY_VERSION, Committed, Conflict, Create, Delete, Node, Op, Outcome, Put, Unknown, check_size
+from ring.sqlite_file import FILE_NAME, REMEDY, check_pages, create, damage
+from ring.store import (
+    ANY_VERSION,
+    TRANSACTION_BYTES,
+    Committed,
+    Conflict,
+    Create,
+    Delete,
+    Node,
+    Op,
+    Outcome,
+    Put,
+    Unknown,
+    check_size,
+)
 
 T = TypeVar("T")
 
-FILE_NAME = "ringyard.sqlite"
+log = logging.getLogger(__name__)
+
+_TRIAL_SECONDS = 1.0
 _SETUP = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
-CREATE TABLE IF NOT EXISTS nodes (
-    parent TEXT NOT NULL,
-    name TEXT NOT NULL,
-    data BLOB NOT NULL,
-    version INTEGER NOT NULL DEFAULT 0,
-    session INTEGER NOT NULL DEFAULT 0,
-    next_child INTEGER NOT NULL DEFAULT 0,
-    PRIMARY KEY (parent, name)
-);
-CREATE INDEX IF NOT EXISTS ephemeral ON nodes (session) WHERE session != 0;
 DELETE FROM nodes WHERE session != 0;
 """
 _AT = "parent = ? AND name = ?"
@@ -45,6 +56,7 @@ class _Tree:
     def __init__(self, file: Path) -> None:
         self._sql = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
         self._sql.executescript(_SETUP)
+        self.file, self._inode = file, file.stat().st_ino
 
     def close(self) -> None:
         self._sql.close()
@@ -79,9 +91,25 @@ class _Tree:
                 elif isinstance(op, Delete):
                     self._sql.execute(f"DELETE FROM nodes WHERE {_AT}", _split(op.path))
             self._sql.commit()
+            self._check_in_place()
             return Committed(sequence)
         finally:
             self._sql.rollback()
+
+    def trial(self) -> None:
+        """Raises unless the file is sound and takes the largest transaction. A nearly full disk takes small ones."""
+        self._check_in_place()
+        self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        # An ephemeral node outside the tree, so that no client sees it and no crash leaves it behind.
+        insert = "INSERT OR REPLACE INTO nodes (parent, name, data, session) VALUES ('trial', '', randomblob(?), -1)"
+        self._sql.execute(insert, (TRANSACTION_BYTES,))
+        self.end_session(-1)
+        check_pages(self._sql)
+
+    def _check_in_place(self) -> None:
+        """SQLite goes on writing to a deleted file, which the next start would not find."""
+        if not self.file.exists() or self.file.stat().st_ino != self._inode:
+            raise sqlite3.OperationalError("its file has been removed or replaced")
 
     def _version(self, path: str) -> int | None:
         row = self._sql.execute(f"SELECT version FROM nodes WHERE {_AT}", _split(path)).fetchone()
@@ -115,7 +143,11 @@ class SqliteDatabase:
 
     def __init__(self, tree: _Tree, thread: ThreadPoolExecutor) -> None:
         self.tree = tree
+        self.failure: str | None = None
+        self.listeners: dict[int, Callable[[], None]] = {}
+        """The `on_change` of each open session."""
         self._thread = thread
+        self._trial_at = 0.0
         self._sessions = itertools.count(1)
         self._watches: dict[str, dict[Callable[[], None], None]] = {}
 
@@ -123,10 +155,30 @@ class SqliteDatabase:
         return SqliteStore(self, next(self._sessions))
 
     async def run(self, work: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-        except sqlite3.Error as error:
-            raise Unavailable(f"the embedded store failed: {error}") from error
+            return await loop.run_in_executor(self._thread, work)
+        except (sqlite3.Error, OSError) as error:
+            self._trial_at = loop.time() + _TRIAL_SECONDS
+            failure = f"the embedded store has failed: {error.strerror if isinstance(error, OSError) else error}"
+            if not self.failure:
+                log.error("%s. Calls get 503 until %s can be read and written", failure, self.tree.file)
+                self._report(failure)
+            raise Unavailable(failure) from error
+
+    async def try_again(self) -> None:
+        """End a failure, if a trial is due and passes."""
+        now = asyncio.get_running_loop().time()
+        if self.failure and now >= self._trial_at:
+            self._trial_at = now + _TRIAL_SECONDS
+            await self.run(self.tree.trial)
+            log.warning("the embedded store works again")
+            self._report(None)
+
+    def _report(self, failure: str | None) -> None:
+        self.failure = failure
+        for notify in list(self.listeners.values()):
+            notify()
 
     def watch(self, path: str, notify: Callable[[], None]) -> None:
         self._watches.setdefault(path, {})[notify] = None
@@ -139,10 +191,15 @@ class SqliteDatabase:
 @contextlib.contextmanager
 def open_database(folder: Path) -> Iterator[SqliteDatabase]:
     with lock_folder(folder):
+        file = folder / FILE_NAME
         try:
-            tree = _Tree(folder / FILE_NAME)
-        except sqlite3.Error as error:
-            raise Fault(f"cannot open {folder / FILE_NAME}: {error}") from None
+            if cause := damage(file):
+                raise Fault(f"the database {file} is damaged: {cause}. {REMEDY}")
+            if not file.exists():
+                create(file)
+            tree = _Tree(file)
+        except (sqlite3.Error, OSError) as error:
+            raise Fault(f"cannot open {file}: {error}") from None
         with contextlib.closing(tree), ThreadPoolExecutor(1, "sqlite") as thread:
             yield SqliteDatabase(tree, thread)
 
@@ -152,20 +209,24 @@ class SqliteStore:
         self._database = database
         self._tree = database.tree
         self._session = session
-        self._on_change: Callable[[], None] | None = None
 
     @property
     def session(self) -> int | None:
-        return self._session if self._on_change else None
+        return self._session if self._session in self._database.listeners and not self.failure else None
+
+    @property
+    def failure(self) -> str | None:
+        return self._database.failure
 
     def open(self, on_change: Callable[[], None]) -> None:
-        self._on_change = on_change
+        self._database.listeners[self._session] = on_change
         on_change()
 
     async def close(self) -> None:
-        self._on_change = None
-        for parent in await self._database.run(lambda: self._tree.end_session(self._session)):
-            self._database.changed(parent)
+        self._database.listeners.pop(self._session, None)
+        with contextlib.suppress(Unavailable):  # The next start deletes what is left.
+            for parent in await self._database.run(lambda: self._tree.end_session(self._session)):
+                self._database.changed(parent)
 
     async def read(self, paths: Sequence[str]) -> list[Node | None]:
         self._check_open()
@@ -179,6 +240,7 @@ class SqliteStore:
         self._database.watch(path, self._check_open())
 
     async def sync(self) -> None:
+        await self._database.try_again()
         self._check_open()
 
     async def commit(self, ops: Sequence[Op]) -> Outcome:
@@ -197,6 +259,6 @@ class SqliteStore:
         return outcome
 
     def _check_open(self) -> Callable[[], None]:
-        if self._on_change is None:
-            raise Unreachable("the embedded store is closed")
-        return self._on_change
+        if self.session is None:
+            raise Unreachable(self.failure or "the embedded store is closed")
+        return self._database.listeners[self._session]

@@ -89,6 +89,10 @@ class Store(Protocol):
     def session(self) -> int | None:
         """The current session, or None while disconnected. An expired session is replaced unasked."""
 
+    @property
+    def failure(self) -> str | None:
+        """Why there is no session, where that is more than a lost connection. Anyone may be shown it."""
+
     def open(self, on_change: Callable[[], None]) -> None:
         """Start connecting. `on_change` says that the connection, or something watched, may have changed."""
 

@@ -29,6 +29,8 @@ class AccessDenied(Fault):
 
 
 class ZooKeeperStore:
+    failure = None
+
     def __init__(
         self,
         servers: str,

@@ -81,6 +81,8 @@ class _Connection:
 
 
 class SimulatedStore:
+    failure = None
+
     def __init__(self, ensemble: Ensemble, process: Process, session_timeout: float) -> None:
         self.lag = 0.0
         """How many seconds this client's follower is behind."""

@@ -14,6 +14,7 @@ from ringyard.cli import output
 from ringyard.cli.failures import Status
 from ringyard.cli.options import DEFAULT_URL, PANEL, Format, Output, Url, settings_from
 from ringyard.doctor.asking import visit_replicas, visit_zookeeper
+from ringyard.doctor.embedded import judge_folder
 from ringyard.doctor.findings import Finding, Level, fine, problem, warning
 from ringyard.doctor.replicas import judge_replicas
 from ringyard.doctor.zookeeper import judge_zookeeper
@@ -81,10 +82,7 @@ def _store(store: str, seconds: float) -> list[Finding]:
     address = parse_store(store)
     if not isinstance(address, Path):
         return [*judge_zookeeper(asyncio.run(visit_zookeeper(address.servers, seconds)))]
-    nearest = next(folder for folder in (address, *address.absolute().parents) if folder.exists())
-    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
-        return [fine("--store", f"{address} can be written")]
-    return [problem("--store", f"{nearest} is not a folder that this user can write", "Name another folder.")]
+    return [judge_folder(address)]
 
 
 def _token_file(path: Path) -> Finding:

@@ -11,6 +11,7 @@ from ringyard.doctor.findings import Finding, fine, problem, warning
 from ringyard.server.settings import is_loopback
 
 _CLOCK_SECONDS = 10
+_EMBEDDED = "the embedded store"
 
 
 def judge_replicas(visits: Sequence[Visit], has_token: bool) -> Iterator[Finding]:
@@ -30,7 +31,7 @@ def _reach(visit: Visit, has_token: bool) -> Finding:
     if not visit.is_replica:
         return problem(url, f"this is no Ringyard replica ({visit.health.detail})", "Check the port in RINGYARD_URL.")
     if visit.readiness.status != 200:
-        return problem(url, visit.readiness.detail, "Run `ringyard doctor --store URL` on the replica's machine.")
+        return problem(url, visit.readiness.detail, _remedy_for_unready(visit.readiness.detail))
     if cluster.status == 401:
         remedy = "Check RINGYARD_TOKEN" if has_token else "Set RINGYARD_TOKEN"
         return problem(url, cluster.detail, f"{remedy}; `ringyard token create` makes one.")
@@ -39,8 +40,16 @@ def _reach(visit: Visit, has_token: bool) -> Finding:
     if cluster.status == 403:
         return problem(url, cluster.detail, "Start the replica with --tokens, or name this host in --allowed-host.")
     if cluster.status != 200:
+        if _EMBEDDED in cluster.detail:
+            return problem(url, cluster.detail, _remedy_for_unready(cluster.detail))
         return problem(url, cluster.detail, "Check that each replica reaches the others at their --advertise URLs.")
     return fine(url, "ready")
+
+
+def _remedy_for_unready(detail: str) -> str:
+    if _EMBEDDED in detail:
+        return "Free space on its disk, or check its file there with `ringyard doctor --store sqlite:FOLDER`."
+    return "Run `ringyard doctor --store URL` on the replica's machine."
 
 
 def _remedy_for_silence(visit: Visit) -> str:

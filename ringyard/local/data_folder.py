@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ring import sqlite
+from ring.sqlite_file import FILE_NAME
 from ringyard.local.cluster import ZOOKEEPER_FOLDER
 from ringyard.local.errors import LaunchFailed
 
@@ -12,7 +12,7 @@ def prepare_data_folder(folder: Path, *, zookeeper: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise LaunchFailed(f"cannot use {folder} as the data folder: {error.strerror}") from None
-    has_embedded = (folder / sqlite.FILE_NAME).exists()
+    has_embedded = (folder / FILE_NAME).exists()
     has_zookeeper = (folder / ZOOKEEPER_FOLDER).is_dir()
     if zookeeper and has_embedded and not has_zookeeper:
         raise LaunchFailed(f"{folder} holds an embedded cluster; leave out --zookeeper, or name another --data folder")

@@ -39,8 +39,10 @@ async def healthz(_call: Call) -> web.Response:
 
 async def readyz(call: Call) -> web.Response:
     if not call.replica.ready:
-        connected = call.replica.context.store.session is not None
-        raise Unavailable("this replica is joining the ring" if connected else "this replica cannot reach the store")
+        store = call.replica.context.store
+        if store.session is None:
+            raise Unavailable(store.failure or "this replica cannot reach the store")
+        raise Unavailable("this replica is joining the ring")
     return reply({"status": "ready"})
 
 

@@ -174,6 +174,7 @@ async def _until_ready(replicas: Sequence[Replica]) -> None:
     complain_at = contexts[0].world.now() + _COMPLAIN_SECONDS
     while not all(each.ready and each.context.link.reaches(other.name) for each in replicas for other in contexts):
         await asyncio.sleep(_POLL_SECONDS)
-        if contexts[0].world.now() > complain_at and contexts[0].store.session is None:
+        store = contexts[0].store
+        if contexts[0].world.now() > complain_at and store.session is None and not store.failure:
             log.warning("still waiting for ZooKeeper; check --store, its TLS, and that the servers have a quorum")
             complain_at += 6 * _COMPLAIN_SECONDS

@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from ring import codec, sqlite
+from ring import codec, sqlite_file
 from ringyard.cli.main import run
 from ringyard.local.cluster import LocalCluster
 from tests.backup.ledgers import SENT, populate
@@ -26,7 +26,7 @@ def make(folder: Path, scratch: Path) -> None:
     with running_up(data) as up:
         _populate(up.url, data)
         assert run(["backup", str(data / "backup"), "--url", up.url]) == 0
-    _pack(folder / "embedded.tar.xz", data, sqlite.FILE_NAME)
+    _pack(folder / "embedded.tar.xz", data, sqlite_file.FILE_NAME)
     _pack(folder / "backup.tar.xz", data, "backup")
 
     data = scratch / "zookeeper"

@@ -86,7 +86,7 @@ class ReplicaCollector(Collector):
         info = GaugeMetricFamily("ringyard_replica_info", "Names the replica.", labels=("replica", "version"))
         info.add_metric((context.name, _VERSION), 1)
         yield info
-        yield _gauge("ready", "1 while /readyz answers 200.", context.shard.ready)
+        yield _gauge("ready", "1 while /readyz answers 200.", context.shard.ready and context.clock.aligned)
         yield _gauge("store_connected", "1 while the store can be reached.", context.store.session is not None)
         yield _counter("conflicts", "Transactions that met a changed record.", meter.total("conflict"))
         yield _histogram("store_commit_seconds", "How long the store takes for a transaction.", meter.timings["commit"])
