@@ -1,6 +1,5 @@
 """Turn a file into text, whichever editor or system saved it."""
 
-import codecs
 import gzip
 import io
 import sys
@@ -15,17 +14,10 @@ FILE_BYTES = 256 * 2**20
 
 ZIP_MARK = b"PK\x03\x04"
 OLD_OFFICE_MARK = b"\xd0\xcf\x11\xe0"
-WINDOWS_1252 = "cp1252"
+WINDOWS_1252 = "Windows-1252"
 
 _GZIP_MARK = b"\x1f\x8b"
-# UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", WINDOWS_1252)
 _DOS_END_OF_FILE = "\x1a"
 
 
@@ -61,32 +53,25 @@ def to_text(data: bytes, source: str, encoding: str | None = None, remedy: str =
     """Also gives the encoding that was used. `remedy` ends the message if there is none that fits."""
     if data.startswith((ZIP_MARK, OLD_OFFICE_MARK)):
         raise Invalid(f"{source}: is a spreadsheet or an archive, where text is expected")
-    for tried in [encoding] if encoding else _likely_encodings(data):
-        try:
-            text = data.decode(tried)
-        except LookupError:
-            raise Invalid(f"{shown(tried)} is not an encoding, such as utf-8, cp1250 or shift_jis") from None
-        except UnicodeError as error:
-            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            continue
-        if "\0" in text:
-            raise Invalid(f"{source}: is not a text file")
-        # Files joined end to end leave byte-order marks in the middle too.
-        text = text.replace("\ufeff", "").removesuffix(_DOS_END_OF_FILE)
-        return text.replace("\r\n", "\n").replace("\r", "\n"), tried
-    expected = encoding or "UTF-8, UTF-16 or Windows-1252, or mixes them"
-    raise Invalid(f"{source}, line {line}: is not text in {expected}; save it as UTF-8{remedy}")
+    if not (encoding := encoding or encoding_of(data.removesuffix(_DOS_END_OF_FILE.encode()))):
+        raise Invalid(f"{source}: is not a text file")
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise Invalid(f"{shown(encoding)} is not an encoding, such as utf-8, cp1250 or shift_jis") from None
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise Invalid(f"{source}, line {line}: is not text in {encoding}; save it as UTF-8{remedy}") from None
+    if "\0" in text:
+        raise Invalid(f"{source}: is not a text file")
+    # Files joined end to end leave byte-order marks in the middle too.
+    text = text.replace("\ufeff", "").removesuffix(_DOS_END_OF_FILE)
+    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
 
 
-def _likely_encodings(data: bytes) -> list[str]:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return [encoding]
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    start = data[:512]
-    if start[1::2].count(0) > len(start) // 4:
-        return ["utf-16-le"]
-    if start[0::2].count(0) > len(start) // 4:
-        return ["utf-16-be"]
-    # Reading a file that is partly UTF-8 as Windows-1252 would garble that part without a word.
-    return ["utf-8", WINDOWS_1252] if data.decode("utf-8", "ignore").isascii() else ["utf-8"]
+def encoding_of(data: bytes) -> str | None:
+    """Which of the documented encodings the bytes are in. None if they are no text."""
+    import chardet  # Here, so that commands that read no file start without it.
+
+    found = chardet.detect(data, max_bytes=FILE_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    return found["encoding"]

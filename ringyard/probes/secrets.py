@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from ringyard.inventory.text import to_text
 from ringyard.local.confinement import Outside, file_within
 from ringyard.probes.answers import ProbeFailed
 from ringyard.probes.sources import Secret, Web
+from scheduler.errors import Invalid
 
 _SECRET_BYTES = 8192
 _HIDDEN = "[secret]"
@@ -78,6 +80,6 @@ class Secrets:
         if len(data) > _SECRET_BYTES:
             raise ProbeFailed(f"the secret {name} is larger than the limit of {_SECRET_BYTES} bytes")
         try:
-            return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        except UnicodeDecodeError:
+            return to_text(data, name)[0]
+        except Invalid:
             raise ProbeFailed(f"the secret {name} is not text in UTF-8") from None

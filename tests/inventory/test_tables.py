@@ -17,6 +17,7 @@ SAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "windows-1252": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "an end-of-file mark": CLEAN + "\x1a",
     "carriage returns": CLEAN.replace("\n", "\r"),
     "gzip": gzip.compress(CLEAN.encode()),
     "tabs": CLEAN.replace(",", "\t"),
@@ -43,6 +44,14 @@ def test_a_file_reads_the_same_however_it_was_saved(hosts_in, content):
         ("h1", {"cpu": 1500, "memory": 256 * 2**30}, {"site": "Zürich"}),
         ("h2", {"cpu": 64000, "memory": 2**40}, {"site": "010"}),
     ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("site", ["€5", "œuvre", "“a” é", "½ µ", "São Paulo"])
+def test_one_word_at_the_end_of_a_long_file_is_read_in_each_documented_encoding(save, encoding, site):
+    for filler in ("", "h1,8,plain\n" * 30_000):
+        content = f"name,cpu,site\n{filler}h2,8,{site}\n"
+        assert text.read_text(save("a.csv", content.encode(encoding))) == content
 
 
 def test_prefixes_give_custom_resources_reserves_ratios_and_exact_labels(hosts_in):
@@ -97,7 +106,7 @@ def test_a_number_of_cells_divides_a_host_evenly(hosts_in):
         ("\n", "is empty"),
         (b"PK\x03\x04", "save it as CSV"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot be read"),
-        (CLEAN.encode() + "h3,1,1Gi,Genève\n".encode("cp1252"), "mixes them"),
+        (bytes(range(256)), "is not a text file"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(hosts_in, content, message):
