@@ -64,6 +64,8 @@ def table_seeds() -> list[bytes]:
     return [
         "Title\nHost;Cores;RAM (GiB);cells;images;Site\ngpu[1-2];1,5;1 024;2;a b;Zürich\n".encode("cp1252"),
         b'name,ringyard:kind,cpu,reserved:cpu,cordoned,ringyard:rest\na,host,2,1,yes,"{""labels"": {""a"": """"}}"\n',
+        b"NODELIST|CPUS|MEMORY|GRES|PARTITION|STATE\nn[1-2]|8|99|gpu:2|day*|idle~\nn1|8|99|gpu:2|b|mix\n",
+        b"Host,# Cores,# Memory,in Maintenance Mode,vRAM\ne1,8,4096,True,1\n",
         b"id\thost\tgpu\tdevices\ttenant\na\th1\t2\t0-1\tshop\n",
     ]
 
@@ -77,6 +79,8 @@ def document_seeds() -> list[bytes]:
         b'id: a\nmembers: [{name: m, count: "2", where: "!spot"}]\n',
         b"policies:\n- {name: p, filter: x > 1}\n",
         b'[{"name": "a", "cpu": 1.5, "rack": true}]',
+        b'{"errors": [], "nodes": [{"name": "n", "cpus": 2, "real_memory": 99, "state": ["DOWN"], "gres": "gpu:1"}]}',
+        b'{"sinfo": [{"nodes": {"nodes": ["a", "b"]}, "cpus": {"minimum": 2, "maximum": 2}}]}',
         json.dumps({"apiVersion": "v1", "kind": "NodeList", "items": [node]}).encode(),
         json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}).encode(),
     ]

@@ -44,6 +44,9 @@ def import_files(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show how each column is read, and what would change.")
     ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Drop from each listed host and pool whatever the files do not give it.")
+    ] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Remove idle hosts that the files do not list.")] = False,
     max_prune: Annotated[
         int | None, typer.Option(min=0, help="Let --prune remove this many, even if the files lack most hosts.")
@@ -57,7 +60,7 @@ def import_files(
     timeout: Timeout = DEFAULT_TIMEOUT,
     form: Output = Format.TABLE,
 ) -> None:
-    """Create hosts and pools from files, or describe them anew. One bad row stores nothing.
+    """Create hosts and pools from files, or change what the files name. One bad row stores nothing.
 
     Example: ringyard import hosts.csv --dry-run
     """
@@ -82,7 +85,7 @@ def import_files(
                 raise
             (hosts, pools), compared = ({}, {}), False
             inventory.notes.append("No cluster answers at --url or RINGYARD_URL, so everything is shown as new.")
-        changes = plan_changes(inventory, specs, hosts, pools)
+        changes = plan_changes(inventory, specs, hosts, pools, replace=replace)
         if prune:
             plan_pruning(changes, specs[0], hosts)
         objection = pruning_objection(changes, hosts, max_prune)

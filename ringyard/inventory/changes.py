@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from ringyard.bridges.hosts import CORDONED
 from ringyard.inventory.entries import Entry, Inventory
+from ringyard.inventory.merging import merged_host, merged_pool
 from ringyard.inventory.stored import StoredHost, host_document, pool_document
 from scheduler import hosts as states
 from scheduler import limits
@@ -21,6 +22,8 @@ class Edit(Generic[Spec]):
     entry: Entry
     old: Spec | None
     new: Spec
+    revision: str | None = None
+    """Of the stored host that `new` was merged with. It may be written only over that one."""
 
     def differences(self) -> list[str]:
         before, after = (_flattened(spec) if spec else {} for spec in (self.old, self.new))
@@ -45,18 +48,27 @@ def plan_changes(
     specs: tuple[Sequence[HostSpec], Sequence[PoolSpec]],
     hosts: Mapping[str, StoredHost],
     pools: Mapping[str, PoolSpec],
+    *,
+    replace: bool = False,
 ) -> Changes:
+    """What the files do not name stays as it is stored, unless they `replace` whole descriptions."""
     changes = Changes()
     for entry, spec in zip(inventory.hosts, specs[0], strict=True):
         old = hosts.get(spec.name)
-        if old is None or old.spec != spec:
-            changes.hosts.append(Edit(entry, old.spec if old else None, spec))
+        if old and not replace and old.spec != spec:
+            spec = merged_host(entry, old)
+        if old is None:
+            changes.hosts.append(Edit(entry, None, spec))
+        elif old.spec != spec:
+            changes.hosts.append(Edit(entry, old.spec, spec, None if replace else old.revision))
         if entry.cordoned and (old is None or old.ready):
             changes.cordon.append(spec.name)
         elif old and old.state == states.CORDONED and not entry.cordoned and _loses_mark(old.spec, spec):
             changes.uncordon.append(spec.name)
     count = len(pools)
     for entry, pool in zip(inventory.pools, specs[1], strict=True):
+        if pool.name in pools and not replace:
+            pool = merged_pool(entry, pools[pool.name])
         if pools.get(pool.name) != pool:
             changes.pools.append(Edit(entry, pools.get(pool.name), pool))
         if (count := count + (pool.name not in pools)) > limits.POOLS:
@@ -93,7 +105,7 @@ def pruning_objection(changes: Changes, hosts: Mapping[str, StoredHost], most: i
 
 
 def _loses_mark(old: HostSpec, new: HostSpec) -> bool:
-    """The label marks a cordon that came from Kubernetes or Slurm. An admin's own has none, and is never lifted."""
+    """The label marks a cordon that came from a file's state. An admin's own has none, and is never lifted."""
     return CORDONED in old.labels and CORDONED not in new.labels
 
 

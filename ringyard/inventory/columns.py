@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ringyard.inventory import states
 from ringyard.inventory.numbers import WORDS_FOR_NO_UNIT, known_unit
 from scheduler.amounts import BYTE_RESOURCES
 from scheduler.errors import Invalid
@@ -65,6 +66,8 @@ class Column:
     """The field of a host that the column fills."""
     key: str = ""
     unit: str = ""
+    tells: str = ""
+    """Of a label: what it says of the host's state."""
 
     @property
     def field(self) -> str:
@@ -73,7 +76,7 @@ class Column:
     @property
     def meaning(self) -> str:
         kind = {RESOURCES: "resource", LABELS: "label", IGNORE: "ignored"}.get(self.section, self.section)
-        return " ".join(filter(None, [kind, self.key, self.unit and f"in {self.unit}"]))
+        return " ".join(filter(None, [kind, self.key, self.unit and f"in {self.unit}", self.tells and "and state"]))
 
 
 def plain(header: str) -> str:
@@ -126,7 +129,7 @@ def read_header(
             columns.append(None)
         else:
             columns.append(replace(column := column_of(text), header=header))
-            if text != header and column.section == LABELS and not _PREFIXED.fullmatch(text):
+            if text != header and column.section == LABELS and not (column.tells or _PREFIXED.fullmatch(text)):
                 raise Invalid(f"{shown(text)} is no meaning for a column, such as cpu, resource:NAME or label:NAME")
     seen: dict[str, Column] = {}
     for column in filter(None, columns):
@@ -155,7 +158,11 @@ def column_of(header: str) -> Column:
         if section in header.lower() and len(others) < len(words) and is_resource(rest := " ".join(others)):
             return _amount_column(header, section, rest)
     other = _OTHER_HEADERS.get(squeezed(header))
-    return Column(header, other) if other else Column(header, LABELS, plain(header))
+    return (
+        Column(header, other)
+        if other
+        else Column(header, LABELS, plain(header), tells=states.kind_of(squeezed(header)))
+    )
 
 
 def _amount_column(header: str, section: str, text: str) -> Column:

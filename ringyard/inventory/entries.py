@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ringyard.bridges.hosts import CORDONED
+
+CORDON_MARK = f"labels.{CORDONED}"
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -14,6 +18,12 @@ class Entry:
     headers: Mapping[str, str] | None = None
     """In a table, the column of each field, such as `reserved.cpu`."""
     cordoned: bool = False
+    complete: tuple[str, ...] = ()
+    """The fields that the file would give if the host had them. `labels.feature/` stands for all that start so."""
+
+    def covers(self, section: str, key: str) -> bool:
+        name = f"{section}.{key}"
+        return any(name.startswith(each) if each.endswith("/") else name == each for each in self.complete)
 
 
 class ColumnReading(NamedTuple):

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ringyard.inventory import columns, kubectl, tabular, work
+from ringyard.inventory import columns, kubectl, sinfo, tabular, work
+from ringyard.inventory.dialects import dialect_of
 from ringyard.inventory.documents import Fields, parse_json, parse_yaml
 from ringyard.inventory.entries import Inventory
 from ringyard.inventory.hints import NO_HINTS, FileFormat, Hints, format_by_suffix
 from ringyard.inventory.rows import Table, find_table, table_in
-from ringyard.inventory.slurm import read_slurm
+from ringyard.inventory.slurm import read_sinfo, read_slurm
 from ringyard.inventory.slurm_syntax import has_node_lines
 from ringyard.inventory.structured import ANCHOR_PREFIX, as_table, inventory_from
 from ringyard.inventory.text import OLD_OFFICE_MARK, WINDOWS_1252, ZIP_MARK, read_bytes, read_text, source_name, to_text
@@ -39,10 +40,16 @@ class _Readers:
     nothing: str
 
 
+def _read_host_table(table: Table, source: str, hints: Hints) -> Inventory:
+    if sinfo.is_header(table.header.cells) and not tabular.is_header(columns.meant(table.header.cells, hints.columns)):
+        return read_sinfo(sinfo.records_in_table(table, source), source)
+    return tabular.read_hosts(table, source, hints)
+
+
 _HOSTS = _Readers(
-    tabular.is_header,
+    lambda cells: tabular.is_header(cells) or sinfo.is_header(cells),
     tabular.EXPECTED_HEADER,
-    tabular.read_hosts,
+    _read_host_table,
     inventory_from,
     kubectl.read_nodes,
     "no hosts and no pools",
@@ -123,9 +130,11 @@ def _read(path: Path, hints: Hints, readers: _Readers) -> Inventory:
         raise TooLarge(f"{source}: has more than the limit of {_LINES:,} lines; split it")
     elif table := find_table(text, source, _header_test(hints, readers)):
         found = readers.table(table, source, hints)
+    elif readers is _HOSTS and (table := find_table(text, source, sinfo.is_header, delimiters=" ")):
+        found = read_sinfo(sinfo.records_in_table(table, source), source)
     else:
         raise _no_header(source, readers, "separate columns by commas, semicolons or tabs, or name the file's --format")
-    if encoding == WINDOWS_1252 and not hints.encoding:
+    if encoding == WINDOWS_1252 and not hints.encoding and not text.isascii():
         found.notes.append(f"{source}: is not UTF-8, and was read as Windows-1252; --encoding names another")
     return found
 
@@ -133,6 +142,8 @@ def _read(path: Path, hints: Hints, readers: _Readers) -> Inventory:
 def _read_documents(documents: list[Any], source: str, hints: Hints, readers: _Readers) -> Inventory:
     if kubectl.is_from_kubernetes(documents):
         return readers.kubernetes(documents, source)
+    if readers is _HOSTS and sinfo.is_from_slurm(documents):
+        return read_sinfo(sinfo.records_in_json(documents[0], source), source)
     if (table := as_table(documents)) and _header_test(hints, readers)(table.header.cells):
         return readers.table(table, source, hints)
     return readers.documents(documents, source)
@@ -141,6 +152,9 @@ def _read_documents(documents: list[Any], source: str, hints: Hints, readers: _R
 def _read_workbook(book: Workbook, source: str, hints: Hints, readers: _Readers) -> Inventory:
     found = {title: table_in(book.rows(title), _header_test(hints, readers)) for title in book.sheets(hints.sheets)}
     tables = {title: table for title, table in found.items() if table}
+    # RVTools' sheets of virtual machines have a host and amounts too.
+    if readers is _HOSTS and not hints.sheets:
+        tables = {title: table for title, table in tables.items() if dialect_of(table[0].cells)} or tables
     others = ", ".join(shown(title) for title in found if title not in tables)
     if not tables or (hints.sheets and others):
         raise _no_header(source, readers, f"looked in the sheets {others}")
@@ -149,7 +163,7 @@ def _read_workbook(book: Workbook, source: str, hints: Hints, readers: _Readers)
             f"{source}: the sheets {', '.join(map(shown, tables))} each hold such a table; "
             "choose with --sheet NAME, once for each that counts"
         )
-    inventory = Inventory(notes=[f"{source}: passed over, for want of a header: {others}"] if others else [])
+    inventory = Inventory(notes=[f"{source}: passed over, for want of such a table: {others}"] if others else [])
     for title, (header, rows) in tables.items():
         inventory.extend(readers.table(Table("", header, list(rows)), f"{source}, sheet {shown(title)}", hints))
     return inventory

@@ -11,7 +11,7 @@ from ringyard.bridges.kubernetes.demand import demand
 from ringyard.bridges.kubernetes.matching import NODE_NAME
 from ringyard.bridges.kubernetes.nodes import TAINTS, label_key, machine_of
 from ringyard.bridges.kubernetes.objects import Node, Pod
-from ringyard.inventory.entries import Entry, Inventory
+from ringyard.inventory.entries import CORDON_MARK, Entry, Inventory
 from ringyard.inventory.structured import entries_in
 from scheduler import limits
 from scheduler.amounts import GPU
@@ -33,30 +33,46 @@ def is_from_kubernetes(documents: list[Any]) -> bool:
 
 def read_nodes(documents: list[Any], source: str) -> Inventory:
     inventory, tainted = Inventory(), 0
-    for node, place in _objects(documents, Node, source):
+    for node, entry in _objects(documents, Node, source):
         machine = machine_of(node)
         if not machine.allocatable:
-            raise Invalid(f"{place}: has no status.allocatable; save what `kubectl get nodes -o json` prints")
+            raise Invalid(f"{entry.place}: has no status.allocatable; save what `kubectl get nodes -o json` prints")
         labels = {label_key(key): value for key, value in machine.labels.items() if key != NODE_NAME}
-        if machine.unschedulable:
+        if cordoned := machine.unschedulable or _is_down(entry.document["status"]):
             labels[CORDONED] = "true"
         host = {"name": machine.name, "resources": _with_devices(machine.allocatable), "labels": labels}
-        inventory.hosts.append(Entry(host, place, cordoned=machine.unschedulable))
-        tainted += bool(machine.taints[TAINTS]) and not machine.unschedulable
+        inventory.hosts.append(Entry(host, entry.place, cordoned=cordoned, complete=_given_in_full(node)))
+        tainted += bool(machine.taints[TAINTS]) and not cordoned
     inventory.notes.append(f"{source}: Kubernetes nodes, by what is allocatable on each")
     if tainted:
-        inventory.notes.append(f"{source}: nodes with taints: {tainted:,}; --where {TAINTS}=none keeps work off them")
+        inventory.notes.append(f"{source}: nodes with taints: {tainted:,}; only --where {TAINTS} places work on them")
     return inventory
+
+
+def _is_down(status: dict[str, Any]) -> bool:
+    conditions = status.get("conditions")
+    return isinstance(conditions, list) and any(
+        isinstance(each, dict) and each.get("type") == "Ready" and str(each.get("status")) != "True"
+        for each in conditions
+    )
+
+
+def _given_in_full(node: Node) -> tuple[str, ...]:
+    """A node that has lost its devices lists 0 of them, and then its host has no such resource."""
+    names = {"disk" if name == "ephemeral-storage" else name for name in node.status.allocatable}
+    if names.intersection(_GPUS):
+        names.add(GPU)
+    return (CORDON_MARK, *(f"resources.{name}" for name in names))
 
 
 def read_pods(documents: list[Any], source: str) -> Inventory:
     inventory, left_out = Inventory(), 0
-    for pod, place in _objects(documents, Pod, source):
+    for pod, entry in _objects(documents, Pod, source):
         if not pod.spec.node_name or pod.status.phase in _ENDED:
             left_out += 1
             continue
         work = {"id": pod.metadata.name, "tenant": pod.metadata.namespace or "default", "host": pod.spec.node_name}
-        inventory.work.append(Entry(work | {"resources": _with_devices(demand(pod))}, place))
+        inventory.work.append(Entry(work | {"resources": _with_devices(demand(pod))}, entry.place))
     inventory.notes.append(f"{source}: Kubernetes pods; left out, as they have ended or have no node: {left_out:,}")
     return inventory
 
@@ -69,7 +85,7 @@ def _with_devices(amounts: Amounts) -> dict[str, Any]:
     return spelled(amounts)
 
 
-def _objects(documents: list[Any], kind: type[T], source: str) -> Iterator[tuple[T, str]]:
+def _objects(documents: list[Any], kind: type[T], source: str) -> Iterator[tuple[T, Entry]]:
     for document in documents:
         listed = isinstance(document, dict) and "items" in document
         # The API server's own lists, such as a NodeList, leave the kind out of their items.
@@ -79,7 +95,7 @@ def _objects(documents: list[Any], kind: type[T], source: str) -> Iterator[tuple
                 remedy = {"Pod": "; pods are for `ringyard adopt`", "Node": "; nodes are for `ringyard import`"}
                 raise Invalid(f"{entry.place}: is a {shown(found)}, not a {kind.__name__}{remedy.get(str(found), '')}")
             try:
-                yield msgspec.convert(_tidied(entry.document, entry.place), kind), entry.place
+                yield msgspec.convert(_tidied(entry.document, entry.place), kind), entry
             except msgspec.ValidationError as error:
                 raise Invalid(f"{entry.place}: is not a {kind.__name__} as kubectl prints it: {error}") from None
 

@@ -11,7 +11,7 @@ from scheduler.errors import Invalid
 
 _LONGEST_HEADER = 400  # Past any name that is allowed, so that cutting here hides no fault.
 _INVISIBLE = " \u200b\u200e\u200f\u2060"  # They come along with text that is pasted from a web page.
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _ROWS_SEARCHED_FOR_HEADER = 50
 
 
@@ -40,9 +40,11 @@ class Table:
     rows: list[Row]
 
 
-def find_table(text: str, source: str, is_header: Callable[[list[str]], bool]) -> Table | None:
+def find_table(
+    text: str, source: str, is_header: Callable[[list[str]], bool], delimiters: str = DELIMITERS
+) -> Table | None:
     """The table under the first row that `is_header`, without empty rows and repeats of the header."""
-    for delimiter in _DELIMITERS:
+    for delimiter in delimiters:
         try:
             start = list(islice(_rows(text, source, delimiter, strict=False), _ROWS_SEARCHED_FOR_HEADER))
         except Invalid:

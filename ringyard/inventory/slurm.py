@@ -1,14 +1,14 @@
 """Read Slurm's nodes as hosts."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ringyard.bridges.hosts import CORDONED
-from ringyard.inventory.entries import Entry, Inventory
+from ringyard.inventory.entries import CORDON_MARK, Entry, Inventory
 from ringyard.inventory.ranges import NAMES_IN_FILE, Expander, spans
 from ringyard.inventory.slurm_syntax import DOWN, NODE, NODE_SET, PARTITION, Record, records_in
 from scheduler.amounts import BYTE_RESOURCES, GPU
@@ -17,13 +17,20 @@ from scheduler.names import shown
 from scheduler.spelling import did_you_mean
 
 _SYNONYMS = {"procs": "cpus", "cputot": "cpus", "feature": "features", "activefeatures": "features"}
-_SYNONYMS |= {"socketsperboard": "sockets"}
-_SHAPE = ("Boards", "Sockets", "CoresPerSocket", "ThreadsPerCore")
-_READ = (*_SHAPE, "SocketsPerBoard", "CPUs", "RealMemory", "TmpDisk", "Gres", "Features", "State")
+_SOCKETS = {"sockets", "socketsperboard"}
+_SHAPE = ("Boards", "Sockets", "SocketsPerBoard", "CoresPerSocket", "ThreadsPerCore")
+_READ = (*_SHAPE, "CPUs", "RealMemory", "TmpDisk", "Gres", "Features", "State")
 _READ_TOO = ("MemSpecLimit", "CoreSpecCount", "CpuSpecList")
 _UNREAD = (NODE, "nodehostname", "nodeaddr", "bcastaddr", "cpubind", "port", "reason", "weight", "tresweights")
 _KNOWN = {key.lower() for key in (*_READ, *_READ_TOO)}
-_OUT_OF_SERVICE = re.compile(r"DOWN|DRAIN|FAIL|FUTURE|MAINT|NOT_RESPONDING|INVAL|^CLOUD$|\*", re.IGNORECASE)
+# sinfo shortens the words, and adds a sign for no response, power saving or maintenance.
+_OUT_OF_SERVICE = re.compile(r"DOWN|DRAIN|DRNG|FAIL|FUTU?R|MAINT|RESPOND|INVAL|POW_DN|^CLOUD$|[*~%!$]", re.IGNORECASE)
+_GIVEN_IN_FULL = {
+    "state": (CORDON_MARK,),
+    "features": ("labels.feature/",),
+    "partitions": ("labels.partition/",),
+    "gres": (f"resources.{GPU}", "labels.gpu_model", "labels.gres/"),
+}
 _GRES_COUNT = re.compile(r"([0-9]{1,18})([KMGTP]?)", re.IGNORECASE)
 _SLICES_OF_GPUS = ("mps", "shard")
 _MOST_CPUS = 2**16
@@ -32,23 +39,46 @@ _MENTIONS = 10 * NAMES_IN_FILE
 
 def read_slurm(text: str, source: str, folder: Path) -> Inventory:
     records = list(records_in(text, source, folder))
+    # In slurm.conf, a node's line is all that is said of its state, features and devices.
+    unsaid = dict.fromkeys(_GIVEN_IN_FULL, "")
+    if not any(record.kind == PARTITION for record in records):
+        del unsaid["partitions"]
+    nodes = [Record(node.place, unsaid | node.settings) for node in _with_defaults(records, NODE)]
+    inventory = _hosts_of(nodes, source)
+    _label_by_other_records(records, {host.document["name"]: host.document["labels"] for host in inventory.hosts})
+    return _with_cordons(inventory)
+
+
+def read_sinfo(nodes: Iterable[Record], source: str) -> Inventory:
+    """sinfo lists a node once for each of its partitions."""
+    inventory, first = _hosts_of(nodes, source), dict[str, Entry]()
+    for host in inventory.hosts:
+        same = first.setdefault(host.document["name"], host)
+        if same.document["resources"] != host.document["resources"]:
+            raise Invalid(f"{host.place}: gives {shown(host.document['name'])} other resources than {same.place}")
+        same.document["labels"] |= host.document["labels"]
+    return _with_cordons(Inventory(list(first.values()), notes=inventory.notes))
+
+
+def _with_cordons(inventory: Inventory) -> Inventory:
+    hosts = [replace(host, cordoned=CORDONED in host.document["labels"]) for host in inventory.hosts]
+    return replace(inventory, hosts=hosts)
+
+
+def _hosts_of(nodes: Iterable[Record], source: str) -> Inventory:
     names, notes = Expander(), {f"{source}: Slurm nodes, with RealMemory and TmpDisk in MiB": None}
-    nodes = [
-        (record, names.expand(record.settings[NODE], f"{record.place}, NodeName"))
-        for record in _with_defaults(records, NODE)
-    ]
-    hosts = []
-    for record, listed in nodes:
+    hosts: list[Entry] = []
+    for record, listed in [(node, names.expand(node.settings[NODE], f"{node.place}, NodeName")) for node in nodes]:
         if not listed:
             raise Invalid(f"{record.place}, NodeName: is empty")
         host = _host(record)
-        hosts += [Entry({"name": name, **host, "labels": dict(host["labels"])}, record.place) for name in listed]
+        complete = tuple(field for key, fields in _GIVEN_IN_FULL.items() if key in record.settings for field in fields)
+        documents = ({"name": name, **host, "labels": dict(host["labels"])} for name in listed)
+        hosts += (Entry(document, record.place, complete=complete) for document in documents)
         if "memory" not in host["resources"]:
             notes[f"{source}: nodes without RealMemory get no memory"] = None
         if any(_gres_parts(each)[0] in _SLICES_OF_GPUS for each in _gres_list(record)):
             notes[f"{source}: mps and shard are left out; ask for a share of a GPU instead, such as 0.25"] = None
-    _label_by_other_records(records, {host.document["name"]: host.document["labels"] for host in hosts})
-    hosts = [Entry(host.document, host.place, cordoned=CORDONED in host.document["labels"]) for host in hosts]
     return Inventory(hosts, notes=list(notes))
 
 
@@ -59,7 +89,9 @@ def _with_defaults(records: list[Record], kind: str) -> Iterator[Record]:
         if record.kind == kind:
             if kind == NODE and "cputot" not in record.settings:
                 _check_spelling(record)
-            settings = defaults | {_SYNONYMS.get(key, key): value for key, value in record.settings.items()}
+            overruled = _SOCKETS if _SOCKETS & record.settings.keys() else ()
+            settings = {key: value for key, value in defaults.items() if key not in overruled}
+            settings |= {_SYNONYMS.get(key, key): value for key, value in record.settings.items()}
             if settings[kind].upper() == "DEFAULT":
                 defaults = settings
             else:
@@ -74,8 +106,9 @@ def _check_spelling(record: Record) -> None:
 
 
 def _host(node: Record) -> dict[str, Any]:
-    shape = [_number(node, key) or 1 for key in _SHAPE]
-    cpus = _number(node, "CPUs") or math.prod(shape)
+    boards, sockets, per_board, per_socket, threads = (_number(node, key) or 1 for key in _SHAPE)
+    cores = (boards * per_board if "socketsperboard" in node.settings else max(sockets, boards)) * per_socket
+    cpus = _number(node, "CPUs") or cores * threads
     resources: dict[str, int | str] = {"cpu": cpus}
     reserved: dict[str, int | str] = {}
     sizes = (resources, "memory", "RealMemory"), (resources, "disk", "TmpDisk"), (reserved, "memory", "MemSpecLimit")
@@ -83,7 +116,7 @@ def _host(node: Record) -> dict[str, Any]:
         if mebibytes := _number(node, key):
             amounts[resource] = f"{mebibytes}Mi"
     # Where CPUs counts cores and not threads, a core is one CPU.
-    if kept := _cpus_kept(node, cpus, 1 if cpus == math.prod(shape[:3]) else shape[3]):
+    if kept := _cpus_kept(node, cpus, 1 if cpus == cores else threads):
         reserved["cpu"] = kept
     labels = {f"feature/{name}": "true" for name in _listed(node, "features")}
     labels |= {f"partition/{name}": "true" for name in _listed(node, "partitions")}

@@ -11,6 +11,7 @@ from scheduler.errors import Invalid, TooLarge
 from scheduler.names import shown
 
 NODE, PARTITION, NODE_SET, DOWN = "nodename", "partitionname", "nodeset", "downnodes"
+NOTHING = ("(null)", "N/A")
 
 _INCLUDES = 100
 _STARTS_NODE = re.compile(r"^[ \t]*NodeName[ \t]*=", re.IGNORECASE | re.MULTILINE)
@@ -47,7 +48,7 @@ def _reported(text: str, source: str) -> Iterator[Record]:
         line, counted = line + text.count("\n", counted, start), start
         settings: dict[str, str] = {}
         for key, value in _REPORTED.findall(_FREE_TEXT.split(text[start:end])[0]):
-            settings.setdefault(key.lower(), "" if value in ("(null)", "N/A") else value)
+            settings.setdefault(key.lower(), "" if value in NOTHING else value)
         if not {NODE, "cputot", "realmemory", "state"} <= settings.keys():
             raise Invalid(f"{source}, line {line}: the node lacks CPUTot, RealMemory or State; is the file cut short?")
         yield Record(f"{source}, line {line}", settings)

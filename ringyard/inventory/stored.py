@@ -20,6 +20,7 @@ class StoredHost(NamedTuple):
     instances: int
     managed: bool
     """Whether a bridge or an agent describes it."""
+    revision: str | None = None
 
     @property
     def ready(self) -> bool:
@@ -32,7 +33,8 @@ def stored_host(host: Host) -> StoredHost:
     spec = HostSpec(
         host.name, _in_units(host.resources), _in_units(host.reserved), ratios, host.labels, host.images, cells
     )
-    return StoredHost(spec, host.resumes or host.state, host.instances, bool(host.grace) or PLATFORM in host.labels)
+    managed = bool(host.grace) or PLATFORM in host.labels
+    return StoredHost(spec, host.resumes or host.state, host.instances, managed, host.revision)
 
 
 def stored_pool(pool: Pool) -> PoolSpec:

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from ringyard.inventory import columns
+from ringyard.bridges.hosts import CORDONED
+from ringyard.inventory import columns, states
 from ringyard.inventory.cells import Sheet, field_of, name_in, text_in
 from ringyard.inventory.columns import Column
+from ringyard.inventory.dialects import dialect_of
 from ringyard.inventory.documents import parse_json
-from ringyard.inventory.entries import Entry, Inventory
+from ringyard.inventory.entries import CORDON_MARK, Entry, Inventory
 from ringyard.inventory.hints import Hints
 from ringyard.inventory.ranges import Expander
 from ringyard.inventory.rows import Table
@@ -22,7 +25,7 @@ BETWEEN_IMAGES = re.compile(r"[\s,;|]+")
 HOST, POOL = "host", "pool"
 
 _CELL_COUNT = re.compile(r"([1-9][0-9]?)(?:[.,]00?)?")
-_SWITCH = dict.fromkeys(("yes", "y", "true", "1", "x"), True) | dict.fromkeys(("no", "n", "false", "0", "-"), False)
+_STATES_SHOWN = 10
 
 
 def is_header(cells: list[str]) -> bool:
@@ -30,8 +33,13 @@ def is_header(cells: list[str]) -> bool:
 
 
 def read_hosts(table: Table, source: str, hints: Hints) -> Inventory:
+    if dialect := dialect_of(table.header.cells):
+        hints = replace(hints, columns={**dialect.meanings_for(table.header.cells), **hints.columns})
     sheet = Sheet(table, source, hints, {columns.NAME: columns.NAME_HEADERS})
     inventory, ranges = Inventory(notes=[sheet.summary()], columns=sheet.readings()), Expander()
+    if dialect:
+        inventory.notes.insert(0, f"{source}: {dialect.name}")
+    verdicts: dict[str, bool] = {}
     for place, cells in sheet.rows():
         fields = _fields(sheet, cells, place, ranges)
         names, kind, cordoned = (fields.pop(each, None) for each in (columns.NAME, columns.KIND, columns.CORDONED))
@@ -41,10 +49,26 @@ def read_hosts(table: Table, source: str, hints: Hints) -> Inventory:
         if columns.RESOURCES not in fields and not kind:
             raise Invalid(f"{place}: {shown(names[0])} has no resources; if it is a remark, start the line with #")
         fields.setdefault(columns.RESOURCES, {})
+        if stated := {
+            f"{column.key}={cell}": states.is_out_of_service(column.tells, cell)
+            for column, cell in cells
+            if column.tells
+        }:
+            verdicts |= stated
+            if any(stated.values()) and isinstance(fields[columns.LABELS], dict):
+                cordoned, fields[columns.LABELS][CORDONED] = True, "true"
+        complete = (CORDON_MARK,) if stated else ()
         entries = inventory.pools if kind == POOL else inventory.hosts
-        entries += (Entry({"name": name, **fields}, place, sheet.headers, bool(cordoned)) for name in names)
+        entries += (Entry({"name": name, **fields}, place, sheet.headers, bool(cordoned), complete) for name in names)
+    inventory.notes += _notes_on_states(verdicts, source)
     inventory.notes += _notes_on_gaps(inventory.hosts, source)
     return inventory
+
+
+def _notes_on_states(verdicts: dict[str, bool], source: str) -> Iterator[str]:
+    for verdict, words in ((True, "cordoned for"), (False, "taken to be in service with")):
+        if found := [shown(state) for state, each in verdicts.items() if each is verdict]:
+            yield f"{source}: {words} {', '.join(found[:_STATES_SHOWN])}{' and more' * (len(found) > _STATES_SHOWN)}"
 
 
 def _notes_on_gaps(hosts: list[Entry], source: str) -> Iterator[str]:
@@ -54,7 +78,7 @@ def _notes_on_gaps(hosts: list[Entry], source: str) -> Iterator[str]:
         lacking = [host.document["name"] for host in stated if resource not in host.document[columns.RESOURCES]]
         if 0 < len(lacking) < len(hosts):
             others = f" and {len(lacking) - 1:,} more" if lacking[1:] else ""
-            yield f"{source}: no {resource} is given for {lacking[0]}{others}, so no work that needs it fits there"
+            yield f"{source}: no {resource} is given for {lacking[0]}{others}, so no such work fits there if it is new"
 
 
 def even_cells(resources: dict[str, str], count: int, field: str) -> list[dict[str, str]]:
@@ -91,9 +115,9 @@ def _whole_field(cell: str, section: str, field: str) -> object:
             raise Invalid(f"{field}: {shown(cell)} is not a number of NUMA cells, such as 2")
         return int(match[1])
     if section == columns.CORDONED:
-        if cell.lower() not in _SWITCH:
+        if cell.lower() not in states.YES_OR_NO:
             raise Invalid(f"{field}: {shown(cell)} is neither yes nor no")
-        return _SWITCH[cell.lower()]
+        return states.YES_OR_NO[cell.lower()]
     if section == columns.KIND:
         if cell.lower() not in (HOST, POOL):
             raise Invalid(f"{field}: {shown(cell)} is neither {HOST} nor {POOL}")

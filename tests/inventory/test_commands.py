@@ -48,6 +48,81 @@ def test_a_cordon_follows_slurm_but_an_admins_stays(ringyard, cluster, save):
     assert states == {"a": "ready", "b": "cordoned", "c": "cordoned"}
 
 
+def test_an_import_changes_only_what_its_file_names_unless_it_replaces(ringyard, cluster, save):
+    own = {"reserved": {"cpu": 1}, "overcommit": {"cpu": 2}, "images": ["ci:7"], "cells": [{"cpu": 4}, {"cpu": 4}]}
+    cluster.add(host("h1", labels={"rack": "r1", "row": "a", "loaned_to": "lab"}, gpu=0, disk="1Ti") | own)
+    ringyard("import", save("p.yaml", "pools: [{name: p, resources: {ip: 1, gb: 2}, where: {rack: r1}}]"))
+    before, (pool,) = described(cluster)["h1"], cluster.items("pools")
+    files = (
+        save("a.csv", "name,cpu,disk,rack,row\nh1,16,,r2,\n"),
+        save("p.yaml", "pools: [{name: p, resources: {ip: 5}}]"),
+    )
+    assert ringyard("import", *files)[0] == 0
+    changed = {"resources": before["resources"] | {"cpu": 16}, "labels": before["labels"] | {"rack": "r2"}}
+    assert described(cluster)["h1"] == before | changed
+    assert [(each["resources"], each["where"]) for each in cluster.items("pools")] == [
+        ({"ip": 5, "gb": 2}, pool["where"])
+    ]
+    assert ringyard("import", *files)[1].endswith("0 new, 2 unchanged.\n")
+    status, _, err = ringyard("import", save("b.csv", "name,cpu\nnew,1\nh1,6\n"))
+    assert status == 2 and "line 3: does not agree with what is stored for h1: cells" in err
+    assert described(cluster) == {"h1": before | changed}
+    assert ringyard("import", *files, "--replace")[0] == 0
+    after = described(cluster)["h1"]
+    assert (after["resources"], after["images"], after["labels"].get("loaned_to")) == ({"cpu": 16}, [], None)
+
+
+def test_what_is_set_during_an_import_stays(ringyard, cluster, save, monkeypatch):
+    def store_late(*arguments, store=storing.store):
+        cluster.add(host("h1", labels={"late": "yes"}))
+        store(*arguments)
+
+    cluster.add(host("h1"))
+    monkeypatch.setattr(storing, "store", store_late)
+    assert ringyard("import", save("a.csv", "name,cpu\nh1,16\n"))[0] == 0
+    after = described(cluster)["h1"]
+    assert (after["resources"]["cpu"], after["labels"].get("late")) == (16, "yes")
+
+
+def test_a_slurm_node_loses_the_devices_and_features_that_it_no_longer_has(ringyard, cluster, save):
+    cluster.add(host("a", labels={"rack": "r1"}))
+    ringyard("import", save("nodes", "NODELIST|CPUS|GRES|AVAIL_FEATURES\na|8|gpu:t4:2|ib,old\n"))
+    ringyard("import", save("nodes", "NODELIST|CPUS|GRES|AVAIL_FEATURES\na|8|(null)|ib\n"))
+    after = described(cluster)["a"]
+    assert "gpu" not in after["resources"] and after["labels"].keys() - {"host"} == {"rack", "feature/ib"}
+
+
+def test_a_cordon_follows_a_tables_state_and_outlasts_a_file_without_one(ringyard, cluster, save):
+    def states_after(content):
+        assert ringyard("import", save("a.csv", content))[0] == 0
+        return {name: each["state"] for name, each in described(cluster).items()}
+
+    cluster.add(host("held"))
+    cluster.ok("POST", "/v1/hosts/held/cordon")
+    assert states_after("name,cpu,status\na,8,offline\nheld,8,down\n") == {"a": "cordoned", "held": "cordoned"}
+    assert states_after("name,cpu\na,9\n") == {"a": "cordoned", "held": "cordoned"}
+    assert states_after("name,cpu,status\na,8,up\nheld,8,up\n") == {"a": "ready", "held": "cordoned"}
+
+
+def test_a_nodes_taints_readiness_and_devices_follow_its_file(ringyard, cluster, save):
+    def imported(effect, gpus, ready="True"):
+        status = {
+            "allocatable": {"cpu": "8", "nvidia.com/gpu": gpus},
+            "conditions": [{"type": "Ready", "status": ready}],
+        }
+        spec = {"taints": [{"key": "special", "effect": effect}]}
+        node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n"}, "spec": spec, "status": status}
+        assert ringyard("import", save("n.json", json.dumps(node)))[0] == 0
+        return described(cluster)["n"]
+
+    assert imported("NoSchedule", "2")["resources"] == {"cpu": 8, "gpu": 2}
+    assert cluster.submit("plain").status == 409
+    assert cluster.submit("asks", where="ringyard/taints").status == 201
+    assert imported("PreferNoSchedule", "2", ready="Unknown")["state"] == "cordoned"
+    assert imported("PreferNoSchedule", "0")["resources"] == {"cpu": 8}
+    assert cluster.submit("plain").status == 201
+
+
 def test_a_row_that_only_the_cluster_refuses_stores_nothing(ringyard, cluster, save, monkeypatch):
     monkeypatch.setattr(storing, "HOSTS_IN_CALL", 2)
     cluster.add(*(host(f"h{number}", 1) for number in range(33)), host("other", 1))

@@ -81,6 +81,11 @@ def test_fewer_hosts_are_taken_evenly_and_refuse_more(report, files):
     ]
 
 
+def test_a_host_that_is_out_of_service_takes_no_work(report):
+    hosts = "name,cpu,status,cordoned\na,4,up,\nb,4,down,\nc,4,up,yes"
+    assert report("arrival,cpu\n0,4\n1,4", hosts=hosts)["placed"] == 1
+
+
 def test_a_spreadsheet_s_spelling_gives_the_same_request(files):
     trace = (
         "Jobs\nArrival;Duration;Cores;Memory (GiB);resource:fpga;where;\n1970-01-01T01:01:00+01:00;1,5h;0,5;2;1;zone=a;"

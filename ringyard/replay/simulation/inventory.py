@@ -44,4 +44,9 @@ def split_off_hosts(
     check_inventory(inventory)
     for pool in inventory.pools:
         raise Invalid(f"{pool.place}: the pool {shown(pool.document['name'])} cannot be simulated; remove it")
-    return tables, [parse_host(host.document) for host in inventory.hosts], inventory.notes
+    hosts = [parse_host(host.document) for host in inventory.hosts if not host.cordoned]
+    if not hosts:
+        raise Invalid("the trace has no host that takes work; all are cordoned or out of service")
+    if closed := len(inventory.hosts) - len(hosts):
+        inventory.notes.append(f"hosts left out, as they are cordoned or out of service: {closed:,}")
+    return tables, hosts, inventory.notes
