@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import re
 import signal
 import sys
-import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+import uuid
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from subprocess import PIPE
 from typing import Any
 
 import psutil
@@ -17,16 +18,22 @@ import psutil
 from ringyard import ApiError, AsyncClient, Refused, Request, RingyardError
 from ringyard.agent import warden
 from ringyard.agent.job_plan import SIGNALLED, STOP_SECONDS
-from ringyard.agent.supervisor.children import marked, signal_all
+from ringyard.agent.programs import tokenless_environment
+from ringyard.agent.supervisor.children import signal_all
 from ringyard.local import tether
 
 NO_PLACE = os.EX_TEMPFAIL
 
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
-_RENEWALS_PER_LEASE = 3
+_RENEWALS_PER_LEASE = 4
 _POLL_SECONDS, _LEAST_PATIENCE_SECONDS = 5.0, 2.0
-_MARK = "RINGYARD_REQUEST_UID"
+_RETRY_SECONDS, _LOOK_SECONDS = 0.25, 0.1
+_KILL_AT, _GRACE = 0.95, 0.15
+"""Parts of a lease: when a command that has no renewal is killed, and how long before that it is asked to stop."""
+_OWNER = "ringyard_run"
+"""An annotation that differs for each run, so that two runs under one id never share a place."""
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 
 
 class LeasedRun:
@@ -35,7 +42,14 @@ class LeasedRun:
     def __init__(
         self, connect: Callable[[float | None], AsyncClient], request: Mapping[str, Any], say: Callable[[str], None]
     ) -> None:
-        self._connect, self._client, self._request, self._say = connect, connect(None), request, say
+        self._connect, self._client, self._say = connect, connect(None), say
+        annotations = request.get("annotations") or {}
+        if isinstance(annotations, Mapping):  # The cluster names the fault in any other.
+            annotations = {**annotations, _OWNER: uuid.uuid4().hex}
+        self._request: dict[str, Any] = {**request, "annotations": annotations}
+        self._ttl: float = request["ttl"]
+        self._kill_at = 0.0
+        """By `warden.now`."""
         self._in_trouble = False
         self._holder: Request | None = None
         self._may_hold = False
@@ -44,6 +58,10 @@ class LeasedRun:
 
     async def run(self, command: Sequence[str]) -> int:
         """The exit status."""
+        if sys.platform == "linux":
+            prctl = ctypes.CDLL(None).prctl
+            prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)  # So the command's daemons stay below us.
+            prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0), 0, 0, 0)  # So it cannot read the token from /proc.
         async with self._client:
             placing = asyncio.create_task(self._get_place())
             for number in _PASSED_ON:
@@ -68,9 +86,18 @@ class LeasedRun:
                 self._process.send_signal(number)
 
     async def _get_place(self) -> Request | None:
-        holder = await self._submit()
-        if holder and holder.state not in ("pending", "placed"):  # What a killed run with this id left behind.
-            await self._client.release(holder)
+        try:
+            holder = await self._submit()
+        except ApiError as error:
+            if error.code != "id_conflict":
+                raise
+            earlier = await self._client.get_request(self._request["id"], tenant=self._request.get("tenant"))
+            if _OWNER not in earlier.raw.get("annotations", ()):
+                raise
+            if earlier.state in ("pending", "placed"):
+                self._say(f"no place: another run has the id {earlier.id}, until it ends or its lease runs out")
+                return None
+            await self._client.release(earlier)  # What a killed run left behind.
             holder = await self._submit()
         if holder and holder.state == "pending":
             self._say(f"waiting for a place: {holder.raw.get('detail', 'it is in the queue')}")
@@ -113,58 +140,99 @@ class LeasedRun:
         if not self._in_trouble:
             self._say(f"{error}; trying on")
         self._in_trouble = True
-        await asyncio.sleep(min(self._request["ttl"] / _RENEWALS_PER_LEASE, _POLL_SECONDS))
+        await asyncio.sleep(min(self._ttl / _RENEWALS_PER_LEASE, _POLL_SECONDS))
 
     async def _run_command(self, holder: Request, command: Sequence[str]) -> int:
         # All of it dies with this process, or it would run on in room that has gone to others.
         launch = [sys.executable, "-I", "-S", tether.__file__, str(os.getpid()), *command]
-        async with _warded(holder):
+        async with _warden(holder) as guard, contextlib.AsyncExitStack() as tasks:
+            renewed = asyncio.Event()
+            tasks.push_async_callback(_cancel, asyncio.create_task(self._renew(holder, guard, renewed)))
+            keeping = asyncio.create_task(self._keep_place(holder))
+            tasks.push_async_callback(_cancel, keeping)
+            assert guard.stdout
+            await guard.stdout.readline()
+            # Only a renewal tells how long the lease lasts: the place may have been given a while ago.
+            deadline = warden.now() + max(self._ttl, _LEAST_PATIENCE_SECONDS)
+            while not (renewed.is_set() or keeping.done() or self._interruption or warden.now() > deadline):
+                await asyncio.sleep(0.01)
+            if self._interruption:
+                return SIGNALLED + self._interruption
+            if keeping.done() or not renewed.is_set():
+                self._say("the command was not started, since the lease could not be renewed")
+                return NO_PLACE
             self._process = process = await asyncio.create_subprocess_exec(
-                *launch, env=os.environ | environment_of(holder), close_fds=False
+                *launch, env=tokenless_environment() | environment_of(holder), close_fds=False
             )
+            asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, _reap_orphans, (process.pid, guard.pid))
             if self._interruption:
                 process.send_signal(self._interruption)
-            ending, keeping = asyncio.create_task(process.wait()), asyncio.create_task(self._keep_place(holder))
-            renewing = asyncio.create_task(self._renew(holder))
-            try:
-                await asyncio.wait([ending, keeping], return_when=asyncio.FIRST_COMPLETED)
-                code = ending.result() if ending.done() else None
-                if code is None or self._interruption:  # A shell that is told to end does not tell its children.
-                    await _end_all(holder, process)
-                    await process.wait()
-                return NO_PLACE if code is None else SIGNALLED - code if code < 0 else code
-            finally:
-                for task in (ending, keeping, renewing):
-                    task.cancel()
-                await asyncio.wait([renewing])
+            ending = asyncio.create_task(process.wait())
+            tasks.push_async_callback(_cancel, ending)
+            code = await self._exit_code(ending, keeping)
+            await self._end_all(holder, guard.pid)
+            return NO_PLACE if code is None else SIGNALLED - code if code < 0 else code
 
-    async def _renew(self, holder: Request) -> None:
+    async def _exit_code(self, ending: asyncio.Task[int], keeping: asyncio.Task[None]) -> int | None:
+        """None if the place is lost first, or is about to be."""
+        grace = min(self._ttl * _GRACE, STOP_SECONDS)
+        while (left := self._kill_at - grace - warden.now()) > 0:
+            if ending.done():
+                return ending.result()
+            if keeping.done():
+                return None
+            seconds = min(left, warden.LONGEST_SLEEP_SECONDS)
+            await asyncio.wait([ending, keeping], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        self._say("the place is lost: the lease could not be renewed in time")
+        return None
+
+    async def _end_all(self, holder: Request, warden_pid: int) -> None:
+        """End the command and what it left in the background, before the room can go to others."""
+        which = holder.uid or "", psutil.Process(), warden_pid
+        deadline = warden.now() + STOP_SECONDS
+        signal_all(warden.command_processes(*which), signal.SIGTERM)
+        while warden.command_processes(*which) and warden.now() < min(deadline, self._kill_at):
+            await asyncio.sleep(_LOOK_SECONDS)
+        if not await asyncio.to_thread(warden.kill_command, *which):
+            pids = ", ".join(str(each.pid) for each in warden.command_processes(*which))
+            self._say(f"cannot kill the command's processes {pids}")
+
+    async def _renew(self, holder: Request, guard: asyncio.subprocess.Process, renewed: asyncio.Event) -> None:
         """With a short timeout of its own, so that a replica that hangs is left before the lease runs out."""
-        period = self._request["ttl"] / _RENEWALS_PER_LEASE
+        assert guard.stdin
+        period = self._ttl / _RENEWALS_PER_LEASE
         async with self._connect(max(period, _LEAST_PATIENCE_SECONDS)) as client:
             while True:
-                began = time.monotonic()
+                began, pause = warden.now(), min(period, _RETRY_SECONDS)
                 with contextlib.suppress(RingyardError):  # `_keep_place` tells what it means.
-                    await client.renew(holder)
-                await asyncio.sleep(max(began + period - time.monotonic(), 0))
+                    if _has_same_place(await client.renew(holder), holder):
+                        # The cluster starts the lease again no earlier than the call began.
+                        self._kill_at, pause = began + self._ttl * _KILL_AT, period
+                        guard.stdin.write(f"{self._kill_at}\n".encode())
+                        renewed.set()
+                await asyncio.sleep(max(began + pause - warden.now(), 0))
 
     async def _keep_place(self, holder: Request) -> None:
         """Returns once the place is lost. One that was placed anew or moved is not where the command thinks."""
         now: Request | None = holder
-        while now and now.state == "placed" and _place_of(now) == _place_of(holder):
+        while now and _has_same_place(now, holder):
             now = await self._next_state(holder, _POLL_SECONDS)
         if now:
             change = "has another place" if now.state == "placed" else f"is {now.state}"
             self._say(f"the place is lost: {now.raw.get('cause') or f'the request {change}'}")
 
     async def _release(self) -> None:
+        """Tried for no longer than the lease lasts, which then does the same."""
+        seconds = max(self._kill_at - warden.now(), _POLL_SECONDS) if self._kill_at else None
         try:
-            if self._holder:
-                await self._client.release(self._holder)
-            elif self._may_hold:
-                await self._client.release(self._request["id"], tenant=self._request.get("tenant"))
-        except RingyardError as error:
-            self._say(f"cannot release {self._request['id']}, so its lease will run out: {error}")
+            async with asyncio.timeout(seconds):
+                if self._holder:
+                    await self._client.release(self._holder)
+                elif self._may_hold:
+                    await self._client.release(self._request["id"], tenant=self._request.get("tenant"))
+        except (RingyardError, TimeoutError) as error:
+            cause = str(error) or "no answer in time"
+            self._say(f"cannot release {self._request['id']}, so its lease will run out: {cause}")
 
 
 def environment_of(holder: Request) -> dict[str, str]:
@@ -176,9 +244,13 @@ def environment_of(holder: Request) -> dict[str, str]:
     return environment | {
         "RINGYARD_HOSTS": ",".join(instance.host for instance in holder.instances),
         "RINGYARD_REQUEST_ID": holder.id,
-        _MARK: holder.uid or "",
+        warden.MARK: holder.uid or "",
         "RINGYARD_TENANT": holder.tenant,
     }
+
+
+def _has_same_place(now: Request, holder: Request) -> bool:
+    return now.state == "placed" and _place_of(now) == _place_of(holder)
 
 
 def _place_of(holder: Request) -> tuple[object, list[str]]:
@@ -194,20 +266,29 @@ def _is_in_foreground() -> bool:
 
 
 @contextlib.asynccontextmanager
-async def _warded(holder: Request) -> AsyncIterator[None]:
-    """The warden has a session of its own, so it outlasts a SIGKILL to this process group."""
-    launch = [sys.executable, "-P", warden.__file__, f"{_MARK}={holder.uid}"]
-    process = await asyncio.create_subprocess_exec(*launch, stdin=PIPE, stdout=DEVNULL, start_new_session=True)
-    yield
-    await process.communicate(b".")
+async def _warden(holder: Request) -> AsyncIterator[asyncio.subprocess.Process]:
+    """The warden has a session of its own, so it outlasts a SIGKILL or a SIGSTOP to this process group."""
+    launch = [sys.executable, "-P", warden.__file__, holder.uid or "", str(os.getpid())]
+    process = await asyncio.create_subprocess_exec(
+        *launch, stdin=PIPE, stdout=PIPE, env=tokenless_environment(), start_new_session=True
+    )
+    assert process.stdin
+    try:
+        yield process
+    finally:
+        process.stdin.close()
+        await process.wait()
 
 
-async def _end_all(holder: Request, process: asyncio.subprocess.Process) -> None:
-    def living() -> list[psutil.Process]:
-        return marked(_MARK, holder.uid or "", [process.pid] if process.returncode is None else [])
+async def _cancel(task: asyncio.Task[Any]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
 
-    deadline = time.monotonic() + STOP_SECONDS
-    signal_all(living(), signal.SIGTERM)
-    while living() and time.monotonic() < deadline:
-        await asyncio.sleep(0.1)
-    signal_all(living(), signal.SIGKILL)
+
+def _reap_orphans(own_children: Collection[int]) -> None:
+    """Collect the command's daemons that have ended. asyncio collects the children that it started."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is not None:
+            if ended.si_pid in own_children:
+                return
+            os.waitpid(ended.si_pid, 0)

@@ -1,6 +1,5 @@
 """Carry out moves from the command line: claim the targets, let the mover work, then confirm or abort."""
 
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Annotated
 import typer
 
 from ringyard import ApiError, Client, MoveStep, Request
+from ringyard.agent.programs import tokenless_environment
 from ringyard.cli import output, wording
 from ringyard.cli.options import Format
 from ringyard.client import wire
@@ -74,7 +74,7 @@ class Mover:
             "FROM": " ".join(move.source for move in claimed.moves),
             "TO": " ".join(move.target for move in claimed.moves),
         }
-        environment = os.environ | {f"RINGYARD_MOVE_{name}": value for name, value in variables.items()}
+        environment = tokenless_environment() | {f"RINGYARD_MOVE_{name}": value for name, value in variables.items()}
         sys.stdout.flush()
         try:
             ended = subprocess.run(command, shell=True, input=wire.encode(claimed.raw), stdout=2, env=environment)

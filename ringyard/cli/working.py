@@ -27,7 +27,7 @@ from scheduler.durations import parse_duration
 from scheduler.errors import Invalid
 from scheduler.names import check_key, check_name, check_text, shown
 
-_DEFAULT_TTL, _SHORTEST_TTL_SECONDS = "30s", 0.5
+_DEFAULT_TTL, _SHORTEST_TTL_SECONDS = "2m", 0.5
 _FOLLOW_SECONDS = 0.5
 _COLOUR_OR_CONTROL = re.compile(r"(\x1b\[[0-9;]*m|[\t\r\n])|[\x00-\x1f\x7f-\x9f]")
 
@@ -116,7 +116,7 @@ def run(
 ) -> None:
     """Hold a place while a command runs, and exit with its status; or with 75, if there was no place.
 
-    The command finds its hosts in RINGYARD_HOSTS. The lease is 30s, unless --ttl says otherwise.
+    The command finds its hosts in RINGYARD_HOSTS. The lease is 2m, unless --ttl says otherwise.
 
     Example: ringyard run --cpu 4 --memory 8Gi --wait 10m -- make test
     """

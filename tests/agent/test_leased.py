@@ -119,3 +119,51 @@ async def test_preemption_stops_the_command_and_exits_75(door, run):
     status, _, err = await outcome(process)
     assert (status, "lost: a request of priority 5" in err, await door.rig.ids()) == (75, True, ["urgent"])
     assert all(map(has_ended, family))
+
+
+async def test_the_command_does_not_get_the_token(run, monkeypatch):
+    monkeypatch.setenv("RINGYARD_TOKEN", "ry_secret")
+    status, out, _ = await outcome(await run("--cpu=1", "--", "env"))
+    assert (status, "RINGYARD_HOSTS=" in out, "ry_secret" in out) == (0, True, False)
+
+
+async def test_what_the_command_leaves_behind_ends_before_the_room_is_freed(door, run):
+    # This one has no parent and no environment, and says when it is asked to stop.
+    daemon = "(env -i setsid sh -c 'trap \"echo asked\" TERM; echo $$; while :; do sleep 0.1; done' 2>&- &)"
+    process = await run("--cpu=1", "--", "sh", "-c", f"{daemon}; read line; exit 7")
+    left = psutil.Process(int(await process.stdout.readline()))
+    process.stdin.write(b"\n")
+    assert await process.stdout.readline() == b"asked\n"
+    assert await door.rig.ids() == ["ci"]
+    left.kill()
+    assert (await process.wait(), await door.rig.ids()) == (7, [])
+
+
+async def test_a_second_run_under_one_id_does_not_share_the_place(door, run):
+    family = await family_of(await run("--cpu=1", "--", *FAMILY))
+    status, out, err = await outcome(await run("--cpu=1", "--", "echo", "ran"))
+    assert (status, out, "another run" in err, await door.rig.ids()) == (75, "", True, ["ci"])
+    assert not any(map(has_ended, family))
+
+
+async def test_without_renewals_the_command_ends_before_the_lease_does(door, run):
+    process = await run("--cpu=1", "--ttl=4s", "--timeout=1s", "--", "sh", "-c", f"trap '' TERM; {FAMILY[2]}")
+    family = await family_of(process)
+    await door.front.drain(0)
+
+    async def expired():
+        return (await door.rig.any.reads.request("default", "ci")).state == "expired"
+
+    await soon(expired)
+    assert all(map(has_ended, family))
+    status, _, err = await outcome(process)
+    assert (status, "could not be renewed" in err) == (75, True)
+
+
+async def test_the_command_of_a_paused_run_ends_with_the_lease(door, run):
+    process = await run("--cpu=1", "--ttl=2s", "--", *FAMILY)
+    family = await family_of(process)
+    process.send_signal(signal.SIGSTOP)
+    await all_end(family)
+    process.send_signal(signal.SIGCONT)
+    assert await process.wait() == 75

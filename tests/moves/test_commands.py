@@ -26,7 +26,7 @@ def used(cluster):
     return {each["name"]: each["used"]["cpu"] for each in cluster.items("hosts") if each["used"]["cpu"]}
 
 
-def test_a_drain_shows_its_plan_and_lets_the_mover_decide(cluster, ringyard, tmp_path):
+def test_a_drain_shows_its_plan_and_lets_the_mover_decide(cluster, ringyard, tmp_path, monkeypatch):
     cluster.add(host("a"))
     cluster.submit("web", 2, count=2)
     cluster.submit("bound", where={"host": "a"})
@@ -46,7 +46,10 @@ def test_a_drain_shows_its_plan_and_lets_the_mover_decide(cluster, ringyard, tmp
     assert (ringyard("drain", "a")[0], used(cluster)) == (0, {"a": 4, "b": 4})
     assert ringyard("requests")[1].split()[-2:] == ["a", "b"]
 
-    script = f'echo "$RINGYARD_MOVE_ID $RINGYARD_MOVE_INSTANCES $RINGYARD_MOVE_TO" > {seen}; cat >> {seen}'
+    script = (
+        f'echo "$RINGYARD_MOVE_ID $RINGYARD_MOVE_INSTANCES $RINGYARD_MOVE_TO$RINGYARD_TOKEN" > {seen}; cat >> {seen}'
+    )
+    monkeypatch.setenv("RINGYARD_TOKEN", "not-for-the-command")
     status, said = ringyard("drain", "a", "--exec", script, "-o", "json")
     assert (status, used(cluster)) == (0, {"b": 4}) and json.loads(said)["results"][0]["outcome"] == "confirmed"
     variables, document = (tmp_path / "seen").read_text().splitlines()
