@@ -12,7 +12,7 @@ from ring.errors import Fault
 def lock_folder(folder: Path) -> Iterator[None]:
     """Create the folder if need be, and hold it. The lock ends with the process, however that ends."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (folder / "lock").open("a")
     except OSError as error:
         raise Fault(f"cannot use {folder} as a data folder: {error.strerror}") from None

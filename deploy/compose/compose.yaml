@@ -71,6 +71,7 @@ services:
     environment:
       RINGYARD_STORE: zk://zookeeper-1:2281,zookeeper-2:2281,zookeeper-3:2281/ringyard
       RINGYARD_TOKENS: /var/lib/ringyard/tokens
+      RINGYARD_INSECURE_NO_TLS: "true"  # TLS ends at the proxy, and only it publishes a port.
       RINGYARD_ZOOKEEPER_AUTH_FILE: /etc/ringyard/replica/zookeeper-auth
       RINGYARD_ZOOKEEPER_TLS_CA: /etc/ringyard/replica/zookeeper-ca.crt
       RINGYARD_ZOOKEEPER_TLS_CERT: /etc/ringyard/replica/zookeeper-client.crt

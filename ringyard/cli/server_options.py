@@ -25,6 +25,12 @@ def file_option(variable: str, meaning: str) -> Any:
     return typer.Option(envvar=f"RINGYARD_{variable}", metavar="FILE", help=meaning, rich_help_panel=SECURITY)
 
 
+def insecure_option(name: str, meaning: str) -> Any:
+    variable = f"RINGYARD_INSECURE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--insecure-{name}", envvar=variable, help=meaning, rich_help_panel=SECURITY)
+
+
+Tokens = Annotated[Path | None, file_option("TOKENS", "Ask for the tokens that `ringyard token` put here.")]
 PluginsDir = Annotated[
     Path | None,
     typer.Option(

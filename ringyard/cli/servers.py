@@ -14,8 +14,11 @@ from ringyard.cli.server_options import (
     PluginsDir,
     SecretEnv,
     SecretsDir,
+    Tokens,
     file_option,
+    insecure_option,
 )
+from ringyard.server.access.token_file import read_tokens
 from ringyard.server.settings import MAX_IN_FLIGHT, Settings, check_allowances
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid
@@ -68,15 +71,13 @@ def serve(
     max_in_flight: Annotated[
         int, typer.Option(envvar="RINGYARD_MAX_IN_FLIGHT", min=1, help="The work it takes on before it answers 429.")
     ] = MAX_IN_FLIGHT,
-    tokens: Annotated[Path | None, file_option("TOKENS", "Ask for the tokens that `ringyard token` put here.")] = None,
+    tokens: Tokens = None,
     insecure_no_tokens: Annotated[
-        bool,
-        typer.Option(
-            "--insecure-no-tokens",
-            envvar="RINGYARD_INSECURE_NO_TOKENS",
-            help="Listen beyond loopback without tokens.",
-            rich_help_panel=SECURITY,
-        ),
+        bool, insecure_option("no-tokens", "Without tokens, serve other users and other machines too.")
+    ] = False,
+    insecure_no_tls: Annotated[bool, insecure_option("no-tls", "Speak plain HTTP beyond loopback.")] = False,
+    insecure_zookeeper: Annotated[
+        bool, insecure_option("zookeeper", "Beyond loopback, use ZooKeeper without credentials or TLS.")
     ] = False,
     allowed_host: Annotated[
         list[str] | None,
@@ -108,7 +109,7 @@ def serve(
 ) -> None:
     """Run one replica until SIGTERM or Ctrl-C.
 
-    Example: ringyard serve --store zk://zk1:2181,zk2:2181,zk3:2181/ringyard --listen 127.0.0.1:7401 --name r1
+    Example: ringyard serve --store zk://127.0.0.1:2181/ringyard --listen 127.0.0.1:7401 --name r1
     """
     host, port = parse_listen(listen)
     settings = Settings(
@@ -123,6 +124,8 @@ def serve(
         max_in_flight=max_in_flight,
         tokens=tokens,
         insecure_no_tokens=insecure_no_tokens,
+        insecure_no_tls=insecure_no_tls,
+        insecure_zookeeper=insecure_zookeeper,
         allowed_hosts=_names(allowed_host),
         tls_cert=tls_cert,
         tls_key=tls_key,
@@ -153,6 +156,7 @@ def up(
     demo: Annotated[
         bool, typer.Option("--demo", help="Load example hosts and work, to look at in the dashboard.")
     ] = False,
+    tokens: Tokens = None,
     plugins_dir: PluginsDir = None,
     secrets_dir: SecretsDir = None,
     secret_env: SecretEnv = None,
@@ -167,11 +171,13 @@ def up(
         raise Invalid(f"--port: {replicas} replicas from port {port} would pass the highest port, {_HIGHEST_PORT}")
     allowances = plugins_dir, secrets_dir, _names(secret_env)
     check_allowances(*allowances)
+    if tokens:
+        read_tokens(tokens)
 
     from ringyard.local.up import Plan, run
 
     run(
-        Plan(replicas, port, data.expanduser(), zookeeper, demo, *allowances, log_format.value, log_requests),
+        Plan(replicas, port, data.expanduser(), zookeeper, demo, *allowances, log_format.value, log_requests, tokens),
         say=typer.echo,
     )
 

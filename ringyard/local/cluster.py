@@ -22,7 +22,7 @@ class LocalCluster(Launcher):
 
     Replicas are named r1, r2 and so on, and keep their port across restarts. `flags` go to every `ringyard serve`,
     without their dashes: `{"session-timeout": "2s"}`. Without `first_port`, free ports are chosen.
-    If the flags ask for tokens, `token` is one that may read the ring.
+    If the flags ask for tokens, `token` is one that may read the ring; without it, only readiness is awaited.
     """
 
     def __init__(
@@ -96,6 +96,8 @@ class LocalCluster(Launcher):
         replicas = [self.replicas[name] for name in names]
 
         def agreed() -> bool:
+            if "tokens" in self._flags and not self._token:
+                return all(replica.is_ready() for replica in replicas)
             first = replicas[0].ready_ring(self._token)
             if first is None or first[1] != set(names):
                 return False

@@ -22,14 +22,15 @@ _TAKES = 20
 _SECONDS_BETWEEN_TAKES = 0.1
 
 
-async def run_demo(url: str, say: Callable[[str], None]) -> None:
+async def run_demo(url: str, say: Callable[[str], None], *, with_token: bool = False) -> None:
     try:
         async with AsyncClient(url, timeout=_CALL_SECONDS) as client:
             await _Demo(client, say).run()
     except RingyardError as error:
         say(f"The demo stopped early: {error}")
     say(f"\nOpen the dashboard at {url}/ or try:")
-    say(f"  curl -s {url}/v1/requests -H 'Content-Type: application/json' -d '{json.dumps(_CURL_REQUEST)}'")
+    token = ' -H "Authorization: Bearer $RINGYARD_TOKEN"' if with_token else ""
+    say(f"  curl -s {url}/v1/requests{token} -H 'Content-Type: application/json' -d '{json.dumps(_CURL_REQUEST)}'")
 
 
 def _free_cpu(host: Host) -> int:

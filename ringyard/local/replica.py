@@ -29,18 +29,21 @@ class ReplicaProcess(Process):
 
     def ready_ring(self, token: str | None = None) -> tuple[int, frozenset[str]] | None:
         """The epoch and members of the ring that it is ready to serve, if any."""
-        try:
-            # The ring comes first: readiness seen before it could be that of the ring before.
-            cluster = self._get("/v1/cluster", token)
-            if cluster is None or self._get("/readyz") is None:
-                return None
-        except (OSError, http.client.HTTPException):
+        # The ring comes first: readiness seen before it could be that of the ring before.
+        cluster = self._get("/v1/cluster", token)
+        if cluster is None or not self.is_ready():
             return None
         ring = json.loads(cluster)
         return ring["epoch"], frozenset(replica["name"] for replica in ring["replicas"])
 
+    def is_ready(self) -> bool:
+        return self._get("/readyz") is not None
+
     def _get(self, path: str, token: str | None = None) -> bytes | None:
-        with closing(http.client.HTTPConnection(LOOPBACK, self.port, timeout=_PROBE_SECONDS)) as link:
-            link.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
-            reply = link.getresponse()
-            return reply.read() if reply.status == 200 else None
+        try:
+            with closing(http.client.HTTPConnection(LOOPBACK, self.port, timeout=_PROBE_SECONDS)) as link:
+                link.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
+                reply = link.getresponse()
+                return reply.read() if reply.status == 200 else None
+        except (OSError, http.client.HTTPException):
+            return None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ring.folder_lock import lock_folder
 from ringyard.local.cluster import LocalCluster, replica_names
-from ringyard.local.data_folder import prepare_data_folder
+from ringyard.local.data_folder import prepare_data_folder, zookeeper_auth_file
 from ringyard.local.demo import run_demo
 from ringyard.local.errors import LaunchFailed
 from ringyard.local.ports import LOOPBACK, require_free
@@ -34,6 +34,7 @@ class Plan:
     secret_env: tuple[str, ...] = ()
     log_format: str = "text"
     log_requests: bool = False
+    tokens: Path | None = None
 
     @property
     def ports(self) -> dict[str, int]:
@@ -63,7 +64,7 @@ def _run_embedded(plan: Plan, say: Say) -> None:
 
     store = f"sqlite:{plan.folder}"
     alike = partial(Settings, plugins_dir=plan.plugins_dir, secrets_dir=plan.secrets_dir, secret_env=plan.secret_env)
-    settings = [alike(store, LOOPBACK, port, name) for name, port in plan.ports.items()]
+    settings = [alike(store, LOOPBACK, port, name, tokens=plan.tokens) for name, port in plan.ports.items()]
     serve(
         *settings,
         on_ready=lambda: _welcome(plan, "the embedded store", plan.urls, say),
@@ -74,17 +75,25 @@ def _run_embedded(plan: Plan, say: Say) -> None:
 
 
 def _run_on_zookeeper(plan: Plan, say: Say) -> None:
-    given = {"plugins-dir": plan.plugins_dir, "secrets-dir": plan.secrets_dir, "secret-env": ",".join(plan.secret_env)}
-    flags = {flag: str(value) for flag, value in given.items() if value} | {"log-format": plan.log_format}
-    if plan.log_requests:
-        flags["log-requests"] = ""
-    with (
-        lock_folder(plan.folder),
-        LocalCluster(plan.folder, plan.replicas, first_port=plan.first_port, flags=flags) as cluster,
-    ):
+    with lock_folder(plan.folder), _zookeeper_cluster(plan) as cluster:
         places = {name: f"{replica.url}  pid {replica.pid}" for name, replica in cluster.replicas.items()}
         asyncio.run(_welcome(plan, f"ZooKeeper at {cluster.zookeeper.address}", places, say))
         _watch(cluster, say)
+
+
+def _zookeeper_cluster(plan: Plan) -> LocalCluster:
+    given = {
+        "plugins-dir": plan.plugins_dir,
+        "secrets-dir": plan.secrets_dir,
+        "secret-env": ",".join(plan.secret_env),
+        "log-format": plan.log_format,
+        "tokens": plan.tokens,
+        "zookeeper-auth-file": zookeeper_auth_file(plan.folder),
+    }
+    flags = {flag: str(value) for flag, value in given.items() if value}
+    if plan.log_requests:
+        flags["log-requests"] = ""
+    return LocalCluster(plan.folder, plan.replicas, first_port=plan.first_port, flags=flags)
 
 
 async def _welcome(plan: Plan, store: str, places: dict[str, str], say: Say) -> None:
@@ -92,7 +101,7 @@ async def _welcome(plan: Plan, store: str, places: dict[str, str], say: Say) -> 
     for name, place in places.items():
         say(f"  {name}  {place}")
     if plan.demo:
-        await run_demo(plan.urls["r1"], say)
+        await run_demo(plan.urls["r1"], say, with_token=bool(plan.tokens))
     say(f"\nFor the ringyard command: export RINGYARD_URL={','.join(plan.urls.values())}")
     say("Serving. Press Ctrl-C to stop.")
 

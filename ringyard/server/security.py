@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from ring import tls
 from ring.zookeeper_security import Credentials, parse_credentials
-from ringyard.server.access.gates import BrowserGate, Gate, TokenGate
+from ringyard.server.access.gates import BrowserGate, Gate, OwnerGate, TokenGate
 from ringyard.server.access.token_file import read_tokens
 from ringyard.server.access.tokens import Keyring
 from ringyard.server.settings import Settings
@@ -51,7 +51,8 @@ class Security:
         path = settings.tokens
         if path is None:
             own_names = (socket.gethostname(), settings.host, urlsplit(settings.url).hostname or "localhost")
-            return BrowserGate((*own_names, *settings.allowed_hosts))
+            gate = BrowserGate((*own_names, *settings.allowed_hosts))
+            return gate if settings.insecure_no_tokens else OwnerGate(gate)
         keyring = Keyring(())
         self._watched.append(_Watched([path], lambda: keyring.replace(read_tokens(path))))
         return TokenGate(keyring)

@@ -3,6 +3,7 @@
 import ipaddress
 import re
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -24,6 +25,10 @@ class ZooKeeperAddress:
     servers: str
     root: str
 
+    @property
+    def on_loopback(self) -> bool:
+        return all(is_loopback(re.sub(r":[0-9]+$", "", server).strip("[]")) for server in self.servers.split(","))
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -39,6 +44,8 @@ class Settings:
     max_in_flight: int = MAX_IN_FLIGHT
     tokens: Path | None = None
     insecure_no_tokens: bool = False
+    insecure_no_tls: bool = False
+    insecure_zookeeper: bool = False
     allowed_hosts: tuple[str, ...] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -64,14 +71,38 @@ class Settings:
             raise Invalid(f"--advertise: {shown(self.advertise)} is not a URL such as http://10.0.0.5:7400")
         self._check_access()
         self._check_tls()
+        if exposures := list(self._exposures()):
+            raise Invalid(". ".join(exposures))
         check_allowances(self.plugins_dir, self.secrets_dir, self.secret_env)
 
-    def _check_access(self) -> None:
-        if not (self.tokens or self.insecure_no_tokens or is_loopback(self.host)):
-            raise Invalid(
+    def _exposures(self) -> Iterator[str]:
+        """What these settings leave open to the network, unless a flag accepts it."""
+        listens_beyond, url, store = not is_loopback(self.host), urlsplit(self.url), self.store_address()
+        if listens_beyond and not (self.tokens or self.insecure_no_tokens):
+            yield (
                 f"--listen: {shown(self.host)} is beyond loopback, where anyone could change the cluster; "
                 "give --tokens FILE, or accept that with --insecure-no-tokens"
             )
+        advertises_plain = url.scheme == "http" and not is_loopback(url.hostname or "")
+        if (listens_beyond or advertises_plain) and not (self.tls_cert or self.insecure_no_tls):
+            yield (
+                f"{'--listen' if listens_beyond else '--advertise'}: plain HTTP beyond loopback shows tokens and "
+                "requests to the network; give --tls-cert and --tls-key, or accept that with --insecure-no-tls"
+            )
+        if isinstance(store, Path) or self.insecure_zookeeper:
+            return
+        if (listens_beyond or not store.on_loopback) and not self.zookeeper_auth_file:
+            yield (
+                "--store: whoever reaches ZooKeeper could change the ledger, or pass for a replica; "
+                "give --zookeeper-auth-file FILE, or accept that with --insecure-zookeeper"
+            )
+        if not (store.on_loopback or self.zookeeper_tls_ca):
+            yield (
+                "--store: ZooKeeper's password and the ledger would cross the network in the clear; "
+                "give --zookeeper-tls-ca FILE, or accept that with --insecure-zookeeper"
+            )
+
+    def _check_access(self) -> None:
         for name in self.allowed_hosts:
             if not _HOST_NAME.fullmatch(name):
                 raise Invalid(f"--allowed-host: {shown(name)} is not a name such as ringyard.example.org, with no port")

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import signal
@@ -9,7 +10,10 @@ from contextlib import closing
 
 import psutil
 import pytest
+from kazoo.client import KazooClient
+from kazoo.exceptions import NoAuthError
 
+from ringyard import Client
 from ringyard.local.demo import TENANT, run_demo
 from ringyard.local.example_work import TENANTS
 from ringyard.local.ports import LOOPBACK, PortClaims
@@ -85,6 +89,35 @@ def test_a_busy_port_is_named_and_nothing_is_made(tmp_path, spare_port, store_fl
         complaint = complaint_of_up(tmp_path / "data", spare_port, *store_flags)
     assert f"port {spare_port + 1} " in complaint and "in use" in complaint
     assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to call as another user")
+def test_another_user_can_neither_call_nor_read_the_data(tmp_path):
+    with running_up(tmp_path / "data", "--replicas=1") as up:
+        os.seteuid(65534)  # A socket belongs to the user who made it.
+        try:
+            theirs = http.call(up.url, "POST", "/v1/requests", {"resources": {"cpu": 1}, "run": {"command": ["id"]}})
+        finally:
+            os.seteuid(0)
+        assert theirs.status == 403 and "user 65534" in theirs.body["detail"]
+        assert http.call(up.url, "GET", "/v1/requests").body["items"] == []
+    assert (tmp_path / "data").stat().st_mode & 0o077 == 0
+
+
+@both_stores
+def test_up_takes_tokens_and_closes_its_zookeeper(tmp_path, store_flags):
+    tokens = f"--tokens={tmp_path / 'tokens'}"
+    token = subprocess.check_output([*RINGYARD, "token", "create", "ops", "--role=admin", tokens], text=True).strip()
+    with running_up(tmp_path / "data", "--replicas=2", tokens, *store_flags) as up:
+        assert http.call(up.url, "GET", "/v1/hosts").status == 401
+        with Client(up.url, token=token) as client:
+            assert list(client.list_hosts()) == []
+        if store_flags:
+            with closing(KazooClient(re.search(r"ZooKeeper at ([\d.:]+)", up.output)[1])) as stranger:
+                stranger.start()
+                with pytest.raises(NoAuthError):
+                    stranger.get_children("/ringyard")
+                stranger.stop()
 
 
 def test_a_file_is_refused_as_the_data_folder(tmp_path, spare_port):

@@ -1,13 +1,16 @@
-"""Decide from a call's headers who makes it: by its token or, without tokens, that it is no web page."""
+"""Decide who makes a call: by its token or, without tokens, that it is the replica's own user and no web page."""
 
 import ipaddress
+import os
 import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Protocol
+from weakref import WeakSet
 
 from aiohttp import hdrs, web
 
+from ring.socket_owners import peer_uid
 from ringyard.server.access.roles import ANYONE, Caller, Forbidden, Unauthenticated
 from ringyard.server.access.tokens import Keyring
 from ringyard.server.replies import WrongMediaType
@@ -60,6 +63,28 @@ class BrowserGate:
         if content_type != "application/json" and request.body_exists:
             _check_content_type(content_type)
         return ANYONE
+
+
+class OwnerGate:
+    """Lets only the replica's own user and root through to `inner`. Any other user could have a worker run anything."""
+
+    def __init__(self, inner: Gate) -> None:
+        self._inner = inner
+        self._owner = os.geteuid()
+        self._admitted: WeakSet[object] = WeakSet()
+
+    def identify(self, request: web.BaseRequest) -> Caller:
+        transport = request.transport
+        if transport not in self._admitted:
+            uid = peer_uid(transport) if transport else None
+            if uid not in (self._owner, 0):
+                found = "this caller's user cannot be told" if uid is None else f"this caller is user {uid}"
+                raise Forbidden(
+                    f"without tokens, this replica serves only root and the user who started it ({self._owner}), "
+                    f"and {found}; to share it, start it with --tokens"
+                )
+            self._admitted.add(transport)
+        return self._inner.identify(request)
 
 
 def _check_content_type(content_type: str) -> None:
