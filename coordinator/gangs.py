@@ -130,6 +130,8 @@ class Coordinator:
 
     async def _take(self, attempt: calls.Attempt, solution: _Solution) -> tuple[Grant, ...]:
         if attempt.order.dry_run:
+            spec = attempt.order.spec
+            await Allowance(self._context, self._office, spec.tenant).require_grants(spec, solution.grants)
             return solution.grants
         with Holding(self._context, self._ring(attempt)) as holding:
             await holding.take(hosts_of(solution.grants))
@@ -150,7 +152,7 @@ class Coordinator:
                 raise NoFit("the room has been reserved")
 
         async with self._ledger.writing if spec.shares_records or allowance.capped else contextlib.nullcontext():
-            await allowance.require(spec.demand)
+            await allowance.require_grants(spec, grants, holding.hosts)
             shared = await self._ledger.read(pools_of(grants), spec) if spec.shares_records else Shared()
             if shared.groups_of(spec) != solution.groups:
                 raise NoFit("a group has changed")

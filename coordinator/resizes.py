@@ -95,8 +95,8 @@ class Resizes:
         if reservation and reservation.binds(new.spec, old.started_at) and usages.keys() & reservation.hosts:
             await self._require_spare(old, new)
 
-        async def check(_hosts: Mapping[str, Host], _shared: Shared) -> None:
-            await allowance.require(new.spec.demand, old.spec.demand)
+        async def check(hosts: Mapping[str, Host], _shared: Shared) -> None:
+            await allowance.require_change(old, new, hosts)
 
         def guard(draft: Draft) -> None:
             allowance.guard(draft)

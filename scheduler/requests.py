@@ -270,15 +270,6 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
         return (*grants, *(move.target for move in self.moves)) if self.moves else grants
 
     @property
-    def demand(self) -> Amounts:
-        """What counts against its tenant's quota."""
-        if not (self.grants and self.jobs):
-            return self.spec.demand if self.grants else {}
-        done = Counter(member for member, _ in self.finished)
-        members = (structs.replace(each, count=each.count - done[at]) for at, each in enumerate(self.spec.members))
-        return structs.replace(self.spec, members=tuple(each for each in members if each.count)).demand
-
-    @property
     def unfinished(self) -> tuple[Grant, ...]:
         finished, counted, grants = self.finished, Counter[int](), []
         for grant in self.grants:

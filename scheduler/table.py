@@ -50,6 +50,8 @@ class HostTable:
         """What is free, by device and row; and likewise memory."""
         self.device_memory: Counts = np.zeros((0, _FIRST_ROWS), np.int64)
         self.device_ceiling: Counts = np.zeros(_FIRST_ROWS, np.int64)
+        self.device_size: Counts = np.zeros(_FIRST_ROWS, np.int64)
+        """The memory that each of a host's devices can give in all."""
         self.device_cells: Counts = np.zeros((0, _FIRST_ROWS), np.int64)
         """-1 where there is no device."""
         self.has_cells: Mask = np.zeros(_FIRST_ROWS, np.bool_)
@@ -108,7 +110,7 @@ class HostTable:
             self.unready[host.record.state][row] = False
         self.present[row] = self.ready[row] = self.has_cells[row] = False
         self.cell_free[:, :, row], self.cell_ceiling[:, :, row], self.device_cells[:, row] = 0, -1, -1
-        self.device_shares[:, row] = self.device_memory[:, row] = self.device_ceiling[row] = 0
+        self.device_shares[:, row] = self.device_memory[:, row] = self.device_ceiling[row] = self.device_size[row] = 0
         self.names[row] = ""
         self._empty_rows.append(row)
         self._slack, self.packer.redescribed = None, True
@@ -135,6 +137,7 @@ class HostTable:
             )
             self.device_cells = _widened(self.device_cells, devices, -1)
             self.device_ceiling[row], self.device_cells[:devices, row] = spec.device_ceiling, spec.device_cells
+            self.device_size[row] = spec.device_memory
         if cells := len(spec.cells):
             self.cell_free, self.cell_ceiling = _widened(self.cell_free, cells), _widened(self.cell_ceiling, cells, -1)
             self.has_cells[row], self.cell_ceiling[:cells, :, row] = True, [cell.ceiling for cell in spec.cell_limits]
@@ -173,7 +176,8 @@ class HostTable:
             column.grow(extra)
         self.labels.grow(rows + extra)
         self.unready = {state: np.pad(hosts, (0, extra)) for state, hosts in self.unready.items()}
-        for name in ("present", "ready", "has_cells", "instances", "device_ceiling", "device_shares", "device_memory"):
+        of_devices = "device_ceiling", "device_size", "device_shares", "device_memory"
+        for name in ("present", "ready", "has_cells", "instances", *of_devices):
             setattr(self, name, _lengthened(getattr(self, name), extra))
         self.cell_free, self.cell_ceiling = (
             _lengthened(self.cell_free, extra),

@@ -8,12 +8,12 @@ from coordinator.jobs.neighbours import rules_of
 from coordinator.jobs.siting import Siting, with_count
 from coordinator.office.scene import Finding
 from scheduler.amounts import Amounts
+from scheduler.charges import Headroom, charge, device_sizes
 from scheduler.errors import Refusal
 from scheduler.fit import Needs
 from scheduler.jobs import JOBS_IN_REQUEST
 from scheduler.requests import PENDING, Grant, Hindrance, RequestRecord
 from scheduler.screening import Screening
-from scheduler.tenants import over_quota
 
 
 class Terms(NamedTuple):
@@ -43,7 +43,12 @@ def _single(siting: Siting, record: RequestRecord, terms: Terms) -> Decision:
     if isinstance(terms.screened, Refusal):
         finding = Finding(refusal=terms.screened)
     else:
-        finding = siting.find(anew.spec, terms.screened, terms.bars)
+        table = siting.scene.table
+        given_back = charge(record.spec, record.grants, device_sizes(table.hosts))
+        headroom = _headroom(siting, record, terms)
+        over = None if record.grants else headroom.refusal_anywhere(table, anew.spec)
+        bars = terms.bars if over else headroom.bars(table, anew.spec, terms.bars, given_back)
+        finding = siting.find(anew.spec, terms.screened, bars)
     finding = finding if record.grants else _within_quota(siting, record, finding, terms)
     if finding.grants:
         return Decision(anew.started(finding.grants, terms.now), finding)
@@ -77,9 +82,13 @@ def _spanning(record: RequestRecord, grants: tuple[Grant, ...]) -> RequestRecord
 
 
 def _within_quota(siting: Siting, record: RequestRecord, finding: Finding, terms: Terms) -> Finding:
-    tenant, more = record.spec.tenant, with_count(record.spec, len(finding.grants)).demand
-    refusal = over_quota(tenant, terms.quota, siting.roster.used.get(tenant, {}), more)
+    more = charge(record.spec, finding.grants, device_sizes(siting.scene.table.hosts))
+    refusal = _headroom(siting, record, terms).refusal(more)
     return Finding(refusal=refusal) if refusal else finding
+
+
+def _headroom(siting: Siting, record: RequestRecord, terms: Terms) -> Headroom:
+    return Headroom(record.spec.tenant, terms.quota, siting.roster.used.get(record.spec.tenant, {}))
 
 
 def _hindered(record: RequestRecord, finding: Finding) -> RequestRecord:

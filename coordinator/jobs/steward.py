@@ -150,7 +150,7 @@ class Steward:
         allowance, placing = Allowance(self._context, self._office, new.spec.tenant), bool(decision.finding.grants)
 
         async def check(hosts: Mapping[str, Host], shared: Shared) -> None:
-            await allowance.require(new.demand, old.demand if old else None)
+            await allowance.require_change(old, new, hosts)
             if placing and not rules_of(new.spec).everywhere:
                 decision.finding.check(new.spec, hosts, shared)
 

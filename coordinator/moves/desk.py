@@ -1,7 +1,7 @@
 """The coordinator's side of moves: claim targets, make plans, and commit what was chosen on a scene."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
@@ -19,13 +19,17 @@ from coordinator.moves.instances import seats
 from coordinator.moves.plans import Hop, Plan
 from coordinator.moves.premises import Premises
 from coordinator.moves.seeker import Seeker
+from coordinator.office.quotas import Allowance
 from coordinator.office.scene import Scene
 from coordinator.office.service import Office
 from coordinator.policy.chain import Chain
+from coordinator.shared_ledger import Shared
 from coordinator.solver.problem import Runner
 from ring.errors import Unreachable
 from ring.link import Method
+from scheduler.charges import Headroom
 from scheduler.errors import Conflicted, NoFit, NotFound, Refusal
+from scheduler.hosts import Host
 from scheduler.records import Claim
 from scheduler.requests import RequestRecord, RequestSpec
 from scheduler.selectors import Selector
@@ -87,16 +91,27 @@ class Desk:
                     await self._chain.screen(filed.record.spec, patience=seconds if patience is None else patience)
         async with self._office.scene() as scene:
             rules = self._context.shard.slice.rules
-            yield Seeker(scene, self._context.world, rules, self._chain.screen, self._solver, seconds)
+            seeker = Seeker(scene, self._context.world, rules, self._chain.screen, self._solver, seconds)
+            seeker.headroom = self._headroom
+            yield seeker
 
     async def commit(self, claim: Claim, premises: Premises) -> None:
         """Raises `Unreachable`, which has the caller try again, if the cluster is not as the scene had it."""
         amendment = Amendment(premises.old.spec.key, claim, premises.old, premises.new)
+        allowance = Allowance(self._context, self._office, premises.old.spec.tenant)
+
+        async def check(hosts: Mapping[str, Host], shared: Shared) -> None:
+            await premises.check(hosts, shared)
+            await allowance.require_change(premises.old, premises.new, hosts)
+
         try:
             ring = self._context.membership.ring
-            await self._amendments.apply(ring, [amendment], check=premises.check, guard=premises.guard)
+            await self._amendments.apply(ring, [amendment], check=check, guard=premises.guard, alone=allowance.capped)
         except (Conflicted, NoFit) as change:
             raise Unreachable(f"the cluster keeps changing: {change.detail}") from change
+
+    def _headroom(self, tenant: str) -> Headroom:
+        return Allowance(self._context, self._office, tenant).headroom
 
     async def _claim(self, wanted: Wanted) -> Claimed:
         async with self.seeking(self._context.solve_seconds, wanted.key) as seeker:
@@ -127,6 +142,7 @@ class Desk:
             async with self._office.scene() as scene:
                 hosts, copy.pools, copy.groups = list(scene.table.hosts.values()), dict(scene.pools), dict(scene.groups)
                 seeker = Seeker(copy, context.world, context.shard.slice.rules, screen, self._solver, goal.seconds)
+                seeker.headroom = self._headroom
                 board = boards.enter_context(Board(seeker, self.roster))
             for number, host in enumerate(hosts, start=1):
                 copy.table.put(host)

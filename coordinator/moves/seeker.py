@@ -14,6 +14,7 @@ from coordinator.shared_ledger import pools_of
 from coordinator.solver.problem import Runner
 from ring.world import World
 from scheduler.bars import RESERVED
+from scheduler.charges import Headroom, charge, device_sizes
 from scheduler.errors import NoRoom, Refusal, Undecided
 from scheduler.fit import NO_NEEDS, Needs
 from scheduler.labels import Mask
@@ -39,6 +40,7 @@ class Seeker:
     ) -> None:
         self.scene = scene
         self.heeds_reservation = True
+        self.headroom: Callable[[str], Headroom] = lambda tenant: Headroom(tenant, {}, {})
         self._world = world
         self._rules = rules
         self._ask_chain = screen
@@ -114,7 +116,10 @@ class Seeker:
         if reservation := self._reservation(spec):
             barred = set(reservation.pools).difference(pools_of(record.grants))
             pools = [pool for pool in pools if pool.spec.name not in barred]
-        return Part(scene.table, record, structs.replace(around, pools=pools), self._bars(spec), moving, gone=gone)
+        part = Part(scene.table, record, structs.replace(around, pools=pools), self._bars(spec), moving, gone=gone)
+        given_back = charge(spec, part.sources.values(), device_sizes(scene.table.hosts))
+        part.bars = self.headroom(spec.tenant).bars(scene.table, part.spec, part.bars, given_back)
+        return part
 
     async def _surroundings(self, spec: RequestSpec) -> Surroundings:
         return self.scene.surroundings(spec, await self._screen(spec))

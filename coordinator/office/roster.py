@@ -1,12 +1,13 @@
 """Every live request, with what each host and tenant holds. It does no I/O: the office feeds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ring import codec
 from ring.store import Node
-from scheduler.amounts import Amounts
+from scheduler.amounts import GPU, Amounts
 from scheduler.booking import added
+from scheduler.charges import held
 from scheduler.hosts import Usage
 from scheduler.records import TOMBSTONE, Claim
 from scheduler.requests import RequestRecord
@@ -31,6 +32,10 @@ class Roster:
         """By host."""
         self.used: dict[str, Amounts] = {}
         """By tenant: what counts against its quota."""
+        self.device_sizes: dict[str, int] = {}
+        """The memory of a device, by host, for the hosts that have had GPU work."""
+        self.unsized: set[str] = set()
+        """Hosts whose size the office has yet to read, or to read again."""
         self.nodes: dict[str, Node] = {}
         """Kept encoded, which takes a fifth of the memory."""
         self._by_host: dict[str, dict[str, None]] = {}
@@ -64,6 +69,21 @@ class Roster:
         for observer in self.observers:
             observer(key, old, new)
 
+    def set_device_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Take in these hosts' sizes, and count the work on them anew."""
+        changed = [host for host, size in sizes.items() if size != self._device_size(host)]
+        keys = dict.fromkeys(key for host in changed for key in self.keys_on(host))
+        records = [filed.record for key in keys if (filed := self.get(key))]
+        for record in records:
+            self._charge(record, -1)
+        self.device_sizes |= sizes
+        self.unsized -= sizes.keys()
+        for record in records:
+            self._charge(record, 1)
+
+    def _device_size(self, host: str) -> int:
+        return self.device_sizes.get(host, 0)
+
     def _count(self, key: str, record: RequestRecord, sign: int) -> None:
         spec = record.spec
         for grant in record.debits:
@@ -73,14 +93,19 @@ class Roster:
             keys = self._by_host.setdefault(grant.host, {})
             if sign > 0:
                 keys[key] = None
+                if GPU in spec.members[grant.member].resources and grant.host not in self.device_sizes:
+                    self.unsized.add(grant.host)
             else:
                 keys.pop(key, None)
             if not self.usage[grant.host].instances:
                 del self.usage[grant.host], self._by_host[grant.host]
-        used = self.used.setdefault(spec.tenant, {})
-        for resource, amount in record.demand.items():
+        self._charge(record, sign)
+
+    def _charge(self, record: RequestRecord, sign: int) -> None:
+        used = self.used.setdefault(record.spec.tenant, {})
+        for resource, amount in held(record, self._device_size).items():
             used[resource] = used.get(resource, 0) + sign * amount
             if not used[resource]:
                 del used[resource]
         if not used:
-            del self.used[spec.tenant]
+            del self.used[record.spec.tenant]

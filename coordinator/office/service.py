@@ -16,6 +16,8 @@ from ring import codec, journal
 from ring.errors import Fault, RingMoved, Unavailable, Unreachable
 from ring.journal import Position
 from ring.tasks import wait_at_most
+from scheduler.charges import device_sizes
+from scheduler.loading import read_hosts
 from scheduler.records import BUCKETS, REQUESTS, Entry, bucket_path, request_path
 
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.1, 1.0
@@ -121,6 +123,7 @@ class Office:
             await self._take_in([codec.decode(data, Entry) for _, data in page])
             if not page or (len(page) < journal.PAGE and position.epoch >= epoch):
                 break
+        await self._read_device_sizes()
         reopened, self._position, self.roster.sweep = not self.open, position, rules.sweep
         if epoch != self._epoch or context.world.now() - self._followed_at > _OUTAGE_SECONDS:
             self.timers.restart()  # Holders may have been unable to renew.
@@ -131,6 +134,7 @@ class Office:
     async def _load(self) -> Position:
         store, unseen = self._context.store, dict.fromkeys(self.roster.nodes)
         self._mirror = Mirror(store, self._ledger, self.roster)
+        self.roster.unsized.update(self.roster.device_sizes)
         head = await journal.head(store)
         for first in range(0, BUCKETS, _BUCKETS_PER_READ):
             paths = [bucket_path(REQUESTS, bucket) for bucket in range(first, first + _BUCKETS_PER_READ)]
@@ -155,6 +159,7 @@ class Office:
         for entry in entries:
             if entry.hosts or entry.pools or entry.groups or entry.config:
                 self._mirror.note(entry)
+                self.roster.unsized |= self.roster.device_sizes.keys() & entry.hosts
                 for observer in self.entry_observers:
                     observer(entry)
 
@@ -165,6 +170,11 @@ class Office:
                 part, await self._context.store.read([request_path(key) for key in part]), strict=True
             ):
                 self.roster.put(key, node)
+
+    async def _read_device_sizes(self) -> None:
+        while names := sorted(self.roster.unsized)[:_PER_READ]:
+            size = device_sizes(await read_hosts(self._context.store, names))
+            self.roster.set_device_sizes({name: size(name) for name in names})
 
     def _act_on_timers(self) -> None:
         """Small endings share a transaction, or each would wait for the last one's hold on the same host."""

@@ -7,6 +7,7 @@ from coordinator.context import Context
 from coordinator.queue.signals import publish_rules
 from ring.link import Method
 from scheduler.bars import RESERVED
+from scheduler.charges import QUOTA
 from scheduler.draft import Draft
 from scheduler.errors import NoRoom, Refusal, Undecided
 from scheduler.records import Rules
@@ -22,8 +23,10 @@ ENTER = Method("queue_enter", Attempt, Entered)
 
 
 def queue_may_help(rules: Rules, spec: RequestSpec, refusal: Refusal, now: float, *, dry_run: bool) -> bool:
-    """It may wait, it may preempt, or reserved hosts may have room to spare for it."""
+    """It may wait, it may preempt, it may count for less on other hosts, or reserved hosts may have room to spare."""
     if spec.wait and not dry_run:
+        return True
+    if QUOTA in refusal.facts.get("reasons", ()):
         return True
     if not isinstance(refusal, NoRoom | Undecided):
         return False

@@ -17,7 +17,7 @@ from scheduler import fit, kernel
 from scheduler.amounts import Amounts
 from scheduler.bars import RESERVED
 from scheduler.booking import added
-from scheduler.fit import Needs
+from scheduler.fit import NO_NEEDS, Needs
 from scheduler.hosts import Usage
 from scheduler.labels import Mask
 from scheduler.records import Reservation
@@ -36,8 +36,8 @@ class Promise:
     """Of the reserved hosts once the waiter has started; and likewise the pools."""
     pools: dict[str, Pool]
 
-    def bars(self, table: HostTable) -> Needs:
-        return Needs(further=((RESERVED, ~table.mask_of(self.usage)),))
+    def bars(self, table: HostTable, others: Needs = NO_NEEDS) -> Needs:
+        return Needs(further=(*others.further, (RESERVED, ~table.mask_of(self.usage))))
 
     def hide_hosts(self, scene: Scene) -> None:
         """Leave of the reserved hosts only what is free now, and is still free when the waiter has started."""
@@ -60,7 +60,12 @@ class Promise:
 
 
 def forecast(
-    scene: Scene, spec: RequestSpec, screening: Screening, ending: Iterable[RequestRecord], now: float
+    scene: Scene,
+    spec: RequestSpec,
+    screening: Screening,
+    ending: Iterable[RequestRecord],
+    now: float,
+    bars: Needs = NO_NEEDS,
 ) -> Promise | None:
     """None if it would not fit even after waiting."""
     usable = usable_hosts(scene.table, spec)
@@ -69,7 +74,7 @@ def forecast(
     row_of = scene.table.row_of
 
     def grants() -> tuple[Grant, ...]:
-        return scene.find(spec, screening).grants
+        return scene.find(spec, screening, bars).grants
 
     def bears(record: RequestRecord) -> bool:
         shares = spec.shares_records and record.spec.shares_records

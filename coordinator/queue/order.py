@@ -10,10 +10,12 @@ from functools import cached_property
 from coordinator.office.scene import Scene
 from coordinator.queue.cohorts import Cohort, WaitingRoom
 from scheduler.amounts import WHOLE, Amounts
+from scheduler.charges import Headroom, charge, depends_on_hosts, device_sizes
 from scheduler.config import Config
 from scheduler.errors import OverQuota
-from scheduler.requests import RequestRecord, RequestSpec
-from scheduler.tenants import over_quota, tenant_in
+from scheduler.fit import NO_NEEDS, Needs
+from scheduler.requests import Grant, RequestRecord, RequestSpec
+from scheduler.tenants import tenant_in
 
 STARVING_SECONDS = 24 * 3600.0
 
@@ -40,14 +42,25 @@ class Shares:
     def used(self, tenant: str) -> Amounts:
         return self._changed.get(tenant) or self._used.get(tenant, {})
 
-    def add(self, spec: RequestSpec, sign: int = 1) -> None:
-        used, demand = self.used(spec.tenant), spec.demand
+    def add(self, spec: RequestSpec, grants: tuple[Grant, ...] = ()) -> None:
+        """Without grants, it counts as it was written."""
+        used, demand = self.used(spec.tenant), self._charge(spec, grants) if grants else spec.demand
         self._known.pop(spec.tenant, None)
-        self._changed[spec.tenant] = used | {name: used.get(name, 0) + sign * more for name, more in demand.items()}
+        self._changed[spec.tenant] = used | {name: used.get(name, 0) + more for name, more in demand.items()}
 
     def over_quota(self, spec: RequestSpec) -> OverQuota | None:
-        quota = tenant_in(self._config, spec.tenant).quota
-        return over_quota(spec.tenant, quota, self.used(spec.tenant), spec.demand) if quota else None
+        """A refusal if no choice of hosts is within the quota."""
+        return self._headroom(spec).refusal_anywhere(self._scene.table, spec) if self.capped(spec.tenant) else None
+
+    def limits_hosts(self, spec: RequestSpec) -> bool:
+        return depends_on_hosts(tenant_in(self._config, spec.tenant).quota, spec)
+
+    def bars(self, spec: RequestSpec, others: Needs = NO_NEEDS) -> Needs:
+        """`others`, and the hosts on which it could be over its quota."""
+        return self._headroom(spec).bars(self._scene.table, spec, others) if self.limits_hosts(spec) else others
+
+    def allows(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> bool:
+        return not (self.limits_hosts(spec) and self._headroom(spec).refusal(self._charge(spec, grants)))
 
     def capped(self, tenant: str) -> bool:
         return bool(tenant_in(self._config, tenant).quota)
@@ -60,6 +73,12 @@ class Shares:
     def dominant(self, amounts: Amounts) -> float:
         capacity = self._capacity
         return max((amount / capacity[name] for name, amount in amounts.items() if capacity.get(name)), default=0.0)
+
+    def _headroom(self, spec: RequestSpec) -> Headroom:
+        return Headroom(spec.tenant, tenant_in(self._config, spec.tenant).quota, self.used(spec.tenant))
+
+    def _charge(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> Amounts:
+        return charge(spec, grants, device_sizes(self._scene.table.hosts))
 
     @cached_property
     def _capacity(self) -> dict[str, float]:

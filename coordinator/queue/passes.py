@@ -16,7 +16,7 @@ from coordinator.queue.running import Running
 from scheduler.bars import RESERVED
 from scheduler.booking import book
 from scheduler.errors import NoFit, Refusal, TooLarge, Undecided
-from scheduler.fit import NO_NEEDS
+from scheduler.fit import NO_NEEDS, Needs
 from scheduler.requests import RequestRecord, RequestSpec, hosts_of
 
 _TRIES = 200  # The event loop waits for a pass. What is left over goes into the next.
@@ -131,7 +131,7 @@ class Pass:
         self._started[start.cohort] = self._started.get(start.cohort, 0) + 1
         start.cohort.awake, start.cohort.hopeless = True, False
         start.cohort.would_evict = start.cohort.searched_in_vain = False
-        self._shares.add(start.waiter.spec)
+        self._shares.add(start.waiter.spec, start.finding.grants)
 
     def _try(self, cohort: Cohort, waiter: RequestRecord, promise: Promise | None) -> Start | None:
         """Book it in the scene, or put its cohort to sleep."""
@@ -141,7 +141,9 @@ class Pass:
         if over := self._shares.over_quota(spec):
             finding, spare = Finding(refusal=over), False
         else:
-            finding, spare = self._find(cohort, waiter, bound)
+            finding, spare = self._find(cohort, waiter, bound, NO_NEEDS)
+            if not self._shares.allows(spec, finding.grants):
+                finding, spare = self._find(cohort, waiter, bound, self._shares.bars(spec))
         if finding.refusal:
             cohort.sleep(finding.refusal, behind_reservation=spare)
             self._out.refusals[cohort] = finding.refusal
@@ -150,25 +152,25 @@ class Pass:
             return None
         scene.book(spec, finding.grants, 1)
         allowed = bound.bars(scene.table).passing if bound else None
-        return Start(cohort, waiter, finding, allowed=allowed, pinned=spare)
+        return Start(cohort, waiter, finding, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec))
 
-    def _find(self, cohort: Cohort, waiter: RequestRecord, bound: Promise | None) -> tuple[Finding, bool]:
+    def _find(self, cohort: Cohort, waiter: RequestRecord, bound: Promise | None, bars: Needs) -> tuple[Finding, bool]:
         """Also says whether the reserved hosts made a difference."""
         scene, spec = self._scene, waiter.spec
         searched, cohort.searched = cohort.searched, None
         if searched and _still_fits(scene, spec, searched, bound):
             return searched, True
         if bound is None:
-            return scene.find(spec, cohort.screening), False
+            return scene.find(spec, cohort.screening, bars), False
         with scene.trial():
             bound.hide_pools(scene)
-            elsewhere = scene.find(spec, cohort.screening, bound.bars(scene.table))
+            elsewhere = scene.find(spec, cohort.screening, bound.bars(scene.table, bars))
             if elsewhere.refusal is None or elsewhere.refusal.code not in LACKS_ROOM:
                 return elsewhere, False
             if spec.plain and len(spec.members) == 1 and RESERVED not in elsewhere.refusal.facts["reasons"]:
                 return elsewhere, False
             bound.hide_hosts(scene)
-            spare = scene.find(spec, cohort.screening)
+            spare = scene.find(spec, cohort.screening, bars)
         return spare if spare.grants or isinstance(spare.refusal, Undecided) else elsewhere, True
 
     def _make_way(self, cohort: Cohort, waiter: RequestRecord) -> Start | None:
@@ -176,7 +178,7 @@ class Pass:
         movable = self._movable(self._out.starts)
         if not (cohort.lacks_room and is_matchable(cohort) and any(each.cohort is not cohort for each in movable)):
             return None
-        if not has_choice(self._scene, movable):
+        if self._shares.limits_hosts(waiter.spec) or not has_choice(self._scene, movable):
             return None
         start = Start(cohort, waiter)
         self._tries += len(movable) // 10
@@ -187,7 +189,7 @@ class Pass:
             return None
         scene, spec = self._scene, waiter.spec
         bound = promise and promise.reservation.binds(spec, self._now)
-        bars = promise.bars(scene.table) if promise and bound else NO_NEEDS
+        bars = self._shares.bars(spec, promise.bars(scene.table) if promise and bound else NO_NEEDS)
         with scene.trial():
             if promise and bound:
                 promise.hide_pools(scene)
@@ -202,7 +204,8 @@ class Pass:
         self._tries += 5
         just_started = (each.waiter.started(each.finding.grants, self._now) for each in self._out.starts)
         timed = (each for each in just_started if each.spec.duration or each.spec.max_runtime)
-        return forecast(self._scene, waiter.spec, cohort.screening, [*self._running.ending.values(), *timed], self._now)
+        ending, bars = [*self._running.ending.values(), *timed], self._shares.bars(waiter.spec)
+        return forecast(self._scene, waiter.spec, cohort.screening, ending, self._now, bars)
 
     def _movable(self, starts: Sequence[Start]) -> list[Start]:
         return [each for each in starts if not each.pinned and is_matchable(each.cohort)]

@@ -11,6 +11,7 @@ from coordinator.queue.passes import Outcome, Pass, Setting
 from coordinator.queue.rematch import Start
 from coordinator.queue.running import Running
 from scheduler.amounts import Amounts
+from scheduler.charges import depends_on_hosts
 from scheduler.config import Config
 from scheduler.errors import NeverFits, NoRoom, OverQuota, Refusal, Undecided
 from scheduler.fit import NO_NEEDS
@@ -104,8 +105,11 @@ class Planner:
         """Wake the waiters whose cause may have gone. Those that lack room on hosts are left to the pass."""
         relieved = [tenant for tenant in self._relieved if tenant_in(config, tenant).quota]
         for cohort in (each for tenant in relieved for each in self.room.by_age.get(tenant, ())):
-            if not cohort.awake and cohort.hindrance and cohort.hindrance.code == OverQuota.code:
+            why = cohort.hindrance
+            by_hosts = depends_on_hosts(tenant_in(config, cohort.spec.tenant).quota, cohort.spec)
+            if not cohort.awake and why and (why.code == OverQuota.code or (by_hosts and cohort.lacks_room)):
                 cohort.wake()
+                cohort.hopeless &= not by_hosts
         for cohort in self.room.cohorts.values() if self._shared or self._described else ():
             cohort.hopeless &= not self._described
             if not cohort.awake and self._relieves(cohort):
@@ -155,7 +159,7 @@ class Planner:
         if old is None or old.code not in (NoRoom.code, NeverFits.code, OverQuota.code):
             return old
         bars = promise.bars(scene.table) if promise and promise.reservation.binds(spec, now) else NO_NEEDS
-        refusal = shares.over_quota(spec) or scene.find(spec, cohort.screening, bars).refusal
+        refusal = shares.over_quota(spec) or scene.find(spec, cohort.screening, shares.bars(spec, bars)).refusal
         return old if refusal is None or isinstance(refusal, Undecided) else hindrance_of(refusal)
 
     def in_order(
@@ -169,7 +173,7 @@ class Planner:
 
     def _relieves(self, cohort: Cohort) -> bool:
         code = cohort.hindrance.code if cohort.hindrance else ""
-        if code == NeverFits.code:
+        if code in (NeverFits.code, OverQuota.code):  # On a new host it may count for less.
             return self._described
         # A host that comes, goes or is relabelled can change what a rule allows on other hosts.
         by_rules = self._described and bool(cohort.spec.constraints)

@@ -94,7 +94,7 @@ class Starter:
 
         async def check(hosts: Mapping[str, Host], shared: Shared) -> None:
             batch[0].finding.check(spec, hosts, shared)
-            await allowance.require(spec.demand)
+            await allowance.require_grants(spec, batch[0].finding.grants, hosts)
 
         def guard(draft: Draft) -> None:
             if draft.rules.config != config:

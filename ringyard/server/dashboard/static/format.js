@@ -79,6 +79,7 @@ export function cause(code, hosts) {
   const phrases = {
     where: "outside its selector",
     taint: "with a taint that it does not ask for",
+    quota: "with devices that would take it past its quota",
     cordoned: "cordoned",
     draining: "draining",
     lost: "lost",
