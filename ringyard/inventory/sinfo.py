@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ringyard.inventory.cells import NAMES_OF_SUMS
 from ringyard.inventory.rows import Table
 from ringyard.inventory.slurm_syntax import NODE, NOTHING, Record
 from ringyard.inventory.structured import entries_in
@@ -42,7 +43,7 @@ def is_from_slurm(documents: list[Any]) -> bool:
 
 
 def records_in_table(table: Table, source: str) -> Iterator[Record]:
-    headers = _without_empty_end(table.header.cells)
+    headers = [header.upper().replace(" ", "_") for header in _without_empty_end(table.header.cells)]
     for row in table.rows:
         place, cells = f"{source}, line {row.line}", _without_empty_end(row.cells)
         if cells[0].startswith("#"):
@@ -75,6 +76,8 @@ def _record(values: Mapping[str, str], place: str) -> Record:
             settings[key] = next((value for value in present if value and value not in NOTHING), "")
     if not settings.get(NODE) or not settings.get("cpus"):
         raise Invalid(f"{place}: lacks the node's name or its CPUs; save what {_COMMAND} prints")
+    if settings[NODE].lower().rstrip(":") in NAMES_OF_SUMS:
+        raise Invalid(f"{place}: {shown(settings[NODE])} looks like a row of sums; remove the row")
     if any(settings.get(key, "").endswith("+") for key in _SIZES):
         raise _unlike_nodes(place)
     if flags := settings.pop("stateflags", ""):

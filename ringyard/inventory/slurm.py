@@ -144,7 +144,7 @@ def _gres(node: Record) -> tuple[dict[str, int], dict[str, str]]:
         count = _GRES_COUNT.fullmatch(details[-1]) if details else None
         kinds = [each for each in (details[:-1] if count else details) if each != "no_consume"]
         if (
-            not name
+            not re.fullmatch(r"[a-z0-9_./+-]+", name)
             or len(kinds) > 1
             or not all(details)
             or re.fullmatch(r"[-+.0-9]+", "" if count else "".join(kinds))

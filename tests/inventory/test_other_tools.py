@@ -51,6 +51,7 @@ N1, N2 = ("n1", 64000, "gpu:a100:2", "fast,ib"), ("n2", 128000, "", "")
 PRINTED = {
     "bars": SINFO,
     "semicolons": SINFO.replace("|", ";").replace("NODELIST", "HOSTNAMES"),
+    "headers in words": SINFO.replace("AVAIL_FEATURES", "Avail Features"),
     "aligned": "Mon Jan 04 10:00:00 2027\n" + SINFO.replace("|", "   ").replace("\n", " \n"),
     "json, one state": {
         "errors": [],
@@ -95,6 +96,8 @@ def test_sinfo_reads_the_same_in_each_of_its_forms(read, content):
         ("HOSTNAMES|CPUS|MEMORY|STATE\nn1|8|64", "cut short"),
         ("HOSTNAMES|CPUS\nn1|8\nn1|4\n", "line 3: gives 'n1' other resources than hosts, line 2"),
         ('{"errors": [{"error": "timeout"}], "nodes": []}', "Slurm reported an error"),
+        ("HOSTNAMES|CPUS\nn1|8\nTotal|8\n", "row of sums"),
+        ("HOSTNAMES|CPUS|GRES\nn1|8|two cards\n", "is not NAME"),
         ("Hostnames,CPUs,Memory\nn1,8,256\n", "found no header"),
     ],
 )
