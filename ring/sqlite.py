@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.folder_lock import lock_folder
-from ring.sqlite_file import FILE_NAME, REMEDY, check_pages, create, damage
+from ring.sqlite_file import FILE_NAME, REMEDY, check_pages, close_to_others, create, damage
 from ring.store import (
     ANY_VERSION,
     TRANSACTION_BYTES,
@@ -197,6 +197,7 @@ def open_database(folder: Path) -> Iterator[SqliteDatabase]:
                 raise Fault(f"the database {file} is damaged: {cause}. {REMEDY}")
             if not file.exists():
                 create(file)
+            close_to_others(file)
             tree = _Tree(file)
         except (sqlite3.Error, OSError) as error:
             raise Fault(f"cannot open {file}: {error}") from None

@@ -1,6 +1,7 @@
 """The embedded store's file: create it whole, and tell a damaged one from a sound one."""
 
 import contextlib
+import os
 import sqlite3
 from pathlib import Path
 
@@ -29,6 +30,13 @@ def create(file: Path) -> None:
     with contextlib.closing(sqlite3.connect(draft)) as sql:
         sql.executescript(_SCHEMA)
     draft.rename(file)
+
+
+def close_to_others(file: Path) -> None:
+    """It holds the link's secret and all that tenants sent. SQLite gives a later log the database's own mode."""
+    for each in file.parent.glob(f"{file.name}*"):
+        if each.stat().st_uid == os.geteuid():
+            each.chmod(0o600)
 
 
 def damage(file: Path) -> str | None:

@@ -11,6 +11,7 @@ scrape_configs:
   - job_name: ringyard
     static_configs:
       - targets: ["127.0.0.1:7400", "127.0.0.1:7401", "127.0.0.1:7402"]
+    # Without --tokens, run Prometheus as the user who ran `ringyard up`.
     # With --tokens, a reader's token. With TLS, also `scheme: https` and a `tls_config`.
     # authorization:
     #   credentials_file: /etc/prometheus/ringyard.token

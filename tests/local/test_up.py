@@ -93,7 +93,9 @@ def test_a_busy_port_is_named_and_nothing_is_made(tmp_path, spare_port, store_fl
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to call as another user")
 def test_another_user_can_neither_call_nor_read_the_data(tmp_path):
+    (tmp_path / "data").mkdir(mode=0o755)
     with running_up(tmp_path / "data", "--replicas=1") as up:
+        assert {file.stat().st_mode & 0o077 for file in (tmp_path / "data").glob("ringyard.sqlite*")} == {0}
         os.seteuid(65534)  # A socket belongs to the user who made it.
         try:
             theirs = http.call(up.url, "POST", "/v1/requests", {"resources": {"cpu": 1}, "run": {"command": ["id"]}})
@@ -101,7 +103,6 @@ def test_another_user_can_neither_call_nor_read_the_data(tmp_path):
             os.seteuid(0)
         assert theirs.status == 403 and "user 65534" in theirs.body["detail"]
         assert http.call(up.url, "GET", "/v1/requests").body["items"] == []
-    assert (tmp_path / "data").stat().st_mode & 0o077 == 0
 
 
 @both_stores
