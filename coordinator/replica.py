@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
 from coordinator.amendments import Amendments
+from coordinator.backup.identity import Identities
 from coordinator.backup.service import Backups
 from coordinator.config_edits import ConfigEdits
 from coordinator.context import Context
@@ -88,10 +89,11 @@ class Replica:
         self.events = Events(context)
         self.moves = Moves(context, office, amendments, self.lifecycle, self.chain, self._solver, tuning.pace)
         self.profiles = Profiles(context, office)
-        self.jobs = Jobs(context, office, self.lifecycle, amendments, self.chain)
+        self.identities = Identities(context)
+        self.jobs = Jobs(context, office, self.lifecycle, amendments, self.chain, self.identities)
         self.pools = Pools(context, ledger)
         self.host_edits = HostEdits(context)
-        self.backups = Backups(context)
+        self.backups = Backups(context, self.identities)
         self.reads = Reads(context, self.turns)
         # These only answer calls on the link.
         Owner(context, chain.judge)

@@ -4,6 +4,7 @@ Monotonic time and timers are the running event loop's, which a simulation repla
 """
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,3 +25,7 @@ class World:
     def token(self) -> str:
         """A name that no one has used before."""
         return f"{self.random.getrandbits(64):016x}"
+
+    def key(self) -> bytes:
+        """A secret. It never comes from `random`, whose next numbers follow from its tokens."""
+        return secrets.token_bytes(32)

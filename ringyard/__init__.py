@@ -18,7 +18,8 @@ from ringyard.client.explanations import (
     Suggestion,
     Wish,
 )
-from ringyard.client.job_replies import Job, LogPage, LogRead, Work
+from ringyard.client.job_replies import Job, LogPage, LogRead, Recovered, Work
+from ringyard.client.ledgers import LedgerIdentity
 from ringyard.client.move_replies import MovePlan, MoveStep, Stuck
 from ringyard.client.policies import GateStatus, MeasuredHost, Policy, State
 from ringyard.client.profiles import Profile, Usage
@@ -42,6 +43,7 @@ __all__ = [
     "HostVerdict",
     "Instance",
     "Job",
+    "LedgerIdentity",
     "LogPage",
     "LogRead",
     "MeasuredHost",
@@ -57,6 +59,7 @@ __all__ = [
     "Probe",
     "ProbeStatus",
     "Profile",
+    "Recovered",
     "Refused",
     "Replica",
     "Request",

@@ -71,6 +71,12 @@ class Changed(Fault):
     code = "changed"
 
 
+class OtherLedger(Fault):
+    """The call was meant for another ledger, or for this one before a restore; nothing was done."""
+
+    code = "other_ledger"
+
+
 class WorkerSilent(Fault):
     code = "worker_silent"
 

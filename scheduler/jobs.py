@@ -6,6 +6,8 @@ WORKER_LABEL, ENGINE_LABEL = "ringyard/worker", "ringyard/engine"
 """An agent sets these on a host that runs jobs, and on one that runs containers too."""
 
 RUNNING, SUCCEEDED, FAILED = "running", "succeeded", "failed"
+STOPPED = "stopped"
+"""Never stored: a job that did not end by itself."""
 
 JOBS_IN_REQUEST = 1_000
 RUN_BYTES = 32 * 2**10

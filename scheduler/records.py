@@ -48,6 +48,21 @@ class Reservation(Struct, frozen=True):
         return spec.priority <= self.priority and not ends_in_time and spec.key != self.key
 
 
+class Identity(Struct, frozen=True):
+    """What tells this ledger from any other at the same address."""
+
+    id: str
+    incarnation: str
+    """New after every restore."""
+    key: bytes
+    """Encrypts the receipts that workers keep."""
+    accepted: tuple[str, ...] = ()
+    """Other ledgers, whose workers and bridges may work under this one."""
+    saved_at: float = 0.0
+    """When the backup began that it was last restored from, by the cluster's clock."""
+    restored_at: float = 0.0
+
+
 class Rules(Struct, frozen=True):
     """Every transaction checks this record's version."""
 
@@ -65,6 +80,8 @@ class Rules(Struct, frozen=True):
     weakest: int | None = None
     """No preemptible request has a lower priority."""
     reservation: Reservation | None = None
+    identity: Identity | None = None
+    """None until somebody asks for it."""
 
     def expects(self, spec: RequestSpec) -> bool:
         """For an attended request: whether the rules already allow for it."""

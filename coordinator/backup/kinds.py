@@ -97,7 +97,7 @@ SKIPPED = {
     "/link-secret": "each cluster makes its own, and it must not leave the store",
     "/clock": "each cluster keeps its own time",
     "/journal": "it only names records",
-    records.RULES: "only its reservation is saved; the rest follows from the requests, or guards writes in flight",
+    records.RULES: "its reservation and identity are saved; the rest follows from requests, or guards writes",
 }
 """The store's other top-level nodes, and why no backup holds them."""
 

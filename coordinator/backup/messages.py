@@ -26,6 +26,8 @@ class Mark(Struct, frozen=True, forbid_unknown_fields=True):
 class Start(Struct, frozen=True):
     mark: Mark
     format: int
+    at: float = 0.0
+    """By the cluster's clock."""
 
 
 class Page(Struct, frozen=True):
@@ -76,6 +78,8 @@ class Part(Struct, frozen=True, forbid_unknown_fields=True):
     """Each as its kind's noun, its name, and what is to be stored."""
     reservation: bytes = b""
     """In force from the restore's end. Encoded as a record, since JSON has no infinity."""
+    identity: bytes = b""
+    """Encoded likewise. A backup of format 1 has none."""
 
 
 class Progress(Struct, frozen=True):

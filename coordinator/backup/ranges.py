@@ -1,6 +1,7 @@
 """Names and numbers that no cluster could have stored. A matching checksum does not show that a file came from one."""
 
 import math
+import re
 from collections.abc import Iterable
 
 import msgspec
@@ -13,7 +14,7 @@ from scheduler.errors import Invalid
 from scheduler.hosts import CORDONED, DRAINING, LOST, READY, HostRecord
 from scheduler.jobs import FAILED, RUNNING, SUCCEEDED
 from scheduler.names import check_name, shown
-from scheduler.records import Reservation
+from scheduler.records import Identity, Reservation
 from scheduler.requests import EXPIRED, PENDING, PLACED, PREEMPTED, RequestRecord
 from scheduler.shared import Pool
 
@@ -34,8 +35,19 @@ def check_ranges(record: object) -> None:
         check_name(record.name, "name")
         for fault in profile_faults(record):
             raise Invalid(fault)
+    elif isinstance(record, Identity):
+        for id in (record.id, *record.accepted):
+            check_ledger_id(id)
+        check_numbers("key", [len(record.key)], least=32, most=32)
+        check_numbers("saved_at", [record.saved_at], most=LAST_SECOND)
     elif isinstance(record, Reservation) and record.starts_at != math.inf:
         check_numbers("starts_at", [record.starts_at], most=LAST_SECOND)
+
+
+def check_ledger_id(id: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{16}", id):
+        raise Invalid(f"ledger: {shown(id)} is not a ledger's id, which has 16 hexadecimal digits")
+    return id
 
 
 def _check_host(host: HostRecord) -> None:

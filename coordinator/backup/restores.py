@@ -10,13 +10,15 @@ import contextlib
 import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec import structs
 
 from coordinator.backup.documents import check_document
+from coordinator.backup.identity import new_identity, restored_identity
 from coordinator.backup.kinds import BY_NOUN, HOSTS, KINDS, REQUESTS, UNREADABLE, entry_for, name_at
 from coordinator.backup.messages import RECORDS_PER_PART, STORED_BYTES, Begin, Part, Progress
+from coordinator.backup.ranges import check_ranges
 from coordinator.backup.shards import Shards
 from coordinator.backup.walking import read_ring, walk
 from coordinator.context import Context
@@ -29,8 +31,10 @@ from scheduler.config import ConfigItem
 from scheduler.errors import InUse, Invalid, TooLarge
 from scheduler.loading import read_rules
 from scheduler.names import shown
-from scheduler.records import RULES, TOMBSTONE, Entry, Reservation, Restoring, Rules
+from scheduler.records import RULES, TOMBSTONE, Entry, Identity, Reservation, Restoring, Rules
 from scheduler.requests import PLACED, RequestRecord
+
+T = TypeVar("T")
 
 _TRIES = 10
 _RECORDS_PER_STEP = 400
@@ -57,6 +61,7 @@ class _Write(NamedTuple):
 class Restores:
     def __init__(self, context: Context, shards: Shards) -> None:
         self._store = context.store
+        self._world = context.world
         self._shards = shards
 
     async def begin(self, begin: Begin) -> Progress:
@@ -76,13 +81,16 @@ class Restores:
             with self._shards.paused() if attempt else contextlib.nullcontext():
                 unmoved = await self._fences(seen.ring)
                 await self._require_empty(seen.rules.restored == begin.backup)
-                await self._commit(seen, _with(seen.rules, Restoring(begin.backup, begin.total)), unmoved)
+                rules = structs.replace(seen.rules, identity=seen.rules.identity or new_identity(self._world))
+                await self._commit(seen, _with(rules, Restoring(begin.backup, begin.total)), unmoved)
         raise Unavailable("other writes kept the restore from beginning")
 
     async def write(self, part: Part) -> Progress:
         if len(part.records) > RECORDS_PER_PART:
             raise TooLarge(f"records: {len(part.records)} records; the limit is {RECORDS_PER_PART} in a call")
-        records, reservation = [], _reservation(part.reservation)
+        records, reservation = [], _part_of_rules("reservation", part.reservation, Reservation)
+        if saved := _part_of_rules("identity", part.identity, Identity):
+            check_ranges(saved)
         for number, record in enumerate(part.records, start=1):
             records.append(_checked(*record))
             if number % _RECORDS_PER_STEP == 0:
@@ -97,7 +105,8 @@ class Restores:
             if part.first > restoring.written or end > restoring.total:
                 raise InUse(f"the restore has written {restoring.written} of {restoring.total} records; run it again")
             if restoring.written == restoring.total:
-                failures += not await self._commit(seen, _ended(seen.rules, part.backup, reservation))
+                rules = structs.replace(seen.rules, identity=restored_identity(saved, part.backup, self._world))
+                failures += not await self._commit(seen, _ended(rules, part.backup, reservation))
             elif restoring.written < end:
                 failures += not await self._write_step(seen, restoring, records[restoring.written - part.first :])
             else:
@@ -235,10 +244,10 @@ def _checked(noun: str, name: str, data: bytes) -> _Write:
     return _Write(path, data, record if attended else None)
 
 
-def _reservation(data: bytes) -> Reservation | None:
+def _part_of_rules(field: str, data: bytes, kind: type[T]) -> T | None:
     if len(data) > STORED_BYTES:
-        raise TooLarge(f"reservation: {len(data)} bytes; the limit is {STORED_BYTES}")
+        raise TooLarge(f"{field}: {len(data)} bytes; the limit is {STORED_BYTES}")
     try:
-        return codec.decode(data, Reservation) if data else None
+        return codec.decode(data, kind) if data else None
     except (FormatTooNew, *UNREADABLE) as error:
-        raise Invalid(f"reservation: it cannot be read: {shown(str(error))}") from None
+        raise Invalid(f"{field}: it cannot be read: {shown(str(error))}") from None

@@ -1,13 +1,14 @@
 """A replica's part in backups, restores and audits, wired together."""
 
 from coordinator.backup.exports import Exports
+from coordinator.backup.identity import Identities
 from coordinator.backup.restores import Restores
 from coordinator.backup.shards import Shards
 from coordinator.context import Context
 
 
 class Backups:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, identities: Identities) -> None:
         shards = Shards(context)
-        self.exports = Exports(context, shards)
+        self.exports = Exports(context, shards, identities)
         self.restores = Restores(context, shards)

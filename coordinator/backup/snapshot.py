@@ -20,6 +20,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self.format = codec.FIRST_FORMAT
+        self.began_at = 0.0
         self.rules = Rules()
         """As they stood a moment after the records."""
         self._sql = sqlite3.connect("")
@@ -72,6 +73,7 @@ async def fill(snapshot: Snapshot, source: Source, advance: Callable[[int], None
 
     start = await source.start()
     _readable(start.format)
+    snapshot.began_at = start.at
     mark, cursor, pages = start.mark, None, 0
     while cursor or not pages:
         page = await source.page(cursor)

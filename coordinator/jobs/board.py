@@ -5,23 +5,29 @@ import hashlib
 
 import msgspec
 
+from coordinator.backup.identity import Identities
 from coordinator.calls import Done
 from coordinator.context import Context
 from coordinator.jobs import calls
 from coordinator.jobs.calls import Assignment, LogAnswer, LogPage, LogQuestion, LogRead, Pull, Seat, Work
 from coordinator.jobs.progress import seats_of
+from coordinator.jobs.receipts import receipt_for
 from coordinator.office.service import Office
 from ring.tasks import wait_at_most
 from scheduler.errors import Busy, NotFound, WorkerSilent
+from scheduler.records import Identity
 from scheduler.requests import RequestRecord
 
 LOG_SECONDS = 5.0
+HOLD_SECONDS = 15.0
+"""How long workers get, after a restore, to tell of their jobs before any from the backup begins."""
 _READS_PER_HOST, _READS = 32, 256
 
 
 class Board:
-    def __init__(self, context: Context, office: Office) -> None:
-        self._context, self._office = context, office
+    def __init__(self, context: Context, office: Office, identities: Identities) -> None:
+        self._context, self._office, self._identities = context, office, identities
+        self._incarnation, self._held_until = "", 0.0
         self._pulling: dict[str, list[asyncio.Event]] = {}
         self._reads: dict[str, tuple[str, LogRead, asyncio.Future[LogPage]]] = {}
         office.roster.observers.append(self._observe)
@@ -35,8 +41,12 @@ class Board:
         try:
             while True:
                 await self._office.catch_up()
+                identity = self._context.shard.slice.rules.identity
+                if identity is None:
+                    await self._identities.read()
+                    continue
                 news.clear()
-                work, left = self._work(pull.host), deadline - self._context.world.now()
+                work, left = self._work(pull.host, identity), deadline - self._context.world.now()
                 if work.version != pull.after or left <= 0:
                     return work
                 await wait_at_most(news, left)
@@ -47,16 +57,24 @@ class Board:
             if not self._pulling[pull.host]:
                 del self._pulling[pull.host]
 
-    def _work(self, host: str) -> Work:
+    def _work(self, host: str, identity: Identity) -> Work:
+        now = self._context.world.now()
+        if identity.incarnation != self._incarnation:
+            self._incarnation, self._held_until = identity.incarnation, now + HOLD_SECONDS
         assignments = []
         for record, _ in sorted(self._office.roster.on_host(host), key=lambda filed: filed.record.uid):
             spec, by_member = record.spec, dict[int, list[Seat]]()
             for seat in seats_of(record, host) if spec.executes else ():
                 by_member.setdefault(seat.member, []).append(seat)
-            assignments += [Assignment(spec.tenant, spec.id, spec.members[at], by_member[at]) for at in by_member]
+            if not by_member:
+                continue
+            receipt = receipt_for(record, host, identity)
+            held = now < self._held_until and record.submitted_at < identity.restored_at
+            for at, seats in by_member.items():
+                assignments.append(Assignment(spec.tenant, spec.id, spec.members[at], seats, receipt, held))
         reads = self._reads_of(host)
-        version = hashlib.sha256(msgspec.msgpack.encode([assignments, reads])).hexdigest()[:16]
-        return Work(version, assignments, reads)
+        version = hashlib.sha256(msgspec.msgpack.encode([identity.incarnation, assignments, reads])).hexdigest()[:16]
+        return Work(version, identity.incarnation, assignments, reads)
 
     def _reads_of(self, host: str) -> list[LogRead]:
         return [read for at, read, _ in self._reads.values() if at == host]

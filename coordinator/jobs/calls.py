@@ -27,6 +27,9 @@ class Assignment(Struct, frozen=True, array_like=True):
     id: str
     member: Member
     seats: list[Seat]
+    receipt: bytes
+    held: bool
+    """It may have run elsewhere since the backup, so it does not begin before other workers have had time to say so."""
 
 
 class LogRead(Struct, frozen=True):
@@ -43,6 +46,7 @@ class Pull(Struct, frozen=True):
 
 class Work(Struct, frozen=True):
     version: str
+    incarnation: str
     assignments: list[Assignment]
     log_reads: list[LogRead]
 
@@ -61,6 +65,24 @@ class Report(Struct, frozen=True):
 class Reported(Struct, frozen=True):
     member: Member
     """As it was asked for."""
+
+
+class Recalled(Struct, frozen=True):
+    """A job that a worker began before the ledger was restored, as it stands now."""
+
+    host: str
+    job: str
+    receipt: bytes
+    attempt: str
+    state: str
+    exit_status: int | None
+    detail: str
+
+
+class Recovered(Struct, frozen=True):
+    booked: bool
+    hindrance: str = ""
+    """Why it cannot be booked yet. Without one, a job that is not booked never will be."""
 
 
 class LogQuestion(Struct, frozen=True):
@@ -84,6 +106,7 @@ class LogAnswer(Struct, frozen=True):
 
 PULL = Method("jobs_pull", Pull, Work)
 REPORT = Method("jobs_report", Report, Reported)
+RECOVER = Method("jobs_recover", Recalled, Recovered)
 READ_LOG = Method("jobs_read_log", LogQuestion, LogPage)
 ANSWER_LOG = Method("jobs_answer_log", LogAnswer, Done)
 ENTER_UNIT = Method("jobs_enter_unit", Attempt, Entered)

@@ -3,10 +3,12 @@
 from typing import TypeVar
 
 from coordinator.amendments import Amendments
+from coordinator.backup.identity import Identities
 from coordinator.context import CALL_SECONDS, Context
 from coordinator.jobs import calls
 from coordinator.jobs.board import LOG_SECONDS, Board
 from coordinator.jobs.progress import job_key
+from coordinator.jobs.recovery import Recovery
 from coordinator.jobs.reports import Reports
 from coordinator.jobs.steward import Steward
 from coordinator.lifecycle import Lifecycle
@@ -22,11 +24,18 @@ A = TypeVar("A")
 
 class Jobs:
     def __init__(
-        self, context: Context, office: Office, lifecycle: Lifecycle, amendments: Amendments, chain: Chain
+        self,
+        context: Context,
+        office: Office,
+        lifecycle: Lifecycle,
+        amendments: Amendments,
+        chain: Chain,
+        identities: Identities,
     ) -> None:
         self._context = context
         self._steward = Steward(context, office, amendments, chain)
-        Board(context, office)
+        Board(context, office, identities)
+        Recovery(context, office, amendments, identities)
         Reports(context, lifecycle)
 
     async def run(self) -> None:
@@ -39,6 +48,9 @@ class Jobs:
     async def report(self, report: calls.Report) -> Member:
         """Returns the job's member."""
         return (await self._ask(calls.REPORT, report)).member
+
+    async def recover(self, recalled: calls.Recalled) -> calls.Recovered:
+        return await self._ask(calls.RECOVER, recalled)
 
     async def read_log(self, record: RequestRecord, member: int, index: int, offset: int) -> calls.LogPage:
         status = next((each for each in record.jobs if (each.member, each.index) == (member, index)), None)

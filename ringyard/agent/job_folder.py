@@ -45,7 +45,7 @@ class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.ticket, self.plan, self.limits = path / "ticket", path / "plan", path / "limits"
-        self.stop, self.reported = path / "stop", path / "reported"
+        self.stop, self.reported, self.receipt = path / "stop", path / "reported", path / "receipt"
         # The supervisor writes these.
         self.started, self.result, self.work = path / "started", path / "result", path / "work"
 

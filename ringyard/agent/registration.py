@@ -1,5 +1,6 @@
 """Keep the cluster's description of this host in line with the machine."""
 
+import asyncio
 import shutil
 
 from msgspec import structs
@@ -24,6 +25,8 @@ class Registration:
         self._own = load(self._path, Findings) or Findings()
         self._found = self._own
         self._overruled: dict[str, object] = {}
+        self.due = asyncio.Event()
+        """Set when the cluster may lack this host."""
         self.hardware: Hardware = find_hardware(settings.disk, ())
         self.engine: Engine | None = None
 
@@ -45,8 +48,18 @@ class Registration:
             found = structs.replace(found, resources=found.resources | known, cells=self._found.cells)
         self._found = found
 
+    async def join(self) -> None:
+        """Pin all calls to the cluster's ledger. Raises, and leaves them failing, if that is not this agent's."""
+        path = self._settings.data / "ledger"
+        identity, remembered = await self._client.get_identity(self._settings.name), load(path, str) or ""
+        identity.require_successor_of(remembered)
+        if identity.ledger != remembered:
+            save(path, identity.ledger)
+        await self._client.pin_ledger(identity)
+
     async def register(self) -> None:
         """The write holds only if nobody else has written since the read."""
+        await self.join()
         while True:
             host = await self._standing()
             description, own = merge(host, self._own, self._found)

@@ -27,7 +27,6 @@ class Agent:
         self._client, self._settings = client, settings
         self._troubles = Troubles()
         self._registration = Registration(client, settings, self._troubles)
-        self._unknown = asyncio.Event()
         self._counters = gauges.read_counters()
 
     async def run(self) -> None:
@@ -63,8 +62,8 @@ class Agent:
 
     async def _describe(self) -> None:
         while True:
-            await wait_at_most(self._unknown, _INTERVALS_PER_SURVEY * self._settings.interval_seconds)
-            self._unknown.clear()
+            await wait_at_most(self._registration.due, _INTERVALS_PER_SURVEY * self._settings.interval_seconds)
+            self._registration.due.clear()
             with self._troubles.outlasting("registration"):
                 await self._registration.survey()
                 await self._registration.register()
@@ -80,8 +79,8 @@ class Agent:
             try:
                 await self._client.heartbeat(self._settings.name, grace=self._settings.grace_seconds)
             except ApiError as error:
-                if error.code == "not_found":
-                    self._unknown.set()
+                if error.code in ("not_found", "other_ledger"):
+                    self._registration.due.set()
                 raise
 
     async def _measure(self) -> None:

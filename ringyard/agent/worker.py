@@ -1,15 +1,16 @@
-"""Pull this host's jobs, and bring what runs here in line with them. Without an answer, nothing is stopped."""
+"""Pull this host's jobs, and bring what runs here in line with them. Only its own ledger can stop one."""
 
 import asyncio
 import time
 from functools import partial
 
 from ring.tasks import Tasks, wait_at_most
-from ringyard import ApiError, AsyncClient, Job, LogRead
+from ringyard import ApiError, AsyncClient, Job, LogRead, Work
 from ringyard.agent.job_folder import JobFolder, load
 from ringyard.agent.job_plan import STOP_SECONDS, Limits, Plan, Result
 from ringyard.agent.keeper import Keeper, Ticket
 from ringyard.agent.planning import Planner
+from ringyard.agent.recovery import Recovery, keep_receipt
 from ringyard.agent.registration import Registration
 from ringyard.agent.settings import AgentSettings
 from ringyard.agent.troubles import Troubles
@@ -29,8 +30,15 @@ class Worker:
         self._client, self._settings, self._registration, self._troubles = client, settings, registration, troubles
         self._folder = settings.data / "jobs"
         self._folder.mkdir(exist_ok=True)
+        self._recovery = Recovery(client, settings.name, self._folder)
         self._keepers: dict[str, Keeper] = {}
         self._wanted: dict[str, Job] = {}
+        self._spared: set[str] = set()
+        """Jobs that are not in `_wanted` only because the ledger has yet to book them again."""
+        self._incarnation = ""
+        """Of the ledger that `_wanted` is from."""
+        self._receipts: dict[str, str] = {}
+        """As saved, for the jobs that have a keeper."""
         self._ended_at: dict[str, float] = {}
         """When each job was seen through, for as long as `_wanted` may be older than that."""
         self._changed = asyncio.Event()
@@ -58,9 +66,10 @@ class Worker:
         version, answered = None, set[str]()
         while True:
             with self._troubles.outlasting("pulling jobs"):
-                asked_at, wait = time.monotonic(), _RETRY_SECONDS if self._ended_at else _PULL_SECONDS
-                work = await self._client.pull_jobs(self._settings.name, after=version, wait=wait)
+                asked_at = time.monotonic()
+                work = await self._current_work(version)
                 version, self._wanted = work.version, {job.key: job for job in work.jobs}
+                self._incarnation, self._spared = work.incarnation, set(self._recovery.unbooked)
                 self._ended_at = {key: at for key, at in self._ended_at.items() if at >= asked_at}
                 self._changed.set()
                 for read in work.log_reads:
@@ -70,19 +79,47 @@ class Worker:
                 continue
             await asyncio.sleep(_RETRY_SECONDS)
 
+    async def _current_work(self, version: str | None) -> Work:
+        """From a ledger that has heard of every job here, so that it stops none that it has merely forgotten."""
+        soon = self._ended_at or self._recovery.unbooked or any(job.held for job in self._wanted.values())
+        wait = _RETRY_SECONDS if soon else _PULL_SECONDS
+        while True:
+            try:
+                work = await self._client.pull_jobs(self._settings.name, after=version, wait=wait)
+                if work.incarnation != self._recovery.incarnation:
+                    self._wanted = {key: job for key, job in self._wanted.items() if key in self._keepers}
+                if not await self._recovery.tell(work.incarnation):
+                    return work
+            except ApiError as error:
+                if error.code != "other_ledger":
+                    raise
+                await self._registration.join()
+                self._registration.due.set()
+            version = None
+
     def _reconcile(self) -> None:
         now = time.monotonic()
         for key, keeper in self._keepers.items():
             if key not in self._wanted:
-                keeper.stop()
-                self._making_way.setdefault(key, now + _MAKING_WAY_SECONDS)
-            elif keeper.limits and (keeper.limits.cpu, keeper.limits.memory) != _granted(self._wanted[key]):
+                if key not in self._spared:
+                    keeper.stop()
+                    self._making_way.setdefault(key, now + _MAKING_WAY_SECONDS)
+                continue
+            self._keep_receipt(keeper)
+            if keeper.limits and (keeper.limits.cpu, keeper.limits.memory) != _granted(self._wanted[key]):
                 keeper.set_limits(self._limits(self._wanted[key]))
-        if any(until > now for until in self._making_way.values()):
+        if self._recovery.owes_room or any(until > now for until in self._making_way.values()):
             return  # Their memory and devices may be the very ones that a new job was given.
         for key, job in self._wanted.items():
-            if key not in self._keepers and key not in self._ended_at:
-                self._keep(self._take(job))
+            if key not in self._keepers and key not in self._ended_at and not job.held:
+                self._keep(keeper := self._take(job))
+                self._keep_receipt(keeper)
+
+    def _keep_receipt(self, keeper: Keeper) -> None:
+        job = self._wanted[keeper.ticket.job.key]
+        if self._receipts.get(job.key) != job.receipt and keeper.folder.path.exists():
+            keep_receipt(keeper.folder, job, self._incarnation)
+            self._receipts[job.key] = job.receipt
 
     def _take(self, job: Job) -> Keeper:
         """The cluster can forget a job's end, in a restore or when a global unit's host comes back."""
@@ -107,6 +144,7 @@ class Worker:
                 done, pause = await keeper.advance(partial(self._plan, keeper)), _TICK_SECONDS
             await asyncio.sleep(pause)
         del self._keepers[key]
+        self._receipts.pop(key, None)
         self._ended_at[key] = time.monotonic()
         if self._making_way.pop(key, None):
             self._changed.set()

@@ -1,4 +1,4 @@
-"""What a backup holds: each kind of record in the order of its names, then the reservation. Counters follow."""
+"""What a backup holds: each kind of record in the order of its names, the identity and the reservation."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from scheduler.config import ConfigItem
 from scheduler.errors import Invalid
 from scheduler.hosts import HostRecord
 from scheduler.names import shown
-from scheduler.records import RULES, Reservation, request_path, usage_path
+from scheduler.records import RULES, Identity, Reservation, request_path, usage_path
 from scheduler.requests import PENDING, RequestRecord
 from scheduler.shared import Pool
 
@@ -30,7 +30,8 @@ Advance = Callable[[int], None]
 _RECORDS_PER_ADVANCE = 1_000
 _FRAME = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
 _RESERVATION = Kind("reservation", RULES, Reservation, lambda _: RULES, (), lambda _: "of the queue")
-_DECODERS = {kind.noun: (kind, msgspec.msgpack.Decoder(kind.record)) for kind in (*SAVED, _RESERVATION)}
+_IDENTITY = Kind("identity", RULES, Identity, lambda _: RULES, (), lambda _: "of the ledger")
+_DECODERS = {kind.noun: (kind, msgspec.msgpack.Decoder(kind.record)) for kind in (*SAVED, _IDENTITY, _RESERVATION)}
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Backup:
     """How many of those are config documents of each kind."""
     recount: Recount
     reservation: Reservation | None
+    identity: Identity | None
 
     def stored(self) -> Iterator[tuple[str, str, bytes]]:
         """Every record that a restore writes, as its noun, name and data, and in the same order every time."""
@@ -76,6 +78,9 @@ def write_backup(file: IO[bytes], snapshot: Snapshot, taken_at: int, advance: Ad
                     raise Damaged(f"the {kind.noun} {name_at(path)} cannot be read") from None
                 if number % _RECORDS_PER_ADVANCE == 0:
                     advance(_RECORDS_PER_ADVANCE)
+        if identity := snapshot.rules.identity:
+            saved = msgspec.structs.replace(identity, saved_at=snapshot.began_at)
+            yield codec.pack((_IDENTITY.noun, codec.to_plain(saved)))
         if (reservation := snapshot.rules.reservation) and _waits(snapshot, reservation.key):
             yield codec.pack((_RESERVATION.noun, codec.to_plain(reservation)))
 
@@ -99,6 +104,7 @@ def read_backup(file: IO[bytes], advance: Advance = lambda _: None) -> Backup:
     recount, counts, documents, reservation = Recount(), Counter[str](), Counter[str](), None
     drawn_on: set[tuple[str, str]] = set()
     keys: set[int] = set()
+    identity = None
     for number, (kind, name, record) in enumerate(_records(file, header), start=1):
         counts[kind.noun] += 1
         try:
@@ -117,15 +123,16 @@ def read_backup(file: IO[bytes], advance: Advance = lambda _: None) -> Backup:
             keys.add(record.key)
         elif isinstance(record, Reservation):
             reservation = record
+        elif isinstance(record, Identity):
+            identity = record
         if number % _RECORDS_PER_ADVANCE == 0:
             advance(_RECORDS_PER_ADVANCE)
     if len(keys) != counts[HOSTS.noun]:
         raise Damaged("two hosts share a usage record")
     _check_recount(recount, drawn_on)
     counts[USAGE.noun], counts[GROUPS.noun] = len(keys), len(recount.groups)
-    return Backup(
-        file, header, checksum, {kind.noun: counts[kind.noun] for kind in KINDS}, documents, recount, reservation
-    )
+    written = {kind.noun: counts[kind.noun] for kind in KINDS}
+    return Backup(file, header, checksum, written, documents, recount, reservation, identity)
 
 
 def _check_recount(recount: Recount, present: set[tuple[str, str]]) -> None:

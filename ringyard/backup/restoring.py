@@ -15,11 +15,12 @@ _Record = tuple[str, str, bytes]
 
 async def restore(backup: Backup, target: Target, advance: Advance = lambda _: None) -> None:
     reservation = codec.encode(backup.reservation) if backup.reservation else b""
+    identity = codec.encode(backup.identity) if backup.identity else b""
     progress = await target.begin(Begin(backup.checksum, backup.header.format, sum(backup.counts.values())))
     first = progress.records
     advance(first)
     for records in _parts(itertools.islice(backup.stored(), first, None)):
-        progress = await target.write(Part(backup.checksum, first, records, reservation))
+        progress = await target.write(Part(backup.checksum, first, records, reservation, identity))
         advance(len(records))
         if progress.ended:
             return

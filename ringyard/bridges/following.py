@@ -21,11 +21,12 @@ class Follower:
         ledger: Ledger,
         trouble: Trouble,
         wake: Callable[[], None],
+        join: Callable[[], Awaitable[None]],
         is_awaited: Callable[[Key], bool] = lambda _: True,
     ) -> None:
-        """`is_awaited` says whether a request that the ledger lacks is worth a read when it is placed."""
+        """`join` comes before each listing. `is_awaited` says whether an unknown request is worth a read."""
         self._client, self._ledger, self._trouble, self._wake = client, ledger, trouble, wake
-        self._is_awaited = is_awaited
+        self._join, self._is_awaited = join, is_awaited
         self.opened = False
         """Listing before the stream is open could miss a change."""
         self._stale = True
@@ -57,6 +58,7 @@ class Follower:
         heard, self._heard = self._heard, {}
         if self._stale:
             self._stale = False
+            await self._join()
             self._expected.clear()
             concerns = self._ledger.concerns
             self._ledger.replace_all([request async for request in self._client.list_requests() if concerns(request)])

@@ -10,6 +10,8 @@ from typing import Any
 Amounts = dict[str, int | Decimal]
 
 PLATFORM = "ringyard/platform"
+CLUSTER = "ringyard/cluster"
+"""Tells two clusters or clouds apart whose bridges were given one name."""
 CORDONED = "ringyard/cordoned"
 """Marks a cordon as the bridge's own, so that it never lifts an admin's."""
 

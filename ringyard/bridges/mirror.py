@@ -1,10 +1,10 @@
 """Keep a platform's hosts in Ringyard as the bridge describes them, writing only what differs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ringyard import ApiError, AsyncClient, RingyardError
-from ringyard.bridges.hosts import CORDONED, Description, is_on
+from ringyard.bridges.hosts import CLUSTER, CORDONED, Description, is_on
 from ringyard.bridges.trouble import log
 
 _FAULTS_OF_ONE_HOST = ("invalid", "too_large", "in_use")
@@ -14,12 +14,18 @@ class HostMirror:
     def __init__(self, client: AsyncClient, platform: str) -> None:
         self._client, self._platform = client, platform
         self.stored: dict[str, Description] = {}
+        self._own: Collection[str] = ()
         self._states: dict[str, str] = {}
         self._refused: dict[str, Description] = {}
 
-    async def load(self) -> None:
-        await self._check_role()
+    async def load(self, own: Collection[str]) -> None:
+        """`own` are the ids of the bridge's cluster or cloud. Raises if another has hosts under this name."""
+        self._own = own
         hosts = [host async for host in self._client.list_hosts() if is_on(host.name, self._platform)]
+        for host in hosts:
+            if CLUSTER in host.labels and host.labels[CLUSTER] not in own:
+                remedy = "give this bridge another --name, or delete the other's hosts"
+                raise RingyardError(f"the host {host.name} mirrors a machine of another cluster or cloud: {remedy}")
         self.stored = {
             host.name: Description(host.resources, host.labels, host.reserved, host.overcommit) for host in hosts
         }
@@ -28,6 +34,8 @@ class HostMirror:
     async def write(self, wanted: Mapping[str, Description | None]) -> None:
         """None removes a host. One that still has instances is cordoned instead, until a later call can."""
         described = {name: description for name, description in wanted.items() if description}
+        if not self.stored and any(self._is_news(*each) for each in described.items()):
+            await self.load(self._own)  # Another bridge may have taken the name while it was unused.
         for name in sorted(wanted.keys() - described.keys()):
             if name in self.stored and not await self._delete(name):
                 described[name] = replace(self.stored[name], labels=self.stored[name].labels | {CORDONED: "true"})
@@ -44,7 +52,7 @@ class HostMirror:
                 await self._client.cordon(name)
                 self._states[name] = "cordoned"
 
-    async def _check_role(self) -> None:
+    async def check_role(self) -> None:
         """A lesser token may see only one tenant, and the bridge would take all other requests for released."""
         try:
             await self._client.uncordon(f"no@such@{self._platform}")  # Only an admin gets as far as `not_found`.

@@ -14,7 +14,7 @@ RELOAD_SECONDS = 600.0
 
 
 def run_until_stopped(bridge: Coroutine[Any, Any, None]) -> None:
-    """A bridge keeps no state of its own, so it may stop at any point."""
+    """All that a bridge must remember is on its platform, so it may stop at any point."""
     import uvloop
 
     async def main() -> None:

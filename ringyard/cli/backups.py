@@ -1,4 +1,4 @@
-"""The commands backup, restore and audit. They load the ledger's records late, so that others start quickly."""
+"""The commands backup, restore, accept-ledger and audit. They import late, so that other commands start quickly."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -9,7 +9,7 @@ import typer
 
 from ringyard.cli import output, wording
 from ringyard.cli.failures import Status
-from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, settings_from
+from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect, settings_from
 from scheduler.errors import Invalid
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def register(app: typer.Typer) -> None:
-    for command in (backup, restore, audit):
+    for command in (backup, restore, accept_ledger, audit):
         app.command()(command)
 
 
@@ -66,6 +66,24 @@ def restore(
         if not dry_run:
             operations.restore_backup(checked, settings, output.progress)
     _report("Would restore" if dry_run else "Restored", file, checked, form)
+
+
+def accept_ledger(
+    lost: Annotated[str, typer.Argument(metavar="LOST", help="The lost ledger's id, from an agent's or bridge's log.")],
+    url: Url = DEFAULT_URL,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    form: Output = Format.TABLE,
+) -> None:
+    """Go on without a backup: a lost ledger's agents and bridges join this one, and stop the work that it lacks.
+
+    Example: ringyard accept-ledger 3f9c0a17d2b4e865
+    """
+    with connect(url, timeout) as client:
+        identity = client.accept_ledger(lost)
+    if form is Format.JSON:
+        output.print_json(identity.raw)
+    else:
+        output.say(f"The agents and bridges of the ledger {lost} may now work under {identity.ledger}.")
 
 
 def audit(url: Url = DEFAULT_URL, timeout: Timeout = DEFAULT_TIMEOUT, form: Output = Format.TABLE) -> None:

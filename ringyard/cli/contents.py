@@ -8,7 +8,7 @@ _PANELS = {
     "Look": ("status", "hosts", "pools", "requests", "queue", "events"),
     "Manage hosts": ("import", "adopt", "export", "cordon", "uncordon", "drain", "move", "defrag"),
     "Set the rules": ("tenant", "tenants", "apply", "policies", "probes", "readings", "report", "profile"),
-    "Run a cluster": ("up", "serve", "agent", "bridge", "token", "backup", "restore", "audit"),
+    "Run a cluster": ("up", "serve", "agent", "bridge", "token", "backup", "restore", "accept-ledger", "audit"),
     "Try it out": ("replay", "chaos"),
 }
 

@@ -14,6 +14,7 @@ from ringyard.client.errors import ApiError, Refused, RingyardError, Unavailable
 from ringyard.client.events import AsyncEventCalls
 from ringyard.client.explanations import Capacity, Explanation, Plan
 from ringyard.client.jobs import AsyncJobCalls
+from ringyard.client.ledgers import AsyncLedgerCalls
 from ringyard.client.moves import AsyncMoveCalls
 from ringyard.client.policies import AsyncPolicyCalls
 from ringyard.client.profiles import AsyncProfileCalls
@@ -51,6 +52,7 @@ class RequestFields(TypedDict, total=False):
 
 
 class AsyncClient(
+    AsyncLedgerCalls,
     AsyncQueueCalls,
     AsyncEventCalls,
     AsyncMoveCalls,

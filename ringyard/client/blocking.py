@@ -8,6 +8,7 @@ from ringyard.client.asynchronous import AsyncClient
 from ringyard.client.bundles import BundleCalls
 from ringyard.client.events import EventCalls
 from ringyard.client.jobs import JobCalls
+from ringyard.client.ledgers import LedgerCalls
 from ringyard.client.moves import MoveCalls
 from ringyard.client.policies import PolicyCalls
 from ringyard.client.profiles import ProfileCalls
@@ -16,7 +17,7 @@ from ringyard.client.settings import DEFAULT_TIMEOUT_SECONDS
 from ringyard.client.threads import LoopThread, blocking, iterating
 
 
-class Client(QueueCalls, EventCalls, MoveCalls, PolicyCalls, BundleCalls, ProfileCalls, JobCalls):
+class Client(QueueCalls, EventCalls, MoveCalls, PolicyCalls, BundleCalls, ProfileCalls, JobCalls, LedgerCalls):
     """A blocking client, with the arguments and methods of `AsyncClient`. Threads may share one."""
 
     def __init__(

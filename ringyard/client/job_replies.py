@@ -21,6 +21,10 @@ class Job:
     cells: tuple[int, ...] = ()
     attempt: str | None = None
     """Under which it was claimed on this host."""
+    receipt: str = ""
+    """To keep, for `recover_job`."""
+    held: bool = False
+    """It must not begin yet."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -37,8 +41,17 @@ class Work(Document):
     """All that a host's worker has to do."""
 
     version: str
+    incarnation: str = ""
     jobs: tuple[Job, ...] = ()
     log_reads: tuple[LogRead, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Recovered(Document):
+    """What a restored ledger makes of an earlier job. With a `hindrance`, ask again."""
+
+    booked: bool
+    hindrance: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ringyard.client.core import AsyncCore
-from ringyard.client.job_replies import Job, LogPage, LogRead, Work
+from ringyard.client.job_replies import Job, LogPage, LogRead, Recovered, Work
 from ringyard.client.replies import Request, read_reply
 from ringyard.client.threads import BlockingCore, blocking
 
@@ -56,6 +56,23 @@ class AsyncJobCalls(AsyncCore):
         outcome = {"exit_status": exit_status, "detail": detail, "samples": samples}
         (await self._transport.call("PUT", "hosts", host, "jobs", job.key, body=body | outcome)).unwrap()
 
+    async def recover_job(
+        self,
+        host: str,
+        job: Job,
+        /,
+        *,
+        receipt: str,
+        attempt: str,
+        state: str = "running",
+        exit_status: int | None = None,
+        detail: str = "",
+    ) -> Recovered:
+        """Tell a restored ledger of a job from before the restore. Its `state` may also be `stopped`."""
+        body = {"receipt": receipt, "attempt": attempt, "state": state, "exit_status": exit_status, "detail": detail}
+        answer = await self._transport.call("PUT", "hosts", host, "jobs", job.key, "recovery", body=body)
+        return read_reply(Recovered, answer.unwrap())
+
     async def send_log(self, host: str, read: LogRead, /, *, text: str, offset: int, next: int, ended: bool) -> None:
         """Answer one of the `log_reads` in a host's work."""
         body = {"text": text, "offset": offset, "next": next, "ended": ended}
@@ -67,4 +84,5 @@ class JobCalls(BlockingCore):
     put_host = blocking(AsyncJobCalls.put_host)
     pull_jobs = blocking(AsyncJobCalls.pull_jobs)
     report_job = blocking(AsyncJobCalls.report_job)
+    recover_job = blocking(AsyncJobCalls.recover_job)
     send_log = blocking(AsyncJobCalls.send_log)

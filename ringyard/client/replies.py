@@ -124,6 +124,7 @@ class Cluster(Document):
     """The ring: its epoch, its coordinator and its live replicas."""
 
     epoch: int
+    ledger: str = ""
     coordinator: str | None = None
     replicas: tuple[Replica, ...] = ()
 

@@ -64,6 +64,7 @@ class _Call:
     url_index: int
     held_seconds: float = 0.0
     """How long a replica may rightly be silent."""
+    headers: Mapping[str, str] | None = None
     wants_stream: bool = False
     stream: aiohttp.ClientResponse | None = None
     lost_send: bool = False
@@ -80,6 +81,8 @@ class Transport:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._urls = settings.urls
+        self.incarnation = ""
+        """Of the ledger that calls are meant for; empty for any."""
         self._working_index = 0
         self._ever_connected = False
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
@@ -94,8 +97,9 @@ class Transport:
         """Return the first answer that a repeat would not change, error or not. A long poll gives `held_seconds`."""
         deadline = time.monotonic() + self._settings.timeout_seconds + held_seconds
         encoded = None if body is None else wire.encode(body)
+        headers = {wire.INCARNATION_HEADER: self.incarnation} if self.incarnation else None
         return await self._send(
-            _Call(method, _target(path, query or {}), encoded, deadline, self._working_index, held_seconds)
+            _Call(method, _target(path, query or {}), encoded, deadline, self._working_index, held_seconds, headers)
         )
 
     async def open_stream(self, *path: str, query: Query, silent_seconds: float) -> aiohttp.ClientResponse:
@@ -174,6 +178,7 @@ class Transport:
                 call.method,
                 URL(url + call.target, encoded=True),
                 data=call.body,
+                headers=call.headers,
                 timeout=timeout,
                 allow_redirects=False,
             )

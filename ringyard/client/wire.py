@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+INCARNATION_HEADER = "Ringyard-Incarnation"
+
 # The contract's figures, which every server accepts; one release's own limits may be higher.
 HOSTS_IN_CALL = 5_000
 BODY_BYTES = 8 * 2**20

@@ -10,6 +10,7 @@ from coordinator.replica import Replica
 from ring.errors import Fault, Unavailable
 from ring.tasks import Tasks
 from ring.websocket import LINK_PATH, WebSockets
+from ringyard.client.wire import INCARNATION_HEADER
 from ringyard.server.access.change_log import is_administrative, log_change
 from ringyard.server.access.gates import BrowserGate, Gate
 from ringyard.server.access.roles import NOBODY, Caller
@@ -17,6 +18,7 @@ from ringyard.server.admission import Admission, Ticket
 from ringyard.server.call import Call
 from ringyard.server.dashboard.lookout import LOOKOUT, Lookout
 from ringyard.server.dashboard.sharing import SHARED, SharedAnswers
+from ringyard.server.identity_routes import check_incarnation
 from ringyard.server.metrics.monitor import MONITOR, Monitor
 from ringyard.server.replies import BareReply, problem_reply
 from ringyard.server.route import Access, Route
@@ -67,6 +69,8 @@ class FrontDoor:
             if self._draining and route.path != "/healthz":
                 raise Unavailable("this replica is shutting down; use another")
             call = Call(request, self._replica, self._let_in(request, route, ticket), ticket, content)
+            if INCARNATION_HEADER in request.headers:
+                await check_incarnation(route, call)
             return await (_run_logged if is_administrative(route, call) else _run)(route, call)
         except Fault as fault:
             return _counted_problem(self._replica, fault)

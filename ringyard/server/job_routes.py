@@ -29,17 +29,27 @@ _LONGEST_WAIT_SECONDS = 50.0
 _LOG_WEIGHT = 10
 
 _Offset = Annotated[int, Meta(ge=0, le=2**53)]
+_Attempt = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9-]{1,32}\Z")]
+_ExitStatus = Annotated[int, Meta(ge=0, le=255)]
 
 
 class JobReportBody(Body, kw_only=True):
     tenant: Name
     request: Name
-    attempt: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9-]{1,32}\Z")]
+    attempt: _Attempt
     """Chosen by the worker. A claim of the same job under another is refused."""
     state: Literal["running", "succeeded", "failed"]
-    exit_status: Annotated[int, Meta(ge=0, le=255)] | None = None
+    exit_status: _ExitStatus | None = None
     detail: str = ""
     samples: list[SampleBody] = []
+
+
+class JobRecoveryBody(Body, kw_only=True):
+    receipt: bytes
+    attempt: _Attempt
+    state: Literal["running", "succeeded", "failed", "stopped"]
+    exit_status: _ExitStatus | None = None
+    detail: str = ""
 
 
 class LogBody(Body, kw_only=True):
@@ -55,7 +65,7 @@ async def pull(call: Call) -> web.Response:
     pulling = call.replica.jobs.pull(host, after, seconds)
     work = await (_as_listener(call, pulling) if after and seconds else pulling)
     views = [_job_view(assignment, seat) for assignment in work.assignments for seat in assignment.seats]
-    return reply({"version": work.version, "jobs": views, "log_reads": work.log_reads})
+    return reply({"version": work.version, "incarnation": work.incarnation, "jobs": views, "log_reads": work.log_reads})
 
 
 async def report(call: Call) -> web.Response:
@@ -72,6 +82,12 @@ async def report(call: Call) -> web.Response:
         usage = ReportBody(run=job, asked=dict(to_numbers(member.resources)), samples=body.samples)
         await call.replica.profiles.learned.report(body.tenant, member.profile, parse_report(usage))
     return web.Response(status=204)
+
+
+async def recover(call: Call) -> web.Response:
+    body, host, job = decode(await call.body(), JobRecoveryBody), call.name("name"), call.name("job")
+    recalled = calls.Recalled(host, job, body.receipt, body.attempt, body.state, body.exit_status, body.detail[:1000])
+    return reply(await call.replica.jobs.recover(recalled))
 
 
 async def send_log(call: Call) -> web.Response:
@@ -140,12 +156,15 @@ def _job_view(assignment: calls.Assignment, seat: calls.Seat) -> View:
         "cells": seat.cells,
         "run": msgspec.Raw(assignment.member.run),
         "attempt": seat.attempt or None,
+        "receipt": assignment.receipt,
+        "held": assignment.held and not seat.attempt,
     }
 
 
 ROUTES: tuple[Route, ...] = (
     Route("GET", "/v1/hosts/{name}/jobs", pull, Access.REPORT_HOST, ("after", "wait")),
     Route("PUT", "/v1/hosts/{name}/jobs/{job}", report, Access.REPORT_HOST),
+    Route("PUT", "/v1/hosts/{name}/jobs/{job}/recovery", recover, Access.REPORT_HOST),
     Route("PUT", "/v1/hosts/{name}/log-reads/{read}", send_log, Access.REPORT_HOST),
     Route("GET", "/v1/requests/{id}/log", read_log, Access.READ_REQUESTS, ("tenant", "member", "index", "offset")),
 )

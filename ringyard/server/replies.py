@@ -19,6 +19,7 @@ _STATUS = {
     "group_conflict": 409,
     "in_use": 409,
     "changed": 409,
+    "other_ledger": 409,
     "worker_silent": 409,
     "not_placed": 409,
     "move_conflict": 409,

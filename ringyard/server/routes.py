@@ -14,6 +14,7 @@ from ringyard.server import (
     event_routes,
     explain_routes,
     host_routes,
+    identity_routes,
     job_routes,
     move_routes,
     policy_routes,
@@ -47,7 +48,9 @@ async def readyz(call: Call) -> web.Response:
 
 
 async def cluster(call: Call) -> web.Response:
-    return reply(cluster_view(*await call.replica.reads.cluster()))
+    view = cluster_view(*await call.replica.reads.cluster())
+    identity = call.replica.context.shard.slice.rules.identity or await call.replica.identities.read()
+    return reply(view | {"ledger": identity.id})
 
 
 async def openapi(_call: Call) -> web.Response:
@@ -66,6 +69,7 @@ ROUTES: tuple[Route, ...] = (
     Route("GET", "/readyz", readyz, Access.OPEN),
     Route("GET", "/openapi.json", openapi, Access.OPEN),
     Route("GET", "/v1/cluster", cluster, Access.READ_CLUSTER),
+    *identity_routes.ROUTES,
     *host_routes.ROUTES,
     *pool_routes.ROUTES,
     *request_routes.ROUTES,

@@ -30,6 +30,7 @@ LET_IN = {
     **only(READERS, "GET /metrics", "GET /v1/cluster", "GET /v1/hosts", "GET /v1/state", "POST /v1/state"),
     **only(READERS, *(f"GET /v1/{kind}{one}" for kind in ("pools", "policies", "profiles") for one in ("", "/{name}"))),
     **only({"reader", "admin"}, "GET /v1/probes", "GET /v1/probes/{name}"),
+    **only(READERS, "GET /v1/identity"),
     # Narrowed to the token's tenant.
     **only(READERS, "GET /v1/requests", "GET /dashboard/requests", "GET /v1/queue", "GET /v1/events"),
     **only(READERS, *(f"GET /v1/requests/{{id}}{part}" for part in ("", "/explain", "/log"))),
@@ -43,7 +44,7 @@ LET_IN = {
     ),
     **only(SUBMITTERS, "POST /v1/profiles/{name}/usage", "DELETE /v1/profiles/{name}/usage"),
     # Narrowed to the token's host.
-    "GET /v1/hosts/{name}": {*READERS, "agent"},
+    **only({*READERS, "agent"}, "GET /v1/hosts/{name}", "GET /v1/hosts/{name}/identity"),
     **only(
         {"agent", "admin"},
         "PUT /v1/hosts/{name}",
@@ -52,6 +53,7 @@ LET_IN = {
         "DELETE /v1/hosts/{name}/heartbeat",
         "GET /v1/hosts/{name}/jobs",
         "PUT /v1/hosts/{name}/jobs/{job}",
+        "PUT /v1/hosts/{name}/jobs/{job}/recovery",
         "PUT /v1/hosts/{name}/log-reads/{read}",
     ),
 }

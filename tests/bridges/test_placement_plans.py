@@ -24,7 +24,7 @@ def compute(name="n1", allocations=None, root=None, traits=(), aggregates=(), **
 
 
 def cloud(*providers):
-    return cloud_of({each.uuid: each for each in providers}, "os")
+    return cloud_of({each.uuid: each for each in providers}, "os", "c")
 
 
 def ledger(*requests):

@@ -12,7 +12,8 @@ from aiohttp.test_utils import RawTestServer
 from kubernetes_asyncio.config import incluster_config
 
 from ringyard import AsyncClient, RingyardError
-from ringyard.bridges.hosts import CORDONED, Description
+from ringyard.bridges.attachment import Attachment, Memory
+from ringyard.bridges.hosts import CLUSTER, CORDONED, Description
 from ringyard.bridges.kubernetes.api import Api, _proxy_for, is_about_object
 from ringyard.bridges.kubernetes.objects import Node
 from ringyard.bridges.kubernetes.watching import Watch
@@ -20,6 +21,7 @@ from ringyard.bridges.mirror import HostMirror
 from ringyard.bridges.trouble import PlatformError, Trouble
 from ringyard.cli.main import run
 from tests.support.door import running_door
+from tests.support.losable import losable_door
 
 
 def item(name, version="1"):
@@ -131,9 +133,9 @@ async def test_a_token_that_sees_only_one_tenant_gets_no_bridge_going(tmp_path, 
     async with running_door(tmp_path, gate=token_gate) as door:
         async with AsyncClient(door.url, token="secret-submitter") as client:
             with pytest.raises(RingyardError, match="needs an admin's token"):
-                await HostMirror(client, "k").load()
+                await HostMirror(client, "k").check_role()
         async with AsyncClient(door.url, token="secret-admin") as client:
-            await HostMirror(client, "k").load()
+            await HostMirror(client, "k").check_role()
 
 
 def test_a_proxy_from_the_environment_spares_loopback_and_its_exceptions(monkeypatch):
@@ -162,7 +164,7 @@ async def test_the_mirror_keeps_to_its_own_hosts_and_cordons(tmp_path, caplog):
 
         async def after(wanted):
             mirror = HostMirror(client, "k")  # A new one each time, as after a crash.
-            await mirror.load()
+            await mirror.load(["c"])
             await mirror.write(dict.fromkeys(mirror.stored) | wanted)
             return {host.name: host.state async for host in client.list_hosts()}
 
@@ -176,6 +178,49 @@ async def test_the_mirror_keeps_to_its_own_hosts_and_cordons(tmp_path, caplog):
         assert await after({}) == {"a@k": "cordoned", "other": "ready"}
         await client.release(request)
         assert await after({}) == {"other": "ready"}
+
+
+async def test_a_mirror_writes_nothing_under_a_name_that_another_cloud_has_taken(tmp_path):
+    async with running_door(tmp_path) as door, AsyncClient(door.url, token="") as client:
+        ours, theirs = HostMirror(client, "os"), HostMirror(client, "os")
+        await ours.load(["a"])
+        await theirs.load(["b"])
+        await theirs.write({"n@os": Description({"cpu": 4}, {CLUSTER: "b"})})
+        with pytest.raises(RingyardError, match="another --name"):
+            await ours.write({"n@os": Description({"cpu": 1}, {CLUSTER: "a"})})
+        with pytest.raises(RingyardError, match="another --name"):
+            await ours.load(["a"])
+        assert (await client.get_host("n@os")).resources == {"cpu": 4}
+
+
+async def test_a_bridge_joins_only_its_ledger_and_spares_what_a_restored_one_lacks(tmp_path):
+    class Platform:
+        memory = Memory()
+
+        async def recall(self):
+            return self.memory
+
+        async def remember(self, memory):
+            self.memory = memory
+
+    async def spared(*unbooked):
+        await (attachment := Attachment(client, platform)).join()  # A new one each time, as after a crash.
+        await attachment.settle(["a", "b", "c"], unbooked.__contains__)
+        return attachment.spared
+
+    platform = Platform()
+    async with losable_door(tmp_path) as door, AsyncClient(door.url, token="") as client:
+        assert await spared("a") == set()
+        await door.back_up()
+        await door.lose()
+        with pytest.raises(RingyardError, match=f"accept-ledger {platform.memory.ledger}"):
+            await spared("a", "b")
+        await door.restore()
+        assert await spared("b") == {"b"}
+        assert await spared("b", "c") == {"b"}
+        await door.lose()
+        await door.command("accept-ledger", platform.memory.ledger)
+        assert await spared("b") == set()
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ def test_the_reference_names_every_public_route_and_code():
 
 async def test_every_example_works(api):
     in_order = [name for name in api.operations if not name.startswith(("delete", "forget", "release"))]
-    by_hand = ("report_job", "read_log", "send_log", "read_changes", "abort_move")
+    by_hand = ("report_job", "recover_job", "read_log", "send_log", "read_changes", "abort_move")
     api.door.rig.any.chain.plugins.honours = "s3cret".__eq__
     for name in sorted(in_order, key=lambda name: "restore" not in name):  # A restore needs an empty cluster.
         if name not in by_hand:
@@ -104,6 +104,7 @@ async def test_every_example_works(api):
     await api.example("uncordon")
     await api.call("POST", "/v1/requests", request("web", run={"command": ["true"]}))
     await api.example("report_job", job=(await api.example("pull_jobs"))["jobs"][0]["key"])
+    await api.example("recover_job", job="unknown")
     reading = asyncio.create_task(api.example("read_log"))
 
     async def log_reads():

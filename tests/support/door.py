@@ -52,7 +52,7 @@ async def read_reply(reader):
 
 
 @asynccontextmanager
-async def running_door(folder, *, gate=None, admission=None, routes=ROUTES, **patience):
+async def running_door(folder, *, gate=None, admission=None, routes=ROUTES, port=0, **patience):
     async with running_rig(folder, 1) as rig, aiohttp.ClientSession() as session:
         admission = admission or Admission()
         sockets = WebSockets("r1", session, 30, LinkSecret(rig.stores["r1"]))
@@ -62,7 +62,7 @@ async def running_door(folder, *, gate=None, admission=None, routes=ROUTES, **pa
         lane = QuickLane(routes, front.answer)
         connections = Connections(runner.server, lane, admission, Patience(**patience))
         patrol = asyncio.create_task(connections.patrol())
-        with closing(await asyncio.get_running_loop().create_server(connections, "127.0.0.1", 0)) as listener:
+        with closing(await asyncio.get_running_loop().create_server(connections, "127.0.0.1", port)) as listener:
             door = Door(rig, session, listener.sockets[0].getsockname()[1], connections, front, runner.server)
             try:
                 yield door

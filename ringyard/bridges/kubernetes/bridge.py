@@ -4,13 +4,13 @@ import asyncio
 import time
 
 from ringyard import ApiError, AsyncClient, Request, RingyardError
+from ringyard.bridges.attachment import Attachment
 from ringyard.bridges.following import Follower, for_each
 from ringyard.bridges.hosts import Amounts, is_id, spelled
 from ringyard.bridges.kubernetes.api import Api
 from ringyard.bridges.kubernetes.binder import Binder
 from ringyard.bridges.kubernetes.cluster import JOINING, PENDING, Cluster
 from ringyard.bridges.kubernetes.lease import Lease
-from ringyard.bridges.kubernetes.nodes import CLUSTER
 from ringyard.bridges.kubernetes.notices import Notices
 from ringyard.bridges.kubernetes.objects import Node, Object, Pod
 from ringyard.bridges.kubernetes.planner import Plan, Planner
@@ -20,7 +20,7 @@ from ringyard.bridges.kubernetes.watching import Watch, into
 from ringyard.bridges.ledger import Key, Ledger, key_of
 from ringyard.bridges.mirror import HostMirror
 from ringyard.bridges.running import RELOAD_SECONDS, woken
-from ringyard.bridges.trouble import Trouble, log
+from ringyard.bridges.trouble import PlatformError, Trouble, log
 
 _BATCH = 128
 """Also the most bindings that may be waiting when more is submitted, which keeps each soon after its check."""
@@ -46,7 +46,10 @@ class _Bridge:
         self._cluster = cluster = Cluster(platform)
         ledger = Ledger(platform, KIND)
         self._planner = Planner(cluster, ledger, settings)
-        self._follower = Follower(client, ledger, self._ringyard, self._changed.set, self._is_named_by_a_pod)
+        self._follower = Follower(
+            client, ledger, self._ringyard, self._changed.set, self._join, self._is_named_by_a_pod
+        )
+        self._attachment = Attachment(client, lease)
         self._mirror = HostMirror(client, platform)
         self._notices = Notices(api, cluster)
         wake, storage = self._changed.set, cluster.storage
@@ -78,6 +81,13 @@ class _Bridge:
                 except RingyardError as error:
                     self._follower.distrust()  # Some of the plan may not have been carried out.
                     await asyncio.sleep(self._ringyard.failed("requests", error))
+                except PlatformError as error:
+                    self._follower.distrust()
+                    await asyncio.sleep(self._kubernetes.failed("lease", error))
+
+    async def _join(self) -> None:
+        await self._attachment.join()
+        await self._mirror.check_role()
 
     def _put_pod(self, uid: str, pod: Pod | None) -> None:
         if pod and is_id(name := pod.metadata.annotations.request):
@@ -100,12 +110,12 @@ class _Bridge:
         if time.monotonic() >= self._next_reload:
             self._follower.distrust()
         if await self._follower.catch_up():
-            await self._mirror.load()
-            self._check_name_is_ours()
+            await self._mirror.load([self._cluster.identity])
             self._planner.start_over()
             self._next_reload = time.monotonic() + RELOAD_SECONDS
         if not self._sees_both_sides():
             return
+        await self._attachment.settle(self._cluster.pods, self._planner.has_lost_its_seat)
         departed: set[str] = set()
         if time.monotonic() >= self._next_review:
             self._review()
@@ -129,7 +139,8 @@ class _Bridge:
         for binding in plan.bindings:
             binder.bind(binding)
         for pod in plan.evictions:
-            binder.evict(pod)
+            if pod.uid not in self._attachment.spared:
+                binder.evict(pod)
         for uid, message in plan.notices.items():
             self._notices.pending(uid, message)
         await self._mirror.write(plan.hosts)
@@ -144,13 +155,6 @@ class _Bridge:
         self._next_review = time.monotonic() + _REVIEW_SECONDS + waiting * _REVIEW_SECONDS_PER_POD
         self._planner.review()
         self._notices.tidy()
-
-    def _check_name_is_ours(self) -> None:
-        """Two clusters under one name would delete each other's hosts and release each other's requests."""
-        for name, host in self._mirror.stored.items():
-            if host.labels.get(CLUSTER, self._cluster.identity) != self._cluster.identity:
-                remedy = "give this bridge another --name, or delete that cluster's hosts"
-                raise RingyardError(f"the host {name} mirrors a node of another Kubernetes cluster: {remedy}")
 
     async def _shrink(self, shrunk: tuple[Request, str, Amounts]) -> None:
         request, member, amounts = shrunk

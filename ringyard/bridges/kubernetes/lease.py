@@ -1,7 +1,8 @@
 """Only one copy of the bridge works at a time: two would each judge pods blind to the other's bindings in flight.
 
 Clocks are never compared. A copy takes over a lease that it has itself seen unchanged for the whole duration, and
-the holder stops binding well before that, counted from when it began its last renewal.
+the holder stops binding well before that, counted from when it began its last renewal. The lease also carries what the
+bridge remembers of its ledger.
 """
 
 import asyncio
@@ -15,8 +16,9 @@ from typing import Any
 
 import msgspec
 
+from ringyard.bridges.attachment import Memory
 from ringyard.bridges.kubernetes.api import Api
-from ringyard.bridges.kubernetes.objects import Object, Part
+from ringyard.bridges.kubernetes.objects import MEMORY, Object, Part
 from ringyard.bridges.trouble import PlatformError, Trouble, log
 
 NAME = "ringyard-bridge"
@@ -42,7 +44,8 @@ class Lease:
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._version, self._unchanged_since = "", 0.0
         self._trusted_until = 0.0
-        self._rival = ""
+        self._rival = self._memory = ""
+        self._writing = asyncio.Lock()
 
     @property
     def held(self) -> bool:
@@ -60,6 +63,16 @@ class Lease:
                 await asyncio.sleep(RENEW_SECONDS)
         finally:
             await self._give_up()
+
+    async def recall(self) -> Memory:
+        try:
+            return msgspec.json.decode(self._memory or "{}", type=Memory)
+        except msgspec.DecodeError as error:
+            raise PlatformError(f"the annotation {MEMORY} of the lease {NAME} cannot be read: {error}") from None
+
+    async def remember(self, memory: Memory) -> None:
+        if not await self._try(renewing=True, memory=msgspec.json.encode(memory).decode()):
+            raise PlatformError("the bridge has lost its lease")
 
     async def _keep(self) -> None:
         while True:
@@ -82,7 +95,11 @@ class Lease:
                 self._trouble.passed("lease")
                 return won
 
-    async def _try(self, renewing: bool) -> bool:
+    async def _try(self, renewing: bool, memory: str | None = None) -> bool:
+        async with self._writing:
+            return await self._take(renewing, memory)
+
+    async def _take(self, renewing: bool, memory: str | None) -> bool:
         began, record = time.monotonic(), await self._read()
         holder, version = (record.spec.holder_identity, record.metadata.resource_version) if record else ("", "")
         if version != self._version:
@@ -93,7 +110,10 @@ class Lease:
                 log.info("standing by, since %s holds the lease", holder)
             self._rival = holder
             return False
-        await self._write(self._identity)
+        if record:
+            self._memory = record.metadata.annotations.memory
+        await self._write(self._identity, memory or self._memory)
+        self._memory = memory or self._memory
         self._trusted_until, self._rival = began + TRUSTED_SECONDS, ""
         return True
 
@@ -103,7 +123,7 @@ class Lease:
             async with asyncio.timeout(RENEW_SECONDS):
                 if self.held and (record := await self._read()) and record.spec.holder_identity == self._identity:
                     self._version = record.metadata.resource_version
-                    await self._write("")
+                    await self._write("", record.metadata.annotations.memory)
 
     async def _read(self) -> _Record | None:
         try:
@@ -114,10 +134,11 @@ class Lease:
                 raise
             return None
 
-    async def _write(self, holder: str) -> None:
+    async def _write(self, holder: str, memory: str) -> None:
         """Fails with a conflict unless the lease is still as it was read."""
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": now}
-        body = {"metadata": {"name": NAME, "resourceVersion": self._version}, "spec": spec}
+        metadata = {"name": NAME, "resourceVersion": self._version, "annotations": {MEMORY: memory}}
+        body = {"metadata": metadata, "spec": spec}
         method, path = ("PUT", f"{self._path}/{NAME}") if self._version else ("POST", self._path)
         await self._api.call(method, path, body)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from ringyard.bridges.hosts import CORDONED, PLATFORM, Amounts, Description, digest, host_name
+from ringyard.bridges.hosts import CLUSTER, CORDONED, PLATFORM, Amounts, Description, digest, host_name
 from ringyard.bridges.kubernetes.demand import amounts
 from ringyard.bridges.kubernetes.matching import NODE_NAME, holds
 from ringyard.bridges.kubernetes.objects import Expression, Labels, Node, Taint
@@ -13,7 +13,6 @@ TAINTS = "ringyard/taints"
 """One value for each set of hard taints. A pod lists the sets that it tolerates, so a new taint keeps it off."""
 SOFT_TAINTS = "ringyard/soft-taints"
 NO_TAINTS = "none"
-CLUSTER = "ringyard/cluster"
 
 _PLAIN = re.compile(r"[A-Za-z0-9._/-]+")
 _SIGNS = {"Gt": ">", "Lt": "<"}

@@ -8,6 +8,7 @@ GROUP_SIZE = "ringyard/group-size"
 REQUEST = "ringyard/request"
 MEMBER = "ringyard/member"
 SEAT = "ringyard/seat"
+MEMORY = "ringyard/ledger"
 
 Quantities = dict[str, str]
 Labels = dict[str, str]
@@ -22,6 +23,8 @@ class Annotations(Part, frozen=True):
     request: str = field(default="", name=REQUEST)
     member: str = field(default="main", name=MEMBER)
     seat: str = field(default="", name=SEAT)
+    memory: str = field(default="", name=MEMORY)
+    """On the bridge's lease."""
 
 
 class Owner(Part, frozen=True):

@@ -58,8 +58,8 @@ class Planner:
         for key in sorted(keys | {self._request_of[uid] for uid in touched if uid in self._request_of}):
             self._settle(self._ledger.requests[key])
         for uid in touched:
-            if (pod := cluster.running(uid)) and self._has_lost_its_seat(pod):
-                self._plan.evictions.append(pod)
+            if self.has_lost_its_seat(uid):
+                self._plan.evictions.append(cluster.pods[uid])
             elif pod := self._startable(uid):
                 self._due.add(pod)
         self._due.drain(self._start, most_submissions)
@@ -129,7 +129,9 @@ class Planner:
         nodes = (self._cluster.node_names.get(instance.host) for instance in request.instances)
         self._cluster.touched_nodes.update(filter(None, nodes))
 
-    def _has_lost_its_seat(self, pod: Pod) -> bool:
+    def has_lost_its_seat(self, uid: str) -> bool:
+        if (pod := self._cluster.running(uid)) is None:
+            return False
         annotations = pod.metadata.annotations
         return (
             bool(annotations.seat)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringyard import ApiError, Client, Refused
-from ringyard.bridges.hosts import host_name, is_on, spelled
+from ringyard.bridges.hosts import PLATFORM, host_name, is_on, spelled
 from ringyard.bridges.ledger import seat_of
 from ringyard.bridges.openstack.classes import ALLOCATE, KIND, SEAT, SERVER, amounts_of, is_left_to_nova
 
@@ -96,7 +96,8 @@ class Adviser:
     ) -> str:
         by_host = {host_name(node, self._platform): node for node in nodes}
         about = {"platform": self._platform, SERVER: boot.server, **(notes or {})}
-        document = {"tenant": boot.tenant, "where": {"host": list(by_host)}, "annotations": {KIND: about}, **fields}
+        where = {PLATFORM: self._platform, "host": list(by_host)}
+        document = {"tenant": boot.tenant, "where": where, "annotations": {KIND: about}, **fields}
         try:
             return by_host[self._client.submit(document, dry_run=dry_run).instances[0].host]
         except Refused as refusal:

@@ -4,12 +4,14 @@ import asyncio
 import time
 
 from ringyard import AsyncClient, Request, RingyardError
+from ringyard.bridges.attachment import Attachment
 from ringyard.bridges.following import Follower, for_each
 from ringyard.bridges.ledger import Ledger
 from ringyard.bridges.mirror import HostMirror
 from ringyard.bridges.openstack import planner
 from ringyard.bridges.openstack.claims import Claims
 from ringyard.bridges.openstack.classes import KIND
+from ringyard.bridges.openstack.marks import Marks
 from ringyard.bridges.openstack.placement import CONCURRENT_UPDATE, Placement
 from ringyard.bridges.openstack.pools import PoolMirror
 from ringyard.bridges.openstack.providers import Allocation, Cloud, cloud_of
@@ -27,14 +29,17 @@ class Bridge:
         self._changed = asyncio.Event()
         self._openstack, self._ringyard = Trouble("Placement"), Trouble("Ringyard")
         self._ledger = Ledger(platform, KIND)
-        self._follower = Follower(client, self._ledger, self._ringyard, self._changed.set)
+        self._follower = Follower(client, self._ledger, self._ringyard, self._changed.set, self._join)
+        self._marks = Marks(placement, platform)
+        self._attachment = Attachment(client, self._marks)
+        self._cloud_ids: list[str] = []
         self._survey = Survey(placement)
         self._hosts, self._pools = HostMirror(client, platform), PoolMirror(client, platform)
         self._claims = Claims()
         self._refused: dict[str | None, str] = {}  # Placement's words, by the request's uid.
         self._familiar: set[str] = set()
         self._next_poll = self._next_reload = 0.0
-        self._announced = False
+        self._announced = self._has_loaded = False
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -47,10 +52,18 @@ class Bridge:
                         await self._step()
                 except PlatformError as error:
                     self._next_poll = 0.0  # A write may have landed unseen.
+                    if not self._has_loaded:
+                        self._follower.distrust()
                     await asyncio.sleep(self._openstack.failed("calls", error))
                 except RingyardError as error:
                     self._follower.distrust()
                     await asyncio.sleep(self._ringyard.failed("requests", error))
+
+    async def _join(self) -> None:
+        self._has_loaded = False
+        await self._attachment.join()
+        await self._hosts.check_role()
+        self._cloud_ids = await self._marks.cloud_ids()
 
     async def _step(self) -> None:
         began = time.monotonic()
@@ -61,13 +74,18 @@ class Bridge:
                 self._next_reload = time.monotonic() + RELOAD_SECONDS
                 self._follower.distrust()
         if relisted := await self._follower.catch_up():
-            await self._hosts.load()
+            await self._hosts.load(self._cloud_ids)
             await self._pools.load()
+            self._has_loaded = True
+        elif any(seat.instance.host not in self._hosts.stored for seat in self._ledger.seats.values()):
+            await self._hosts.load(self._cloud_ids)  # They may be another cloud's, under the same name.
         if not (self._ledger.take_changes() or polled or relisted):
             return
 
         cloud = self._cloud()
         plan = planner.plan(cloud, self._ledger)
+        await self._attachment.settle(plan.removals, set(plan.removals).__contains__)
+        plan.removals = [consumer for consumer in plan.removals if consumer not in self._attachment.spared]
         self._spare_strangers(plan, cloud, relisted)
         done = await self._allocate(plan, cloud)
         done += self._claims.lapsed(self._ledger, plan.absent, began if polled else None, time.monotonic())
@@ -83,7 +101,7 @@ class Bridge:
             log.info("mirroring %d hosts and %d pools as %s", len(hosts), len(pools), self._platform)
 
     def _cloud(self) -> Cloud:
-        return cloud_of(self._survey.providers, self._platform)
+        return cloud_of(self._survey.providers, self._platform, self._cloud_ids[0])
 
     def _spare_strangers(self, plan: planner.Plan, cloud: Cloud, relisted: bool) -> None:
         """Another copy of the bridge may have written a consumer whose request this one has yet to hear of."""

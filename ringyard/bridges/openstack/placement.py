@@ -18,6 +18,7 @@ MICROVERSION = "1.28"
 CONCURRENT_UPDATE = "placement.concurrent_update"
 
 _TIMEOUT_SECONDS = 30
+_NOT_FOUND = 404
 _NOBODY = "ringyard"
 
 
@@ -76,6 +77,21 @@ class Placement:
             for consumer, allocation in allocations.items()
         }
         await self._call("POST", "/allocations", body)
+
+    async def list_traits(self, prefix: str) -> list[str]:
+        # Placement matches with SQL's LIKE, in which an underscore stands for any character.
+        listed = (await self._call("GET", f"/traits?name=startswith:{prefix}"))["traits"]
+        return [trait for trait in listed if trait.startswith(prefix)]
+
+    async def create_trait(self, name: str) -> None:
+        await self._call("PUT", f"/traits/{name}")
+
+    async def delete_trait(self, name: str) -> None:
+        try:
+            await self._call("DELETE", f"/traits/{name}")
+        except PlatformError as error:
+            if error.status != _NOT_FOUND:
+                raise
 
     def _owner(self) -> dict[str, Any]:
         return {

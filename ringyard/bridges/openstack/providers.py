@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from msgspec import Struct
 
-from ringyard.bridges.hosts import CORDONED, PLATFORM, Amounts, Description, host_name
+from ringyard.bridges.hosts import CLUSTER, CORDONED, PLATFORM, Amounts, Description, host_name
 from ringyard.bridges.openstack.classes import resource_of, unit_of
 
 _SHARES = "MISC_SHARES_VIA_AGGREGATE"
@@ -58,9 +58,10 @@ class Cloud:
     """By consumer."""
     generations: dict[str, int]
     """By consumer: the oldest that any provider showed, so that no write rests on an outdated part."""
+    id: str
 
 
-def cloud_of(providers: Mapping[str, Provider], platform: str) -> Cloud:
+def cloud_of(providers: Mapping[str, Provider], platform: str, id: str) -> Cloud:
     trees: defaultdict[str, list[Provider]] = defaultdict(list)
     allocations: defaultdict[str, Allocation] = defaultdict(dict)
     generations: dict[str, int] = {}
@@ -75,7 +76,7 @@ def cloud_of(providers: Mapping[str, Provider], platform: str) -> Cloud:
         for consumer, generation in provider.consumer_generations.items():
             generations[consumer] = min(generation, generations.get(consumer, generation))
     hosts = {name: tree for name, tree in trees.items() if any(each.inventories for each in tree)}
-    return Cloud(platform, hosts, pools, dict(allocations), generations)
+    return Cloud(platform, hosts, pools, dict(allocations), generations, id)
 
 
 def describe_host(tree: list[Provider], others: Amounts, cloud: Cloud) -> Description:
@@ -113,12 +114,12 @@ def _ratio(left: Fraction, ceiling: Fraction, unit: int) -> Decimal:
 def _labels(tree: list[Provider], cloud: Cloud) -> dict[str, str]:
     traits = _union(provider.traits for provider in tree)
     aggregates = _union(provider.aggregates for provider in tree)
-    labels = {PLATFORM: cloud.platform} | ({CORDONED: "true"} if _DISABLED in traits else {})
+    labels = {PLATFORM: cloud.platform, CLUSTER: cloud.id} | ({CORDONED: "true"} if _DISABLED in traits else {})
     reached = [name for name, pool in cloud.pools.items() if not set(pool.aggregates).isdisjoint(aggregates)]
     keys = [*map(_reaching, reached), *(f"aggregate/{each}" for each in aggregates)]
     # Of too many traits, an operator's own are the last to be left out.
     keys += [f"trait/{each}" for each in sorted(traits, key=lambda trait: not trait.startswith("CUSTOM_"))]
-    return labels | dict.fromkeys(keys[: _MOST_LABELS - 2], "true")
+    return labels | dict.fromkeys(keys[: _MOST_LABELS - 3], "true")
 
 
 def _reaching(pool: str) -> str:

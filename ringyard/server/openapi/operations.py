@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from coordinator.backup import messages as ledger
 from coordinator.events.entries import Event
 from coordinator.explain.capacity import Capacity
-from coordinator.jobs.calls import LogPage
+from coordinator.jobs.calls import LogPage, Recovered
 from ringyard.inventory.running import AdoptionsBody
 from ringyard.probes.schema import ProbeBody
 from ringyard.server.bundle_routes import BundleBody
 from ringyard.server.decoding import Body
 from ringyard.server.host_routes import HOST_STATES, HeartbeatBody
-from ringyard.server.job_routes import JobReportBody, LogBody
+from ringyard.server.job_routes import JobRecoveryBody, JobReportBody, LogBody
 from ringyard.server.move_routes import DefragBody, MoveBody, SettleBody
 from ringyard.server.openapi import reply_types as out
 from ringyard.server.openapi.parameters import EVENT_ID, IN_QUERY, NAME, TEXT, Parameter
@@ -93,6 +93,21 @@ _CLUSTER = {
     "GET /healthz": Operation("get_health", "Ask whether the process works", {200: out.Health}),
     "GET /readyz": Operation("get_readiness", "Ask whether it reaches the store and has its slice", {200: out.Health}),
     "GET /v1/cluster": Operation("get_cluster", "List the live replicas", {200: out.Cluster}),
+    "GET /v1/identity": Operation(
+        "get_identity",
+        "Read the ledger's identity",
+        {200: out.Identity},
+        detail="A call whose header Ringyard-Incarnation names another incarnation gets 409 `other_ledger`.",
+    ),
+    "GET /v1/hosts/{name}/identity": Operation(
+        "get_identity_as_host", "Read the ledger's identity with an agent's token", {200: out.Identity}
+    ),
+    "PUT /v1/identity/accepted/{ledger}": Operation(
+        "accept_ledger",
+        "Take over the workers and bridges of another ledger",
+        {200: out.Identity},
+        detail="They register their hosts here, and stop the work that this ledger lacks.",
+    ),
     "GET /v1/events": Operation(
         "stream_events",
         "Follow changes to requests, hosts and pools",
@@ -283,6 +298,12 @@ _JOBS = {
         _DONE,
         Takes(JobReportBody, {"tenant": "default", "request": "web", "attempt": "a1", "state": "running"}),
         ("changed",),
+    ),
+    "PUT /v1/hosts/{name}/jobs/{job}/recovery": Operation(
+        "recover_job",
+        "Tell a restored ledger of an earlier job",
+        {200: Recovered},
+        Takes(JobRecoveryBody, {"receipt": "", "attempt": "a1", "state": "running"}),
     ),
     "GET /v1/requests/{id}/log": Operation(
         "read_log", "Read a page of a job's output", {200: LogPage}, conflicts=("worker_silent",)

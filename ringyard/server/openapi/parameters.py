@@ -34,6 +34,9 @@ IN_PATH = {
     "/v1/profiles/{name}": Parameter("The profile.", NAME, "build"),
     "/v1/hosts/{name}/jobs/{job}": Parameter("The `key` of one of the host's `jobs`.", NAME),
     "/v1/hosts/{name}/log-reads/{read}": Parameter("The `id` of one of the host's `log_reads`.", NAME),
+    "/v1/identity/accepted/{ledger}": Parameter(
+        "The other ledger's id.", {"type": "string", "pattern": "^[0-9a-f]{16}$"}, "3f9c0a17d2b4e865"
+    ),
     "/v1/state/{secret}": Parameter("The end of the `state_url` in a call to a plug-in.", TEXT),
     "/assets/{file}": Parameter("The file.", TEXT, "main.js"),
 }

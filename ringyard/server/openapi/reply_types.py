@@ -85,8 +85,18 @@ class Replica(TypedDict):
     hosts: int
 
 
+class Identity(TypedDict):
+    ledger: str
+    """A backup carries it, and a restore brings it back."""
+    incarnation: str
+    """New after every restore."""
+    accepted: list[str]
+    """Other ledgers, whose workers and bridges may work under this one."""
+
+
 class Cluster(TypedDict):
     epoch: int
+    ledger: str
     coordinator: str
     replicas: list[Replica]
 
@@ -413,11 +423,16 @@ class Job(TypedDict):
     run: RunBody
     attempt: str | None
     """Null until a worker has claimed it."""
+    receipt: str
+    """Opaque. It books the job again after a restore."""
+    held: bool
+    """It must not begin yet."""
 
 
 class Work(TypedDict):
     version: str
     """For `after`."""
+    incarnation: str
     jobs: list[Job]
     log_reads: list[LogRead]
 

@@ -76,6 +76,8 @@ class OpenStack:
             for consumer in self.call("GET", f"/resource_providers/{provider['uuid']}/allocations")["allocations"]:
                 self.call("DELETE", f"/allocations/{consumer}")
             self.call("DELETE", f"/resource_providers/{provider['uuid']}")
+        for trait in self.call("GET", "/traits?name=startswith:CUSTOM_RINGYARD_")["traits"]:
+            self.call("DELETE", f"/traits/{trait}")
 
     def start_bridge(self, urls, *flags, **auth):
         clouds = self.folder / f"clouds-{secrets.token_hex(3)}.yaml"

@@ -187,7 +187,9 @@ def test_the_bridge_uses_every_permission_that_it_is_given_and_no_other(kube, cl
     kube.create(pod("lost"), annotations={"ringyard/request": "no such id" * 2000})
     bridge = running(kube.plane.start_bridge(cluster.urls))
     soon(lambda: "waiting until" in kube.events("guest"))
-    request = client.submit(id="visit", tenant=kube.namespace, resources={"cpu": 2, "memory": "4Gi"})
+    request = client.submit(
+        id="visit", tenant=kube.namespace, resources={"cpu": 2, "memory": "4Gi"}, where="ringyard/platform"
+    )
     soon(kube.bound)
     client.release(request)
     soon(lambda: not kube.bound())

@@ -104,7 +104,7 @@ def test_nova_follows_ringyards_choices_and_gates_and_nothing_counts_twice(
 def test_a_server_takes_an_instance_of_a_placed_request(cloud, client, providers, start_nova):
     boot, hints = start_nova(), {"ringyard_request": "test", "ringyard_member": "db"}
     assert boot(12, **hints) == {}
-    members = [{"name": "db", "resources": {"cpu": 12, "memory": "1Gi"}}]
+    members = [{"name": "db", "resources": {"cpu": 12, "memory": "1Gi"}, "where": "ringyard/platform"}]
     client.submit({"annotations": {"openstack": {"allocate": False}}}, id="test", tenant="project", members=members)
 
     assert list(boot(12, **hints).values()) == [["n12"]]

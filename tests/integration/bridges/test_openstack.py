@@ -12,6 +12,7 @@ from tests.integration.bridges.kube import soon
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 GI = 2**30
+THERE = "ringyard/platform=openstack"
 
 
 def cores_left(client):
@@ -30,7 +31,9 @@ def test_placements_usage_and_the_ledger_agree_after_churn(cloud, cluster, clien
         size, roll = chance.randint(1, 6), chance.random()
         with suppress(Refused, Conflict):
             if roll < 0.45:
-                ours.append(client.submit(count=chance.randint(1, 3), resources={"cpu": size, "memory": size * GI}))
+                ours.append(
+                    client.submit(count=chance.randint(1, 3), resources={"cpu": size, "memory": size * GI}, where=THERE)
+                )
             elif roll < 0.6:
                 provider = chance.choice(list(providers.values()))
                 theirs[cloud.allocate(provider, VCPU=size, MEMORY_MB=size * 1024)] = (provider, size)
@@ -67,7 +70,7 @@ def test_a_claim_that_placement_refuses_is_undone_whole(cloud, cluster, client, 
     soon(lambda: len(cores_left(client)) == 2)
     cloud.allocate(taken, VCPU=3)
 
-    client.submit(id="pair", count=2, resources={"cpu": 4})
+    client.submit(id="pair", count=2, resources={"cpu": 4}, where=THERE)
 
     soon(lambda: cores_left(client) == {"free@openstack": 4, "taken@openstack": 1})
     assert not list(client.list_requests()) and "releasing default/pair: Placement answered 409" in bridge.log_tail()
@@ -85,7 +88,7 @@ def test_traits_aggregates_devices_and_shared_storage_are_mirrored(cloud, cluste
     soon(lambda: list(client.list_pools()))
     assert client.get_host("off@openstack").state == "cordoned"
 
-    where = f"trait/HW_CPU_X86_AVX2, aggregate/{rack}"
+    where = f"{THERE}, trait/HW_CPU_X86_AVX2, aggregate/{rack}"
     request = client.submit(resources={"cpu": 2, "VGPU": 1}, shared={"disk": "40Gi"}, where=where)
     soon(lambda: list(map(cloud.usage, (root, card, ceph))) == [{"VCPU": 2}, {"VGPU": 1}, {"DISK_GB": 40}])
     client.resize(request, resources={"cpu": 5, "VGPU": 1})
@@ -93,17 +96,32 @@ def test_traits_aggregates_devices_and_shared_storage_are_mirrored(cloud, cluste
     assert client.get_pool("ceph@openstack").capacity == {"disk": 100 * GI}
 
 
+def test_a_bridge_leaves_alone_another_cloud_of_the_same_name(cloud, cluster, client, running):
+    provider = cloud.add_provider("ours", VCPU=8)
+    first = running(cloud.start_bridge(cluster.urls))
+    soon(lambda: cores_left(client))
+    first.kill()
+    with pytest.raises(Refused, match="taint"):
+        client.submit(resources={"cpu": 1})
+    cloud.empty()  # Nothing is left by which the next bridge could tell that it is the same cloud.
+    assert cloud.add_provider("theirs", VCPU=8) != provider
+
+    second = running(cloud.start_bridge(cluster.urls))
+    soon(lambda: "give this bridge another --name" in second.log_tail())
+    assert cores_left(client) == {"ours@openstack": 8}
+
+
 def test_an_outage_or_a_rejected_credential_is_told_once_and_releases_nothing(cloud, cluster, client, running):
     provider = cloud.add_provider("n", VCPU=8)
     bridge = running(cloud.start_bridge(cluster.urls))
     stranger = running(cloud.start_bridge(cluster.urls, password="wrong"))
     soon(lambda: cores_left(client) and "Keystone rejected the credential" in stranger.log_tail())
-    client.submit(id="before", resources={"cpu": 1})
+    client.submit(id="before", resources={"cpu": 1}, where=THERE)
     soon(lambda: cloud.usage(provider) == {"VCPU": 1})
 
     cloud.placement.ask_to_stop()
     soon(lambda: not cloud.placement.running and "cannot reach Placement" in bridge.log_tail())
-    client.submit(id="during", resources={"cpu": 2})
+    client.submit(id="during", resources={"cpu": 2}, where=THERE)
     cloud.placement.start()
     soon(lambda: "Placement works again" in bridge.log_tail())
 
