@@ -93,7 +93,7 @@ class Replica:
         self.jobs = Jobs(context, office, self.lifecycle, amendments, self.chain, self.identities)
         self.pools = Pools(context, ledger)
         self.host_edits = HostEdits(context)
-        self.backups = Backups(context, self.identities)
+        self.backups = Backups(context)
         self.reads = Reads(context, self.turns)
         # These only answer calls on the link.
         Owner(context, chain.judge)

@@ -7,7 +7,6 @@ reads takes time; so the shards are paused for the last rounds. It is still the 
 
 from dataclasses import dataclass, field
 
-from coordinator.backup.identity import Identities
 from coordinator.backup.kinds import KINDS, touched_paths
 from coordinator.backup.messages import CatchUp, Changes, Mark, Page, Start
 from coordinator.backup.shards import Shards
@@ -38,17 +37,14 @@ class _Reply:
 
 
 class Exports:
-    def __init__(self, context: Context, shards: Shards, identities: Identities) -> None:
+    def __init__(self, context: Context, shards: Shards) -> None:
         self._store = context.store
         self._world = context.world
         self._shards = shards
-        self._identities = identities
 
     async def start(self) -> Start:
         session = await self._synced()
         rules, began_at = await self._rules(), self._world.wall_time()
-        if rules.identity is None:
-            await self._identities.read()
         head = await journal.head(self._store)
         ring, _ = await read_ring(self._store)
         self._check_session(session)

@@ -29,7 +29,7 @@ Bar = Callable[[str, int | None], contextlib.AbstractContextManager[Advance]]
 
 
 def take_backup(path: Path, settings: Settings, bar: Bar) -> Backup:
-    with replacing(path) as file, _snapshot(settings, bar) as snapshot:
+    with replacing(path) as file, _snapshot(settings, bar, identified=True) as snapshot:
         total = sum(map(snapshot.count, SAVED))
         try:
             with bar("Writing", total) as advance:
@@ -84,8 +84,10 @@ def census(records: Mapping[str, int], documents: Counter[str]) -> dict[str, int
 
 
 @contextlib.contextmanager
-def _snapshot(settings: Settings, bar: Bar) -> Iterator[Snapshot]:
+def _snapshot(settings: Settings, bar: Bar, *, identified: bool = False) -> Iterator[Snapshot]:
     try:
+        if identified:
+            _on_cluster(settings, RemoteLedger.identify)
         with contextlib.closing(Snapshot()) as snapshot:
             with bar("Reading the cluster", None) as advance:
                 _on_cluster(settings, lambda ledger: fill(snapshot, ledger, advance))

@@ -15,6 +15,10 @@ class RemoteLedger:
     def __init__(self, transport: Transport) -> None:
         self._call = transport.call
 
+    async def identify(self) -> None:
+        """A ledger gets its identity when it is first asked for it."""
+        (await self._call("GET", "cluster")).unwrap()
+
     async def start(self) -> Start:
         return _as(Start, await self._call("GET", "ledger"))
 
