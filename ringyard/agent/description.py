@@ -34,7 +34,7 @@ def findings_of(hardware: Hardware, labels: Mapping[str, str], images: Iterable[
         if smallest := min(gpu.memory or 0 for gpu in gpus):  # The cluster divides it evenly among the devices.
             resources[GPU_MEMORY] = smallest * len(gpus)
         for cell, found in zip(cells, hardware.cells, strict=True):
-            cell[GPU] = sum(gpu.node == found.node for gpu in gpus)
+            cell[GPU] = found.gpus
     return Findings(resources, dict(labels), list(dict.fromkeys(images)), cells)
 
 

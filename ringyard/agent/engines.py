@@ -1,5 +1,6 @@
 """The command lines for Docker and Podman. A user's text is always one argument, and never taken for an option."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from msgspec import Struct
 
 from ringyard.agent.hardware import Gpu
 from ringyard.agent.job_plan import Limits
+from ringyard.inventory.services import check_single_lines
 
 BUILT = "localhost/ringyard-build"
 
@@ -39,13 +41,17 @@ class Engine(Struct, frozen=True):
         self,
         container: str,
         image: str,
-        command: Sequence[str],
-        environment: Mapping[str, str],
+        program: str,
+        arguments: Sequence[str],
+        variables: Path,
         folder: str,
         limits: Limits,
         gpus: Sequence[Gpu],
     ) -> list[str]:
-        """It stays attached, so the container's output, signals and exit status are this command's."""
+        """It stays attached, so the container's output, signals and exit status are this command's.
+
+        A `program` replaces the image's entry point and its arguments. `variables` is a `write_variables` file.
+        """
         options = [f"--name={container}", "--rm", "--security-opt=no-new-privileges", *_bounds(limits)]
         if limits.cpus:
             options.append(f"--cpuset-cpus={_joined(limits.cpus)}")
@@ -57,9 +63,9 @@ class Engine(Struct, frozen=True):
             options.append(f'--gpus="device={_joined([gpu.uuid for gpu in gpus])}"')
         if folder:
             options.append(f"--workdir={folder}")
-        # Not through the engine's own environment, where a DOCKER_HOST or LD_PRELOAD would act on it.
-        options += [f"--env={name}={value}" for name, value in environment.items()]
-        return [self.name, "run", *options, image, *command]
+        if program:  # Podman takes a value that reads as JSON for a list.
+            options.append(f"--entrypoint={json.dumps([program]) if self.name == 'podman' else program}")
+        return [self.name, "run", *options, f"--env-file={variables}", image, *arguments]
 
     def update(self, container: str, limits: Limits) -> list[str]:
         return [self.name, "update", *_bounds(limits), container]
@@ -69,6 +75,16 @@ class Engine(Struct, frozen=True):
 
     def remove(self, container: str) -> list[str]:
         return [self.name, "rm", "--force", container]
+
+
+def write_variables(path: Path, environment: Mapping[str, str]) -> None:
+    """A container's variables, in a private file.
+
+    Any local user can read a command line, and in its own environment a DOCKER_HOST would act on the engine.
+    """
+    check_single_lines(environment, "env")
+    path.touch(0o600)
+    path.write_text("".join(f"{name}={value}\n" for name, value in environment.items()), encoding="utf-8")
 
 
 def parse_images(text: str) -> list[str]:

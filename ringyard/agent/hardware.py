@@ -3,7 +3,8 @@
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import psutil
@@ -20,12 +21,12 @@ class Cell:
     node: int
     cpus: tuple[int, ...]
     memory: int
+    gpus: int = 0
 
 
 @dataclass(frozen=True)
 class Gpu:
     index: int
-    """The driver's number, which need not be Ringyard's."""
     uuid: str
     node: int
     memory: int | None
@@ -41,7 +42,7 @@ class Hardware:
     cells: tuple[Cell, ...] = ()
     """Empty unless there are several."""
     gpus: tuple[Gpu, ...] = ()
-    """In Ringyard's order, which goes through the cells."""
+    """In the driver's order."""
     machine_id: str = ""
 
 
@@ -54,7 +55,7 @@ def find_hardware(disk: Path, gpus: tuple[Gpu, ...], root: Path = Path("/")) -> 
         cpus,
         _whole_mebibytes(psutil.virtual_memory().total),
         _whole_mebibytes(space.total),
-        find_cells(cpus, root),
+        in_order_of_gpus(find_cells(cpus, root), gpus),
         gpus,
         _text_of(root / "etc/machine-id"),
     )
@@ -70,6 +71,24 @@ def find_cells(cpus: tuple[int, ...], root: Path) -> tuple[Cell, ...]:
     return tuple(sorted(cells, key=lambda cell: cell.node)) if len(cells) > 1 else ()
 
 
+def in_order_of_gpus(cells: tuple[Cell, ...], gpus: tuple[Gpu, ...]) -> tuple[Cell, ...]:
+    """The cells, ordered so that numbering the devices through them gives the driver's numbers, as the cluster does.
+
+    A node whose devices are not consecutive is divided into one cell for each run of them.
+    """
+    runs = [(node, len(list(run))) for node, run in groupby(gpu.node for gpu in gpus)]
+    nodes, by_node = [node for node, _ in runs], {cell.node: cell for cell in cells}
+    if not by_node.keys() >= set(nodes):
+        return cells
+    ordered = []
+    for at, (node, count) in enumerate(runs):
+        whole, part, parts = by_node[node], nodes[:at].count(node), nodes.count(node)
+        cpus = whole.cpus[part * len(whole.cpus) // parts : (part + 1) * len(whole.cpus) // parts]
+        ordered.append(replace(whole, cpus=cpus, memory=_whole_mebibytes(whole.memory // parts), gpus=count))
+    ordered += [cell for cell in cells if cell.node not in nodes]
+    return tuple(sorted(ordered, key=lambda cell: cell.node) if nodes == sorted(nodes) else ordered)
+
+
 async def find_gpus(root: Path = Path("/")) -> tuple[Gpu, ...]:
     """NVIDIA's devices, with their use. Raises `SourceFailed` if their tool is there but does not answer."""
     if not shutil.which("nvidia-smi"):
@@ -80,7 +99,7 @@ async def find_gpus(root: Path = Path("/")) -> tuple[Gpu, ...]:
         gpus = [_gpu(line, root) for line in lines]
     except ValueError:
         raise SourceFailed(f"nvidia-smi gave an answer that cannot be read: {text[:200]!r}") from None
-    return tuple(sorted(gpus, key=lambda gpu: (gpu.node, gpu.index)))
+    return tuple(sorted(gpus, key=lambda gpu: gpu.index))
 
 
 def _gpu(line: str, root: Path) -> Gpu:

@@ -19,6 +19,7 @@ from ringyard.agent.job_folder import JobFolder, load, save
 from ringyard.agent.job_plan import MARK, SIGNALLED, Limits, Plan, Result
 from ringyard.agent.programs import tokenless_environment
 from ringyard.agent.supervisor import start
+from ringyard.agent.supervisor.children import marked, signal_all
 from ringyard.agent.troubles import log
 from scheduler.errors import Invalid
 
@@ -40,6 +41,7 @@ class Keeper:
         self.limits = load(folder.limits, Limits)
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._launches: list[float] = []
+        self._planned = False
 
     @classmethod
     def begin(cls, client: AsyncClient, host: str, folder: JobFolder, job: Job, attempt: str = "") -> "Keeper":
@@ -82,14 +84,20 @@ class Keeper:
             save(folder.result, Result(None, stopped=True))
         elif not self.ticket.claimed:
             await self._claim()
-        elif not folder.plan.exists():
+        elif self._needs_plan():
             try:
                 save(folder.plan, await asyncio.to_thread(plan))
+                self._planned = True
             except (Invalid, KeyError, ValueError) as error:
                 self._give_up(error.detail if isinstance(error, Invalid) else f"its `run` cannot be read: {error!r}")
         else:
             self._launch()
         return False
+
+    def _needs_plan(self) -> bool:
+        """Whatever is still to start does so under this agent's settings, and not those of an earlier one."""
+        will_start = "service" in self.ticket.job.run or not self.folder.started.exists()
+        return not self.folder.plan.exists() or (will_start and not self._planned)
 
     async def _claim(self) -> None:
         job, attempt = self.ticket.job, self.ticket.attempt
@@ -129,6 +137,8 @@ class Keeper:
                 os.close(lock)
 
     def _give_up(self, detail: str) -> None:
+        if self.folder.started.exists():
+            signal_all(marked(MARK, self.ticket.job.key), signal.SIGKILL)
         self.folder.append_log(f"ringyard: {detail}\n".encode())
         save(self.folder.result, Result(None, detail))
 

@@ -3,27 +3,26 @@
 import hashlib
 import math
 import os
-import pwd
 import shutil
-import subprocess
+import socket
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ringyard import Job
-from ringyard.agent.engines import BUILT, Engine
+from ringyard.agent.accounts import account_for
+from ringyard.agent.engines import BUILT, Engine, write_variables
 from ringyard.agent.hardware import Gpu, Hardware
 from ringyard.agent.job_folder import JobFolder
-from ringyard.agent.job_plan import MAIN_PID, MARK, Limits, Plan, Step
+from ringyard.agent.job_plan import MARK, Account, Limits, Plan, Step
 from ringyard.agent.programs import tokenless_environment
 from ringyard.agent.settings import AgentSettings
-from ringyard.inventory.services import Service, parse_environment_file, parse_service
+from ringyard.inventory.services import parse_service
 from scheduler.errors import Invalid
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ")
 _NVIDIA_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-_ENVIRONMENT_FILE_BYTES, _READ_SECONDS = 2**17, 5.0
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,13 @@ class Planner:
             each = math.ceil(cpu / max(len(groups), 1))
             groups = [tuple(sorted(group, key=taken.__getitem__)[:each]) for group in groups or [hardware.cpus]]
         cpus = tuple(sorted(cpu for group in groups for cpu in group))
-        return Limits(cpu, int(job.resources.get("memory", 0)), cpus, tuple(cell.node for cell in cells))
+        return Limits(cpu, int(job.resources.get("memory", 0)), cpus, tuple(sorted({cell.node for cell in cells})))
 
     def plan(self, job: Job, folder: JobFolder, limits: Limits) -> Plan:
         """Raises `Invalid` if this host cannot run it."""
-        run = job.run
+        run, served = job.run, self.settings.served
+        if served and job.tenant not in served:
+            raise Invalid(f"its host's agent does not run the jobs of {job.tenant}; see its --tenant")
         facts = {
             MARK: job.key,
             "RINGYARD_REQUEST_ID": job.request,
@@ -64,11 +65,12 @@ class Planner:
         facts["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in self._gpus(job)) or ",".join(map(str, job.gpus))
         if "service" in run:
             return self._service(job, folder, facts)
+        account = account_for(self.settings, job.tenant)
         return Plan(
             main=Step(command[0], command),
-            environment=_base_environment(self.settings.job_user, folder.work) | run.get("env", {}) | facts,
+            environment=_base_environment(account, str(folder.work)) | run.get("env", {}) | facts,
             folder=run.get("workdir") or str(folder.work),
-            user=self.settings.job_user,
+            account=_to_become(account),
             cgroup=self._cgroup(job),
         )
 
@@ -91,8 +93,11 @@ class Planner:
         # Where NVIDIA's runtime is the default, this variable hands out devices, and CUDA's images set it to `all`.
         inside = {name: value for name, value in run.get("env", {}).items() if name != _NVIDIA_DEVICES} | facts
         inside |= {} if job.gpus else {_NVIDIA_DEVICES: "void"}
+        write_variables(variables := folder.path / "variables", inside)
+        program, *arguments = command or ["", *run.get("args", ())]
+        workdir = run.get("workdir", "")
         return Plan(
-            main=_step(engine.run(name, image, command, inside, run.get("workdir", ""), limits, self._gpus(job))),
+            main=_step(engine.run(name, image, program, arguments, variables, workdir, limits, self._gpus(job))),
             environment=tokenless_environment() | {MARK: job.key},
             folder="/",
             before=before,
@@ -102,33 +107,32 @@ class Planner:
         )
 
     def _service(self, job: Job, folder: JobFolder, facts: dict[str, str]) -> Plan:
-        wanted = parse_service(job.run["service"], "").user
-        user = self.settings.job_user or (wanted if os.getuid() == 0 else "")
-        base = _base_environment(user, None)
-        host = {
-            "H": self.settings.name,
-            "m": self.hardware.machine_id,
-            "h": base["HOME"],
-            "u": base["USER"],
-            "t": "/run",
-        }
+        wanted = parse_service(job.run["service"], "")
+        account = account_for(self.settings, job.tenant, wanted.user, wanted.group)
+        home = account.home or str(folder.work)
+        host = {"H": self.settings.name, "m": self.hardware.machine_id, "h": home, "u": account.name, "t": "/run"}
         service = parse_service(job.run["service"], "", host)
-        environment = base | service.environment | _from_files(service, user) | job.run.get("env", {}) | facts
         steps = {
-            key: [Step(each.words[0], each.arguments(environment | _main_pid(key)), each.may_fail) for each in commands]
+            key: [Step(each.program, each.arguments, each.may_fail, expands=not each.literal) for each in commands]
             for key, commands in service.commands.items()
         }
-        ignored = [*service.ignored, *(["User"] if wanted and wanted != base["USER"] else [])]
+        required = [_step(["systemctl", "is-active", "--quiet", "--", name]) for name in service.requires]
         *earlier, main = steps["ExecStart"]
         return Plan(
             main=main,
-            environment=environment,
-            folder=_working_folder(service.folder, base["HOME"]) or job.run.get("workdir") or str(folder.work),
-            before=[*steps["ExecStartPre"], *earlier],
+            environment=_base_environment(account, home) | service.environment | facts,
+            environment_files=service.environment_files,
+            overrides=job.run.get("env", {}) | facts,
+            folder=_working_folder(service.folder, home) or job.run.get("workdir") or str(folder.work),
+            conditions=service.conditions,
+            host_names=[self.settings.name, socket.gethostname(), self.hardware.machine_id],
+            checks=steps["ExecCondition"],
+            before=[*required, *steps["ExecStartPre"], *earlier],
             beside=steps["ExecStartPost"],
             stop=steps["ExecStop"],
             after=steps["ExecStopPost"],
-            user=user,
+            account=_to_become(account),
+            restrictions=service.restrictions,
             cgroup=self._cgroup(job),
             service=True,
             waits=service.type in ("forking", "oneshot"),
@@ -136,8 +140,10 @@ class Planner:
             remains=service.remains,
             restart=service.restart,
             restart_seconds=service.restart_seconds,
+            start_seconds=service.start_seconds,
             stop_seconds=service.stop_seconds,
-            notes=[f"these settings are not applied: {', '.join(ignored)}"] if ignored else [],
+            stop_signal=service.stop_signal,
+            notes=[f"these settings have no effect: {', '.join(service.ignored)}"] if service.ignored else [],
         )
 
     def _gpus(self, job: Job) -> list[Gpu]:
@@ -156,48 +162,16 @@ def _step(command: list[str]) -> Step:
     return Step(shutil.which(command[0]) or command[0], command)
 
 
-def _main_pid(setting: str) -> Mapping[str, str]:
-    return {"MAINPID": MAIN_PID} if setting in ("ExecStartPost", "ExecStop") else {}
+def _to_become(account: Account) -> Account | None:
+    return account if os.getuid() == 0 else None
 
 
-def _base_environment(user: str, home: Path | None) -> dict[str, str]:
+def _base_environment(account: Account, home: str) -> dict[str, str]:
     """Little of the agent's own, which holds its token."""
-    try:
-        account = pwd.getpwnam(user) if user else pwd.getpwuid(os.getuid())
-        name, own_home = account.pw_name, account.pw_dir
-    except KeyError:
-        if user:
-            raise Invalid(f"its host has no user {user}") from None
-        name, own_home = str(os.getuid()), "/"
     inherited = {key: os.environ[key] for key in _INHERITED if key in os.environ}
-    return {"PATH": os.defpath, "HOME": str(home or own_home), "USER": name, "LOGNAME": name} | inherited
+    return {"PATH": os.defpath, "HOME": home, "USER": account.name, "LOGNAME": account.name} | inherited
 
 
 def _working_folder(setting: str, home: str) -> str:
     folder = home if setting.lstrip("-") == "~" else setting.removeprefix("-")
     return "" if setting.startswith("-") and not Path(folder).is_dir() else folder
-
-
-def _from_files(service: Service, user: str) -> dict[str, str]:
-    """They are read as the job's user, or a unit could ask for the file that holds the agent's token."""
-    environment: dict[str, str] = {}
-    account = pwd.getpwnam(user) if user else None
-    for setting in service.environment_files:
-        path = setting.removeprefix("-")
-        try:
-            text = subprocess.check_output(
-                ["head", "-c", str(_ENVIRONMENT_FILE_BYTES), "--", path],
-                stdin=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={},
-                timeout=_READ_SECONDS,
-                user=account and account.pw_uid,
-                group=account and account.pw_gid,
-                extra_groups=account and os.getgrouplist(user, account.pw_gid),
-            )
-        except (OSError, subprocess.SubprocessError):
-            if path == setting:
-                raise Invalid(f"the EnvironmentFile {path} cannot be read on its host") from None
-        else:
-            environment |= parse_environment_file(text.decode("utf-8-sig", "replace"))
-    return environment

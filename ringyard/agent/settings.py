@@ -1,7 +1,12 @@
 """What an agent is told on its command line. Light to import."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from scheduler.requests import DEFAULT_TENANT
+
+EVERY_TENANT = "*"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,4 +23,19 @@ class AgentSettings:
     """The first of these that answers is used."""
     work: bool = False
     job_user: str = ""
+    unit_users: tuple[tuple[str, str], ...] = ()
+    """Each a tenant, and a user that its units may name."""
+    tenants: tuple[str, ...] = ()
     cgroup: Path | None = None
+
+    @property
+    def separates(self) -> bool:
+        """Whether each tenant's commands run as a user of their own."""
+        return os.getuid() == 0 and not self.job_user
+
+    @property
+    def served(self) -> tuple[str, ...]:
+        """The only tenants whose jobs it runs; empty if it runs everyone's."""
+        if EVERY_TENANT in self.tenants:
+            return ()
+        return self.tenants or (() if self.separates else (DEFAULT_TENANT,))

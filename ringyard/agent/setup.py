@@ -4,9 +4,11 @@ import ctypes
 import os
 import pwd
 import shutil
+import stat
 import sys
 from pathlib import Path
 
+from ringyard.agent.accounts import has_tenant_ids
 from ringyard.agent.custom_readings import check_source, is_loopback
 from ringyard.agent.settings import AgentSettings
 from ringyard.agent.troubles import log
@@ -18,7 +20,7 @@ _PR_SET_DUMPABLE = 4
 
 
 def default_folder(name: str) -> Path:
-    if os.getuid() == 0:  # Not under its home, through which --job-user could not pass.
+    if os.getuid() == 0:  # Not under its home, through which a job's user could not pass.
         return Path("/var/lib/ringyard-agent", name)
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "ringyard-agent", name)
 
@@ -36,15 +38,31 @@ def prepare(settings: AgentSettings) -> None:
         raise Invalid("--listen: takes no token, so it must be a loopback address, such as 127.0.0.1:7390")
     if len(settings.engines) == 1 and not shutil.which(settings.engines[0]):
         raise Invalid(f"--engine: {settings.engines[0]} is not on PATH")
-    if (settings.job_user or settings.cgroup) and not settings.work:
-        raise Invalid("--job-user and --cgroup are for jobs; add --work")
-    if settings.job_user:
-        _check_user(settings.job_user)
-    elif settings.work:
-        _hide_own_memory()
-        log.warning("without --job-user, commands run as the agent's own user, and can read all that it can")
+    if (settings.job_user or settings.unit_users or settings.tenants or settings.cgroup) and not settings.work:
+        raise Invalid("--job-user, --unit-user, --tenant and --cgroup are for jobs; add --work")
+    if settings.work:
+        _prepare_users(settings)
     if settings.cgroup:
         _open_cgroup(settings.cgroup)
+
+
+def _prepare_users(settings: AgentSettings) -> None:
+    if settings.job_user:
+        _check_user(settings.job_user, "--job-user")
+    for _, user in settings.unit_users:
+        _check_user(user, "--unit-user")
+    if settings.separates and not has_tenant_ids():
+        raise Invalid("--work: this user namespace lacks the ids that tenants run under; name one user with --job-user")
+    if os.getuid() != 0:
+        _hide_own_memory()
+    elif closed := [each for each in (settings.data, *settings.data.parents) if _is_closed(each)]:
+        log.warning("jobs cannot reach their HOME, as %s is closed to other users; move --data", closed[0])
+    if settings.served:
+        log.info("running only the jobs of the tenant %s; --tenant changes that", ", ".join(settings.served))
+
+
+def _is_closed(folder: Path) -> bool:
+    return folder.exists() and not folder.stat().st_mode & stat.S_IXOTH
 
 
 def _hide_own_memory() -> None:
@@ -53,13 +71,13 @@ def _hide_own_memory() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0), 0, 0, 0)
 
 
-def _check_user(name: str) -> None:
+def _check_user(name: str, flag: str) -> None:
     try:
         pwd.getpwnam(name)
     except KeyError:
-        raise Invalid(f"--job-user: there is no user {shown(name)}") from None
+        raise Invalid(f"{flag}: there is no user {shown(name)}") from None
     if os.getuid() != 0:
-        raise Invalid("--job-user: only root can run commands as another user")
+        raise Invalid(f"{flag}: only root can run commands as another user")
 
 
 def _open_cgroup(folder: Path) -> None:

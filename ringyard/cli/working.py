@@ -18,7 +18,7 @@ import typer
 
 from ringyard import AsyncClient
 from ringyard.agent.job_plan import CANNOT_RUN, NOT_FOUND
-from ringyard.agent.settings import AgentSettings
+from ringyard.agent.settings import EVERY_TENANT, AgentSettings
 from ringyard.cli import completion, output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect, settings_from
 from ringyard.cli.request_flags import RequestFlags, Tenant, with_request_flags
@@ -59,7 +59,21 @@ def agent(
     work: Annotated[
         bool, _option("WORK", "Run the jobs that are placed on this host.", "--work", panel="Jobs")
     ] = False,
-    job_user: Annotated[str, _option("JOB_USER", "Run commands as this user. Takes root.", panel="Jobs")] = "",
+    tenant: Annotated[
+        list[str] | None,
+        _option(
+            "TENANT",
+            "Run only this tenant's jobs, or with * everyone's. Repeatable. If not given: everyone's where each gets a "
+            "user of its own, which takes root, and otherwise those of `default`.",
+            panel="Jobs",
+            metavar="NAME",
+        ),
+    ] = None,
+    job_user: Annotated[str, _option("JOB_USER", "Run all commands as this one user. Takes root.", panel="Jobs")] = "",
+    unit_user: Annotated[
+        list[str] | None,
+        _option("UNIT_USER", "Let a tenant's units name this `User`. Repeatable.", panel="Jobs", metavar="TENANT=USER"),
+    ] = None,
     cgroup: Annotated[
         Path | None, _option("CGROUP", "A cgroup (v2) in which to limit commands.", panel="Jobs", metavar="DIR")
     ] = None,
@@ -85,6 +99,8 @@ def agent(
         engines={"auto": ("docker", "podman"), "none": ()}.get(engine, (engine.value,)),
         work=work,
         job_user=job_user,
+        unit_users=tuple(map(_unit_user, unit_user or ())),
+        tenants=tuple(each if each == EVERY_TENANT else check_name(each, "--tenant") for each in tenant or ()),
         cgroup=cgroup and cgroup.absolute(),
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
@@ -97,6 +113,13 @@ def _label(pair: str) -> tuple[str, str]:
     if not equals:
         raise Invalid(f"--label: {shown(pair)} is not KEY=VALUE, such as zone=a")
     return check_key(key, "--label"), check_text(value, f"--label {key}")
+
+
+def _unit_user(pair: str) -> tuple[str, str]:
+    tenant, _, user = pair.partition("=")
+    if not user:
+        raise Invalid(f"--unit-user: {shown(pair)} is not TENANT=USER, such as shop=www-data")
+    return check_name(tenant, "--unit-user"), user
 
 
 def _client(url: str, timeout: str, most_seconds: float | None = None) -> AsyncClient:

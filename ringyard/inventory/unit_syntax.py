@@ -31,7 +31,7 @@ _SECONDS = {
     for name in names
 }
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([KMGTP]?)B?")
-_TRUE, _FALSE = ("1", "yes", "y", "true", "t", "on"), ("0", "no", "n", "false", "f", "off")
+_TRUE, FALSE = ("1", "yes", "y", "true", "t", "on"), ("0", "no", "n", "false", "f", "off")
 
 
 def parse_sections(text: str, source: str) -> dict[str, Section]:
@@ -114,7 +114,7 @@ def check_specifiers(text: str, known: str, field: str) -> None:
 
 
 def parse_boolean(text: str, field: str) -> bool:
-    if text.lower() not in (*_TRUE, *_FALSE):
+    if text.lower() not in (*_TRUE, *FALSE):
         raise Invalid(f"{field}: {shown(text)} is neither true nor false")
     return text.lower() in _TRUE
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ringyard.inventory import unit_syntax as syntax
-from ringyard.inventory.services import parse_service
+from ringyard.inventory.services import CONDITIONS, parse_service, unsupported
 from ringyard.inventory.text import read_text
 from ringyard.inventory.unit_syntax import Section, last
 from scheduler import limits
@@ -21,6 +21,8 @@ _SUFFIXES = (".service", ".socket", ".device", ".mount", ".automount", ".timer",
 _FLEET = "X-Fleet"
 _OPTIONS = ("MachineID", "MachineOf", "MachineMetadata", "Conflicts", "Global")
 _OLD_NAMES = {"X-Conflicts": "Conflicts"} | {f"X-Condition{name}": name for name in _OPTIONS[:3]}
+_DEPENDENCIES = ("Requires", "Requisite", "BindsTo", "PartOf")
+_HARMLESS = re.compile(r"Description|Documentation|After|Before|Wants|DefaultDependencies|SourcePath|X-.*")
 _MACHINE_ID = re.compile(r"[0-9a-f]{32}")
 _PERCENTAGE = re.compile(r"([0-9]{1,9}(?:\.[0-9])?)%")
 _FILE_CHARS = 16 * limits.ANNOTATION_BYTES
@@ -43,10 +45,7 @@ def read_unit(path: Path) -> dict[str, Any]:
     specifiers |= {"P": prefix.replace("-", "/"), "I": instance.replace("-", "/")}
     field = f"{source}: [{_FLEET}] "
     options = _options(sections.get(_FLEET, {}), specifiers, field)
-    service = {
-        key: [syntax.substitute(value, specifiers) for value in values]
-        for key, values in sections.get("Service", {}).items()
-    }
+    unit, service = (_substituted(sections.get(each, {}), specifiers) for each in ("Unit", "Service"))
     request: dict[str, Any] = {
         "id": name,
         "resources": _resources(service, f"{source}: [Service] "),
@@ -58,6 +57,8 @@ def read_unit(path: Path) -> dict[str, Any]:
         request["where"] = where
     if path.suffix == ".service" and syntax.listed(service, "ExecStart"):
         parse_service(service, f"{source}: [Service] ")
+        service |= _prerequisites(unit, options["MachineOf"], f"{source}: [Unit] ")
+        parse_service(service, f"{source}: [Unit] ")
         request["run"] = {"service": service}
     return request
 
@@ -70,13 +71,37 @@ def _read_sections(path: Path) -> dict[str, Section]:
     if not sections:
         raise Invalid(f"{path}: is empty")
     for name in sections:  # Passed over as a custom section, its rules would be lost without a word.
-        for meant in (_FLEET, "Service"):
+        for meant in (_FLEET, "Unit", "Service"):
             if name != meant and re.sub(r"[\W_]", "", name).lower() == meant.replace("-", "").lower():
                 raise Invalid(f"{path}: the section [{name}] must be written [{meant}]")
     for key in sections.get("Service", ()):
         if key != "ExecStart" and key.lower() == "execstart":  # It would get a host, and run nothing.
             raise Invalid(f"{path}: [Service] {key} must be written ExecStart")
     return sections
+
+
+def _substituted(section: Section, specifiers: dict[str, str]) -> Section:
+    return {key: [syntax.substitute(value, specifiers) for value in values] for key, values in section.items()}
+
+
+def _prerequisites(unit: Section, machine_of: list[str], field: str) -> Section:
+    """What [Unit] asks of a host before a start. `MachineOf` already ties it to the units that it names."""
+    refused = [
+        key
+        for key in unit
+        if last(unit, key)
+        and not (key in (*CONDITIONS, *_DEPENDENCIES) or _HARMLESS.fullmatch(key))
+        and (key.removesuffix("Sec"), last(unit, key)) != ("StartLimitInterval", "0")
+    ]
+    if refused:
+        raise unsupported(refused, field, (*CONDITIONS, *_DEPENDENCIES))
+    others = {key: sorted(set(" ".join(unit.get(key, ())).split()) - set(machine_of)) for key in _DEPENDENCIES}
+    for key in ("BindsTo", "PartOf"):
+        if others[key]:
+            raise Invalid(f"{field}{key}: a unit stops only with those in its MachineOf; add {others[key][0]} there")
+    settings = {key: unit[key] for key in CONDITIONS if key in unit}
+    required = others["Requires"] + others["Requisite"]
+    return settings | {"Requires": required} if required else settings
 
 
 def _options(section: Section, specifiers: dict[str, str], field: str) -> Section:

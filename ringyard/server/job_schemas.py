@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import structs
 
-from ringyard.inventory.services import VARIABLE, parse_service
+from ringyard.inventory.services import VARIABLE, check_single_lines, parse_service
 from ringyard.server.decoding import Body, join
 from ringyard.server.fields import Key, Name, Refused, bounded
 from scheduler import jobs, limits
@@ -29,7 +29,9 @@ class RunBody(Body, omit_defaults=True):
     """What a worker runs for each instance."""
 
     command: list[str] | Refused | None = None
-    """A program and its arguments, which pass through no shell."""
+    """A program and its arguments, which pass through no shell. In a container it replaces the entry point."""
+    args: list[str] | None = None
+    """Arguments for a container's own entry point."""
     shell: str | None = None
     image: Key | None = None
     dockerfile: str | None = None
@@ -57,6 +59,8 @@ def with_run(member: Member, body: RunBody, field: str, *, in_unit: bool) -> Mem
             raise Invalid(f"{field}.env: {shown(name)} is not the name of a variable")
         if not isinstance(value, str):
             raise Invalid(f"{field}.env.{name}: a variable's value is text; write it in quotes")
+    if body.image or body.dockerfile:
+        check_single_lines(body.env, f"{field}.env")
     if body.workdir is not None and not body.workdir.startswith("/"):
         raise Invalid(f"{field}.workdir: {shown(body.workdir)} is not an absolute path")
     if body.image is not None and not _IMAGE.fullmatch(check_key(body.image, f"{field}.image", limits.IMAGE_CHARS)):
@@ -82,6 +86,8 @@ def _check_kinds(body: RunBody, field: str) -> None:
     for name in given:
         if not getattr(body, name) or (name == "command" and body.command and not body.command[0]):
             raise Invalid(f"{join(field, name)}: is empty")
+    if body.args is not None and given not in (["image"], ["dockerfile"]):
+        raise Invalid(f"{field}.args: go to the entry point of an `image` or a `dockerfile`, in place of a `command`")
     for pair in (("command", "shell"), ("image", "dockerfile"), *((each, "service") for each in given[:-1])):
         if set(pair) <= set(given):
             raise Invalid(f"{field}: `{pair[0]}` cannot be combined with `{pair[1]}`")

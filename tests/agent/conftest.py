@@ -12,6 +12,7 @@ from ringyard import AsyncClient
 from ringyard.agent.reporting import Agent
 from ringyard.agent.settings import AgentSettings
 from tests.support.door import running_door
+from tests.support.jobs import OWN_USER, soon
 
 
 @pytest.fixture(autouse=True)
@@ -69,9 +70,24 @@ async def start_agent(client, data):
                 await task
 
     async def start(**settings):
-        settings = AgentSettings(**{"name": "h1", "data": data, "interval_seconds": 0.1} | settings)
+        usual = {"name": "h1", "data": data, "interval_seconds": 0.1, "job_user": OWN_USER}
+        settings = AgentSettings(**usual | settings)
         running.append(asyncio.create_task(Agent(client, settings).run()))
         return stop
 
     yield start
     await stop()
+
+
+@pytest.fixture
+async def working(door, start_agent):
+    async def start(**settings):
+        stop = await start_agent(work=True, interval_seconds=5, **settings)
+
+        async def registered():
+            return (await door.call("GET", "/v1/hosts/h1")).status == 200
+
+        await soon(registered)
+        return stop
+
+    return start

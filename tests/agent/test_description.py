@@ -8,7 +8,7 @@ from ringyard import Host
 from ringyard.agent import gauges
 from ringyard.agent.description import Findings, findings_of, merge
 from ringyard.agent.engines import parse_images, parse_stats
-from ringyard.agent.hardware import Hardware, find_cells, find_gpus
+from ringyard.agent.hardware import Cell, Gpu, Hardware, find_cells, find_gpus, in_order_of_gpus
 from ringyard.agent.programs import SourceFailed
 from ringyard.server.schemas import parse_host
 
@@ -25,7 +25,7 @@ def merged(host, before, found):
     return description, own
 
 
-async def test_gpus_are_numbered_through_the_cells(tmp_path, program):
+async def test_gpus_and_cells_are_found(tmp_path, program):
     for node, cpus in ((0, "0-1,4"), (1, "2-3"), (2, "")):
         (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
         (folder / "cpulist").write_text(f"{cpus}\n")
@@ -38,11 +38,12 @@ async def test_gpus_are_numbered_through_the_cells(tmp_path, program):
         "echo '0, GPU-a, 00000000:3B:00.0, 16384, 4096, 50'; echo '1, GPU-b, 00000000:AF:00.0, 8192, 2048, 0'",
     )
     gpus = await find_gpus(tmp_path)
-    assert [(gpu.uuid, gpu.node) for gpu in gpus] == [("GPU-b", 0), ("GPU-a", 1)]
+    assert [(gpu.uuid, gpu.node) for gpu in gpus] == [("GPU-a", 1), ("GPU-b", 0)]
     assert gauges.gpu_levels(gpus) == {"gpu_used": 0.25, "gpu_memory_used": 0.25}
 
     cpus = (0, 1, 2, 3)
-    found = findings_of(Hardware(cpus, 24 * GIB, 100 * GIB, find_cells(cpus, tmp_path), gpus), {}, [])
+    cells = in_order_of_gpus(find_cells(cpus, tmp_path), gpus)
+    found = findings_of(Hardware(cpus, 24 * GIB, 100 * GIB, cells, gpus), {}, [])
     description, _ = merged(None, Findings(), found)
     assert description["resources"] == {
         "cpu": 4,
@@ -62,6 +63,16 @@ async def test_gpus_are_numbered_through_the_cells(tmp_path, program):
         program("nvidia-smi", f"echo '{odd}'")
         with pytest.raises(SourceFailed, match="cannot be read"):
             await find_gpus(tmp_path)
+
+
+@pytest.mark.parametrize("nodes", [(), (1, 2), (0, 0, 1, 1), (2, 2, 0, 0), (0, 1, 0, 1), (1, 0, 0, 1, 2)])
+def test_the_cluster_knows_each_gpu_by_the_drivers_number_and_in_its_own_node(nodes):
+    gpus = tuple(Gpu(index, f"GPU-{index}", node, GIB) for index, node in enumerate(nodes))
+    cells = in_order_of_gpus(tuple(Cell(node, (2 * node, 2 * node + 1), 2 * GIB) for node in range(3)), gpus)
+    description, _ = merged(None, Findings(), findings_of(Hardware(tuple(range(6)), 6 * GIB, GIB, cells, gpus), {}, []))
+    assert tuple(cells[home].node for home in parse_host(description | {"name": "h"}).device_cells) == nodes
+    assert sorted((cpu, cell.node) for cell in cells for cpu in cell.cpus) == [(cpu, cpu // 2) for cpu in range(6)]
+    assert sum(cell["memory"] for cell in description["cells"]) == 6 * GIB
 
 
 def test_what_others_set_stays_and_the_rest_follows_the_machine():

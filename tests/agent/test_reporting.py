@@ -157,6 +157,9 @@ async def test_a_script_is_bounded_in_time_and_size():
         (["--grace", "1s"], "two intervals"),
         (["--job-user", "nobody"], "add --work"),
         (["--work", "--job-user", "no-such-user"], "no user"),
+        (["--work", "--unit-user", "www-data"], "is not TENANT=USER"),
+        (["--work", "--unit-user", "lab=no-such-user"], "--unit-user: there is no user"),
+        (["--work", "--tenant", "a,b"], "--tenant"),
         (["--work", "--cgroup", "/no/such/group"], "--cgroup"),
     ],
 )

@@ -14,40 +14,10 @@ from ringyard.agent.job_folder import JobFolder
 from ringyard.agent.supervisor.meters import MOST_SAMPLES, History
 from ringyard.inventory.files import read_request
 from scheduler.hosts import DRAINING, READY
-from tests.support.jobs import assert_audit_passes, get, in_state, soon
+from tests.support.jobs import assert_audit_passes, get, in_state, log_of, logged, soon, submit
 from tests.support.processes import has_ended
 
 UNTIL_TOLD = 'echo $$ >> "$0/starts"; while [ ! -e "$0/go" ]; do sleep 0.05; done; echo done; exit 7'
-
-
-@pytest.fixture
-async def working(door, start_agent):
-    async def start(**settings):
-        stop = await start_agent(work=True, interval_seconds=5, **settings)
-
-        async def registered():
-            return (await door.call("GET", "/v1/hosts/h1")).status == 200
-
-        await soon(registered)
-        return stop
-
-    return start
-
-
-async def submit(door, id, run, **fields):
-    reply = await door.call("POST", "/v1/requests", {"id": id, "resources": {"cpu": 0.1}, "run": run} | fields)
-    assert reply.status == 201, reply
-
-
-async def log_of(client, id, **options):
-    return (await client.read_log(id, **options)).text
-
-
-async def logged(client, id, text):
-    async def probe():
-        return text in (log := await log_of(client, id)) and log
-
-    return await soon(probe)
 
 
 async def started(tmp_path, times=1):
@@ -236,12 +206,12 @@ ExecStartPre=/usr/bin/printf [%%s] %i %H $WORDS ${{FROM_FILE}} > x
 ExecStart=/bin/sh -c 'echo $$$$ >> {tmp_path}/starts; test -e once || {{ touch once; exit 1; }}; exec sleep 600'
 ExecStop=/bin/sh -c 'echo $MAINPID $0 > {tmp_path}/stopped' $MAINPID
 Restart=on-failure
-PrivateTmp=yes
+KillMode=mixed
 """)
     await client.submit(read_request(tmp_path / "web@7.service"))
     second = await started(tmp_path, 2)
     log = await logged(client, "web@7.service", "starting again")
-    assert "[7][h1][one][two][a b][>][x]" in log and "not applied: PrivateTmp" in log
+    assert "[7][h1][one][two][a b][>][x]" in log and "no effect: KillMode" in log
 
     second.parent().kill()  # As after a reboot: a service comes back, and never runs beside its old self.
     third = await started(tmp_path, 3)
@@ -252,13 +222,16 @@ PrivateTmp=yes
 
 
 @pytest.mark.parametrize(
-    ("engine", "gpus"),
+    ("engine", "options"),
     [
-        ("docker", ['--gpus="device=GPU-a,GPU-b"']),
-        ("podman", ["--device=nvidia.com/gpu=0", "--device=nvidia.com/gpu=1"]),
+        ("docker", ['--gpus="device=GPU-a,GPU-b"', "--workdir=/w", "--entrypoint=--help"]),
+        (
+            "podman",
+            ["--device=nvidia.com/gpu=0", "--device=nvidia.com/gpu=1", "--workdir=/w", '--entrypoint=["--help"]'],
+        ),
     ],
 )
-async def test_the_calls_that_an_engine_gets(door, client, working, program, tmp_path, engine, gpus):
+async def test_the_calls_that_an_engine_gets(door, client, working, program, tmp_path, data, engine, options):
     program(
         "nvidia-smi", "echo '0, GPU-a, 00000000:3B:00.0, 16384, 0, 0'; echo '1, GPU-b, 00000000:AF:00.0, 16384, 0, 0'"
     )
@@ -276,16 +249,18 @@ async def test_the_calls_that_an_engine_gets(door, client, working, program, tmp
     await in_state(door, "a", "succeeded")
     build, started, removal = ((tmp_path / f"call-{name}").read_text().splitlines() for name in ("build", "run", "rm"))
     name, image = removal[-1], build[1].removeprefix("--tag=")
-    assert [word for word in started if not word.startswith("--env=RINGYARD_")] == [
+    (variables,) = data.glob("jobs/*/variables")
+    assert "DOCKER_HOST=x" in variables.read_text().splitlines() and variables.stat().st_mode & 0o077 == 0
+    assert started == [
         *("run", f"--name={name}", "--rm", "--security-opt=no-new-privileges"),
-        *("--cpus=0.5", "--memory=1073741824b", "--memory-swap=1073741824b", *gpus),
-        *("--workdir=/w", "--env=DOCKER_HOST=x", image, "--help", "a b"),
+        *("--cpus=0.5", "--memory=1073741824b", "--memory-swap=1073741824b", *options),
+        *(f"--env-file={variables}", image, "a b"),
     ]
     assert "DOCKER_HOST=x" not in (tmp_path / "env-run").read_text().splitlines()
     assert ((tmp_path / "Dockerfile").read_text(), await log_of(client, "a")) == ("FROM scratch\n", "built\ninside\n")
 
 
-async def test_a_container_that_is_released_is_removed_and_had_no_gpu(door, client, working, program, tmp_path):
+async def test_a_container_that_is_released_is_removed_and_had_no_gpu(door, client, working, program, tmp_path, data):
     stand_in = (
         f"""echo "$@" >> {tmp_path}/calls; [ $1 != run ] || {{ echo $$ >> {tmp_path}/starts; exec sleep 600; }}"""
     )
@@ -293,7 +268,7 @@ async def test_a_container_that_is_released_is_removed_and_had_no_gpu(door, clie
     await working(engines=("podman",))
     await submit(door, "path", {"image": "docker-archive:/root/image.tar"})
     assert "from its host's files" in (await in_state(door, "path", "failed"))["cause"]
-    await submit(door, "a", {"image": "cuda", "env": {"NVIDIA_VISIBLE_DEVICES": "all"}})
+    await submit(door, "a", {"image": "cuda", "args": ["-v"], "env": {"NVIDIA_VISIBLE_DEVICES": "all"}})
     await started(tmp_path)
     await client.release("a")
 
@@ -301,7 +276,9 @@ async def test_a_container_that_is_released_is_removed_and_had_no_gpu(door, clie
         return "rm --force ringyard-" in (calls := (tmp_path / "calls").read_text()) and calls
 
     calls = await soon(removed)
-    assert "--env=NVIDIA_VISIBLE_DEVICES=void cuda" in calls and "=all" not in calls and "archive" not in calls
+    (variables,) = (path.read_text() for path in data.glob("jobs/*/variables"))
+    assert "NVIDIA_VISIBLE_DEVICES=void" in variables and "=all" not in variables
+    assert " cuda -v\n" in calls and "--entrypoint" not in calls and "archive" not in calls
 
 
 async def test_commands_run_as_the_job_user(door, client, working, tmp_path):

@@ -3,8 +3,10 @@
 import pytest
 
 from ringyard.inventory.files import read_request
-from ringyard.inventory.services import parse_service
+from ringyard.inventory.services import parse_environment_file, parse_service
 from scheduler.errors import Invalid
+
+RUNS = "[Service]\nExecStart=/bin/a\n"
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def test_a_file_saved_on_windows_reads_the_same(read, encoding):
     text = "# A comment\n[Service]\nExecStart = /bin/echo é \\\n; left out\n  b\nCPUQuota=150%\nMemoryMax=1G\n"
     clean = read(text)
     assert clean["resources"] == {"cpu": "1.5", "memory": f"{2**30}B"}
-    assert parse_service(clean["run"]["service"], "").commands["ExecStart"][0].arguments({}) == ["/bin/echo", "é", "b"]
+    assert parse_service(clean["run"]["service"], "").commands["ExecStart"][0].arguments == ["/bin/echo", "é", "b"]
     assert read(text.replace("\n", " \r\n"), encoding=encoding) == clean
 
 
@@ -64,6 +66,17 @@ def test_a_file_saved_on_windows_reads_the_same(read, encoding):
         ("[Service]\nExecStart=/bin/echo 'a", "never closed"),
         ("[Service]\nExecStart=/bin/a\nExecStart=/bin/b", "only Type=oneshot"),
         ("[Service]\nExecstart=/bin/a", "Execstart.*ExecStart"),
+        (f"{RUNS}DynamicUser=yes\nProtectSystem=strict", r"\[Service\] DynamicUser, ProtectSystem: a worker cannot"),
+        (f"{RUNS}SettingOfALaterSystemd=1", "SettingOfALaterSystemd: a worker cannot"),
+        (f"{RUNS}CapabilityBoundingSet=", "CapabilityBoundingSet: a worker cannot"),
+        (f"{RUNS}user=nobody", "user: a worker cannot.*User"),
+        (f"{RUNS}StandardOutput=null", "StandardOutput: a worker cannot"),
+        (f"{RUNS}Nice=-5", "Nice: '-5' is not from 0 to 19"),
+        (f"{RUNS}EnvironmentFile=-env", "EnvironmentFile: 'env' is not an absolute path"),
+        (f"{RUNS}[Unit]\nConditionVirtualization=no", r"\[Unit\] ConditionVirtualization: a worker cannot"),
+        (f"{RUNS}[Unit]\nConditionPathExists=!flag", r"\[Unit\] ConditionPathExists: 'flag' is not an absolute"),
+        (f"{RUNS}[Unit]\nBindsTo=db.service", "BindsTo: .*MachineOf; add db.service"),
+        (f"{RUNS}[unit]\nConditionPathExists=/a", r"must be written \[Unit\]"),
         ("ExecStart=/bin/a", "line 1.*before the first"),
         ("", "empty"),
     ],
@@ -71,6 +84,29 @@ def test_a_file_saved_on_windows_reads_the_same(read, encoding):
 def test_a_bad_unit_is_refused_by_name(read, text, message):
     with pytest.raises(Invalid, match=message):
         read(text)
+
+
+def test_what_the_unit_section_asks_of_a_host_goes_to_the_worker(read):
+    unit = "[Unit]\nAfter=a.target\nBindsTo=db@%i.service\nRequires=db@1.service b.service\nAssertPathExists=/srv/%i\n"
+    service = read(f"{RUNS}PrivateTmp=no\nStandardOutput=journal\n{unit}[X-Fleet]\nMachineOf=db@%i.service")["run"]
+    assert (service["service"]["Requires"], service["service"]["AssertPathExists"]) == (["b.service"], ["/srv/1"])
+    assert "run" not in read("[Unit]\nConditionVirtualization=no\n[Service]\nProtectSystem=strict")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("A = one  two \t\r\n", "one  two"),
+        ("A=one \\\ntwo\\ \n", "one two "),
+        ('A=it\'s "so" # too\n', 'it\'s "so" # too'),
+        ("A='one\\\nB=two' \n", "one\\\nB=two"),
+        ('A="one\n#\\"two\\"\\n\\$\\\\ \\\nthree"\n', 'one\n#"two"\\n$\\ three'),
+        ("A='one' \"two\"three\n", "onetwothree"),
+        ("# B='\n; C=1\nno assignment\nexport D=1\nA=1\nA=\n", ""),
+    ],
+)
+def test_an_environment_file_is_read_by_systemds_rules(text, value):
+    assert parse_environment_file(text) == {"A": value}
 
 
 def test_a_template_itself_is_refused(read):

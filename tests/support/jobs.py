@@ -1,12 +1,16 @@
 """Hosts, waiting and audits for the tests of jobs and units."""
 
 import asyncio
+import os
 import tempfile
 from pathlib import Path
 
 from ringyard.backup.operations import audit_cluster, take_backup
 from ringyard.cli.output import progress
 from ringyard.client.settings import read_settings
+
+OWN_USER = "root" if os.getuid() == 0 else ""
+"""The --job-user under which jobs reach a test's private folder and its Python."""
 
 
 def machine(name, cpu=4, **labels):
@@ -44,3 +48,19 @@ async def assert_audit_passes(door):
     assert (await asyncio.to_thread(audit_cluster, settings, progress))[1] == []
     with tempfile.TemporaryDirectory() as folder:
         await asyncio.to_thread(take_backup, Path(folder, "backup"), settings, progress)
+
+
+async def submit(door, id, run, **fields):
+    reply = await door.call("POST", "/v1/requests", {"id": id, "resources": {"cpu": 0.1}, "run": run} | fields)
+    assert reply.status == 201, reply
+
+
+async def log_of(client, id, **options):
+    return (await client.read_log(id, **options)).text
+
+
+async def logged(client, id, text):
+    async def probe():
+        return text in (log := await log_of(client, id)) and log
+
+    return await soon(probe)

@@ -42,7 +42,7 @@ class Children:
         process = subprocess.Popen(
             step.arguments,
             executable=step.program,
-            env={**environment, **step.environment},
+            env=environment,
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=self._input if output is None else output,

@@ -1,30 +1,32 @@
 """Hold a command to its limits: by a cgroup if the worker has one, or else by affinity and by watching its memory."""
 
 import contextlib
+import ctypes
 import os
-import pwd
+import resource
 from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
 from ringyard.agent.job_plan import CANNOT_RUN, Limits, Plan
+from ringyard.inventory.services import Restrictions
 
 _PERIOD_MICROSECONDS, _LEAST_QUOTA_MICROSECONDS = 100_000, 1_000
+_PR_SET_NO_NEW_PRIVS = 38
 
 
 class Confinement:
     def __init__(self, plan: Plan, own_folder: Path) -> None:
         self._own_folder, self._folder = own_folder, plan.folder
         self._cgroup = Path(plan.cgroup) if plan.cgroup else None
-        self._user = pwd.getpwnam(plan.user) if plan.user else None
-        self._groups = os.getgrouplist(self._user.pw_name, self._user.pw_gid) if self._user else []
+        self._user, self._restrictions = plan.account, plan.restrictions
         self._limits = Limits()
         self._killed_before = self._kills()
 
     def give_folder(self) -> None:
         if self._user:
-            os.chown(self._own_folder, self._user.pw_uid, self._user.pw_gid)
+            os.chown(self._own_folder, self._user.uid, self._user.gid)
 
     def apply(self, limits: Limits, processes: Sequence[psutil.Process] = ()) -> None:
         self._limits = limits
@@ -46,12 +48,13 @@ class Confinement:
             (self._cgroup / "cgroup.procs").write_text(str(os.getpid()))
         self._pin(0)
         if self._user:
-            os.setgroups(self._groups)
-            os.setgid(self._user.pw_gid)
-            os.setuid(self._user.pw_uid)
+            os.setgroups(self._user.groups)
+            os.setgid(self._user.gid)
+            os.setuid(self._user.uid)
             if self._folder != str(self._own_folder) and not os.access(self._folder, os.X_OK):  # Root has entered it.
-                os.write(2, f"ringyard: the user {self._user.pw_name} may not enter {self._folder}\n".encode())
+                os.write(2, f"ringyard: the user {self._user.name} may not enter {self._folder}\n".encode())
                 os._exit(CANNOT_RUN)
+        _restrict(self._restrictions)
 
     def must_kill(self, resident_bytes: int, processes: Sequence[psutil.Process]) -> bool:
         if self._cgroup or not 0 < self._limits.memory < resident_bytes:
@@ -81,3 +84,21 @@ class Confinement:
                 if line.startswith("oom_kill "):
                     return int(line.split()[1])
         return 0
+
+
+def _restrict(restrictions: Restrictions) -> None:
+    """Nothing here gives a job more than its agent has."""
+    if restrictions.umask is not None:
+        os.umask(restrictions.umask)
+    if restrictions.nice is not None:
+        os.nice(max(restrictions.nice - os.nice(0), 0))
+    for name, (soft, hard) in restrictions.limits.items():
+        kind = getattr(resource, f"RLIMIT_{name}")
+        most = _lower(hard, resource.getrlimit(kind)[1])
+        resource.setrlimit(kind, (_lower(soft, most), most))
+    if restrictions.no_new_privileges and ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), 0, 0, 0):
+        raise OSError("NoNewPrivileges")
+
+
+def _lower(wanted: int | None, most: int) -> int:
+    return most if wanted is None else wanted if most == resource.RLIM_INFINITY else min(wanted, most)

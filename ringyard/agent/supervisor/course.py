@@ -5,6 +5,7 @@ Invariant: `started` is on disk before any step runs, and only a service ever ru
 
 import contextlib
 import math
+import shlex
 import shutil
 import signal
 import subprocess
@@ -15,11 +16,17 @@ import psutil
 from msgspec import structs
 
 from ringyard.agent.job_folder import JobFolder, load, save
-from ringyard.agent.job_plan import CANNOT_RUN, MAIN_PID, MARK, NOT_FOUND, SIGNALLED, UNSEEN, Plan, Result, Step
+from ringyard.agent.job_plan import CANNOT_RUN, MARK, NOT_FOUND, SIGNALLED, UNSEEN, Plan, Result, Step
 from ringyard.agent.supervisor.children import Children, marked, signal_all
+from ringyard.agent.supervisor.unit_files import environment_of, unmet
 from ringyard.agent.supervisor.watch import CommandWatch, ContainerWatch
+from ringyard.inventory.services import expand
+from scheduler.errors import Invalid
 
 _TICK_SECONDS = 0.2
+_SHOWN_CHARS = 100
+_SKIPPING = range(1, 255)
+_FAILED, _TIMED_OUT = 1, -signal.SIGKILL
 _LONGEST_BACKOFF_SECONDS, _STEADY_SECONDS = 30.0, 10.0
 _CLEAN_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
 
@@ -39,11 +46,6 @@ def restarts(rule: str, code: int) -> bool:
     return rules.get(rule, False)
 
 
-def _told(step: Step, main_pid: str) -> Step:
-    arguments = [word.replace(MAIN_PID, main_pid) for word in step.arguments if main_pid or word != MAIN_PID]
-    return structs.replace(step, arguments=arguments, environment={"MAINPID": main_pid} if main_pid else {})
-
-
 class _Course:
     def __init__(self, folder: JobFolder, plan: Plan) -> None:
         self._folder, self._plan = folder, plan
@@ -51,6 +53,8 @@ class _Course:
         self._watch = (ContainerWatch if plan.container else CommandWatch)(folder, plan, self._children)
         self._shutting_down = False
         self._detail = ""
+        self._unstarted = False
+        """Whether the latest step could not be started."""
         self._identity = folder.identity()
         signal.signal(signal.SIGTERM, self._shut_down)
 
@@ -66,7 +70,7 @@ class _Course:
         self._watch.prepare()
         for note in self._plan.notes:
             self._note(note)
-        code = self._run_with_restarts()
+        code = self._run_with_restarts() if (refusal := self._test_conditions()) is None else refusal
         self._watch.close()
         stopped = self._folder.stop.exists()
         if self._is_disowned() or (self._shutting_down and not stopped):
@@ -75,11 +79,23 @@ class _Course:
             SIGNALLED - code if code < 0 else code, self._detail, stopped, self._watch.meter.history.samples()
         )
 
+    def _test_conditions(self) -> int | None:
+        """The status to end with, if the job must not start."""
+        try:
+            for kind, outcome, code in (("Condition", "skipped", 0), ("Assert", "not started", _FAILED)):
+                if failed := unmet(self._plan, kind):
+                    return self._explain(f"{outcome}: {failed.setting}={failed.value} does not hold", code)
+        except OSError as error:
+            return self._explain(f"cannot test {error.filename}: {error.strerror}", CANNOT_RUN)
+        return None
+
     def _run_with_restarts(self) -> int:
         plan, backoff = self._plan, 0.0
         while True:
             began = time.monotonic()
             code = self._run_once()
+            if code is None:
+                return 0
             if self._must_stop() or not restarts(plan.restart, code):
                 return code
             short = time.monotonic() - began < _STEADY_SECONDS
@@ -89,9 +105,15 @@ class _Course:
             if self._until(self._must_stop, pause):
                 return code
 
-    def _run_once(self) -> int:
-        plan, self._detail = self._plan, ""
-        code = self._run_all(plan.before)
+    def _run_once(self) -> int | None:
+        """None if a check says to skip the job."""
+        plan, self._detail, self._unstarted = self._plan, "", False
+        code = self._run_all(plan.checks)
+        if code in _SKIPPING and not self._unstarted:
+            self._explain(f"skipped: an ExecCondition ended with status {code}", 0)
+            self._tidy(plan.after)
+            return None
+        code = code or self._run_all(plan.before)
         main = None if code or self._must_stop() else self._start(plan.main)
         if isinstance(main, subprocess.Popen):
             code = self._follow(main)
@@ -114,8 +136,8 @@ class _Course:
         def over() -> bool:
             return main.returncode is not None or self._must_stop()
 
-        if plan.waits:
-            self._until(over)
+        if plan.waits and not self._until(over, plan.start_seconds or math.inf):
+            return self._timed_out(plan.main)
         if code := self._run_all(() if main.returncode else plan.beside, self._main_pid(main)):
             return code
         self._until(over)
@@ -133,11 +155,11 @@ class _Course:
 
     def _run_all(self, steps: Iterable[Step], main_pid: str = "") -> int:
         for step in steps:
-            code = self._run_step(_told(step, main_pid), self._must_stop, math.inf)
+            code = self._run_step(step, main_pid, self._must_stop, self._plan.start_seconds or math.inf)
             if code is None:
-                return -signal.SIGTERM
+                return -signal.SIGTERM if self._must_stop() else self._timed_out(step)
             if code and not step.may_fail:
-                self._detail = self._detail or f"{' '.join(step.arguments[:2])} failed"
+                self._detail = self._detail or f"{shlex.join(step.arguments)[:_SHOWN_CHARS]} failed"
                 return code
             self._detail = ""
         return 0
@@ -146,33 +168,47 @@ class _Course:
         """Steps whose failure changes nothing."""
         detail = self._detail
         for step in steps:
-            self._run_step(
-                _told(step, main_pid), lambda: False, self._plan.stop_seconds, quiet=bool(self._plan.container)
-            )
+            self._run_step(step, main_pid, lambda: False, self._plan.stop_seconds, quiet=bool(self._plan.container))
         if end_all:
             self._end_all()
         self._detail = detail
 
-    def _run_step(self, step: Step, give_up: Callable[[], bool], seconds: float, *, quiet: bool = False) -> int | None:
-        process = self._start(step, subprocess.DEVNULL if quiet else None)
+    def _run_step(
+        self, step: Step, main_pid: str, give_up: Callable[[], bool], seconds: float, *, quiet: bool = False
+    ) -> int | None:
+        process = self._start(step, main_pid, subprocess.DEVNULL if quiet else None)
         if isinstance(process, int):
             return process
         self._until(lambda: process.returncode is not None or give_up(), seconds)
         code: int | None = process.returncode
         return code
 
-    def _start(self, step: Step, output: int | None = None) -> subprocess.Popen[bytes] | int:
+    def _start(self, step: Step, main_pid: str = "", output: int | None = None) -> subprocess.Popen[bytes] | int:
         """Or the status that a shell gives when it cannot."""
+        self._unstarted, action = True, "read the EnvironmentFile"
         try:
-            return self._children.start(step, self._plan.environment, self._plan.folder, self._watch.enter, output)
-        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            environment = environment_of(self._plan) | ({"MAINPID": main_pid} if main_pid else {})
+            action = "run"
+            if step.expands:
+                step = structs.replace(step, arguments=expand(step.arguments, environment))
+            process = self._children.start(step, environment, self._plan.folder, self._watch.enter, output)
+        except (OSError, ValueError, Invalid, subprocess.SubprocessError) as error:
             cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
-            self._detail = f"cannot run {cause}"
-            self._note(self._detail)
-            return NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
+            code = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
+            return self._explain(f"cannot {action} {cause}", code)
+        self._unstarted = False
+        return process
+
+    def _timed_out(self, step: Step) -> int:
+        return self._explain(f"{step.program} did not end within TimeoutStartSec", _TIMED_OUT)
+
+    def _explain(self, detail: str, code: int) -> int:
+        self._detail = detail
+        self._note(detail)
+        return code
 
     def _end_all(self) -> None:
-        for number, seconds in ((signal.SIGTERM, self._plan.stop_seconds), *[(signal.SIGKILL, 1.0)] * 5):
+        for number, seconds in ((self._plan.stop_signal, self._plan.stop_seconds), *[(signal.SIGKILL, 1.0)] * 5):
             self._children.send(number)
             if self._until(lambda: not self._children.living(), seconds):
                 break

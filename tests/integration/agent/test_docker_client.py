@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from ringyard.agent.engines import Engine, parse_images
+from ringyard.agent.engines import Engine, parse_images, write_variables
 from ringyard.agent.hardware import Gpu
 from ringyard.agent.job_plan import Limits
 
@@ -44,13 +44,15 @@ async def asked(tmp_path):
         yield ask
 
 
-async def test_run_carries_the_grant_and_no_text_becomes_an_option(asked):
-    command, environment = ["--privileged", "-v", "/:/host"], {"A": '1 --privileged\n"x",y', "EMPTY": ""}
+async def test_run_carries_the_grant_and_no_text_becomes_an_option(asked, tmp_path):
+    command, environment = ["--privileged", "-v", "/:/host"], {"A": ' "é" --privileged #x,y=\\n ', "EMPTY": ""}
+    write_variables(variables := tmp_path / "variables", environment)
     limits, gpus = Limits(0.5, 2**30, (0, 1), (0,)), [Gpu(0, "GPU-a", 0, None), Gpu(3, "GPU-b", 0, None)]
-    call, _, _ = await asked(DOCKER.run("c", "python:3.12", command, environment, "/a b", limits, gpus))
+    call, _, _ = await asked(DOCKER.run("c", "python:3.12", "-a b", command, variables, "/a b", limits, gpus))
     body = await call.json()
     host = body["HostConfig"]
     assert (call.query["name"], body["Image"], body["Cmd"], body["WorkingDir"]) == ("c", "python:3.12", command, "/a b")
+    assert body["Entrypoint"] == ["-a b"]
     assert sorted(body["Env"]) == [f"{name}={value}" for name, value in environment.items()]
     assert (host["NanoCpus"], host["Memory"], host["MemorySwap"]) == (5 * 10**8, 2**30, 2**30)
     assert (host["CpusetCpus"], host["CpusetMems"], host["SecurityOpt"]) == ("0,1", "0", ["no-new-privileges"])

@@ -17,6 +17,7 @@ from ringyard import ApiError, Client
 from ringyard.local.ports import PortClaims
 from tests.support import http
 from tests.support.cluster import Cluster
+from tests.support.jobs import OWN_USER
 from tests.support.processes import has_ended
 from tests.support.up import RINGYARD
 from tests.support.waiting import eventually
@@ -44,6 +45,7 @@ class Site:
 
     def start(self, token, *arguments, **options):
         environment = os.environ | {"RINGYARD_URL": ",".join(self.urls), "RINGYARD_TOKEN": self.tokens[token]}
+        environment |= {"RINGYARD_AGENT_JOB_USER": OWN_USER, "RINGYARD_AGENT_TENANT": "lab"}
         process = subprocess.Popen([*RINGYARD, *map(str, arguments)], env=environment, text=True, **options)
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
