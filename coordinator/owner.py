@@ -13,6 +13,7 @@ from scheduler.digest import Digest, digest_of
 from scheduler.draft import Draft
 from scheduler.lending import HoldRequest, Lender
 from scheduler.offers import Offer, make_offer
+from scheduler.serving import with_serving
 from scheduler.slice import Settlement
 
 
@@ -90,10 +91,11 @@ class Owner:
 def _survey(judge: Judge, inquiry: calls.Inquiry, now: float, draft: Draft) -> calls.Survey:
     table, spec = draft.table, inquiry.spec
     needs, sieve = bars(table, draft.rules, spec, now), judge.sieve(spec, inquiry.around.screening)
-    members = enumerate(spec.members)
-    return calls.Survey(
-        [fit.tally(table, member, sieve.needs(at, needs) if sieve else needs) for at, member in members]
-    )
+    tallies = []
+    for at, member in enumerate(spec.members):
+        own = with_serving(needs, table, spec.tenant, member)
+        tallies.append(fit.tally(table, member, sieve.needs(at, own) if sieve else own))
+    return calls.Survey(tallies)
 
 
 def _make_offer(judge: Judge, inquiry: calls.Inquiry, now: float, draft: Draft) -> Offer:

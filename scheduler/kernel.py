@@ -14,6 +14,7 @@ from scheduler.policy.ranking import best_rows, split_at
 from scheduler.requests import Grant, Member, RequestSpec, Strategy
 from scheduler.screening import Sieve, Winner
 from scheduler.seating import grant_on
+from scheduler.serving import serving
 from scheduler.strategies import fill_evenly, fill_fewest, fill_in_order, lowest
 from scheduler.table import Counts, HostTable, Scores
 
@@ -24,6 +25,8 @@ def plan(
     table: HostTable, spec: RequestSpec, allowed: Mask | None = None, sieve: Sieve | None = None
 ) -> tuple[Grant, ...] | None:
     """Grants for the whole request, or None. The table is left as it was."""
+    if spec.executes and (served := serving(table, spec.tenant)) is not None:
+        allowed = served if allowed is None else allowed & served
     if len(spec.members) == 1:
         if spec.members[0].count == 1 and spec.strategy == "pack" and not (sieve and sieve.scores):
             best = table.packer.best(spec.members[0])

@@ -12,6 +12,7 @@ from scheduler.fit import NO_NEEDS, Needs
 from scheduler.labels import Mask
 from scheduler.requests import RequestSpec
 from scheduler.screening import Screening, Sieve
+from scheduler.serving import with_serving
 from scheduler.shared import Group, Pool
 from scheduler.table import Counts, HostTable
 
@@ -130,7 +131,8 @@ class Setting:
                 # Without a group, what stands is the rest of a request of which a part is moving.
                 cause = f"group:{rule.group}" if rule.group else f"constraint:{rule.describe()}"
                 further.append((cause, allowed[self.codes(rule.by)]))
-        return self.sieve.needs(member, Needs((*self.bars.further, *further), tuple(ever), self.ready, self.bars.first))
+        needs = Needs((*self.bars.further, *further), tuple(ever), self.ready, self.bars.first)
+        return self.sieve.needs(member, with_serving(needs, self.table, self.spec.tenant, self.spec.members[member]))
 
     def _allowed_by_group(self, number: int, member: int) -> Mask | None:
         rule, standing = self.spec.constraints[number], self.around.standing_of(number)

@@ -72,7 +72,9 @@ def _ceilings(spec: RequestSpec, census: Census) -> Iterator[tuple[int, str | No
 
 def _main_cause(room: MemberRoom) -> str | None:
     """What fills the most hosts. If none has room, what stops those that come nearest."""
-    nearest = {cause: hosts for cause, hosts in room.reasons.items() if cause not in ("where", "taint", "cordoned")}
+    nearest = {
+        cause: hosts for cause, hosts in room.reasons.items() if cause not in ("where", "taint", "tenant", "cordoned")
+    }
     causes = room.limits if room.hosts else nearest or room.reasons
     return max(causes, key=causes.__getitem__, default=None)
 

@@ -14,6 +14,7 @@ from scheduler.needs import Setting
 from scheduler.requests import Member
 from scheduler.screening import is_policy
 from scheduler.selectors import selector_text
+from scheduler.serving import TENANT, TENANTS_LABEL
 from scheduler.taints import TAINT
 
 
@@ -69,6 +70,8 @@ def _detail(cause: str, host: Host, member: Member, setting: Setting) -> str:
     if kind == TAINT:
         taints = listed([_label_text(host, key) for key in host.spec.untolerated(member.where)])
         return f"takes only requests whose `where` asks for {taints}, or names the host"
+    if kind == TENANT:
+        return f"its agent runs only the jobs of {host.spec.label(TENANTS_LABEL)}; see its --tenant"
     if kind == CORDONED:
         return f"it is {host.record.state}"
     if kind == "resource":

@@ -22,6 +22,7 @@ from scheduler.needs import Standing, Surroundings
 from scheduler.offers import make_offer
 from scheduler.requests import Grant, RequestRecord, RequestSpec, request_key
 from scheduler.screening import Screening, Sieve
+from scheduler.serving import with_serving
 from scheduler.shared import Group, Pool, book_groups, book_pools, groups_of, standing_group
 from scheduler.table import HostTable
 
@@ -127,7 +128,8 @@ class Scene:
             sieve = None if screening.empty else Sieve(self.table, screening)
             if grants := kernel.plan(self.table, spec, bars.passing, sieve):
                 return Finding(grants)
-            needs = (sieve.needs(index, bars) if sieve else bars for index in range(len(spec.members)))
+            own = (with_serving(bars, self.table, spec.tenant, member) for member in spec.members)
+            needs = (sieve.needs(index, each) if sieve else each for index, each in enumerate(own))
             if refusal := counted_refusal(spec, list(map(partial(fit.tally, self.table), spec.members, needs))):
                 return Finding(refusal=refusal)
         groups = groups_of(self.groups, spec)

@@ -25,6 +25,7 @@ from scheduler.policy.ranking import Rung, rungs
 from scheduler.policy.rules import fingerprint
 from scheduler.requests import RequestRecord, RequestSpec
 from scheduler.screening import Screening
+from scheduler.serving import with_serving
 
 _EXACT_DEALS, _MEMORY_SECONDS = 200, 4.0
 """So many overlapping deals in a burst are exact, or a quarter as many each second for good."""
@@ -182,5 +183,6 @@ class Dealer:
         sieve = self._judge.sieve(poll.spec, poll.screening)
         assert sieve
         needs = bars(owned.table, owned.rules, poll.spec, self._context.world.wall_time())
+        needs = with_serving(needs, owned.table, poll.spec.tenant, member)
         hosts = sieve.narrowed(0, fit.fitting(owned.table, member, needs)) & ~owned.table.mask_of(owned.holds.held)
         return Offered(rungs(fit.slots(owned.table, member, hosts), sieve.scores, RUNGS))

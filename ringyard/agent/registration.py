@@ -16,6 +16,7 @@ from ringyard.agent.troubles import Troubles, log
 from ringyard.inventory.units import MACHINE_ID_LABEL
 from scheduler.amounts import GPU, GPU_MEMORY
 from scheduler.jobs import ENGINE_LABEL, WORKER_LABEL
+from scheduler.serving import TENANTS_LABEL
 
 
 class Registration:
@@ -92,6 +93,7 @@ class Registration:
         labels = {
             MACHINE_ID_LABEL: self.hardware.machine_id,
             WORKER_LABEL: "true" if work else "",
+            TENANTS_LABEL: ",".join(self._settings.served) if work else "",
             ENGINE_LABEL: self.engine.name if work and self.engine else "",
         }
         return {key: value for key, value in labels.items() if value} | self._settings.labels

@@ -75,6 +75,12 @@ def test_a_small_user_namespace_has_no_ids_for_tenants(tmp_path):
         assert accounts.has_tenant_ids(tmp_path) == enough
 
 
+async def test_the_cluster_sends_an_agent_with_one_user_no_other_tenants_job(door, working):
+    await working()
+    reply = await door.call("POST", "/v1/requests", {"tenant": "lab", "resources": {}, "run": {"shell": "true"}})
+    assert reply.body["reasons"] == {"tenant": 1}
+
+
 @pytest.mark.parametrize(("tenants", "served"), [((), "default"), (("lab",), "lab"), (("*",), "default lab")])
 def test_an_agent_with_one_user_runs_one_tenants_jobs_unless_told_otherwise(tmp_path, tenants, served):
     settings = AgentSettings(name="h", data=tmp_path, job_user="nobody", tenants=tenants)

@@ -29,6 +29,21 @@ async def code_of(call):
     return caught.value.code
 
 
+@pytest.mark.parametrize("shape", [{}, {"count": 2}, {"count": 2, "constraints": [{"type": "together", "by": "host"}]}])
+async def test_a_job_goes_only_to_a_worker_that_serves_its_tenant(door, client, shape):
+    await door.rig.add(worker("theirs", **{"ringyard/tenants": "default,shop"}))
+    job = {"id": "a", "tenant": "lab", "resources": {"cpu": 1}, "run": TRUE} | shape
+    refusal = (await door.call("POST", "/v1/requests", job)).body
+    assert (refusal["code"], refusal["reasons"]) == ("never_fits", {"tenant": 1})
+    await client.submit(job | {"tenant": "shop"})
+    await client.submit({"id": "booking", "tenant": "lab", "resources": {"cpu": 1}})
+    await door.rig.add(worker("any", cpu=2))
+    assert {each.host for each in (await client.submit(job)).instances} == {"any"}
+    for waiter in ({"id": "b"}, {"id": "c", "unit": {}}):
+        late = {"tenant": "lab", "resources": {"cpu": 2}, "run": TRUE, "wait": "1h"} | waiter
+        assert (await client.submit(late)).state == "pending"
+
+
 async def test_a_job_goes_only_to_a_host_that_can_run_it(door, client):
     await door.rig.add(machine("plain"), worker("w"), worker("boxed", **{"ringyard/engine": "podman"}))
     placed = await client.submit({"id": "a", "count": 8, "resources": {"cpu": 1}, "run": TRUE})

@@ -78,6 +78,7 @@ export function cause(code, hosts) {
   const [kind, name] = code.split(/:(.*)/);
   const phrases = {
     where: "outside its selector",
+    tenant: "with a worker for other tenants",
     taint: "with a taint that it does not ask for",
     quota: "with devices that would take it past its quota",
     cordoned: "cordoned",
