@@ -24,7 +24,7 @@ from ringyard.client.move_replies import MovePlan, MoveStep, Stuck
 from ringyard.client.policies import GateStatus, MeasuredHost, Policy, State
 from ringyard.client.profiles import Profile, Usage
 from ringyard.client.queue import Tenant
-from ringyard.client.replies import Cluster, Host, Instance, Move, Pool, Replica, Request, Route
+from ringyard.client.replies import Cluster, Host, Instance, Move, Pool, Replica, Request, Route, Victim
 
 __all__ = [
     "ApiError",
@@ -71,6 +71,7 @@ __all__ = [
     "Tenant",
     "Unavailable",
     "Usage",
+    "Victim",
     "Wish",
     "Work",
 ]

@@ -257,6 +257,8 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     moves: tuple[Move, ...] = ()
     hindrance: Hindrance | None = None
     jobs: tuple[JobStatus, ...] = ()
+    evicts: tuple[tuple[str, str], ...] = ()
+    """The tenant and id of each request that went to make room for its last start."""
 
     @property
     def finished(self) -> set[tuple[int, int]]:
@@ -297,9 +299,14 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
         spec = self.spec.rewound
         return structs.replace(self, spec=spec, state=PENDING, cause=cause, placed_at=0.0, grants=(), moves=(), jobs=())
 
-    def started(self, grants: tuple[Grant, ...], now: float) -> "RequestRecord":
+    def started(
+        self, grants: tuple[Grant, ...], now: float, victims: Sequence["RequestRecord"] = ()
+    ) -> "RequestRecord":
+        evicts = tuple(sorted((each.spec.tenant, each.spec.id) for each in victims))
         route = Route(self.route.shards, coordinated=True)
-        return structs.replace(self, state=PLACED, cause="", placed_at=now, grants=grants, route=route, hindrance=None)
+        return structs.replace(
+            self, state=PLACED, cause="", placed_at=now, grants=grants, route=route, hindrance=None, evicts=evicts
+        )
 
 
 def hosts_of(grants: tuple[Grant, ...]) -> list[str]:

@@ -84,11 +84,10 @@ async def _search(prober: Prober, spec: RequestSpec, known: int, most: int) -> t
     most, refused = min(most, most_copies(spec, limits.INSTANCES, limits.MEMBERS)), []
 
     async def fit(copies: int) -> bool:
-        verdict = (
-            await prober.verdict(Trial(copies_of(spec, copies)), _SHARE_OF_ONE_PROBE) if prober.has_time() else None
-        )
+        trial = Trial(copies_of(spec, copies))
+        verdict = await prober.verdict(trial, _SHARE_OF_ONE_PROBE) if prober.has_time() else None
         refused.extend([copies] if verdict is False else [])
-        return verdict is True
+        return verdict is True and not prober.victims(trial)  # Only free room counts.
 
     # Doubling first leaves a useful figure when the large trials turn out too slow.
     while known < most and await fit(more := min(max(2 * known, 1), most)):

@@ -16,6 +16,7 @@ from coordinator.explain.census import Census, take_census
 from coordinator.explain.conflicts import Conflict, find_conflict
 from coordinator.explain.edits import Trial
 from coordinator.explain.host_verdicts import HostVerdict
+from coordinator.explain.phrases import by_evicting
 from coordinator.explain.probes import Prober
 from coordinator.explain.suggestions import Suggestion, suggest
 from coordinator.explain.wishes import Wish, has_wishes, judge_wishes
@@ -99,7 +100,8 @@ class Explainer:
             return Explanation(refusal.code, f"It is held back: {refusal.detail}.", census)
         answer = await prober.answer(Trial(spec))
         if not isinstance(answer, Refusal):
-            return Explanation(FITS, "It fits.", census, answer, await self._wishes(answer, census, stored=False))
+            detail = f"It fits{by_evicting(len(answer.evicts))}."
+            return Explanation(FITS, detail, census, answer, await self._wishes(answer, census, stored=False))
         if not isinstance(answer, Undecided):
             with prober.using(_SHARE_FOR_CONFLICT):
                 conflict = await find_conflict(prober, spec)

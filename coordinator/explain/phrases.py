@@ -43,3 +43,7 @@ def amount_text(resource: str, units: int) -> str:
             if size >= unit:
                 return f"{size * 100 // unit / 100:g}{suffix}"
     return exact_text(resource, units)
+
+
+def by_evicting(victims: int) -> str:
+    return f", by evicting {victims:,} request{'s' * (victims > 1)}" if victims else ""

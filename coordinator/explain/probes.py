@@ -24,6 +24,7 @@ class Prober:
         self._deadline = world.now() + budget_seconds
         self._budget_seconds = budget_seconds
         self._known: dict[bytes, bool | None] = {}
+        self._evicting: dict[bytes, int] = {}
         self.probes = 0
         self.cut_short = False
         """Whether more time might have changed an answer."""
@@ -67,8 +68,14 @@ class Prober:
             return None
         if isinstance(answer, Refusal) and not isinstance(answer, NoRoom | NeverFits):
             return None
+        if isinstance(answer, RequestRecord) and answer.evicts:
+            self._evicting[key] = len(answer.evicts)
         self._known[key] = fits = isinstance(answer, RequestRecord)
         return fits
+
+    def victims(self, trial: Trial) -> int:
+        """How many requests a trial that was seen to fit would evict."""
+        return self._evicting.get(msgspec.msgpack.encode(trial), 0)
 
     async def fits(self, trial: Trial) -> bool:
         return await self.verdict(trial) is True

@@ -8,7 +8,7 @@ from coordinator.explain import knobs
 from coordinator.explain.conflicts import Conflict
 from coordinator.explain.edits import Trial, without_wishes
 from coordinator.explain.knobs import Knob
-from coordinator.explain.phrases import listed
+from coordinator.explain.phrases import by_evicting, listed
 from coordinator.explain.probes import Prober
 from coordinator.explain.searches import fewest, highest
 from scheduler.requests import Constraint, Member, RequestSpec
@@ -137,7 +137,9 @@ class _Search:
         had_demand = {member.name for member in self._spec.members if member.resources}
         if any(member.name in had_demand and not member.resources for member in suggestion.trial.spec.members):
             return None  # That an instance fits if it asks for nothing is no help.
-        return suggestion if await self._prober.fits(suggestion.trial) else None
+        if not await self._prober.fits(suggestion.trial):
+            return None
+        return suggestion._replace(text=suggestion.text + by_evicting(self._prober.victims(suggestion.trial)))
 
 
 def _if_uncordoned(trial: Trial) -> str:

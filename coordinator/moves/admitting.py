@@ -17,6 +17,7 @@ from coordinator.moves.evacuation import relocate
 from coordinator.moves.instances import Instance, seats
 from coordinator.moves.openings import Opening, Resident, fewest, likeliest_hosts, openings, without
 from coordinator.moves.plans import Plan, Step
+from coordinator.moves.seeker import WISH
 from scheduler import fit
 from scheduler.booking import book
 from scheduler.errors import NoFit, NoRoom, Undecided
@@ -41,6 +42,7 @@ async def plan_admitting(board: Board, spec: RequestSpec, most_moves: int) -> Pl
         cut_short = True
     if search.best is None:
         limit = "in the time given" if cut_short else f"with at most {most_moves} moves"
+        limit += " and no wish worsened" * search.kept_a_wish
         raise Undecided(f"no way was found to admit it {limit}; as things stand, {blocked.detail}", **blocked.facts)
     return Plan(search.best, cut_short=cut_short)
 
@@ -48,6 +50,7 @@ async def plan_admitting(board: Board, spec: RequestSpec, most_moves: int) -> Pl
 class _Search:
     def __init__(self, board: Board, spec: RequestSpec, most_moves: int) -> None:
         self.best: list[Step] | None = None
+        self.kept_a_wish = False
         self._board, self._table, self._spec = board, board.table, spec
         self._most_moves = most_moves
         self._pinned: set[tuple[str, Instance]] = set()
@@ -139,7 +142,8 @@ class _Search:
                 places = seats(board.record(key).grants)  # Some may have left with their companions.
                 group = [each for each in same if places[each.instance].host == host]
                 moving, allowed = sorted(each.instance for each in group), ~self._table.mask_of([host])
-                if group and await relocate(board, key, moving, allowed):
+                if group and (refusal := await relocate(board, key, moving, allowed)):
+                    self.kept_a_wish |= WISH in refusal.facts.get("reasons", ())
                     stuck += group
         return stuck
 

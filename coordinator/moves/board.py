@@ -33,6 +33,7 @@ class Mark(NamedTuple):
 class _Taken(NamedTuple):
     before: RequestRecord
     moves: tuple[Move, ...]
+    worsens: list[str]
 
 
 class Board:
@@ -92,7 +93,7 @@ class Board:
         except Refusal as refusal:
             return refusal
         if moves:
-            self._take(record, moves)
+            self._take(record, moves, self.seeker.worsened(record, moves))
         return None
 
     def assume_confirmed(self, key: str) -> None:
@@ -138,8 +139,16 @@ class Board:
 
     def steps(self) -> list[Step]:
         return [
-            Step(before.spec.tenant, before.spec.id, before.uid, hops_of(before, moves), claimed=bool(before.moves))
-            for before, moves in self._taken
+            Step(
+                before.spec.tenant,
+                before.spec.id,
+                before.uid,
+                hops_of(before, moves),
+                claimed=bool(before.moves),
+                keep_wishes=self.seeker.keeps_wishes,
+                worsens=worsens,
+            )
+            for before, moves, worsens in self._taken
         ]
 
     async def pause(self) -> None:
@@ -148,8 +157,8 @@ class Board:
         if self.seeker.seconds_left <= 0:
             raise OutOfBudget
 
-    def _take(self, record: RequestRecord, moves: tuple[Move, ...]) -> None:
-        self._taken.append(_Taken(record, moves))
+    def _take(self, record: RequestRecord, moves: tuple[Move, ...], worsens: Iterable[str] = ()) -> None:
+        self._taken.append(_Taken(record, moves, list(worsens)))
         self._records[record.spec.key] = arrived(record, moves)
         places = seats(record.grants)
         given_back = [*(move.target for move in record.moves), *(places[move.member, move.index] for move in moves)]

@@ -46,6 +46,7 @@ class Wanted(Struct, frozen=True):
     source: str | None = None
     target: str | None = None
     despite_reservation: bool = False
+    keep_wishes: bool = False
 
 
 class Claimed(Struct, frozen=True):
@@ -62,6 +63,8 @@ class Goal(Struct, frozen=True):
     where: Selector = ()
     most_hosts: int | None = None
     most_moves: int = 100
+    worsen_wishes: bool = False
+    """A drain may in any case, as its instances have to leave."""
 
 
 CLAIM = Method("claim_move", Wanted, Claimed)
@@ -122,6 +125,7 @@ class Desk:
                 return Claimed(old, created=False)
             claim = self.roster.claim(wanted.key)
             seeker.heeds_reservation = not wanted.despite_reservation
+            seeker.keeps_wishes = wanted.keep_wishes
             if named := {instance: host for instance, host in hosts.items() if host is not None}:
                 moves = await seeker.named_moves(old, named)
             else:
@@ -153,6 +157,7 @@ class Desk:
 
 
 async def _plan_on(board: Board, goal: Goal) -> Plan:
+    board.seeker.keeps_wishes = goal.drain is None and not goal.worsen_wishes
     if goal.admit:
         own = board.seeker.is_reserved_for(goal.admit)
         board.seeker.heeds_reservation = not own

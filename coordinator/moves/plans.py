@@ -28,6 +28,10 @@ class Step(Struct, frozen=True):
     claimed: bool = False
     despite_reservation: bool = False
     """It makes room for the very request that holds the reservation."""
+    keep_wishes: bool = False
+    """Its claim is to be refused if by then it would worsen a wish."""
+    worsens: list[str] = []
+    """The wishes that it leaves worse off."""
 
 
 class Stuck(Struct, frozen=True):

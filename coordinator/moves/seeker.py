@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 
 from msgspec import structs
 
@@ -9,6 +10,7 @@ from coordinator.moves.instances import Instance, seats
 from coordinator.moves.part import Part
 from coordinator.moves.premises import Premises
 from coordinator.moves.targets import best_targets, named_targets, solve
+from coordinator.moves.wishes import Wishes
 from coordinator.office.scene import Finding, Scene
 from coordinator.shared_ledger import pools_of
 from coordinator.solver.problem import Runner
@@ -26,8 +28,12 @@ from scheduler.shared import groups_of
 
 Screen = Callable[[RequestSpec], Awaitable[Screening]]
 
+WISH = "wish"
+"""The reason for a target that is worse for one of the request's wishes."""
+
 _SEARCH_SHARE = 0.25  # Of the time that is left, for one request.
 _LEAST_SECONDS = 0.05
+_WISH_SECONDS = 0.5  # A plan may try thousands of moves.
 
 
 class LeavesByItself(Refusal):
@@ -40,6 +46,8 @@ class Seeker:
     ) -> None:
         self.scene = scene
         self.heeds_reservation = True
+        self.keeps_wishes = False
+        """Whether a move that worsens a wish is refused. Otherwise it is the last resort."""
         self.headroom: Callable[[str], Headroom] = lambda tenant: Headroom(tenant, {}, {})
         self._world = world
         self._rules = rules
@@ -70,12 +78,24 @@ class Seeker:
             raise NoRoom(f"it has a move to {hosts} under way; confirm or abort that one first", reasons={})
         part = await self._part(record, moving, gone)
         with part.explaining():
-            return await best_targets(part, allowed, self._solver, self._search_seconds)
+            moves = await best_targets(part, allowed, self._solver, self._search_seconds)
+        if self.worsened(record, moves):
+            allowed = allowed & self._wishes(record).hosts_as_good_as(list(part.sources.values()))
+            seconds = min(self._search_seconds, _WISH_SECONDS)
+            with suppress(Refusal):
+                better = await best_targets(part, allowed, self._solver, seconds, thorough=True)
+                moves = moves if self.worsened(record, better) else better
+        return self._judged(record, moves)
 
     async def named_moves(self, record: RequestRecord, hosts: Mapping[Instance, str]) -> tuple[Move, ...]:
         part = await self._part(record, hosts, False)
         with part.explaining():
-            return named_targets(part, hosts)
+            moves = named_targets(part, hosts)
+        return self._judged(record, moves)
+
+    def worsened(self, record: RequestRecord, moves: Iterable[Move]) -> list[str]:
+        """The wishes that these moves would leave worse off. To be asked while the scene has `record`."""
+        return self._wishes(record).worsened_by(moves) if record.spec.has_wishes else []
 
     async def find(self, spec: RequestSpec) -> Finding:
         """For a request that is not placed."""
@@ -103,6 +123,15 @@ class Seeker:
     @property
     def _search_seconds(self) -> float:
         return max(self.seconds_left * _SEARCH_SHARE, _LEAST_SECONDS)
+
+    def _wishes(self, record: RequestRecord) -> Wishes:
+        return Wishes(self.scene.table, record, self.scene.surroundings(record.spec))
+
+    def _judged(self, record: RequestRecord, moves: tuple[Move, ...]) -> tuple[Move, ...]:
+        if self.keeps_wishes and (worse := self.worsened(record, moves)):
+            targets = len({move.target.host for move in moves})
+            raise NoRoom(f"the move would worsen its wish '{worse[0]}'", reasons={WISH: targets})
+        return moves
 
     async def _part(self, record: RequestRecord, moving: Iterable[Instance], gone: bool) -> Part:
         scene, spec, moving = self.scene, record.spec, list(moving)

@@ -23,8 +23,11 @@ from scheduler.seating import grant_on
 from scheduler.shared import Pool, book_pools
 
 
-async def best_targets(part: Part, allowed: Mask, solver: Runner, seconds: float) -> tuple[Move, ...]:
-    """Raises the `Refusal`. `seconds` is for a search, should the greedy pass find nothing."""
+async def best_targets(
+    part: Part, allowed: Mask, solver: Runner, seconds: float, *, thorough: bool = False
+) -> tuple[Move, ...]:
+    """Raises the `Refusal`. `seconds` is for a search, should the greedy pass find nothing, or, if it is to be
+    `thorough`, nothing that is known to be best for the wishes."""
     offer = make_offer(part.table, part.spec, part.around, allowed, part.bars)
     market = Market(part.spec, part.around, [offer])
     market.counted = part.counted
@@ -35,7 +38,10 @@ async def best_targets(part: Part, allowed: Mask, solver: Runner, seconds: float
         raise NoRoom(
             f"no other host has room{ruled_out(tally, part.spec, part.spec.members[0])}", reasons=tally.reasons
         )
-    verdict = await solve(market.problem, solver, seconds)
+    problem = market.problem
+    verdict = (
+        (quick(problem) or await solver.solve(problem, seconds)) if thorough else await solve(problem, solver, seconds)
+    )
     if not isinstance(verdict, Solved):
         raise market.no_room(verdict) if isinstance(verdict, Impossible) else market.undecided(seconds)
     fault = next(part.faults(market.grants(verdict)), None)

@@ -116,7 +116,9 @@ class Round:
             if arrival.attempt.order.dry_run and not arrival.answer.done():
                 verdict = planner.judge(scene, used, books.config, now, arrival.alone())
                 arrival.settle(
-                    arrival.record.started(verdict.finding.grants, now) if isinstance(verdict, Start) else verdict
+                    arrival.record.started(verdict.finding.grants, now, verdict.victims)
+                    if isinstance(verdict, Start)
+                    else verdict
                 )
         return [self._opening(start, now) for start in self.outcome.starts]
 
@@ -151,7 +153,7 @@ class Round:
             Amendment(v.spec.key, roster.claim(v.spec.key), v, v.evicted(cause, now, elapsed(v.submitted_at)))
             for v in start.victims
         ]
-        placed = start.waiter.started(start.finding.grants, now)
+        placed = start.waiter.started(start.finding.grants, now, start.victims)
         if key in self._cohorts:
             return Opening(
                 [*amendments, Amendment(key, self._cohorts[key][0].attempt.order.claim, None, placed)], start.finding

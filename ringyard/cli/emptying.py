@@ -88,6 +88,9 @@ def defrag(
         str | None, typer.Option(metavar="ID-or-FILE", help="Instead, make room for a pending request, or a file's.")
     ] = None,
     max_moves: Annotated[int | None, typer.Option(min=1, help="The most instances to move. Default: 100.")] = None,
+    worsen_wishes: Annotated[
+        bool, typer.Option("--worsen-wishes", help="Allow moves that worsen a soft constraint, prefer or image.")
+    ] = False,
     apply: Annotated[bool, typer.Option("--apply", help="Claim the targets, for someone else to confirm.")] = False,
     command: Exec = None,
     confirm: Confirm = False,
@@ -108,7 +111,13 @@ def defrag(
     blocked = None if admit is None else _id_or_document(admit)
     with connect(url, timeout) as client, printing_problems(form):
         plan = client.defrag(
-            hosts=hosts, where=where, admit=blocked, tenant=tenant, max_moves=max_moves, budget=seconds
+            hosts=hosts,
+            where=where,
+            admit=blocked,
+            tenant=tenant,
+            max_moves=max_moves,
+            worsen_wishes=worsen_wishes,
+            budget=seconds,
         )
         mover = Mover(client, command, confirm, form is Format.JSON)
         if form is Format.TABLE:
@@ -140,7 +149,7 @@ def _show(plan: MovePlan) -> None:
         (
             [number, step.id, step.tenant, f"{each.member}/{each.index}", each.source, each.target, note]
             for number, step in enumerate(plan.steps, start=1)
-            for note in ["under way" if step.claimed else ""]
+            for note in ["under way" if step.claimed else "; ".join(f"worsens {wish}" for wish in step.worsens)]
             for each in step.moves
         ),
         optional=["NOTE"],
@@ -158,6 +167,8 @@ def _show_proposal(plan: MovePlan, admit: str | None) -> None:
     if plan.stuck:
         output.say(f"No way was found to free a host. On {plan.stuck[0].host}, which has the fewest instances:")
         _show_stuck(plan)
+        if any("wish" in each.reasons for each in plan.stuck):
+            output.say("--worsen-wishes allows such moves.")
     elif not plan.steps and admit:
         output.say(f"{admit} fits as things stand.")
     elif not plan.steps:

@@ -9,7 +9,7 @@ import typer
 from ringyard import Explanation, HostVerdict, MemberRoom, Wish
 from ringyard.cli import completion, output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
-from ringyard.cli.placing import show_placement, showing_problems
+from ringyard.cli.placing import show_placement, show_victims, showing_problems
 from ringyard.cli.request_flags import File, RequestFlags, with_request_flags
 from ringyard.client.explanations import PolicyStep
 from scheduler.durations import parse_duration
@@ -48,6 +48,7 @@ def plan(
         output.print_json(planned.raw)
     else:
         show_placement("Would place", planned.instances, planned.route)
+        show_victims("Would evict", planned.evicts)
         _show_wishes(planned.wishes)
 
 
@@ -138,6 +139,7 @@ def _show_explanation(found: Explanation) -> None:
     if found.instances:
         output.say()
         show_placement("It would have" if found.outcome == "fits" else "It has", found.instances, found.route)
+        show_victims("It would evict", found.evicts)
     _show_wishes(found.wishes)
     _show_members(found.members, "Room for more, each member on its own:" if found.outcome == "placed" else _EACH_ALONE)
     _show_policies(found.policies)

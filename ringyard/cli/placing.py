@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 from ring.errors import Fault
-from ringyard import ApiError, Client, Instance, Refused, Request, Route, Unavailable
-from ringyard.cli import completion, output, wording
+from ringyard import ApiError, Client, Instance, Refused, Request, Route, Unavailable, Victim
+from ringyard.cli import completion, movers, output, wording
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
 from ringyard.cli.request_flags import File, RequestFlags, Tenant, with_request_flags
 from scheduler.names import check_name
+
+_ENDED_BADLY = ("failed", "expired", "preempted")
 
 
 @with_request_flags
@@ -28,6 +30,8 @@ def submit(
 ) -> None:
     """Place a request, from a file or from flags. Flags override the file's fields.
 
+    The status is 1 if it is refused, or if its id stands as failed, expired or preempted.
+
     Example: ringyard submit --cpu 2 --memory 4Gi --count 50
     """
     request = flags.request(file, wait=wait)
@@ -39,10 +43,11 @@ def submit(
         output.print_json(placed.raw)
     elif placed.instances:
         show_placement("Would place" if dry_run else f"Placed {placed.id}:", placed.instances, placed.route)
-    elif placed.state == "pending" or wait is None:
+        show_victims("Would evict" if dry_run else "Evicted", placed.evicts)
+    elif placed.state not in _ENDED_BADLY:
         output.say(f"Request {standing(placed)}.")
-    if wait is not None and placed.state not in ("placed", "pending"):
-        raise Fault(standing(placed))
+    if placed.state in _ENDED_BADLY:
+        raise Fault(f"{standing(placed)}; release it to use its id again")
 
 
 def wait_in_queue(client: Client, request: Request) -> Request:
@@ -124,6 +129,14 @@ def show_placement(subject: str, instances: Sequence[Instance], route: Route) ->
         ([member, host, *_holdings(group)] for (member, host), group in groups.items()),
         optional=["GPUS", "CELLS", "POOLS"],
     )
+
+
+def show_victims(subject: str, victims: Sequence[Victim]) -> None:
+    names = [movers.named(each.tenant, each.id) for each in victims if each.tenant and each.id]
+    if hidden := len(victims) - len(names):
+        names.append(f"{wording.counted(hidden, 'request')} of other tenants")
+    if names:
+        output.say(f"{subject} {', '.join(names)}.")
 
 
 def _route_text(route: Route) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringyard.client.replies import Document, Instance, Route
+from ringyard.client.replies import Document, Instance, Route, Victim
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -23,6 +23,7 @@ class Plan(Document):
     instances: tuple[Instance, ...]
     route: Route = field(default_factory=Route)
     wishes: tuple[Wish, ...] = ()
+    evicts: tuple[Victim, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -109,6 +110,7 @@ class Explanation(Document):
     instances: tuple[Instance, ...] = ()
     route: Route = field(default_factory=Route)
     wishes: tuple[Wish, ...] = ()
+    evicts: tuple[Victim, ...] = ()
     cut_short: bool = False
 
 

@@ -15,6 +15,9 @@ class MoveStep:
     moves: tuple[Move, ...]
     claimed: bool = False
     despite_reservation: bool = False
+    keep_wishes: bool = False
+    worsens: tuple[str, ...] = ()
+    """The wishes that it leaves worse off."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

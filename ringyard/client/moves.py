@@ -41,6 +41,7 @@ class AsyncMoveCalls(AsyncCore):
                 raise ValueError("a plan's step names its instances and hosts itself")
             body = _listed(request.moves)
             query["despite_reservation"] = "true" if request.despite_reservation else None
+            query["keep_wishes"] = "true" if request.keep_wishes else None
         elif instances is None:
             body = hosts
         else:
@@ -68,10 +69,11 @@ class AsyncMoveCalls(AsyncCore):
         admit: Mapping[str, Any] | str | None = None,
         tenant: str | None = None,
         max_moves: int | None = None,
+        worsen_wishes: bool = False,
         budget: float | None = None,
     ) -> MovePlan:
         """Plan few moves that free `hosts`, or that `admit` a request or a pending id. It changes nothing."""
-        body = _given(hosts=hosts, where=where, admit=admit, max_moves=max_moves)
+        body = _given(hosts=hosts, where=where, admit=admit, max_moves=max_moves, worsen_wishes=worsen_wishes or None)
         return await self._fetch(
             MovePlan, "POST", "defrag", query={"tenant": tenant, "budget": _text(budget)}, body=body
         )

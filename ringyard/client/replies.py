@@ -90,6 +90,14 @@ class Route:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Victim:
+    """A request that goes to make room for another. Both are None for a tenant that the token may not see."""
+
+    tenant: str | None = None
+    id: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Request(Document):
     """A request. An id can be used again after a release; `uid` tells its holders apart."""
 
@@ -108,6 +116,8 @@ class Request(Document):
     position: int | None = None
     expected_start: datetime | None = None
     moves: tuple[Move, ...] = ()
+    evicts: tuple[Victim, ...] = field(default=(), compare=False)
+    """In the reply to a submit: the requests that went to make room, or in a dry run would go."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

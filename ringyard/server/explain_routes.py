@@ -2,11 +2,11 @@
 
 from aiohttp import web
 
-from coordinator.explain.explainer import BUDGET_SECONDS, LONGEST_BUDGET_SECONDS, Explainer, Explanation
+from coordinator.explain.explainer import BUDGET_SECONDS, FITS, LONGEST_BUDGET_SECONDS, Explainer, Explanation
 from ringyard.server.call import Call
 from ringyard.server.replies import reply
 from ringyard.server.route import Access, Route
-from ringyard.server.views import View, request_view, spec_view
+from ringyard.server.views import View, evictions_view, request_view, spec_view
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid
 from scheduler.requests import RequestRecord, RequestSpec
@@ -17,17 +17,17 @@ _WEIGHT = 20  # Each of these calls may make many dry runs.
 async def plan(call: Call) -> web.Response:
     spec = await _booked(call)
     record, wishes = await _explainer(call).plan(spec)
-    return reply(_placement_view(record) | {"wishes": wishes})
+    return reply(_placement_view(record) | {"wishes": wishes, "evicts": evictions_view(record, call.caller.tenant)})
 
 
 async def explain(call: Call) -> web.Response:
     spec = await _booked(call)
-    return reply(_explanation_view(await _explainer(call).explain(spec, call.option("host"))))
+    return reply(_explanation_view(call, await _explainer(call).explain(spec, call.option("host"))))
 
 
 async def explain_stored(call: Call) -> web.Response:
     record = await call.replica.reads.request(call.tenant, call.name("id"))
-    return reply(_explanation_view(await _explainer(call).explain_stored(record, call.option("host"))))
+    return reply(_explanation_view(call, await _explainer(call).explain_stored(record, call.option("host"))))
 
 
 async def capacity(call: Call) -> web.Response:
@@ -54,7 +54,7 @@ def _placement_view(record: RequestRecord) -> View:
     return {"instances": view["instances"], "route": view["route"]}
 
 
-def _explanation_view(found: Explanation) -> View:
+def _explanation_view(call: Call, found: Explanation) -> View:
     suggestions = [
         {"kind": each.kind, "text": each.text, "request": spec_view(each.trial.spec), "uncordon": each.trial.uncordoned}
         for each in found.suggestions
@@ -69,6 +69,7 @@ def _explanation_view(found: Explanation) -> View:
         "suggestions": suggestions,
         **(_placement_view(found.record) if found.record else {"instances": [], "route": None}),
         "wishes": found.wishes,
+        "evicts": evictions_view(found.record, call.caller.tenant) if found.record and found.outcome == FITS else [],
         "cut_short": found.cut_short,
     }
 

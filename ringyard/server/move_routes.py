@@ -53,6 +53,8 @@ class DefragBody(Body, kw_only=True):
     """Which may be freed."""
     admit: Annotated[msgspec.Raw, like("RequestOrId", or_null=True)] = msgspec.field(default_factory=msgspec.Raw)
     max_moves: Count = _DEFAULT_MOST_MOVES
+    worsen_wishes: bool = False
+    """Allow moves that leave a soft constraint, `prefer` or `image` worse off."""
 
 
 async def move(call: Call) -> web.Response:
@@ -65,7 +67,9 @@ async def move(call: Call) -> web.Response:
     if despite_reservation := call.flag("despite_reservation"):
         call.caller.require(Access.ADMINISTER, None)
     source, target = _host(body.source, "source"), _host(body.target, "target")
-    wanted = Wanted(call.key, await call.uid_to_reshape(), hops, source, target, despite_reservation)
+    wanted = Wanted(
+        call.key, await call.uid_to_reshape(), hops, source, target, despite_reservation, call.flag("keep_wishes")
+    )
     claimed = await call.replica.moves.claim(wanted)
     return reply(request_view(claimed.record), 201 if claimed.created else 200)
 
@@ -95,7 +99,7 @@ async def defrag(call: Call) -> web.Response:
         raise Invalid("admit: `hosts` and `where` are for freeing hosts; give one goal or the other")
     where = () if body.where is None else parse_where(body.where, "where")
     hosts = None if body.hosts is None else whole(body.hosts, "hosts")
-    goal = Goal(_budget(call), None, admit, where, hosts, whole(body.max_moves, "max_moves"))
+    goal = Goal(_budget(call), None, admit, where, hosts, whole(body.max_moves, "max_moves"), body.worsen_wishes)
     return reply(_plan_view(await call.replica.moves.plan(goal)))
 
 
@@ -156,6 +160,8 @@ def _plan_view(plan: Plan) -> View:
             "moves": step.hops,
             "claimed": step.claimed,
             "despite_reservation": step.despite_reservation,
+            "keep_wishes": step.keep_wishes,
+            "worsens": step.worsens,
         }
         for step in plan.steps
     ]
@@ -164,7 +170,9 @@ def _plan_view(plan: Plan) -> View:
 
 _HOLDER = ("tenant", "uid")
 ROUTES = (
-    Route("POST", "/v1/requests/{id}/move", move, Access.WRITE_REQUESTS, (*_HOLDER, "despite_reservation")),
+    Route(
+        "POST", "/v1/requests/{id}/move", move, Access.WRITE_REQUESTS, (*_HOLDER, "despite_reservation", "keep_wishes")
+    ),
     Route("POST", "/v1/requests/{id}/move/confirm", confirm, Access.WRITE_REQUESTS, _HOLDER),
     Route("POST", "/v1/requests/{id}/move/abort", abort, Access.WRITE_REQUESTS, _HOLDER),
     Route("POST", "/v1/hosts/{name}/drain", drain, Access.ADMINISTER, ("dry_run", "budget")),

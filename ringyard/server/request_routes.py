@@ -14,7 +14,7 @@ from ringyard.server.queue_routes import with_outlooks
 from ringyard.server.replies import NO_CONTENT, BareReply, bare_reply, failed_entry, reply
 from ringyard.server.request_schemas import BatchBody
 from ringyard.server.route import PAGE, Access, Lane, Route
-from ringyard.server.views import View, request_view
+from ringyard.server.views import View, evictions_view, request_view
 from scheduler import limits
 from scheduler.errors import TooLarge
 from scheduler.requests import PENDING, RequestSpec
@@ -78,9 +78,11 @@ async def _submit(call: Call, spec: RequestSpec, dry_run: bool) -> tuple[int, Vi
     booked = await call.replica.profiles.size(spec) if spec.names_profiles else spec
     asked = None if booked is spec or booked == spec else spec
     record, created = await call.replica.router.submit(booked, call.is_open, dry_run=dry_run, asked=asked)
+    view = request_view(record)
+    view["evicts"] = evictions_view(record, call.caller.tenant) if created or not dry_run else []
     if dry_run:
-        return 200, request_view(record) | {"dry_run": True}
-    return (202 if record.state == PENDING else 201) if created else 200, request_view(record)
+        return 200, view | {"dry_run": True}
+    return (202 if record.state == PENDING else 201) if created else 200, view
 
 
 ROUTES = (

@@ -103,6 +103,14 @@ def request_view(record: RequestRecord) -> View:
     return view
 
 
+def evictions_view(record: RequestRecord, only_tenant: str | None) -> list[View]:
+    """The requests that make room for it. A caller who may see only one tenant learns just the number of the others."""
+    return [
+        {"tenant": tenant, "id": id} if only_tenant in (None, tenant) else {"tenant": None, "id": None}
+        for tenant, id in record.evicts
+    ]
+
+
 def hindrance_view(hindrance: Hindrance) -> View:
     return {"code": hindrance.code, "detail": hindrance.detail, "reasons": hindrance.reasons}
 

@@ -163,3 +163,11 @@ async def test_an_agent_learns_and_reports_only_its_hosts_jobs(door):
     assert replies[0].status == 404 and replies[0].body == replies[1].body
     assert (await ok(door, "GET", "/v1/requests/far"))["state"] == "placed"
     assert (await ok(door, "GET", "/v1/usage"))["items"] == []
+
+
+async def test_a_tenant_learns_how_many_of_the_others_it_would_evict_but_not_which(door):
+    await ok(door, "POST", "/v1/requests?tenant=theirs", request("theirs-batch", 4, preemptible=True, priority=-1))
+    await ok(door, "POST", "/v1/requests?tenant=mine", request("batch", 4, preemptible=True, priority=-1))
+    for path in ("/v1/plan", "/v1/explain", "/v1/requests?dry_run=true", "/v1/requests"):
+        reply = await ok(door, "POST", path, request("big", 4, count=2), SUBMITTER)
+        assert reply["evicts"] == [{"tenant": "mine", "id": "batch"}, {"tenant": None, "id": None}]

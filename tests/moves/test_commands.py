@@ -149,3 +149,12 @@ async def test_bad_input_names_its_cause_and_changes_nothing(tmp_path):
             reply = await door.call("POST", path, body)
             assert reply.status == status and cause in reply.body["detail"], (path, body, reply.body)
         assert (await door.call("GET", "/v1/hosts")).body == before
+
+
+def test_defrag_worsens_a_wish_only_when_asked_to(cluster, ringyard):
+    cluster.add(host("a"), host("b"))
+    cluster.submit("web", count=2, constraints=[{"type": "apart", "by": "host", "soft": True}])
+    status, said = ringyard("defrag", "--confirm")
+    assert (status, sorted(hosts_of(cluster, "web"))) == (0, ["a", "b"]) and "--worsen-wishes allows" in said
+    status, said = ringyard("defrag", "--confirm", "--worsen-wishes")
+    assert (status, len(set(hosts_of(cluster, "web")))) == (0, 1) and "worsens soft apart by host" in said

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from ringyard import Client, Refused
+from ringyard import Client, Refused, Victim
 from ringyard.cli.main import run
 from tests.support.cluster import host
 
@@ -95,3 +95,28 @@ def test_the_commands(cluster, client, capsys, monkeypatch):
     assert client.wait("y", 30).state == "placed"
     assert json.loads(ringyard("tenants -o json"))["items"][0]["used"] == {"cpu": 4}
     assert "no lease" in ringyard("renew y", 2)
+
+
+def test_every_answer_that_rests_on_an_eviction_names_it(cluster, client, capsys):
+    cluster.add(host("h1", 1))
+    assert client.submit(id="batch", tenant="lab", resources={"cpu": 1}, preemptible=True).evicts == ()
+    urgent, victims = {"id": "urgent", "resources": {"cpu": 1}, "priority": 5}, (Victim(tenant="lab", id="batch"),)
+    assert client.submit(urgent, dry_run=True).evicts == client.plan(urgent).evicts == victims
+    found = client.explain(urgent)
+    assert (found.detail, found.evicts) == ("It fits, by evicting 1 request.", victims)
+    assert "1 of 2 fits, by evicting 1 request" in [each.text for each in client.explain(urgent, count=2).suggestions]
+    flags = ["--id", "urgent", "--cpu", "1", "--priority", "5", "--url", cluster.urls[0]]
+    for words, said in ((["plan"], "Would evict"), (["submit", "--dry-run"], "Would evict"), (["submit"], "Evicted")):
+        assert run([*words, *flags]) == 0
+        assert f"{said} batch (tenant lab)." in capsys.readouterr().out
+    assert (client.submit(urgent).evicts, client.submit(urgent, dry_run=True).evicts) == (victims, ())
+
+
+def test_submitting_an_id_that_has_ended_badly_fails(cluster, client, capsys):
+    cluster.add(host("h1", 1))
+    words = ["submit", "--id", "x", "--cpu", "1", "--max-runtime", "1s", "--url", cluster.urls[0]]
+    assert run(words) == 0
+    client.wait(client.get_request("x"), 30, state="placed")
+    for more in ([], ["--dry-run"], ["-o", "json"]):
+        assert run(words + more) == 1
+        assert "x is expired" in capsys.readouterr().err

@@ -61,6 +61,7 @@ IN_QUERY = {
     "hosts": Parameter("Names, with commas between them.", TEXT, "h1,h2"),
     "if_revision": Parameter("Write only if the host has this `revision`; `none` if it must be new.", NAME),
     "despite_reservation": Parameter("For admins: take room that is kept for a waiting request.", _FLAG),
+    "keep_wishes": Parameter("Refuse a move that worsens a soft constraint, `prefer` or `image`.", _FLAG),
     "delete": Parameter("Delete the entries instead.", _FLAG),
     "kind": Parameter("Only these kinds.", {"type": "array", "items": {"enum": list(KINDS)}, "minItems": 1}),
     "name": Parameter("Only events about this id or name.", NAME),

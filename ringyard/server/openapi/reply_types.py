@@ -234,6 +234,13 @@ class Route(TypedDict):
     coordinated: bool
 
 
+class Victim(TypedDict):
+    """A request that goes to make room. Both fields are null if it is of a tenant that the token may not see."""
+
+    tenant: str | None
+    id: str | None
+
+
 class Request(RequestSpec):
     """What was asked for, and what has become of it. Only a placed request has instances."""
 
@@ -258,6 +265,8 @@ class Request(RequestSpec):
     expected_start: NotRequired[Time]
     reserved: NotRequired[list[str]]
     """The hosts on which room is kept for it."""
+    evicts: NotRequired[list[Victim]]
+    """In the reply to a submit."""
     dry_run: NotRequired[bool]
 
 
@@ -284,6 +293,7 @@ class Placement(TypedDict):
     instances: list[Instance]
     route: Route
     wishes: list[Wish]
+    evicts: list[Victim]
 
 
 class Suggestion(TypedDict):
@@ -305,6 +315,7 @@ class Explanation(TypedDict):
     instances: list[Instance]
     route: Route | None
     wishes: list[Wish]
+    evicts: list[Victim]
     cut_short: bool
     """The budget ran out."""
 
@@ -316,6 +327,9 @@ class MoveStep(TypedDict):
     moves: list[Hop]
     claimed: bool
     despite_reservation: bool
+    keep_wishes: bool
+    worsens: list[str]
+    """The wishes that it leaves worse off."""
 
 
 class MovePlan(TypedDict):
