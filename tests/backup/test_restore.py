@@ -221,8 +221,8 @@ async def test_a_store_that_keeps_failing_ends_the_call(rig, original):
 
 async def test_a_replica_refuses_records_that_it_could_not_load(rig, original):
     target, checksum = rig.any.backups.restores, "0" * 64
-    with pytest.raises(Invalid, match="has format 2, but the cluster writes format 1"):
-        await target.begin(Begin(checksum, 2, 1))
+    with pytest.raises(Invalid, match=f"has format {codec.FORMAT + 1}, but the cluster writes format {codec.FORMAT}"):
+        await target.begin(Begin(checksum, codec.FORMAT + 1, 1))
     await target.begin(Begin(checksum, 1, 1))
     host = next(data for noun, _, data in opened(original.backup).stored() if noun == "host")
     for record in [

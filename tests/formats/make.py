@@ -38,7 +38,8 @@ def make(folder: Path, scratch: Path) -> None:
 def _populate(url: str, data: Path) -> None:
     served = Served(url)
     populate(served.ok)
-    (data / EXPECTED).write_text(json.dumps({"sent": SENT, "state": served.state()}))
+    ledger = served.ok("GET", "/v1/cluster")["ledger"]
+    (data / EXPECTED).write_text(json.dumps({"ledger": ledger, "sent": SENT, "state": served.state()}))
 
 
 def _pack(archive: Path, data: Path, name: str) -> None:

@@ -51,6 +51,8 @@ def check_records(bodies):
 
 def check_whole(url, expected):
     served = Served(url)
+    ledger = served.ok("GET", "/v1/cluster")["ledger"]
+    assert len(ledger) == 16 and expected.get("ledger", ledger) == ledger  # Format 1 has none, and gets one.
     state = served.state()
     for key, request in list(expected["state"]["requests"].items()):
         if "ended_at" in request:  # Its hour is usually over, so it is being removed. `check_records` has read it.
