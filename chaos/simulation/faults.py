@@ -170,6 +170,18 @@ async def break_links(strike: Strike) -> bool:
     return bool(ends)
 
 
+async def wrong_clock(strike: Strike) -> bool:
+    """Only ever a minority's: most clocks together would move the cluster's time, which the checker takes as steady."""
+    victim = strike.victim
+    alone = len(victim.replica.context.membership.ring.members) < 2 or not victim.replica.ready
+    if alone or any(machine.clock_error_seconds for machine in strike.cluster.alive):
+        return False
+    victim.clock_error_seconds = strike.random.choice((-1, 1)) * 10 ** strike.random.uniform(1, 5)
+    await strike.last()
+    victim.clock_error_seconds = 0.0
+    return True
+
+
 FAULTS: dict[str, Callable[[Strike], Awaitable[bool]]] = {
     "kill": kill,
     "kill-all": kill_all,
@@ -187,5 +199,6 @@ FAULTS: dict[str, Callable[[Strike], Awaitable[bool]]] = {
     "cut-peers-one-way": partial(cut_peers, both_ways=False),
     "delay": delay,
     "break-links": break_links,
+    "wrong-clock": wrong_clock,
 }
-BETWEEN_REPLICAS = frozenset(("cut-peers", "cut-peers-one-way", "delay", "break-links"))
+BETWEEN_REPLICAS = frozenset(("cut-peers", "cut-peers-one-way", "delay", "break-links", "wrong-clock"))

@@ -63,8 +63,9 @@ class Machine:
         self._find = find
         self._clients: dict[asyncio.Future[Reply | None], None] = {}
         self._draining = False
+        self.clock_error_seconds = 0.0
         loop = asyncio.get_running_loop()
-        world = World(random, lambda: _FIRST_WALL_TIME + loop.time())
+        world = World(random, lambda: _FIRST_WALL_TIME + loop.time() + self.clock_error_seconds)
         tuning = Tuning(janitor_seconds=climate.janitor_seconds)
         self.replica = Replica(name, name, self.store, self._dial, world, tuning, _Solver(climate.solve_seconds))
         self.replica.context.link.serve(STATUSES, _no_probes)
