@@ -24,6 +24,8 @@ class ClockRecord(Struct, frozen=True):
     steps: int = 0
     gaps: tuple[Gap, ...] = ()
     """In order, and apart."""
+    began_at: float = 0.0
+    """When the clock first ran. No backup holds it, so it tells this store from any other."""
 
     def stepped(self, start: float, end: float) -> "ClockRecord":
         """The record after a step from one time to another."""
@@ -34,7 +36,7 @@ class ClockRecord(Struct, frozen=True):
         if len(gaps) > _MOST_GAPS:  # Joining the nearest two loses the least time.
             at = min(range(len(gaps) - 1), key=lambda index: gaps[index + 1][0] - gaps[index][1])
             gaps[at : at + 2] = [(gaps[at][0], gaps[at + 1][1])]
-        return ClockRecord(end, self.steps + 1, tuple(gaps))
+        return ClockRecord(end, self.steps + 1, tuple(gaps), self.began_at or end)
 
 
 def agreed_error(errors: Sequence[float], voters: int) -> float:

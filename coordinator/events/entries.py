@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ring import codec
+from ring.clock import Clock
 from ring.journal import Position
 from scheduler.errors import Invalid
 from scheduler.names import shown
@@ -18,7 +19,7 @@ STREAM = "stream"
 CHANGED, RELEASED = "changed", "released"
 OPENED, RESET = "opened", "reset"
 
-_ID = re.compile(r"([0-9]{1,10})-([0-9]{1,10})-([0-9]{1,10})")
+_ID = re.compile(r"([0-9]{1,10})-([0-9]{1,10})-([0-9]{1,10})(?:-([0-9]{1,16}))?")
 
 
 class Cursor(NamedTuple):
@@ -26,16 +27,22 @@ class Cursor(NamedTuple):
 
     position: Position
     seen: int = 0
+    origin: int = 0
+    """Which store's journal it points into; 0 stands for the one that is asked."""
 
     def __str__(self) -> str:
-        return f"{self.position.epoch}-{self.position.sequence}-{self.seen}"
+        return f"{self.position.epoch}-{self.position.sequence}-{self.seen}-{self.origin}"
+
+
+def origin_of(clock: Clock) -> int:
+    return int(clock.record.began_at * 1000)
 
 
 def parse_cursor(text: str, field: str) -> Cursor:
     if not (match := _ID.fullmatch(text)):
-        raise Invalid(f"{field}: {shown(text)} is not the id of an event, such as 3-1207-1")
-    epoch, sequence, seen = map(int, match.groups())
-    return Cursor(Position(epoch, sequence), seen)
+        raise Invalid(f"{field}: {shown(text)} is not the id of an event, such as 3-1207-1-1772357400000")
+    epoch, sequence, seen, origin = map(int, match.groups("0"))
+    return Cursor(Position(epoch, sequence), seen, origin)
 
 
 class Event(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -64,15 +71,16 @@ class Filter(NamedTuple):
 class Commit:
     """One entry. Its events are made once, and only if a stream asks."""
 
-    def __init__(self, position: Position, data: bytes) -> None:
+    def __init__(self, position: Position, data: bytes, origin: int) -> None:
         self.position = position
+        self._origin = origin
         self._entry = codec.decode(data, Entry)
         self.names = self._entry.names()
 
     @cached_property
     def events(self) -> list[Event]:
         """Ids count these, and must mean the same to the next release. So anything new goes at the end."""
-        entry, stem = self._entry, f"{self.position.epoch}-{self.position.sequence}"
+        entry = self._entry
         became = dict(zip(entry.changed, entry.became, strict=False))
         # What made room goes before what took it.
         requests = [
@@ -86,4 +94,4 @@ class Commit:
             facts.append((REQUEST, action, id, tenant))
         for kind, names in ((HOST, entry.hosts), (POOL, entry.pools)):
             facts += [(kind, CHANGED, name, None) for name in dict.fromkeys(names)]
-        return [Event(f"{stem}-{number}", *fact) for number, fact in enumerate(facts, start=1)]
+        return [Event(str(Cursor(self.position, seen, self._origin)), *fact) for seen, fact in enumerate(facts, 1)]

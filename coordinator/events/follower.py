@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from coordinator.calls import Done
 from coordinator.context import Context
-from coordinator.events.entries import Commit
+from coordinator.events.entries import Commit, origin_of
 from coordinator.events.tail import Tail
 from ring import journal
 from ring.errors import Fault, Unavailable
@@ -112,7 +112,8 @@ class Follower:
         before = tail.end
         while True:
             page, end = await journal.read_entries(store, tail.end)
-            commits = [Commit(position, data) for position, data in page]
+            origin = origin_of(self._context.clock)
+            commits = [Commit(position, data, origin) for position, data in page]
             tail.extend(commits, end)
             if commits:
                 self._tell(commits)

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from coordinator.context import Context, IsOpen
-from coordinator.events.entries import OPENED, RESET, STREAM, Commit, Cursor, Event, Filter
+from coordinator.events.entries import OPENED, RESET, STREAM, Commit, Cursor, Event, Filter, origin_of
 from coordinator.events.follower import Follower
 from ring import journal
 from ring.errors import Unavailable
@@ -73,9 +73,10 @@ class Events:
         with self._follower.watching():
             async with self._listening(STREAMS, seconds):
                 end = await self._end()
-                if after is None or after > Cursor(end):  # An id from the future is one of another store.
+                if after is None or after.origin not in (0, end.origin) or after._replace(origin=end.origin) > end:
                     after = await _begin_anew(end, RESET if after else OPENED, send)
                 else:
+                    after = after._replace(origin=end.origin)
                     await send([], after)
                 while is_open():
                     try:
@@ -83,8 +84,9 @@ class Events:
                     except journal.Trimmed:
                         after = await _begin_anew(await self._end(), RESET, send)
 
-    async def _end(self) -> Position:
-        return await self._context.persist(lambda _ring: self._follower.end())
+    async def _end(self) -> Cursor:
+        position = await self._context.persist(lambda _ring: self._follower.end())
+        return Cursor(position, 0, origin_of(self._context.clock))
 
     async def _read(self, position: Position) -> tuple[list[Commit], Position]:
         """The entries from a position on, after a short wait if there are none, and the position after them."""
@@ -97,7 +99,8 @@ class Events:
             return follower.tail.since(position), max(position, follower.tail.end)
         async with self._at_the_store:
             page, end = await journal.read_entries(self._context.store, position)
-        return [Commit(*entry) for entry in page], end
+        origin = origin_of(self._context.clock)
+        return [Commit(*entry, origin) for entry in page], end
 
     @asynccontextmanager
     async def _listening(self, kind: str, seconds: float) -> AsyncIterator[None]:
@@ -118,8 +121,7 @@ class Events:
             self.listeners[kind] -= 1
 
 
-async def _begin_anew(end: Position, action: str, send: Send) -> Cursor:
-    cursor = Cursor(end)
+async def _begin_anew(cursor: Cursor, action: str, send: Send) -> Cursor:
     await send([Event(str(cursor), STREAM, action)], cursor)
     return cursor
 
@@ -129,9 +131,9 @@ async def _pass_on(read: tuple[list[Commit], Position], after: Cursor, wanted: F
     for commit in commits:
         events += commit.events[after.seen :] if commit.position == after.position else commit.events
         if len(events) >= _EVENTS_AT_A_TIME:
-            await send(wanted.pick(events), Cursor(commit.position.following()))
+            await send(wanted.pick(events), Cursor(commit.position.following(), 0, after.origin))
             events = []
             await asyncio.sleep(0)  # A reader that is far behind must not keep the replica to itself.
-    after = max(after, Cursor(end))
+    after = max(after, Cursor(end, 0, after.origin))
     await send(wanted.pick(events), after)
     return after

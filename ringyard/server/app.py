@@ -68,7 +68,7 @@ class FrontDoor:
         try:
             if self._draining and route.path != "/healthz":
                 raise Unavailable("this replica is shutting down; use another")
-            call = Call(request, self._replica, self._let_in(request, route, ticket), ticket, content)
+            call = Call(request, self._replica, self._let_in(request, route, ticket), ticket, content, gate=self._gate)
             if INCARNATION_HEADER in request.headers:
                 await check_incarnation(route, call)
             return await (_run_logged if is_administrative(route, call) else _run)(route, call)

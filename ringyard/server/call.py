@@ -6,6 +6,7 @@ import msgspec
 from aiohttp import web
 
 from coordinator.replica import Replica
+from ringyard.server.access.gates import Gate
 from ringyard.server.access.roles import ANYONE, Access, Caller, Forbidden
 from ringyard.server.admission import Ticket
 from ringyard.server.bodies import read_body
@@ -33,6 +34,12 @@ class Call:
     """The body, if it came with the head."""
     notes: tuple[str, ...] = ()
     """For the log of changes: what the path does not say. Checked names and counts only."""
+    gate: Gate | None = None
+
+    def identify_again(self) -> None:
+        """For a call that waits or streams: raises if its token has been revoked or changed meanwhile."""
+        if self.gate and self.caller.name and self.gate.identify(self.http) != self.caller:
+            raise Forbidden("the token's rights have changed during the call")
 
     def is_open(self) -> bool:
         transport = self.http.transport

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from coordinator.events.entries import KINDS, Cursor, Event, Filter, parse_cursor
 from ring.errors import Unavailable
+from ringyard.server.access.roles import Forbidden, Unauthenticated
 from ringyard.server.call import Call
 from ringyard.server.route import Access, Route
 from scheduler.durations import parse_duration
@@ -22,7 +23,6 @@ T = TypeVar("T")
 LONGEST_POLL_SECONDS = 50.0
 """Below the 60 s for which proxies commonly wait."""
 STREAM_SECONDS = 300.0
-"""A token is checked when a stream opens, so this is how long a revoked one can go on listening."""
 HEARTBEAT_SECONDS = 10.0
 
 _LAST_EVENT_ID = "Last-Event-ID"
@@ -39,6 +39,7 @@ async def stream_events(call: Call) -> web.StreamResponse:
 
     async def send(events: list[Event], cursor: Cursor) -> None:
         nonlocal last_sent
+        call.identify_again()
         if not response.prepared:
             _step_out(call)
             await response.prepare(call.http)
@@ -52,7 +53,7 @@ async def stream_events(call: Call) -> web.StreamResponse:
     try:
         with contextlib.suppress(ConnectionError):
             await call.replica.events.stream(after, wanted, send, STREAM_SECONDS, call.is_open)
-    except Unavailable:
+    except (Unavailable, Unauthenticated, Forbidden):
         if not response.prepared:  # Otherwise the stream just ends, and its reader resumes elsewhere.
             raise
     if not response.prepared:
@@ -70,7 +71,9 @@ async def poll(call: Call, names: Iterable[str], read: Callable[[], Awaitable[T]
         _step_out(call)
         return value
 
-    return await call.replica.events.poll(names, read_and_step_out, settled, seconds, call.is_open)
+    value = await call.replica.events.poll(names, read_and_step_out, settled, seconds, call.is_open)
+    call.identify_again()
+    return value
 
 
 async def polled_request(call: Call, state: str | None) -> RequestRecord:

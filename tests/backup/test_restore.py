@@ -94,7 +94,7 @@ async def test_the_journal_gives_each_request_in_its_own_state(rig, original):
     start = await journal.head(store)
     await restore(opened(original.backup), rig["r2"].backups.restores)
     entries, _ = await journal.read_entries(store, start)
-    events = [event for entry in entries for event in Commit(*entry).events if event.kind == "request"]
+    events = [event for entry in entries for event in Commit(*entry, 0).events if event.kind == "request"]
     assert len(events) == len(SENT)
     assert {f"{each.tenant}/{each.name}": each.action for each in events if each.action != "placed"} == NOT_PLACED
 

@@ -68,6 +68,23 @@ async def test_a_bound_token_hears_only_of_its_own_tenant(tmp_path):
         assert (await door.call("GET", "/v1/events?tenant=theirs", token="secret")).status == 403
 
 
+async def test_a_revoked_token_hears_nothing_more(tmp_path):
+    keyring = Keyring([Entry(name="t", role=Role.READER, sha256=hash_token("secret"))])
+    async with running_door(tmp_path, gate=TokenGate(keyring)) as door:
+        await door.rig.add({"name": "h1", "resources": {"cpu": 1}})
+        await door.rig.submit("running")
+        await door.rig.submit("waiting", wait="1h")
+        poll = asyncio.create_task(door.call("GET", "/v1/requests/waiting?wait=30s", token="secret"))
+        await polls(door, 1)
+        async with door.session.get(f"{door.url}/v1/events", headers={"Authorization": "Bearer secret"}) as response:
+            await block(response)
+            keyring.replace([])
+            await door.rig.release("running")
+            async with asyncio.timeout(30):
+                assert await response.read() == b""
+        assert (await poll).status == 401
+
+
 async def test_the_client_loses_and_repeats_nothing_when_streams_end(door, client, monkeypatch):
     monkeypatch.setattr(event_routes, "STREAM_SECONDS", 0.15)
     events = client.events()

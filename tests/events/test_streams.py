@@ -10,7 +10,7 @@ from coordinator.events.entries import Cursor, Filter, parse_cursor
 from ring import journal
 from ring.errors import Unavailable
 from ring.journal import Position
-from tests.support.rig import until
+from tests.support.rig import running_rig, until
 
 
 class Listener:
@@ -87,6 +87,18 @@ async def test_a_reader_behind_the_journal_or_ahead_of_it_is_told_to_list_again(
     await rig.submit("next")
     for listener in listeners:
         assert await listener.first(2) == [("reset", None), ("placed", "next")]
+
+
+async def test_an_id_of_another_store_gives_a_reset_and_outlasts_a_restart_of_its_own(tmp_path):
+    async with running_rig(tmp_path / "one", replicas=1) as rig:
+        after = (await opened(rig.any)).cursor(0)
+        await rig.add({"name": "h1", "resources": {"cpu": 1}})
+    async with running_rig(tmp_path / "other", replicas=2) as rig:
+        await rig.add({"name": "h2", "resources": {"cpu": 1}})
+        assert await journal.head(rig.stores["r1"]) > after.position
+        assert await Listener(rig.any, after).first(1) == [("reset", None)]
+    async with running_rig(tmp_path / "one", replicas=1) as rig:
+        assert await Listener(rig.any, after).first(1) == [("changed", "h1")]
 
 
 async def test_a_stream_ends_when_its_replica_cannot_read_the_journal(rig):
