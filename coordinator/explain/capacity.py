@@ -12,6 +12,7 @@ from coordinator.explain.probes import Prober
 from coordinator.explain.room import LARGEST_SUM, MANY
 from coordinator.explain.searches import highest
 from scheduler import limits
+from scheduler.charges import QUOTA, Headroom, depends_on_hosts
 from scheduler.fit import NUMA
 from scheduler.requests import RequestSpec
 
@@ -30,17 +31,20 @@ class Capacity(Struct, frozen=True):
     cut_short: bool
 
 
-async def count_copies(prober: Prober, spec: RequestSpec, census: Census) -> Capacity:
+async def count_copies(prober: Prober, spec: RequestSpec, census: Census, headroom: Headroom) -> Capacity:
     spec = without_wishes(spec)
-    most, cause = min(_ceilings(spec, census), key=lambda ceiling: ceiling[0])
+    most, cause = min(_ceilings(spec, census, headroom), key=lambda ceiling: ceiling[0])
     endless = (most + 1) * spec.instances > MANY
     if endless and (not spec.constraints or _is_identical_instances(spec)):
         detail = "Nothing that it asks for runs out."
         return Capacity(MANY // spec.instances, False, None, None, detail, census.members, False)
-    fits = census.bounds[0].least // spec.instances if _is_identical_instances(spec) else 0
+    countable = _is_identical_instances(spec) and not depends_on_hosts(headroom.quota, spec)
+    fits = min(census.bounds[0].least // spec.instances, most) if countable else 0
     if fits < most:
         fits, refused = await _search(prober, spec, fits, most)
-        if refused is not None:
+        if refused is not None and prober.is_over_quota(Trial(copies_of(spec, refused))):
+            most, cause = refused - 1, QUOTA
+        elif refused is not None:
             most, cause = refused - 1, await _obstacle(prober, spec, refused, cause)
         elif endless:
             detail = f"At least {fits:,} more fit. Only its constraints could set a limit."
@@ -56,7 +60,7 @@ def _is_identical_instances(spec: RequestSpec) -> bool:
     return len(spec.members) == 1 and unbound
 
 
-def _ceilings(spec: RequestSpec, census: Census) -> Iterator[tuple[int, str | None]]:
+def _ceilings(spec: RequestSpec, census: Census, headroom: Headroom) -> Iterator[tuple[int, str | None]]:
     """Numbers of copies that cannot be passed, each with its cause."""
     demand, shared = Counter[str](), Counter[str]()
     for member, room, bounds in zip(spec.members, census.members, census.bounds, strict=True):
@@ -68,6 +72,9 @@ def _ceilings(spec: RequestSpec, census: Census) -> Iterator[tuple[int, str | No
             yield free // amount, f"resource:{resource}"
     for resource, amount in shared.items():
         yield sum(pool.free(resource) for pool in census.around.pools) // amount, f"pool:{resource}"
+    for resource, amount in (demand + shared).items():
+        if resource in headroom.quota:
+            yield max(headroom.quota[resource] - headroom.used.get(resource, 0), 0) // amount, QUOTA
 
 
 def _main_cause(room: MemberRoom) -> str | None:
@@ -86,7 +93,7 @@ async def _search(prober: Prober, spec: RequestSpec, known: int, most: int) -> t
     async def fit(copies: int) -> bool:
         trial = Trial(copies_of(spec, copies))
         verdict = await prober.verdict(trial, _SHARE_OF_ONE_PROBE) if prober.has_time() else None
-        refused.extend([copies] if verdict is False else [])
+        refused.extend([copies] if verdict is False or prober.is_over_quota(trial) else [])
         return verdict is True and not prober.victims(trial)  # Only free room counts.
 
     # Doubling first leaves a useful figure when the large trials turn out too slow.
@@ -117,6 +124,7 @@ def _sentence(spec: RequestSpec, fits: int, most: int, cause: str | None) -> str
         return f"{text} {whose}{subject} {'runs out first' if fits == most else 'is the scarcest'}."
     sentences = {
         "": "The cluster has no hosts." if not most else "",
+        QUOTA: "The tenant's quota runs out first.",
         NUMA: "Room within NUMA cells runs out first.",
         _CONSTRAINTS: "The constraints allow no more, though there is room without them.",
         _PACKING: "The room that is left is in pieces too small for another.",

@@ -23,6 +23,7 @@ from coordinator.explain.wishes import Wish, has_wishes, judge_wishes
 from coordinator.policy.consulting import Consultation
 from coordinator.replica import Replica
 from ring.hashring import Ring
+from scheduler.charges import Headroom
 from scheduler.decisions import Order
 from scheduler.errors import NotFound, Refusal, Undecided
 from scheduler.hosts import HostSpec
@@ -30,6 +31,7 @@ from scheduler.loading import read_hosts
 from scheduler.records import Claim
 from scheduler.requests import PENDING, RequestRecord, RequestSpec, Route, hosts_of
 from scheduler.shared import standing_group
+from scheduler.tenants import tenant_in
 
 FITS = "fits"
 BUDGET_SECONDS, LONGEST_BUDGET_SECONDS = 10.0, 60.0
@@ -71,7 +73,10 @@ class Explainer:
         return record, await self._wishes(record, await self._census(spec), stored=False) if has_wishes(spec) else []
 
     async def capacity(self, spec: RequestSpec) -> Capacity:
-        return await count_copies(self._prober, spec, await self._census(spec))
+        census, tenant = await self._census(spec), spec.tenant
+        quota = tenant_in(self._context.shard.slice.config, tenant).quota
+        used = (await self._replica.reports.use([tenant]))[tenant] if quota else {}
+        return await count_copies(self._prober, spec, census, Headroom(tenant, quota, used))
 
     async def explain_stored(self, record: RequestRecord, host: str | None = None) -> Explanation:
         census = await self._census(record.spec, host)

@@ -8,7 +8,7 @@ import msgspec
 
 from coordinator.explain.edits import Trial
 from ring.world import World
-from scheduler.errors import GroupConflict, NeverFits, NoRoom, Refusal, TooLarge, Undecided
+from scheduler.errors import GroupConflict, NeverFits, NoRoom, OverQuota, Refusal, TooLarge, Undecided
 from scheduler.requests import RequestRecord
 
 DryRun = Callable[[Trial, float | None], Awaitable[RequestRecord]]
@@ -25,6 +25,7 @@ class Prober:
         self._budget_seconds = budget_seconds
         self._known: dict[bytes, bool | None] = {}
         self._evicting: dict[bytes, int] = {}
+        self._over_quota: set[bytes] = set()
         self.probes = 0
         self.cut_short = False
         """Whether more time might have changed an answer."""
@@ -66,12 +67,18 @@ class Prober:
             answer = await self.answer(trial, self._budget_seconds * share)
         except (GroupConflict, TooLarge):
             return None
+        if isinstance(answer, OverQuota):
+            self._over_quota.add(key)
         if isinstance(answer, Refusal) and not isinstance(answer, NoRoom | NeverFits):
             return None
         if isinstance(answer, RequestRecord) and answer.evicts:
             self._evicting[key] = len(answer.evicts)
         self._known[key] = fits = isinstance(answer, RequestRecord)
         return fits
+
+    def is_over_quota(self, trial: Trial) -> bool:
+        """Whether a trial was seen to be refused for that."""
+        return msgspec.msgpack.encode(trial) in self._over_quota
 
     def victims(self, trial: Trial) -> int:
         """How many requests a trial that was seen to fit would evict."""

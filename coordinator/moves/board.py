@@ -78,7 +78,8 @@ class Board:
         """The instances there that some other host has room for, leaving their constraints aside."""
         found = []
         for record in self.on_host(host):
-            for instance, seat in () if record.moves or record.spec.unit else held_seats(record).items():
+            stays = record.moves or record.spec.unit or self.seeker.spares(record.spec)
+            for instance, seat in () if stays else held_seats(record).items():
                 member = record.spec.members[seat.member]
                 if seat.host == host and self._fits_elsewhere(member, host):
                     found.append(Resident(record.spec.key, instance, member, seat, self.size(member.resources, host)))

@@ -64,7 +64,8 @@ class Goal(Struct, frozen=True):
     most_hosts: int | None = None
     most_moves: int = 100
     worsen_wishes: bool = False
-    """A drain may in any case, as its instances have to leave."""
+    restart_jobs: bool = False
+    """A drain may do both in any case, as its instances have to leave."""
 
 
 CLAIM = Method("claim_move", Wanted, Claimed)
@@ -158,6 +159,7 @@ class Desk:
 
 async def _plan_on(board: Board, goal: Goal) -> Plan:
     board.seeker.keeps_wishes = goal.drain is None and not goal.worsen_wishes
+    board.seeker.spares_jobs = goal.drain is None and not goal.restart_jobs
     if goal.admit:
         own = board.seeker.is_reserved_for(goal.admit)
         board.seeker.heeds_reservation = not own

@@ -40,12 +40,17 @@ class LeavesByItself(Refusal):
     code = "unit"
 
 
+class RunsAJob(Refusal):
+    code = "job"
+
+
 class Seeker:
     def __init__(
         self, scene: Scene, world: World, rules: Rules, screen: Screen, solver: Runner, seconds: float
     ) -> None:
         self.scene = scene
         self.heeds_reservation = True
+        self.spares_jobs = False
         self.keeps_wishes = False
         """Whether a move that worsens a wish is refused. Otherwise it is the last resort."""
         self.headroom: Callable[[str], Headroom] = lambda tenant: Headroom(tenant, {}, {})
@@ -67,12 +72,18 @@ class Seeker:
     def is_reserved_for(self, spec: RequestSpec) -> bool:
         return self._rules.reservation is not None and self._rules.reservation.key == spec.key
 
+    def spares(self, spec: RequestSpec) -> bool:
+        """Whether it stays because a move would start its jobs again, and it has not said that they can bear that."""
+        return self.spares_jobs and spec.executes and not (spec.preemptible or spec.reschedule)
+
     async def best_moves(
         self, record: RequestRecord, moving: Iterable[Instance], allowed: Mask, *, gone: bool = False
     ) -> tuple[Move, ...]:
         """Raises the `Refusal`."""
         if record.spec.unit:
             raise LeavesByItself("it is a unit, which leaves a draining host by itself once another has room")
+        if self.spares(record.spec):
+            raise RunsAJob("a move would stop its job, and start it again from the beginning")
         if record.moves:
             hosts = ", ".join(list(dict.fromkeys(move.target.host for move in record.moves))[:3])
             raise NoRoom(f"it has a move to {hosts} under way; confirm or abort that one first", reasons={})

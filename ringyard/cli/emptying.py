@@ -91,6 +91,9 @@ def defrag(
     worsen_wishes: Annotated[
         bool, typer.Option("--worsen-wishes", help="Allow moves that worsen a soft constraint, prefer or image.")
     ] = False,
+    restart_jobs: Annotated[
+        bool, typer.Option("--restart-jobs", help="Allow moves that start a running job again.")
+    ] = False,
     apply: Annotated[bool, typer.Option("--apply", help="Claim the targets, for someone else to confirm.")] = False,
     command: Exec = None,
     confirm: Confirm = False,
@@ -117,6 +120,7 @@ def defrag(
             tenant=tenant,
             max_moves=max_moves,
             worsen_wishes=worsen_wishes,
+            restart_jobs=restart_jobs,
             budget=seconds,
         )
         mover = Mover(client, command, confirm, form is Format.JSON)
@@ -169,6 +173,8 @@ def _show_proposal(plan: MovePlan, admit: str | None) -> None:
         _show_stuck(plan)
         if any("wish" in each.reasons for each in plan.stuck):
             output.say("--worsen-wishes allows such moves.")
+        if any(each.code == "job" for each in plan.stuck):
+            output.say("--restart-jobs allows such moves.")
     elif not plan.steps and admit:
         output.say(f"{admit} fits as things stand.")
     elif not plan.steps:

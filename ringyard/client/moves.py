@@ -70,10 +70,18 @@ class AsyncMoveCalls(AsyncCore):
         tenant: str | None = None,
         max_moves: int | None = None,
         worsen_wishes: bool = False,
+        restart_jobs: bool = False,
         budget: float | None = None,
     ) -> MovePlan:
         """Plan few moves that free `hosts`, or that `admit` a request or a pending id. It changes nothing."""
-        body = _given(hosts=hosts, where=where, admit=admit, max_moves=max_moves, worsen_wishes=worsen_wishes or None)
+        body = _given(
+            hosts=hosts,
+            where=where,
+            admit=admit,
+            max_moves=max_moves,
+            worsen_wishes=worsen_wishes or None,
+            restart_jobs=restart_jobs or None,
+        )
         return await self._fetch(
             MovePlan, "POST", "defrag", query={"tenant": tenant, "budget": _text(budget)}, body=body
         )

@@ -55,6 +55,8 @@ class DefragBody(Body, kw_only=True):
     max_moves: Count = _DEFAULT_MOST_MOVES
     worsen_wishes: bool = False
     """Allow moves that leave a soft constraint, `prefer` or `image` worse off."""
+    restart_jobs: bool = False
+    """Allow moves of running jobs that are neither `preemptible` nor ask for `reschedule`."""
 
 
 async def move(call: Call) -> web.Response:
@@ -99,7 +101,16 @@ async def defrag(call: Call) -> web.Response:
         raise Invalid("admit: `hosts` and `where` are for freeing hosts; give one goal or the other")
     where = () if body.where is None else parse_where(body.where, "where")
     hosts = None if body.hosts is None else whole(body.hosts, "hosts")
-    goal = Goal(_budget(call), None, admit, where, hosts, whole(body.max_moves, "max_moves"), body.worsen_wishes)
+    goal = Goal(
+        _budget(call),
+        None,
+        admit,
+        where,
+        hosts,
+        whole(body.max_moves, "max_moves"),
+        body.worsen_wishes,
+        body.restart_jobs,
+    )
     return reply(_plan_view(await call.replica.moves.plan(goal)))
 
 

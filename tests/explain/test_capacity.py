@@ -79,3 +79,12 @@ def test_a_set_that_fits_more_often_than_can_be_tried_gets_a_lower_bound(client)
 def test_an_empty_cluster_has_no_room(client):
     found = client.capacity(resources={"cpu": 1})
     assert (found.fits, found.exact, found.detail) == (0, True, "No more fit. The cluster has no hosts.")
+
+
+def test_no_more_are_counted_than_the_quota_allows(client):
+    client.put_hosts([host("h1", 32, gpu=8, gpu_memory="128Gi")])
+    client.put_tenant("capped", quota={"cpu": 5, "gpu": 2})
+    client.submit(tenant="capped", resources={"cpu": 1})
+    assert summary(client.capacity(tenant="capped", resources={"cpu": 2})) == (2, True, "quota")
+    assert summary(client.capacity(tenant="capped", resources={"gpu_memory": "4Gi"})) == (8, True, "quota")
+    client.delete_tenant("capped")

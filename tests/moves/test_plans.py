@@ -150,3 +150,13 @@ async def test_the_queue_goes_on_while_a_plan_is_made_from_the_state_at_its_star
 
     go_on.set()
     assert hops(await planning) == [("guest", "a", "b")]
+
+
+async def test_defrag_restarts_only_the_jobs_that_can_bear_it(small):
+    await small.rig.add(*({"name": n, "resources": {"cpu": 4}, "labels": {"ringyard/worker": "true"}} for n in "abc"))
+    await small.put("anchor", "c", where="host=c")
+    await small.put("long", "a", run={"command": ["true"]})
+    await small.put("spot", "b", run={"command": ["true"]}, preemptible=True)
+    assert [step.id for step in (await small.plan()).steps] == ["spot"]
+    assert sorted(step.id for step in (await small.plan(restart_jobs=True)).steps) == ["long", "spot"]
+    assert [step.id for step in (await small.plan(drain="a")).steps] == ["long"]
