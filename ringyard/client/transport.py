@@ -21,6 +21,7 @@ from yarl import URL
 
 from ringyard.client import wire
 from ringyard.client.errors import ApiError, RingyardError, Unavailable, error_from
+from ringyard.client.loopback import OwnerCheckingConnector, PortTaken, ServerOwner
 from ringyard.client.settings import Settings
 
 BUSY = 429
@@ -85,6 +86,7 @@ class Transport:
         """Of the ledger that calls are meant for; empty for any."""
         self._working_index = 0
         self._ever_connected = False
+        self._owner = ServerOwner()
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
     async def close(self) -> None:
@@ -194,7 +196,9 @@ class Transport:
             headers = {"Content-Type": "application/json"}
             if self._settings.token:
                 headers["Authorization"] = f"Bearer {self._settings.token}"
-            connector = aiohttp.TCPConnector(ssl=self._settings.tls or True, limit=0 if held else _CONNECTIONS)
+            connector = OwnerCheckingConnector(
+                self._owner, ssl=self._settings.tls or True, limit=0 if held else _CONNECTIONS
+            )
             self._sessions[held] = aiohttp.ClientSession(headers=headers, connector=connector)
         return self._sessions[held]
 
@@ -220,6 +224,8 @@ def failure_text(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         cause = getattr(error.certificate_error, "verify_message", "unknown cause")
         return f"{UNTRUSTED}: {cause}; RINGYARD_CA names the authority to trust"
+    if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, PortTaken):
+        return str(error.os_error)
     if isinstance(error, aiohttp.ClientSSLError):
         return f"TLS failed: {error.__cause__ or error}"
     if isinstance(error, aiohttp.ClientConnectorDNSError | socket.gaierror | UnicodeError):
