@@ -6,7 +6,7 @@ A change raises the rules' version, so no transaction that was decided under the
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from msgspec import Struct, msgpack
+from msgspec import DecodeError, Struct, msgpack
 
 T = TypeVar("T")
 
@@ -34,13 +34,31 @@ class Config:
     def __init__(self, items: Iterable[ConfigItem] = ()) -> None:
         self.items = {item.key: item for item in items}
         self._decoded: dict[str, Mapping[str, Any]] = {}
+        self._unreadable: dict[str, Mapping[str, str]] = {}
 
     def of(self, kind: str, body: type[T]) -> Mapping[str, T]:
-        """The documents of one kind, in name order."""
+        """The documents of one kind, in name order, but for those that are `unreadable`."""
         if kind not in self._decoded:
-            items = sorted((item for item in self.items.values() if item.kind == kind), key=lambda item: item.name)
-            self._decoded[kind] = {item.name: msgpack.decode(item.body, type=body) for item in items}
+            self._decode(kind, body)
         return self._decoded[kind]
+
+    def unreadable(self, kind: str, body: type) -> Mapping[str, str]:
+        """Why each document of this kind that cannot be decoded cannot, by name."""
+        self.of(kind, body)
+        return self._unreadable[kind]
+
+    def has(self, kind: str, name: str) -> bool:
+        return config_key(kind, name) in self.items
+
+    def _decode(self, kind: str, body: type) -> None:
+        decoded: dict[str, Any] = {}
+        unreadable = {}
+        for item in sorted((item for item in self.items.values() if item.kind == kind), key=lambda item: item.name):
+            try:
+                decoded[item.name] = msgpack.decode(item.body, type=body)
+            except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+                unreadable[item.name] = f"its stored record cannot be read ({str(error)[:200]})"
+        self._decoded[kind], self._unreadable[kind] = decoded, unreadable
 
 
 def config_key(kind: str, name: str) -> str:

@@ -1,5 +1,6 @@
 """Read hosts, the rules and the config from the store."""
 
+import zlib
 from collections.abc import AsyncIterator, Sequence
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
@@ -30,7 +31,16 @@ async def read_rules(store: Store) -> tuple[Rules, int]:
 async def read_config(store: Store) -> Config:
     (keys,) = await store.children([CONFIG])
     nodes = await store.read([config_path(key) for key in keys]) if keys else []
-    return Config(codec.decode(node.data, ConfigItem) for node in nodes if node)
+    return Config(_config_item(key, node.data) for key, node in zip(keys, nodes, strict=True) if node)
+
+
+def _config_item(key: str, data: bytes) -> ConfigItem:
+    """A damaged record becomes an empty document, which is unreadable, and can be replaced or deleted."""
+    kind, _, name = key.partition("+")
+    try:
+        return ConfigItem(kind, name, codec.decode(data, ConfigItem).body)
+    except (ValueError, TypeError, RecursionError, zlib.error):
+        return ConfigItem(kind, name, b"")
 
 
 async def read_hosts(store: Store, names: Sequence[str]) -> dict[str, Host]:

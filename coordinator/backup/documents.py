@@ -1,4 +1,4 @@
-"""Config documents that no cluster could have stored. Every replica loads all of them, so one would stop all work."""
+"""Config documents that no cluster could have stored."""
 
 from collections.abc import Callable, Mapping
 
@@ -11,7 +11,7 @@ from coordinator.profiles.soundness import phase_faults
 from scheduler.config import ConfigItem
 from scheduler.errors import Invalid
 from scheduler.names import check_name, shown
-from scheduler.policy.compiling import check_rule
+from scheduler.policy.compiling import compile_rule
 from scheduler.policy.documents import POLICY, Policy
 from scheduler.requests import Member
 from scheduler.tenants import TENANT, Tenant
@@ -36,9 +36,9 @@ def _check_policy(body: bytes) -> None:
     check_numbers("seconds", [policy.open_after, policy.close_after, policy.timeout or 0.0])
     check_numbers("wake_rate", [policy.wake_rate])
     if policy.when:
-        check_rule(policy.when, "when", "when")
+        compile_rule(policy.when, "when")
     if (kind := policy.kind) != "plugin":
-        check_rule(policy.rule, kind, kind)
+        compile_rule(policy.rule, kind)
 
 
 def _check_profile(body: bytes) -> None:

@@ -115,6 +115,8 @@ class Chain:
 
     def gate_status(self, name: str) -> GateStatus | None:
         entry, world = self.in_force.rulebook.entries.get(name), self._context.world
+        if entry and entry.kind == "broken":
+            return GateStatus("broken", entry.failure)
         if entry is None or entry.kind != "gate":
             return None
         return self._site.gates.status(entry, None, self._site.values(), world.wall_time(), world.now())

@@ -2,7 +2,7 @@
 
 from scheduler.config import Config
 from scheduler.policy.documents import POLICY, Policy
-from scheduler.policy.rulebook import Rulebook
+from scheduler.policy.rulebook import Rulebook, unreadable_entries
 from scheduler.screening import PoliciesChanged, Screening
 from scheduler.slice import Slice
 
@@ -22,9 +22,11 @@ class InForce:
     def rulebook(self) -> Rulebook:
         """The same object for as long as the policies are the same."""
         if self._slice.config is not self._config:
-            self._config = self._slice.config
-            if (policies := self._config.of(POLICY, Policy)) != self._rulebook.policies:
-                self._rulebook = Rulebook(policies)
+            config = self._slice.config
+            policies, unreadable = config.of(POLICY, Policy), unreadable_entries(config)
+            if (policies, unreadable) != (self._rulebook.policies, self._rulebook.unreadable):
+                self._rulebook = Rulebook(policies, unreadable)
+            self._config = config  # Last, so that a failure above cannot leave the old policies in force.
         return self._rulebook
 
     def agrees_with(self, screening: Screening | None) -> bool:

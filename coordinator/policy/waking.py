@@ -121,7 +121,7 @@ class Waker:
         self._passed.discard(key)
 
     def _follow(self, rulebook: Rulebook) -> None:
-        context, old = self._context, self._rulebook.policies
+        context, old = self._context, self._rulebook.entries
         self._rulebook = rulebook
         self._lines = {key: line for key, line in self._lines.items() if key[0] in rulebook.policies}
         for peer in context.membership.ring.members:  # An idle replica would not notice.

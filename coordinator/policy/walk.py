@@ -94,6 +94,8 @@ class Walker:
         return _stopped(Screening(self._in_force.config, before), first, refusal, notes)
 
     def _refusal(self, entry: Entry, spec: RequestSpec) -> Refusal | None:
+        if entry.kind == "broken":
+            return PolicyFailed(f"{entry.failure}; an admin must replace or delete it", policy=entry.name)
         if entry.kind == "gate":
             world = self._world
             status = self._site.gates.status(entry, spec, self._site.values(), world.wall_time(), world.now())

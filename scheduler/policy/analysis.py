@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from scheduler.policy import limits
-from scheduler.policy.syntax import Node
+from scheduler.policy.syntax import CHOICE, Node
+from scheduler.policy.variables import NOW
 
-_INDEX, _CHOICE, _REMAINDER, _MATCHES = "_[_]", "_?_:_", "_%_", "matches"
+_REMAINDER, _MATCHES = "_%_", "matches"
 _ARITHMETIC = ("_+_", "_-_", "_*_", "_/_", "-_")
 _COMPARISONS = ("_<_", "_<=_", "_>_", "_>=_", "_==_", "_!=_")
 _MATCH_STEPS = 100
@@ -40,7 +41,7 @@ def loop_too_deep(node: Node, around: int = 0) -> Node | None:
 
 def whole_decimals(node: Node) -> Iterator[Node]:
     """Whole numbers that are reckoned with decimals. CEL would fail on `load * 2`, and only when it is evaluated."""
-    if node.kind == "call" and node.text in (*_COMPARISONS, *_ARITHMETIC, _CHOICE):
+    if node.kind == "call" and node.text in (*_COMPARISONS, *_ARITHMETIC, CHOICE):
         sides = [list(_terms(side)) for side in (node.parts if node.text in _COMPARISONS else (node,))]
         beside_decimal = any(_is_decimal(term) for terms in sides for term in terms)
         for terms in sides:
@@ -56,9 +57,27 @@ def decimal_remainder(tree: Node) -> Node | None:
     return next((node for node in remainders if any(_is_decimal(t) for side in node.parts for t in _terms(side))), None)
 
 
+def data_as_time(tree: Node) -> Node | None:
+    """A value of a request, a host or the site that is used as a time or a duration, which none of them is."""
+    for node in tree.walk():
+        if node.kind != "call":
+            continue
+        with_time = node.text in (*_COMPARISONS, *_ARITHMETIC) and any(map(_is_time, node.parts))
+        operands = node.parts if with_time else node.parts[:1] if node.text.startswith("get") else ()
+        if any(_is_decimal(term) for operand in operands for term in _terms(operand)):
+            return node
+    return None
+
+
+def _is_time(node: Node) -> bool:
+    return any(
+        term.dotted == NOW or (term.kind == "call" and term.text in ("timestamp", "duration")) for term in _terms(node)
+    )
+
+
 def _terms(node: Node) -> Iterator[Node]:
-    if node.kind == "call" and node.text in (*_ARITHMETIC, _CHOICE):
-        for part in node.parts[node.text == _CHOICE :]:
+    if node.kind == "call" and node.text in (*_ARITHMETIC, CHOICE):
+        for part in node.parts[node.text == CHOICE :]:
             yield from _terms(part)
     else:
         yield node
@@ -69,7 +88,7 @@ def _is_decimal(node: Node) -> bool:
     if node.kind == "double" or (node.kind == "call" and node.text == "double"):
         return True
     root = node
-    while root.kind == "select" or (root.kind == "call" and root.text == _INDEX):
+    while root.is_lookup:
         root = root.parts[0]
     return root is not node and root.kind == "name"
 
@@ -77,9 +96,9 @@ def _is_decimal(node: Node) -> bool:
 def _path(node: Node) -> tuple[str, ...]:
     if node.kind == "name":
         return (node.text,)
-    if node.kind == "select":
+    if node.kind in ("select", "has"):
         last = node.text
-    elif node.kind == "call" and node.text == _INDEX and node.parts[1].kind == "text":
+    elif node.is_lookup and node.parts[1].kind == "text":
         last = node.parts[1].text
     else:
         return ()

@@ -1,15 +1,18 @@
 """Turn a rule's text into a checked CEL program, or into an error with its position."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Literal
 
 from cel_expr_python import cel
+from cel_expr_python.ext import ext_optional
 
 from scheduler.errors import Invalid
 from scheduler.names import shown
-from scheduler.policy import analysis, limits
+from scheduler.policy import analysis, limits, missing
+from scheduler.policy.missing import Insertion
 from scheduler.policy.rules import Reads, Rule
 from scheduler.policy.syntax import Node, read_tree
 from scheduler.policy.variables import TYPES
@@ -28,10 +31,22 @@ _CEL_TYPES = {
     "bool": cel.Type.BOOL,
     "number": cel.Type.DYN,
     "time": cel.Type.TIMESTAMP,
-    "list": cel.Type.List(cel.Type.DYN),
-    "map": cel.Type.Map(cel.Type.STRING, cel.Type.DYN),
+    **dict.fromkeys(("texts", "maps"), cel.Type.List(cel.Type.DYN)),
+    **dict.fromkeys(("map", "amounts", "texts by name"), cel.Type.Map(cel.Type.STRING, cel.Type.DYN)),
+}
+_EXACT_TYPES = _CEL_TYPES | {
+    "number": cel.Type.DOUBLE,
+    "texts": cel.Type.List(cel.Type.STRING),
+    "maps": cel.Type.List(_CEL_TYPES["map"]),
+    "amounts": cel.Type.Map(cel.Type.STRING, cel.Type.DOUBLE),
     "texts by name": cel.Type.Map(cel.Type.STRING, cel.Type.STRING),
 }
+_HARMLESS = re.compile(
+    r"""'(_(==|!=|<=?|>=?|\?_:)_|@in)' applied to '\((bool, )?(double, (list\(|map\()?u?int|u?int, (list\()?double)"""
+    r"""|'_(==|!=|\?_:)_' applied to .*null_type|'_\[_\]' applied to '\(list.*, double\)'"""
+)
+"""Mismatches that work when the rule runs: whole numbers compared with decimals, and anything with null."""
+_NOT_A_TIME = "this is not a time or a duration; write timestamp(text), or duration(string(int(seconds)) + 's')"
 _PROBLEM = re.compile(r"<input>:(-?\d+):(-?\d+): (.*)")
 _UNDECLARED = re.compile(r"undeclared reference to '([^']*)'")
 _STATUS = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$")
@@ -52,8 +67,23 @@ class _Broken(Exception):
 
 
 def check_rule(source: str, role: Role, field: str) -> Rule:
+    """For a rule that is being set. Raises `Invalid`."""
+    with _positioned(source, field):
+        rule = _rule(source, role)
+        _check_types(source, role)
+        return rule
+
+
+def compile_rule(source: str, role: Role) -> Rule:
+    """For a stored rule, which a type error in a branch that it never takes should not stop. Raises `Invalid`."""
+    with _positioned(source, role):
+        return _rule(source, role)
+
+
+@contextmanager
+def _positioned(source: str, field: str) -> Iterator[None]:
     try:
-        return compile_rule(source, role)
+        yield
     except _Broken as broken:
         before = source[: broken.offset]
         line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
@@ -61,45 +91,82 @@ def check_rule(source: str, role: Role, field: str) -> Rule:
 
 
 @lru_cache(maxsize=4 * limits.POLICIES)
-def compile_rule(source: str, role: Role) -> Rule:
-    """For a rule that has passed `check_rule`."""
+def _rule(source: str, role: Role) -> Rule:
     if len(source) > limits.RULE_CHARS:
         raise _Broken(f"the rule is longer than the limit of {limits.RULE_CHARS} characters", limits.RULE_CHARS)
     if surrogate := _SURROGATE.search(source):
         raise _Broken("this is not a character", surrogate.start())
-    tree = read_tree(_compile(source, role, check=False).serialize())
+    tree = _parse(source, role)
     _check_cost(tree)
-    ends = (_WHOLE_NUMBER.match(source, node.offset) for node in analysis.whole_decimals(tree))
-    program = _compile(source, role, sorted({match.end() for match in ends if match}))
-    _check_result(program.return_type(), role)
+    points = _decimal_points(source, tree)
+    _check_result(_compile(_environment(role), source, role, points).return_type(), role)
     _check_constants(tree)
     if remainder := analysis.decimal_remainder(tree):
         raise _Broken("% takes whole numbers; write int(x) % 2", remainder.offset)
+    defaults = missing.defaults(source, tree, missing.NO_NUMBER if role == "score" else missing.FALSE)
+    program = _compile(_environment(role, optionals=True), source, role, [*points, *defaults])
     return Rule(program, _reads(tree, role))
 
 
+def _check_types(source: str, role: Role) -> None:
+    """A rule runs with most types open, so that 1 equals 1.0 and anything may be null. This check knows them."""
+    tree = _parse(source, role)
+    if misuse := analysis.data_as_time(tree):
+        raise _Broken(_NOT_A_TIME, misuse.offset)
+    points = _decimal_points(source, tree)
+    try:
+        _check_result(_environment(role, exact=True).compile(_inserted(source, points)).return_type(), role)
+    except RuntimeError as error:
+        for problem in _PROBLEM.finditer(str(error)):
+            if not _HARMLESS.search(problem[3]):
+                raise _broken(problem, source, role, points) from None
+
+
 @cache
-def _environment(role: Role) -> cel.Env:
-    return cel.NewEnv(variables={name: _CEL_TYPES[TYPES[name]] for name in _names(role)})
+def _environment(role: Role, *, exact: bool = False, optionals: bool = False) -> cel.Env:
+    types = _EXACT_TYPES if exact else _CEL_TYPES
+    extensions = [ext_optional.ExtOptional()] if optionals else []
+    return cel.NewEnv(variables={name: types[TYPES[name]] for name in _names(role)}, extensions=extensions)
 
 
 def _names(role: Role) -> list[str]:
     return [name for name in TYPES if name.partition(".")[0] in _VISIBLE[role]]
 
 
-def _compile(source: str, role: Role, points: Sequence[int] = (), *, check: bool = True) -> cel.Expression:
-    """`points` are the offsets at which a whole number gets a decimal point."""
-    text = ".0".join(source[start:end] for start, end in zip([0, *points], [*points, None], strict=True))
+def _parse(source: str, role: Role) -> Node:
+    return read_tree(_compile(_environment(role), source, role, check=False).serialize())
+
+
+def _decimal_points(source: str, tree: Node) -> list[Insertion]:
+    numbers = (_WHOLE_NUMBER.match(source, node.offset) for node in analysis.whole_decimals(tree))
+    return sorted({(number.end(), ".0") for number in numbers if number})
+
+
+def _inserted(source: str, insertions: Sequence[Insertion]) -> str:
+    for offset, text in sorted(insertions, reverse=True):
+        source = source[:offset] + text + source[offset:]
+    return source
+
+
+def _compile(
+    environment: cel.Env, source: str, role: Role, insertions: Sequence[Insertion] = (), *, check: bool = True
+) -> cel.Expression:
     try:
-        return _environment(role).compile(text, disable_check=not check)
+        return environment.compile(_inserted(source, insertions), disable_check=not check)
     except RuntimeError as error:
-        problem = _PROBLEM.search(str(error))
-        if problem is None:
-            raise _Broken(_STATUS.sub("", str(error))[:200]) from None
-        lines_before = text.split("\n")[: max(int(problem[1]) - 1, 0)]
-        offset = sum(len(line) + 1 for line in lines_before) + max(int(problem[2]) - 1, 0)
-        offset -= 2 * sum(point + 2 * index < offset for index, point in enumerate(points))
-        raise _Broken(_reworded(_STATUS.sub("", problem[3]), role, source[offset:]), offset) from None
+        if problem := _PROBLEM.search(str(error)):
+            raise _broken(problem, source, role, insertions) from None
+        raise _Broken(_STATUS.sub("", str(error))[:200]) from None
+
+
+def _broken(problem: re.Match[str], source: str, role: Role, insertions: Sequence[Insertion]) -> _Broken:
+    """The library's complaint, at its place in the rule as it was written."""
+    lines_before = _inserted(source, insertions).split("\n")[: max(int(problem[1]) - 1, 0)]
+    offset = sum(len(line) + 1 for line in lines_before) + max(int(problem[2]) - 1, 0)
+    for at, text in sorted(insertions):
+        if at < offset:
+            offset = max(at, offset - len(text))
+    return _Broken(_reworded(_STATUS.sub("", problem[3]), role, source[offset:]), offset)
 
 
 def _reworded(message: str, role: Role, rest: str) -> str:

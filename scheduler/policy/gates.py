@@ -15,7 +15,8 @@ Site = Mapping[str, object]
 
 
 class GateStatus(Struct, frozen=True):
-    state: Literal["open", "closed", "per_request"]
+    state: Literal["open", "closed", "per_request", "broken"]
+    """A policy of any kind can be `broken`."""
     detail: str = ""
 
 

@@ -1,38 +1,45 @@
-"""The policies in force: compiled, and in their order."""
+"""The policies in force: compiled, and in their order. One that is broken stops only the requests that it is for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from scheduler.config import Config, config_key
+from scheduler.errors import Invalid
 from scheduler.policy.compiling import compile_rule
-from scheduler.policy.documents import Kind, Policy
+from scheduler.policy.documents import POLICY, Kind, Policy
 from scheduler.policy.rules import Rule
 from scheduler.policy.variables import NOW
 from scheduler.requests import RequestSpec
+from scheduler.tenants import TENANT, Tenant
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
     name: str
     policy: Policy
-    kind: Kind
+    kind: Kind | Literal["broken"]
     when: Rule | None
-    _rule: Rule | None
+    _rule: Rule | None = None
+    failure: str = ""
+    """Why it is broken, as a sentence that names it."""
 
     @property
     def rule(self) -> Rule:
-        assert self._rule, "a plug-in has no rule"
+        assert self._rule, "a plug-in or a broken policy has no rule"
         return self._rule
 
     def applies_to(self, spec: RequestSpec) -> bool:
-        """A test that fails, as on an annotation that the request lacks, is false."""
-        return self.when is None or self.when.answer(self.when.request_inputs(spec)) is True
+        """Only a clear no exempts a request, or an annotation of the wrong type would get it past a gate."""
+        return self.when is None or self.when.answer(self.when.request_inputs(spec)) is not False
 
 
 class Rulebook:
-    def __init__(self, policies: Mapping[str, Policy]) -> None:
+    def __init__(self, policies: Mapping[str, Policy], unreadable: Sequence[Entry] = ()) -> None:
         self.policies = policies
-        ordered = sorted(policies.items(), key=lambda item: (item[1].priority, item[0]))
-        self.entries = {name: _entry(name, policy) for name, policy in ordered}
+        self.unreadable = unreadable
+        entries = [*unreadable, *(_entry(name, policy) for name, policy in policies.items())]
+        self.entries = {each.name: each for each in sorted(entries, key=lambda each: (each.policy.priority, each.name))}
         self.steady = not any(map(_varies, self.entries.values()))
         """Whether requests that the same policies apply to fare alike, until the site's readings change."""
         self.plugins = self.of_kind("plugin")
@@ -46,13 +53,34 @@ class Rulebook:
         return [entry for entry in self.entries.values() if entry.applies_to(spec)]
 
 
+def unreadable_entries(config: Config) -> tuple[Entry, ...]:
+    """An unreadable policy may be meant for any request. An unreadable tenant may have a quota, so it stops its own."""
+    entries = [_broken(name, Policy(), None, cause) for name, cause in config.unreadable(POLICY, Policy).items()]
+    for name, cause in config.unreadable(TENANT, Tenant).items():
+        policy, failure = Policy(when=f"request.tenant == {name!r}"), f"the tenant {name} is broken: {cause}"
+        when = compile_rule(policy.when, "when")
+        entries.append(Entry(config_key(TENANT, name), policy, "broken", when, failure=failure))
+    return tuple(entries)
+
+
 def _varies(entry: Entry) -> bool:
-    if entry.kind == "plugin" or entry.rule.reads_request:
+    if entry.kind == "plugin" or entry.kind == "broken" or entry.rule.reads_request:
         return True
     return entry.kind == "gate" and (entry.policy.damped or NOW in entry.rule.reads)
 
 
 def _entry(name: str, policy: Policy) -> Entry:
-    when = compile_rule(policy.when, "when") if policy.when else None
-    kind = policy.kind
-    return Entry(name, policy, kind, when, None if kind == "plugin" else compile_rule(policy.rule, kind))
+    when, kind = None, policy.kind
+    try:
+        when = compile_rule(policy.when, "when") if policy.when else None
+        if kind != "plugin":
+            return Entry(name, policy, kind, when, compile_rule(policy.rule, kind))
+    except Invalid as error:
+        return _broken(name, policy, when, error.detail)
+    if not (policy.url or policy.command):
+        return _broken(name, policy, when, "it has no filter, score, gate, url or command")
+    return Entry(name, policy, kind, when)
+
+
+def _broken(name: str, policy: Policy, when: Rule | None, cause: str) -> Entry:
+    return Entry(name, policy, "broken", when, failure=f"the policy {name} is broken: {cause}")

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Kind = Literal["int", "double", "text", "constant", "name", "select", "call", "list", "map", "loop"]
+Kind = Literal["int", "double", "text", "null", "constant", "name", "select", "has", "call", "list", "map", "loop"]
+
+INDEX, CHOICE = "_[_]", "_?_:_"
 
 _VARINT, _FIXED_64, _BYTES = 0, 1, 2
 
@@ -19,6 +21,18 @@ class Node:
     """The text itself, or the name of a variable, field or function."""
     parts: tuple["Node", ...] = ()
     """A method's target comes first, as does what a loop runs over."""
+
+    @property
+    def is_lookup(self) -> bool:
+        """Whether it is `a.b` or `a[b]`."""
+        return self.kind == "select" or (self.kind == "call" and self.text == INDEX)
+
+    @property
+    def dotted(self) -> str:
+        """Its text if it is a name with fields, as `host.labels` is. Otherwise empty."""
+        if self.kind == "select" and (before := self.parts[0].dotted):
+            return f"{before}.{self.text}"
+        return self.text.removeprefix(".") if self.kind == "name" else ""
 
     def walk(self) -> Iterator["Node"]:
         yield self
@@ -43,12 +57,12 @@ def read_tree(serialized: bytes) -> Node:
 
         match number:
             case 3:
-                kinds: dict[int, Kind] = {3: "int", 5: "double", 6: "text"}
+                kinds: dict[int, Kind] = {1: "null", 3: "int", 5: "double", 6: "text"}
                 return node(kinds.get(next(iter(fields)), "constant"), fields[6], [])
             case 4:
                 return node("name", fields[1], [])
             case 5:
-                return node("select", fields[2], fields[1])
+                return node("has" if any(fields[3]) else "select", fields[2], fields[1])
             case 6:
                 return node("call", fields[2], fields[1] + fields[3])
             case 7:

@@ -69,12 +69,12 @@ def _with_decimals(value: object) -> object:
 OF_HOST = {
     "host.name": Variable("text", lambda host: host.name),
     "host.labels": Variable("texts by name", lambda host: host.spec.labels | {HOST_LABEL: host.name}),
-    "host.images": Variable("list", lambda host: list(host.spec.images)),
+    "host.images": Variable("texts", lambda host: list(host.spec.images)),
     "host.state": Variable("text", lambda host: host.record.state),
-    "host.resources": Variable("map", lambda host: _numbers(host.spec.resources)),
-    "host.capacity": Variable("map", lambda host: _numbers(host.spec.capacity)),
-    "host.used": Variable("map", _used),
-    "host.free": Variable("map", _free),
+    "host.resources": Variable("amounts", lambda host: _numbers(host.spec.resources)),
+    "host.capacity": Variable("amounts", lambda host: _numbers(host.spec.capacity)),
+    "host.used": Variable("amounts", _used),
+    "host.free": Variable("amounts", _free),
     "host.instances": Variable("number", lambda host: float(host.usage.instances)),
 }
 OF_USAGE = frozenset({"host.used", "host.free", "host.instances"})
@@ -85,9 +85,9 @@ OF_REQUEST = {
     "request.preemptible": Variable("bool", lambda spec: spec.preemptible),
     "request.duration": Variable("number", lambda spec: spec.longest_run),
     "request.count": Variable("number", lambda spec: float(spec.instances)),
-    "request.resources": Variable("map", _of_instance),
-    "request.total": Variable("map", lambda spec: _numbers(spec.demand)),
-    "request.members": Variable("list", _members),
+    "request.resources": Variable("amounts", _of_instance),
+    "request.total": Variable("amounts", lambda spec: _numbers(spec.demand)),
+    "request.members": Variable("maps", _members),
     "request.annotations": Variable("map", _annotations),
 }
 TYPES = {name: each.type for name, each in (OF_HOST | OF_REQUEST).items()} | {METRICS: "map", SITE: "map", NOW: "time"}

@@ -3,7 +3,7 @@
 import pytest
 
 from scheduler.errors import Invalid
-from scheduler.policy.compiling import check_rule
+from scheduler.policy.compiling import check_rule, compile_rule
 from scheduler.policy.rules import Failed
 from scheduler.requests import Member, RequestSpec
 
@@ -86,6 +86,66 @@ def test_a_request_is_read_as_it_was_written():
 def test_a_missing_reading_is_named():
     assert site_answer("site.queries < 100", "gate") == Failed("queries is missing")
     assert site_answer("!has(site.queries) || site.queries < 100", "gate") is True
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("A.team != 'ops' && A['a]b'] != 'ops' && A[request.tenant] != 1 && A.deep.er != 1", True),
+        ("A.team == null && A.deep['er'] == null && request.resources.gpu == null", True),
+        ("A.online == true || A.team in ['ops'] || 'x' in A.tags || A.tags.exists(tag, tag == 'x')", False),
+        ("A.urgent", False),
+        ("!A.urgent && !A.team.startsWith('ops') && !(A.cost * 2 <= 100) && size(A.tags) == 0", True),
+        ("A.cost > 100 || A.cost < 100 || request.resources.gpu > 0", False),
+        ("has(A.team) || has(A.deep.er) || 'team' in A || A.team != null", False),
+        ("request.total.gpu == 0 && request.members.all(m, m.resources.gpu < 1 && m.resources.cpu == 1)", True),
+        ("size(A) == 2 && A.size == 3 && A.list[1] . // why\n x == 'é' && A . other == null", True),
+        ("request.count in [1, 2] && size(A) > request.count && (A.urgent ? 1 : request.count) == 1", True),
+    ],
+)
+def test_what_a_request_lacks_is_null(source, expected):
+    rule = check_rule(source.replace("A", "request.annotations"), "when", "when")
+    spec = RequestSpec("x", (Member({"cpu": 1000}),), annotations='{"size": 3, "list": [1, {"x": "é"}]}'.encode())
+    assert rule.answer(rule.request_inputs(spec)) is expected
+
+
+def test_a_missing_label_is_null_but_a_missing_reading_opens_nothing():
+    rule = check_rule("host.labels.rack != 'r1' && host.labels.row == null && host.free.gpu < 1", "filter", "filter")
+    assert rule.answer({"host.labels": {}, "host.free": {}}) is True
+    assert site_answer("site.state != 'down'", "gate") == Failed("state is missing")
+    assert check_rule("host.metrics['up'] != false", "filter", "filter").answer({"host.metrics": {}}) is not True
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "host.labels.rack != 'r1' || now + request.duration <= timestamp('2031-01-05T02:00:00Z')",
+        "now < request.annotations.deadline",
+        "site.since.getHours() < 3",
+        "request.duration < duration('1h')",
+        "host.labels.gen > 3",
+        "host.free.memory > '4Gi'",
+        "request.count in [1, 2] && request.priority == 'high'",
+        "host.instances.startsWith('1')",
+        "host.free.cpu.max > 1",
+        "host.free.cpu / size(host.images) > size(host.labels)",
+        "1 in host.images",
+        "host.instances && true",
+        "host.free.cpu",
+    ],
+)
+def test_a_type_error_is_refused(source):
+    with pytest.raises(Invalid, match="filter: line 1"):
+        check_rule(source, "filter", "filter")
+
+
+def test_the_advice_for_a_time_works():
+    rule = check_rule("now + duration(string(int(request.duration)) + 's') < timestamp(100)", "gate", "gate")
+    assert rule.answer({"now": 10, "request.duration": 60.0}) is True
+
+
+def test_a_stored_rule_with_a_type_error_still_runs():
+    assert compile_rule("true || now + request.duration > now", "gate").answer({}) is True
 
 
 def test_now_knows_time_zones():
