@@ -10,7 +10,7 @@ from coordinator.office.timers import Due, TimerRule
 from coordinator.profiles.archive import Archive
 from coordinator.profiles.sizing import KIND, Named, sized
 from ring.clock import Clock
-from scheduler.errors import Invalid, TooLarge
+from scheduler.errors import Invalid, PolicyFailed, TooLarge
 from scheduler.records import live_request
 from scheduler.requests import PLACED, RequestRecord, RequestSpec
 from scheduler.stepping import next_step_seconds, stepped_record
@@ -31,11 +31,14 @@ class Profiles:
         if not spec.names_profiles:
             return spec
         names = sorted({member.profile for member in spec.members if member.margin is not None})
-        named = (await self._config.current()).of(KIND, Named)
+        config = await self._config.current()
         learned = await self.learned.find(spec.tenant, names) if names else {}
         try:
-            return sized(spec, named, learned)
-        except (Invalid, TooLarge):
+            for name in (member.profile for member in spec.members):
+                if cause := config.unreadable(KIND, Named).get(name):
+                    raise PolicyFailed(f"the profile {name} is broken: {cause}", reasons={})
+            return sized(spec, config.of(KIND, Named), learned)
+        except (Invalid, PolicyFailed, TooLarge):
             # A profile that has gone or changed must not turn the repeat of a stored request into an error.
             node, _ = await self._context.persist(lambda _ring: self._context.look_up(spec.key))
             if (record := live_request(node)) and record.asked and record.asked.same_content(spec):

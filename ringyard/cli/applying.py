@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from ringyard.cli import output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
 from ringyard.client import wire
 from ringyard.client.bundles import Change, Probe
+from ringyard.client.errors import Refused
 from scheduler.errors import Invalid
 from scheduler.names import check_name
 
@@ -75,7 +77,9 @@ def probes(
     """
     with connect(url, timeout) as client:
         if delete is not None:
-            client.delete_probe(client.get_probe(check_name(delete, "--delete")).name)
+            with suppress(Refused):  # It is there, but unreadable.
+                client.get_probe(check_name(delete, "--delete"))
+            client.delete_probe(delete)
             if form is Format.JSON:
                 output.print_json({"deleted": delete})
             else:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from ringyard.cli import completion, output, wording
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
 from ringyard.client import wire
+from ringyard.client.errors import Refused
 from ringyard.client.policies import Policy
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid, NotFound
@@ -34,7 +36,9 @@ def policies(
     """
     with connect(url, timeout) as client:
         if delete is not None:
-            client.delete_policy(client.get_policy(check_name(delete, "--delete")).name)
+            with suppress(Refused):  # It is there, but unreadable.
+                client.get_policy(check_name(delete, "--delete"))
+            client.delete_policy(delete)
             if form is Format.JSON:
                 output.print_json({"deleted": delete})
             else:

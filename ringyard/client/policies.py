@@ -13,7 +13,7 @@ from ringyard.client.threads import BlockingCore, blocking, iterating
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class GateStatus:
-    """`state` is `open`, `closed`, or `per_request` for a gate whose rule reads the request."""
+    """`state` is `open`, `closed`, `per_request` for a gate that reads the request, or `broken` for any policy."""
 
     state: str
     detail: str = ""

@@ -22,6 +22,8 @@ _PATHS = {
     "hosts": f"/v1/hosts?limit={SAMPLE}",
     "policies": f"/v1/policies?limit={SAMPLE}",
     "probes": f"/v1/probes?limit={SAMPLE}",
+    "tenants": "/v1/tenants?limit=1",
+    "profiles": "/v1/profiles?limit=1",
 }
 
 
@@ -51,6 +53,8 @@ class Visit:
     hosts: Reply = Reply()
     policies: Reply = Reply()
     probes: Reply = Reply()
+    tenants: Reply = Reply()
+    profiles: Reply = Reply()
 
     @property
     def is_replica(self) -> bool:

@@ -11,6 +11,7 @@ from ringyard.doctor.findings import Finding, fine, problem, warning
 from ringyard.server.settings import is_loopback
 
 _CLOCK_SECONDS = 10
+_REPLACE = "Set it again, or delete it. Until then, the requests that depend on it are held back."
 _EMBEDDED = "the embedded store"
 
 
@@ -118,8 +119,14 @@ def _hosts(visit: Visit) -> Iterator[Finding]:
 
 
 def _rules(visit: Visit) -> Iterator[Finding]:
+    pages = {"policy": visit.policies, "probe": visit.probes, "tenant": visit.tenants, "profile": visit.profiles}
+    for kind, page in pages.items():
+        for name, cause in page.document.get("unreadable", {}).items():
+            yield problem(f"{kind} {name}", cause, _REPLACE)
     for policy in visit.policies.items:
-        if (status := policy.get("status") or {}).get("state") == "closed":
+        if (status := policy.get("status") or {}).get("state") == "broken":
+            yield problem(f"policy {policy['name']}", status["detail"], _REPLACE)
+        elif status.get("state") == "closed":
             detail = f"the gate is closed: {status.get('detail', 'its rule is false')}"
             yield warning(f"policy {policy['name']}", detail, "`ringyard readings` shows what it reads.")
     for probe in visit.probes.items:

@@ -11,8 +11,10 @@ from scheduler.errors import Invalid
 from scheduler.names import check_text, shown
 
 RECORD_TYPES = ("A", "AAAA", "CNAME", "MX", "NS", "PTR", "SOA", "SRV", "TXT")
+MAX_AGE_SECONDS = 600.0
 
 _TEXT_CHARS, _QUERY_CHARS = 2000, 4000
+_LONGEST_AGE_SECONDS = 3650 * 86_400
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _DOMAIN = re.compile(r"(?=.{1,254}$)[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
 
@@ -87,6 +89,13 @@ class InfluxDb(Web, kw_only=True):
     database: str
     query: str
     host_from: str | None = None
+    max_age: float | str | None = None
+    """An older value counts as none. By default, 10m more than the query looks back from `now()`."""
+
+    def check(self, field: str) -> None:
+        super().check(field)
+        if self.max_age is not None:
+            self.max_age = seconds_between(self.max_age, f"{field}.max_age", MAX_AGE_SECONDS, 1, _LONGEST_AGE_SECONDS)
 
 
 class ClickHouse(Web, kw_only=True):
@@ -99,13 +108,13 @@ class Zabbix(Web, kw_only=True):
     key: str
     host: str | None = None
     """As Zabbix names it. Without one, each host that has the item gets a reading."""
-    max_age: float | str = 600.0
+    max_age: float | str = MAX_AGE_SECONDS
 
     def check(self, field: str) -> None:
         super().check(field)
         if not self.token:
             raise Invalid(f"{field}.token: Zabbix needs an API token")
-        self.max_age = seconds_between(self.max_age, f"{field}.max_age", 600.0, 1, 86_400)
+        self.max_age = seconds_between(self.max_age, f"{field}.max_age", MAX_AGE_SECONDS, 1, 86_400)
 
 
 class Tcp(Part, kw_only=True):

@@ -82,7 +82,10 @@ def _view(change: ConfigChange, config: Config) -> View:
     kind = next(kind for kind in _KINDS if kind.kind == change.kind)
     old, new = kind.of(config).get(change.name), change.body
     before, after = (None if each is None else kind.view(change.name, each) for each in (old, new))
-    action = "unchanged" if before == after else "created" if old is None else "deleted" if new is None else "changed"
+    if config.has(change.kind, change.name):  # Even if it is unreadable, and so has no `before`.
+        action = "deleted" if new is None else "unchanged" if before == after else "changed"
+    else:
+        action = "unchanged" if new is None else "created"
     return {"kind": change.kind, "name": change.name, "action": action, "before": before, "after": after}
 
 

@@ -12,7 +12,7 @@ from ringyard.server.replies import reply
 from ringyard.server.route import PAGE, Access, Route
 from ringyard.server.views import View
 from scheduler.config import Config, ConfigChange
-from scheduler.errors import NotFound
+from scheduler.errors import NotFound, PolicyFailed
 from scheduler.names import check_name
 from scheduler.spelling import did_you_mean
 
@@ -40,31 +40,42 @@ class ConfigKind(Generic[T]):
 
     async def page(self, call: Call) -> web.Response:
         cursor, limit = call.page
-        after, documents = check_name(cursor, "cursor") if cursor else "", self.of(await call.replica.config.current())
+        config = await call.replica.config.current()
+        after, documents = check_name(cursor, "cursor") if cursor else "", self.of(config)
         names = [name for name in documents if name > after]
         items = [self.view(name, documents[name]) for name in names[:limit]]
-        return reply({"items": items, "next": names[limit - 1] if len(names) > limit else None})
+        page = {"items": items, "next": names[limit - 1] if len(names) > limit else None}
+        return reply({**page, **self.unreadable_view(config)})
 
     async def get(self, call: Call) -> web.Response:
-        name = call.name("name")
-        return reply(self.view(name, self._existing(await call.replica.config.current(), name)))
+        name, config = call.name("name"), await call.replica.config.current()
+        self._require_stored(config, name)
+        self.require_readable(config, name)
+        return reply(self.view(name, self.of(config)[name]))
 
     async def put(self, call: Call) -> web.Response:
         name = call.name("name")
         document = self.parse(name, await call.body())
         before = await call.replica.config.change([ConfigChange(self.kind, name, document)])
-        return reply(self.view(name, document), 200 if name in self.of(before) else 201)
+        return reply(self.view(name, document), 200 if before.has(self.kind, name) else 201)
 
     async def delete(self, call: Call) -> web.Response:
         name = call.name("name")
-        self._existing(await call.replica.config.change([ConfigChange(self.kind, name, None)]), name)
+        self._require_stored(await call.replica.config.change([ConfigChange(self.kind, name, None)]), name)
         return web.Response(status=204)
 
     def of(self, config: Config) -> Mapping[str, T]:
         return config.of(self.kind, self.record)
 
-    def _existing(self, config: Config, name: str) -> T:
-        documents = self.of(config)
-        if name not in documents:
-            raise NotFound(f"there is no {self.kind} {name}{did_you_mean(name, documents)}")
-        return documents[name]
+    def unreadable_view(self, config: Config) -> View:
+        """The part of a page that names the documents which it cannot show."""
+        causes = config.unreadable(self.kind, self.record)
+        return {"unreadable": causes} if causes else {}
+
+    def require_readable(self, config: Config, name: str) -> None:
+        if cause := config.unreadable(self.kind, self.record).get(name):
+            raise PolicyFailed(f"the {self.kind} {name} is broken: {cause}; replace or delete it", reasons={})
+
+    def _require_stored(self, config: Config, name: str) -> None:
+        if not config.has(self.kind, name):
+            raise NotFound(f"there is no {self.kind} {name}{did_you_mean(name, self.of(config))}")

@@ -59,17 +59,20 @@ TENANTS = ConfigKind(TENANT, "tenants", Tenant, parse_tenant, tenant_view)
 
 async def list_tenants(call: Call) -> web.Response:
     cursor, limit = call.page
-    after, tenants = check_name(cursor, "cursor") if cursor else "", TENANTS.of(await call.replica.config.current())
+    config = await call.replica.config.current()
+    after, tenants = check_name(cursor, "cursor") if cursor else "", TENANTS.of(config)
     names = [name for name in tenants if name > after and call.caller.tenant in (None, name)]
     items = await _with_use(call, {name: tenants[name] for name in names[:limit]})
-    return reply({"items": items, "next": names[limit - 1] if len(names) > limit else None})
+    unreadable = {} if call.caller.tenant else TENANTS.unreadable_view(config)
+    return reply({"items": items, "next": names[limit - 1] if len(names) > limit else None, **unreadable})
 
 
 async def get_tenant(call: Call) -> web.Response:
     """Any name is a tenant. One that was never described has no quota, and the weight 1."""
     name = call.name("name")
     call.caller.require_tenant(name)
-    (view,) = await _with_use(call, {name: tenant_in(await call.replica.config.current(), name)})
+    TENANTS.require_readable(config := await call.replica.config.current(), name)
+    (view,) = await _with_use(call, {name: tenant_in(config, name)})
     return reply(view)
 
 

@@ -42,8 +42,8 @@ _EXACT_TYPES = _CEL_TYPES | {
     "texts by name": cel.Type.Map(cel.Type.STRING, cel.Type.STRING),
 }
 _HARMLESS = re.compile(
-    r"""'(_(==|!=|<=?|>=?|\?_:)_|@in)' applied to '\((bool, )?(double, (list\(|map\()?u?int|u?int, (list\()?double)"""
-    r"""|'_(==|!=|\?_:)_' applied to .*null_type|'_\[_\]' applied to '\(list.*, double\)'"""
+    r"'(_(==|!=|<=?|>=?|\?_:)_|@in)' applied to (?=.*\bdouble\b)(?=.*\bu?int\b)"
+    r"|'_(==|!=|\?_:)_' applied to .*null_type|'_\[_\]' applied to '\(list.*, double\)'"
 )
 """Mismatches that work when the rule runs: whole numbers compared with decimals, and anything with null."""
 _NOT_A_TIME = "this is not a time or a duration; write timestamp(text), or duration(string(int(seconds)) + 's')"

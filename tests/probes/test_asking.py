@@ -7,6 +7,7 @@ import socket
 import ssl
 import threading
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import trustme
@@ -146,6 +147,47 @@ async def test_nonsense_is_a_failure_of_every_client(service, tmp_path, body):
         "zabbix": {"key": "k"},
     }.items():
         assert await failure(secrets, **{kind: common | fields})
+
+
+async def test_a_prometheus_answer_that_may_be_incomplete_is_a_failure(service):
+    source = {"url": service.url, "query": "sum(x)"}
+    whole = {"status": "success", "data": {"resultType": "scalar", "result": [0, "3"]}}
+    service.says(whole | {"infos": ["metric might not be a counter"], "warnings": []})
+    assert await answer(prometheus=source) == 3
+    service.says(whole | {"warnings": ["store b is down"]})
+    assert await failure(prometheus=source) == "the answer may be incomplete: store b is down"
+    service.says(whole | {"isPartial": True})
+    assert "marked as partial" in await failure(prometheus=source)
+
+
+async def test_an_old_influxdb_value_counts_as_none(service):
+    def says(**minutes_old):
+        times = {host: (datetime.now(UTC) - timedelta(minutes=age)).isoformat() for host, age in minutes_old.items()}
+        series = [{"tags": {"host": host}, "columns": ["time", "v"], "values": [[at, 1]]} for host, at in times.items()]
+        service.says({"results": [{"series": series}]})
+
+    source = {"url": service.url, "database": "d", "query": "SELECT last(v) FROM load"}
+    says(alive=1, dead=10**6)
+    assert await answer(influxdb=source | {"host_from": "host"}) == {"alive": 1}
+    says(slow=90)
+    assert "no value from the last 600 s" in await failure(influxdb=source)
+    assert await answer(influxdb=source | {"max_age": "2h"}) == 1
+    assert await answer(influxdb=source | {"query": "SELECT mean(v) FROM load WHERE time > now() - 1h30m"}) == 1
+    assert "last 720 s" in await failure(influxdb=source | {"query": "SELECT v FROM load WHERE time > now()-2m5ms"})
+
+
+async def test_a_clickhouse_query_ends_with_its_probe(service):
+    async def read_only_and_slow(request):
+        if "max_execution_time" in request.query:
+            return web.Response(status=500, text="Code: 164. Cannot modify 'max_execution_time' setting")
+        await asyncio.sleep(30 if request.method == "GET" else 0)
+        return web.Response()
+
+    service.answer = read_only_and_slow
+    assert await failure(timeout=0.9, clickhouse={"url": service.url, "query": "q"}) == "no answer within 0.9 s"
+    limited, plain, kill = (call.query for call in service.calls)
+    assert limited["max_execution_time"] == "1"
+    assert kill["query"] == f"KILL QUERY WHERE query_id = '{plain['query_id']}' ASYNC"
 
 
 async def test_newer_services_get_their_token_in_a_header(service, tmp_path):

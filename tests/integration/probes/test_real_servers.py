@@ -1,6 +1,7 @@
 """Each client against the real service."""
 
 import socket
+import time
 from urllib.parse import urlencode
 
 import pytest
@@ -53,13 +54,14 @@ async def test_influxdb(servers):
         [http]
         bind-address = "{address}"
         auth-enabled = true
-        max-row-limit = 3
+        max-row-limit = 4
     """
     command = [servers.unpacked / "usr/bin/influxd", "-config", servers.write("influxdb.conf", config)]
     servers.start("influxdb", command, lambda: servers.fetch(f"{url}/ping"))
     servers.fetch(f"{url}/query", urlencode({"q": "CREATE USER ops WITH PASSWORD 'tulip 7' WITH ALL PRIVILEGES"}))
     servers.fetch(f"{url}/query?u=ops&p=tulip+7", urlencode({"q": "CREATE DATABASE site"}))
-    points = "load,host=h1 v=0.9 1\nload,host=h1 v=0.25 2\nload,host=h2 v=4 1\nload,host=h2 v=2 3"
+    values = [("h1", 0.9, 200), ("h1", 0.25, 100), ("h2", 4, 200), ("h2", 2, 100), ("dead", 0.1, 10**8)]
+    points = "\n".join(f"load,host={host} v={v} {time.time_ns() - age * 10**9}" for host, v, age in values)
     servers.fetch(f"{url}/write?db=site&u=ops&p=tulip+7", points)
     secrets = secrets_in(folder / "secrets", right="tulip 7\n", wrong="daisy")
 
@@ -71,6 +73,9 @@ async def test_influxdb(servers):
     assert await answer(**query("SELECT last(v) FROM load GROUP BY host", host_from="host")) == {"h1": 0.25, "h2": 2}
     assert await answer(**query("SELECT max(v), host FROM load", host_from="host")) == {"h2": 4}
     assert await failure(**query("SELECT last(v) FROM load WHERE time > now() - 1m")) == "the query found nothing"
+    assert "no value from the last 600 s" in await failure(**query("SELECT last(v) FROM load WHERE host = 'dead'"))
+    assert "an aggregate needs" in await failure(**query("SELECT mean(v) FROM load"))
+    assert await answer(**query("SELECT count(v) FROM load WHERE time > now() - 1h30m")) == 4
     assert "cut the answer short" in await failure(**query("SELECT v FROM load"))
     assert "one column of values" in await failure(**query("SELECT min(v), max(v) FROM load"))
     assert "error parsing query" in await failure(**query("SELEKT"))
@@ -85,8 +90,9 @@ async def test_clickhouse(servers):
     config = f"""<yandex>
         <listen_host>127.0.0.1</listen_host><http_port>{port}</http_port><path>{folder}/data/</path>
         <mark_cache_size>1000000</mark_cache_size><logger><console>1</console><level>warning</level></logger>
-        <profiles><default/></profiles><quotas><default/></quotas>
-        <users><default><password/>{user}</default><ops><password>tulip 7</password>{user}</ops></users>
+        <profiles><default/><reader><readonly>1</readonly></reader></profiles><quotas><default/></quotas>
+        <users><default><password/>{user}</default><ops><password>tulip 7</password>{user}</ops>
+        <reader><password/>{user.replace(">default</profile", ">reader</profile")}</reader></users>
     </yandex>"""
     (program,) = servers.unpacked.glob("usr/*bin/clickhouse-server")
     libraries = ":".join({str(path.parent) for path in servers.unpacked.glob("usr/lib/**/libclickhouse*")})
@@ -113,6 +119,14 @@ async def test_clickhouse(servers):
     assert "Wrong password" in await failure(**query("SELECT 1", password="wrong"))
     assert "readonly" in await failure(**query("DROP TABLE load"))
     assert await answer(**query("SELECT count() FROM load")) == 4
+    limit = "SELECT value FROM system.settings WHERE name = 'max_execution_time'"
+    assert await answer(timeout=7, **query(limit)) == 7
+    for user in ("default", "reader"):
+        source = {"url": url, "user": user, "query": "SELECT 1"}
+        assert await answer(clickhouse=source) == 1
+        source["query"] = "SELECT count() FROM system.numbers"
+        assert await failure(timeout=0.5, clickhouse=source) == "no answer within 0.5 s"
+        eventually(lambda: servers.fetch(url, "SELECT count() FROM system.processes") == "1\n", 10)
 
 
 async def test_dnsmasq(servers):

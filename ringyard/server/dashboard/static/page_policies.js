@@ -39,7 +39,7 @@ function chainCard(steps) {
     Policy: (each) => h("b", each.name),
     Kind: (each) => badge(KINDS[field(each)], "accent"),
     "Priority#": (each) => each.priority,
-    Rule: (each) => code(each[field(each)]),
+    Rule: (each) => h("div.chips", code(each[field(each)]), each.status ? h("small.muted", each.status.detail) : ""),
     "Applies to": appliesTo,
   }) : empty("No filters, scores or plug-ins", "Hosts are chosen by their room and labels alone."));
 }
