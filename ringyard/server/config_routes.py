@@ -19,6 +19,12 @@ from scheduler.spelling import did_you_mean
 T = TypeVar("T", bound=msgspec.Struct)
 
 
+def url_for(call: Call, url: str) -> str:
+    """A stored URL as the caller may see it. Its query may hold a key, so only admins get that."""
+    address, _, query = url.partition("?")
+    return f"{address}?[hidden]" if query and not call.caller.may(Access.ADMINISTER) else url
+
+
 @dataclass(frozen=True)
 class ConfigKind(Generic[T]):
     kind: str

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from aiohttp import web
+from msgspec import structs
 
 from ringyard.server.call import Call
-from ringyard.server.config_routes import ConfigKind
+from ringyard.server.config_routes import ConfigKind, url_for
 from ringyard.server.decoding import decode
 from ringyard.server.policy_schemas import PolicyBody, policy_form, policy_of
 from ringyard.server.route import PAGE, Access, Route
@@ -52,6 +53,7 @@ async def _with_status(call: Call) -> ConfigKind[Policy]:
 
     def view(name: str, policy: Policy) -> View:
         status = chain.gate_status(name)
+        policy = structs.replace(policy, url=url_for(call, policy.url))
         return _view(name, policy) | ({"status": status} if status else {})
 
     return replace(POLICIES, view=view)

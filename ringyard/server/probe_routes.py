@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 
 import msgspec
 from aiohttp import web
+from msgspec import structs
 
 from ring.errors import Fault
 from ringyard.probes.schema import KIND, Probe, ProbeBody, probe_from
 from ringyard.probes.status import STATUSES, Names, Status
 from ringyard.server.call import Call
-from ringyard.server.config_routes import ConfigKind
+from ringyard.server.config_routes import ConfigKind, url_for
 from ringyard.server.decoding import decode
 from ringyard.server.route import PAGE, Access, Route
 from ringyard.server.views import View
@@ -42,7 +43,13 @@ async def _with_status(call: Call, names: list[str]) -> ConfigKind[Probe]:
             found = (await context.link.call(context.membership.ring.coordinator, STATUSES, Names(names))).by_name
     except (Fault, TimeoutError):
         found = {}
-    return replace(PROBES, view=lambda name, probe: {**_view(name, probe), "status": _status_view(found.get(name))})
+
+    def view(name: str, probe: Probe) -> View:
+        if probe.http:  # No other source's URL has a query.
+            probe = structs.replace(probe, http=structs.replace(probe.http, url=url_for(call, probe.http.url)))
+        return {**_view(name, probe), "status": _status_view(found.get(name))}
+
+    return replace(PROBES, view=view)
 
 
 def _status_view(status: Status | None) -> View:

@@ -94,13 +94,19 @@ async def test_a_waiter_goes_on_once_it_is_mended(door, kind):
     explained = await door.call("POST", "/v1/explain", {"tenant": "it", "resources": {"cpu": 1}})
     assert explained.status == 200 and "is broken" in str(explained.body)
     assert (await submit(door, "it", id="x", wait="1h")).status == 202
-    deleted = await door.call("POST", "/v1/apply?delete=true", {DOCUMENTS[kind][0]: [{"name": "it"}]})
-    assert [change["action"] for change in deleted.body["changes"]] == ["deleted"]
+    assert (await door.call("DELETE", path)).status == 204
 
     async def placed():
         return (await door.call("GET", "/v1/requests/x?tenant=it")).body["state"] == "placed"
 
     await eventually(placed)
+
+
+async def test_a_bundle_replaces_or_deletes_an_unreadable_document(door):
+    _, document = await damage(door, "policy", cut_short)
+    for query, action in [("dry_run=true", "changed"), ("delete=true", "deleted")]:
+        reply = await door.call("POST", f"/v1/apply?{query}", {"policies": [{"name": "it", **document}]})
+        assert [change["action"] for change in reply.body["changes"]] == [action]
 
 
 async def test_leaving_an_annotation_out_or_mistyping_it_passes_no_gate(door):

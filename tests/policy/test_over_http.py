@@ -26,7 +26,9 @@ ONE_CORE = {"id": "x", "resources": {"cpu": 1}}
 
 @pytest.fixture
 async def door(tmp_path):
-    gate = TokenGate(Keyring([Entry(name="admin", role=Role.ADMIN, sha256=hash_token("admin"))]))
+    gate = TokenGate(
+        Keyring([Entry(name=role, role=role, sha256=hash_token(role)) for role in (Role.ADMIN, Role.READER)])
+    )
     async with running_door(tmp_path / "store", gate=gate) as door:
         context = door.rig.any.context
         context.tasks.start(PluginCalls(door.rig.any).run())
@@ -193,3 +195,13 @@ async def test_explain_shows_each_step(door, helper):
     assert await explain("a1") == ("fits", steps, ["the plug-in did not keep it"])
     assert await explain("a2") == ("fits", steps, ["`host.metrics.load < 0.7` is false; load is 0.9"])
     assert (await door.admin("POST", "/v1/capacity", ONE_CORE)).body["fits"] == 4
+
+
+async def test_only_admins_see_the_query_of_a_url(door):
+    url = "http://127.0.0.1:1/check?key=tulip"
+    for plural, document in {"policies": {"url": url}, "probes": {"http": {"url": url}}}.items():
+        await door.admin("PUT", f"/v1/{plural}/x", document)
+        for path in (f"/v1/{plural}", f"/v1/{plural}/x"):
+            assert url in str((await door.admin("GET", path)).body)
+            seen = str((await door.call("GET", path, token="reader")).body)
+            assert "/check?[hidden]" in seen and "tulip" not in seen
