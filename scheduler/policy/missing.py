@@ -70,10 +70,14 @@ def _default_of(parent: Node, index: int, inherited: str | None) -> str | None:
 
 
 def _may_be_missing(lookup: Node) -> bool:
-    """Whether it is rooted in a variable or a loop's item, other than readings."""
+    """Whether it is rooted in a variable or a loop's item, other than readings and the names of types."""
+    holder, key = lookup.parts[0], lookup.parts[-1]
+    may_be_list = TYPES.get(holder.dotted) not in ("map", "amounts", "texts by name")
+    if lookup.kind == "call" and may_be_list and key.kind not in ("text", "int"):
+        return False  # The index may be a decimal, which an optional lookup does not take.
     while lookup.is_lookup and lookup.dotted not in TYPES:
         lookup = lookup.parts[0]
-    return lookup.dotted not in ("", SITE, METRICS)
+    return lookup.dotted not in ("", SITE, METRICS, "google")
 
 
 def _is_amount(node: Node) -> bool:

@@ -357,7 +357,7 @@ class Policy(TypedDict):
     timeout: NotRequired[float | Literal["none"]]
     on_error: NotRequired[Literal["hold", "skip"]]
     status: NotRequired[GateStatus]
-    """Of a gate, in reads."""
+    """Of a gate or a broken policy, in reads."""
 
 
 class ProbeStatus(TypedDict):
@@ -476,19 +476,24 @@ class InstancePage(_Page):
     items: list[HostInstance]
 
 
-class TenantPage(_Page):
+class _ConfigPage(_Page):
+    unreadable: NotRequired[dict[str, str]]
+    """Why each damaged record cannot be shown, by name. It can be replaced or deleted."""
+
+
+class TenantPage(_ConfigPage):
     items: list[Tenant]
 
 
-class PolicyPage(_Page):
+class PolicyPage(_ConfigPage):
     items: list[Policy]
 
 
-class ProbePage(_Page):
+class ProbePage(_ConfigPage):
     items: list[Probe]
 
 
-class ProfilePage(_Page):
+class ProfilePage(_ConfigPage):
     items: list[Profile]
 
 

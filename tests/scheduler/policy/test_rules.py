@@ -95,6 +95,7 @@ def test_a_missing_reading_is_named():
         ("A.team == null && A.deep['er'] == null && request.resources.gpu == null", True),
         ("A.online == true || A.team in ['ops'] || 'x' in A.tags || A.tags.exists(tag, tag == 'x')", False),
         ("A.urgent", False),
+        ("A.list[A.list[0]].x == 'é' && type(timestamp(0)) == google.protobuf.Timestamp", True),
         ("!A.urgent && !A.team.startsWith('ops') && !(A.cost * 2 <= 100) && size(A.tags) == 0", True),
         ("A.cost > 100 || A.cost < 100 || request.resources.gpu > 0", False),
         ("has(A.team) || has(A.deep.er) || 'team' in A || A.team != null", False),
