@@ -12,7 +12,7 @@ from tests.support.losable import losable_door
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 
 MEMBERS = [
-    {"name": "web", "resources": {"cpu": 1, "memory": "4Gi"}, "where": "ringyard/platform=kubernetes"},
+    {"name": "web", "resources": {"cpu": 2, "memory": "4Gi"}, "where": "ringyard/platform=kubernetes"},
     {"name": "db", "resources": {"cpu": 1}, "where": "ringyard/platform=openstack"},
 ]
 
