@@ -30,7 +30,9 @@ _WRITE_SECONDS = 60.0
 _STOPPED = "it was stopped between the backup and the restore"
 
 
-def basis(stored: RequestRecord | None, placement: RequestRecord, job: str, identity: Identity) -> RequestRecord | None:
+def basis(
+    stored: RequestRecord | None, placement: RequestRecord, report: Report, identity: Identity
+) -> RequestRecord | None:
     """The record that the job belongs in: the stored one, or its receipt's. None if the ledger knows better."""
     since_backup = placement.started_at > identity.saved_at - _WRITE_SECONDS
     if stored is None:
@@ -38,15 +40,21 @@ def basis(stored: RequestRecord | None, placement: RequestRecord, job: str, iden
     if stored.uid != placement.uid:  # The id was used again, and the later holder wins.
         return placement if stored.submitted_at < min(placement.submitted_at, identity.restored_at) else None
     if stored.started_at == placement.started_at and (stored.grants or stored.jobs):
-        return _after_move(stored, placement, job, identity)
+        return _amended(stored, placement, report, identity)
     if stored.started_at > identity.restored_at:  # The queue has placed it again.
         return placement if since_backup and not stored.jobs else None
     return placement if since_backup and stored.started_at <= placement.started_at else None
 
 
-def _after_move(stored: RequestRecord, placement: RequestRecord, job: str, identity: Identity) -> RequestRecord | None:
-    known = {job_key(stored, each.member, each.index, each.host) for each in stored.jobs}
-    if job in known or any(seat.key == job for seat in seats_of(stored)):
+def _amended(
+    stored: RequestRecord, placement: RequestRecord, report: Report, identity: Identity
+) -> RequestRecord | None:
+    """The ledger has this placement, but the job may have moved or been resized since the backup."""
+    unfinished = {seat.key for seat in seats_of(stored)}
+    claimed = {job_key(stored, each.member, each.index, each.host) for each in stored.jobs}
+    sizes = [[member.resources for member in record.spec.members] for record in (stored, placement)]
+    resized = report.state == RUNNING and report.job in unfinished and sizes[0] != sizes[1]
+    if report.job in unfinished | claimed and not resized:
         return stored
     hosts = {(seat.member, seat.index): seat.host for seat in seats_of(placement)}
     left = [each for each in stored.jobs if hosts.get((each.member, each.index)) != each.host]
@@ -83,7 +91,7 @@ class Recovery:
         node, claim = await self._context.look_up(report.request)
         stored, now = live_request(node), self._context.world.wall_time()
         released = node is not None and stored is None
-        record = None if released else basis(stored, placement, report.job, identity)
+        record = None if released else basis(stored, placement, report, identity)
         # Work that was stopped has nothing to bring back; it must only not start again.
         if record is None or (report.detail == _STOPPED and record is not stored):
             return Recovered(booked=False)

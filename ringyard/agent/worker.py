@@ -34,7 +34,7 @@ class Worker:
         self._keepers: dict[str, Keeper] = {}
         self._wanted: dict[str, Job] = {}
         self._spared: set[str] = set()
-        """Jobs that are not in `_wanted` only because the ledger has yet to book them again."""
+        """Jobs that the ledger has yet to book again, so that `_wanted` is wrong about them."""
         self._incarnation = ""
         """Of the ledger that `_wanted` is from."""
         self._receipts: dict[str, str] = {}
@@ -100,10 +100,11 @@ class Worker:
     def _reconcile(self) -> None:
         now = time.monotonic()
         for key, keeper in self._keepers.items():
+            if key in self._spared:
+                continue
             if key not in self._wanted:
-                if key not in self._spared:
-                    keeper.stop()
-                    self._making_way.setdefault(key, now + _MAKING_WAY_SECONDS)
+                keeper.stop()
+                self._making_way.setdefault(key, now + _MAKING_WAY_SECONDS)
                 continue
             self._keep_receipt(keeper)
             if keeper.limits and (keeper.limits.cpu, keeper.limits.memory) != _granted(self._wanted[key]):

@@ -115,3 +115,15 @@ async def test_a_job_that_moved_or_took_over_an_id_replaces_what_the_backup_has(
     assert [each.host for each in (await client.get_request("moved")).instances] == [target]
     assert (await client.get_request("again")).uid == uid
     await assert_audit_passes(door)
+
+
+async def test_a_job_that_grew_since_the_backup_is_not_cut_back(door, client):
+    await client.submit(JOB, id="a", resources={"cpu": 0.5}, where="host=w1")
+    await claim(client, "w1")
+    await door.back_up()
+    await client.resize("a", {"cpu": 1})
+    (job,) = (await client.pull_jobs("w1")).jobs
+    await lose_and_restore(door)
+    assert (await recover(client, "w1", job)).booked
+    assert [each.resources for each in (await client.pull_jobs("w1")).jobs] == [{"cpu": 1}]
+    await assert_audit_passes(door)
