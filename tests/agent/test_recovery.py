@@ -3,7 +3,7 @@
 import pytest
 
 from coordinator.jobs import board
-from tests.agent.test_worker import ends, started, submit, working  # noqa: F401
+from tests.agent.test_worker import ends, started, submit
 from tests.support.jobs import assert_audit_passes, get, in_state, soon
 from tests.support.losable import losable_door
 from tests.support.processes import has_ended
@@ -18,7 +18,7 @@ async def door(tmp_path):
 
 
 @pytest.fixture
-async def worker(working):  # noqa: F811
+async def worker(working):
     return await working()
 
 
