@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
+from ring.backoff import Backoff
 from ring.clock import Clock
-from ring.deadlines import Deadlines
 from ring.errors import GaveUp, RingMoved, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.link import Link, Method
@@ -24,7 +24,7 @@ Q = TypeVar("Q")
 
 CALL_SECONDS = 15.0
 """Long enough for a takeover, or for ZooKeeper to elect a leader."""
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.1
+_BACKOFF = Backoff(0.005, 0.1)
 
 IsOpen = Callable[[], bool]
 """Whether the client is still waiting for its answer."""
@@ -43,7 +43,6 @@ class Context:
     reader: Reader
     solve_seconds: float
     meter: Meter
-    deadlines: Deadlines = field(default_factory=Deadlines)
 
     @property
     def coordinates(self) -> bool:
@@ -56,9 +55,9 @@ class Context:
 
     async def persist(self, attempt: Callable[[Ring], Awaitable[T]], seconds: float = CALL_SECONDS) -> T:
         """Repeat `attempt` under the latest ring while a peer is silent. Without the store, fail at once."""
-        pause, cause = _FIRST_PAUSE_SECONDS, "a replica or the store is slow"
+        failures, cause = 0, "a replica or the store is slow"
         try:
-            with self.deadlines.after(seconds):
+            async with asyncio.timeout(seconds):
                 while True:
                     joined = self.membership.joined
                     if not joined and self.store.session is None:
@@ -70,11 +69,11 @@ class Context:
                             raise Unreachable(f"replica {self.name} is asking the others for the time")
                         return await attempt(self.membership.ring)
                     except Unavailable as error:
-                        cause = error.detail
-                        if isinstance(error, RingMoved) and pause == _LONGEST_PAUSE_SECONDS:
+                        failures, cause = failures + 1, error.detail
+                        pause = _BACKOFF.after(failures)
+                        if isinstance(error, RingMoved) and pause == _BACKOFF.longest_seconds:
                             self.membership.mark_stale()  # The one who is behind may be this replica.
                     await asyncio.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         except TimeoutError:
             raise GaveUp(f"no answer within {seconds:g} s: {cause}") from None
 

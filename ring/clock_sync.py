@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ring import codec
+from ring.backoff import Backoff
 from ring.clock import SYNC_SECONDS, TOLERANCE_SECONDS, Clock, ClockRecord, agreed_error
 from ring.errors import Unavailable
 from ring.hashring import Ring
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 CLOCK = "/clock"
 _SAVE_SECONDS = 10.0
 _ANSWER_SECONDS = 1.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.2
+_BACKOFF = Backoff(0.005, 0.2)
 
 
 class Sample(Struct, frozen=True):
@@ -46,7 +47,7 @@ class ClockSync:
         link.serve(_SAMPLE, self._sample)
 
     async def run(self) -> None:
-        pause = _FIRST_PAUSE_SECONDS
+        pauses = _BACKOFF.pauses()
         while True:
             if self._membership.joined:
                 with contextlib.suppress(Unavailable):
@@ -54,11 +55,10 @@ class ClockSync:
             if self._clock.aligned:
                 self.first_aligned.set()
                 self._warn_of_error()
-                pause = _FIRST_PAUSE_SECONDS
+                pauses = _BACKOFF.pauses()
                 await self._membership.changed.wait(SYNC_SECONDS)
             else:
-                await self._membership.changed.wait(pause)
-                pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+                await self._membership.changed.wait(next(pauses))
 
     async def _sample(self, _question: bool) -> Sample:
         clock = self._clock

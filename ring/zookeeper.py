@@ -12,7 +12,6 @@ from kazoo.protocol import serialization as requests
 from kazoo.retry import KazooRetry
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE
 
-from ring.deadlines import Deadlines
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.store import Committed, Conflict, Node, Op, Outcome, Unknown, check_size
 from ring.zookeeper_security import Credentials, TlsHandler, close_tree
@@ -45,7 +44,6 @@ class ZooKeeperStore:
         self._acl = CREATOR_ALL_ACL if credentials else OPEN_ACL_UNSAFE
         self._root_ready = False
         self._preparing = asyncio.Lock()
-        self._deadlines = Deadlines()
         self._slots = asyncio.Semaphore(_CALLS_IN_FLIGHT)
         # kazoo's own back-off grows to an hour.
         reconnect = KazooRetry(max_tries=-1, delay=0.05, max_delay=0.5)
@@ -158,7 +156,7 @@ class ZooKeeperStore:
             if not self._client.connected:
                 raise Unreachable(f"no connection to ZooKeeper at {self._servers}")
             try:
-                with self._deadlines.after(_CALL_SECONDS):
+                async with asyncio.timeout(_CALL_SECONDS):
                     return await send(self._client, request)
             except errors.NoNodeError:
                 return None

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from chaos.history import Operation, Recorder
 from chaos.workload.size import Size
+from ring.backoff import Backoff
 
 Reply = tuple[int, Any]
 """A status, and the body as plain JSON data (None if empty), which nobody changes afterwards."""
@@ -143,10 +144,9 @@ class Client:
 
     async def until_answered(self, method: str, path: str, body: Any = None) -> Operation:
         """The result is still in doubt only if the workload is stopping."""
-        pause = 0.05
+        pauses = Backoff(0.05, 0.5).pauses()
         while (operation := await self.call(method, path, body)).in_doubt and not self.stopping:
-            await self.rest(pause + self.calls.backlog())
-            pause = min(2 * pause, 0.5)
+            await self.rest(next(pauses) + self.calls.backlog())
         return operation
 
     def _time_limit(self) -> float:

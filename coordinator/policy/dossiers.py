@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from coordinator.context import Context
 from coordinator.policy.consulting import Consultation, Said
 from coordinator.policy.walk import Unanswered
+from ring.backoff import Backoff
 from ring.errors import Fault
 from scheduler.policy.documents import Policy
 from scheduler.policy.rulebook import Entry
@@ -18,10 +19,10 @@ from scheduler.policy.rules import fingerprint
 from scheduler.requests import RequestSpec
 from scheduler.screening import Choice, Screening
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 30.0
+_BACKOFF = Backoff(1.0, 30.0)
 _DENIAL_SECONDS = 600.0
 """How long a plug-in without a timeout, behind which there may be a person, is left alone after it said no."""
-_UNUSED_SECONDS = 4 * _LONGEST_PAUSE_SECONDS
+_UNUSED_SECONDS = 4 * _BACKOFF.longest_seconds
 
 
 @dataclass(slots=True)
@@ -31,20 +32,20 @@ class _Case:
     policy: Policy
     said: Said | None = None
     asking: asyncio.Task[None] | None = None
-    pause: float = _FIRST_PAUSE_SECONDS
+    times_asked: int = 0
     ask_at: float = 0.0
     used_at: float = 0.0
     remind_at: float = 0.0
 
     def settle(self, said: Said | None, now: float) -> None:
-        self.said, self.ask_at = said or self.said, now + self.pause
-        self.pause = min(2 * self.pause, _LONGEST_PAUSE_SECONDS)
+        self.times_asked += 1
+        self.said, self.ask_at = said or self.said, now + _BACKOFF.after(self.times_asked)
         if said and self.policy.timeout is None and not said.failure:
             if all(choice.kept for choice in said.choices):
                 self.ask_at = float("inf")
             elif any(choice.dropped for choice in said.choices):
                 self.ask_at = now + _DENIAL_SECONDS
-        self.remind_at = min(self.ask_at, now + _LONGEST_PAUSE_SECONDS)
+        self.remind_at = min(self.ask_at, now + _BACKOFF.longest_seconds)
 
     def close(self) -> None:
         if self.asking:
@@ -85,7 +86,7 @@ class Dossiers:
                 if policies.get(name) != case.policy or now > case.used_at + _UNUSED_SECONDS:
                     cases.pop((name, content)).close()
                 elif now >= case.remind_at:
-                    case.remind_at = now + _LONGEST_PAUSE_SECONDS
+                    case.remind_at = now + _BACKOFF.longest_seconds
                     yield name
             if not cases:
                 del self._by_key[key]
@@ -94,7 +95,7 @@ class Dossiers:
         cases, key, now = self._by_key.setdefault(spec.key, {}), (name, fingerprint(spec)), self.context.world.now()
         if key in cases and cases[key].policy != policy:
             cases.pop(key).close()
-        case = cases.setdefault(key, _Case(policy, remind_at=now + _LONGEST_PAUSE_SECONDS))
+        case = cases.setdefault(key, _Case(policy, remind_at=now + _BACKOFF.longest_seconds))
         case.used_at = now
         return case
 

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
+from ring.backoff import Backoff
 from ring.folder_lock import lock_folder
 from ring.tasks import wait_at_most
 from ringyard import ApiError, AsyncClient
@@ -47,7 +48,7 @@ class Agent:
                         group.create_task(duty)
 
     async def _first_registration(self) -> None:
-        pause, fatal = 0.25, None
+        pauses, fatal = Backoff(0.5, self._settings.interval_seconds).pauses(), None
         while fatal is None:
             with self._troubles.outlasting("registration"):
                 try:
@@ -57,7 +58,7 @@ class Agent:
                         raise
                     fatal = error
                     continue
-            await asyncio.sleep(pause := min(2 * pause, self._settings.interval_seconds))
+            await asyncio.sleep(next(pauses))
         raise fatal
 
     async def _describe(self) -> None:

@@ -1,12 +1,13 @@
 """Failures of a platform or of Ringyard: said once, and tried again ever more slowly."""
 
 import logging
-import random
+from random import Random
+
+from ring.backoff import Backoff
 
 log = logging.getLogger("ringyard.bridge")
 
-_FIRST_PAUSE_SECONDS = 0.5
-_LONGEST_PAUSE_SECONDS = 15.0
+_BACKOFF, _JITTER = Backoff(0.5, 15.0), Random()
 
 
 class PlatformError(Exception):
@@ -29,10 +30,9 @@ class Trouble:
         status = getattr(error, "status", 0)
         if all(status != known for known, _ in self._failing.values()):
             log.warning("%s; nothing is released, and the bridge keeps trying", error)
-        failures = self._failing.get(activity, (0, 0))[1]
-        self._failing[activity] = (status, failures + 1)
-        longest = min(_FIRST_PAUSE_SECONDS * 2.0 ** min(failures, 10), _LONGEST_PAUSE_SECONDS)
-        return max(random.uniform(longest / 2, longest), getattr(error, "retry_after_seconds", 0.0))
+        failures = self._failing.get(activity, (0, 0))[1] + 1
+        self._failing[activity] = (status, failures)
+        return max(_BACKOFF.after(failures, _JITTER), getattr(error, "retry_after_seconds", 0.0))
 
     def passed(self, activity: str) -> None:
         if self._failing.pop(activity, None) and not self._failing:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ring.backoff import Backoff
 from ringyard.local.confinement import Outside, file_within
 from ringyard.local.errors import LaunchFailed
 from ringyard.local.ports import LOOPBACK, PortClaims
@@ -43,7 +44,8 @@ class Copy:
 
     async def run(self) -> None:
         """Until cancelled. By then the process has ended."""
-        terms, clock, pause, logged = self._terms, asyncio.get_running_loop().time, 0.0, None
+        terms, clock, failures, logged = self._terms, asyncio.get_running_loop().time, 0, None
+        backoff = Backoff(terms.first_pause_seconds, terms.longest_pause_seconds)
         while True:
             started = clock()
             try:
@@ -52,9 +54,8 @@ class Copy:
                 trouble = f"cannot be started: {error}"
             finally:
                 self.url = None
-            if clock() - started > terms.longest_pause_seconds:
-                pause = 0.0
-            pause = min(max(2 * pause, terms.first_pause_seconds), terms.longest_pause_seconds)
+            failures = 1 if clock() - started > terms.longest_pause_seconds else failures + 1
+            pause = backoff.after(failures)
             if trouble != logged or pause < terms.longest_pause_seconds:
                 log.warning("plug-in %s %s; next try in %g s", self._name, trouble, pause)
             logged = self.trouble = trouble

@@ -15,8 +15,9 @@ from chaos.workload.annex.bookers import Booker, Drainer, Worker
 from chaos.workload.annex.listeners import Follower, Pulse
 from chaos.workload.calls import Calls, Client
 from chaos.workload.clients import LIST_POOLS, LIST_REQUESTS, Operator
+from ring.backoff import Backoff
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 4.0
+_BACKOFF = Backoff(0.5, 4.0)
 _LAST_ID = "last-event"
 
 
@@ -111,9 +112,8 @@ class Annex:
 
     async def _poll(self, reached: Callable[[], Awaitable[object]]) -> None:
         """Giving up is no failure here: the checker says what is missing."""
-        pause = _FIRST_PAUSE_SECONDS
-        for _ in range(int(self._size.recovery_seconds / _LONGEST_PAUSE_SECONDS) + 3):
+        pauses = _BACKOFF.pauses()
+        for _ in range(int(self._size.recovery_seconds / _BACKOFF.longest_seconds) + 3):
             if await reached():
                 return
-            await asyncio.sleep(pause)
-            pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(next(pauses))

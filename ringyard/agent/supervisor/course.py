@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 import psutil
 from msgspec import structs
 
+from ring.backoff import Backoff
 from ringyard.agent.job_folder import JobFolder, load, save
 from ringyard.agent.job_plan import CANNOT_RUN, MARK, NOT_FOUND, SIGNALLED, UNSEEN, Plan, Result, Step
 from ringyard.agent.supervisor.children import Children, marked, signal_all
@@ -27,7 +28,7 @@ _TICK_SECONDS = 0.2
 _SHOWN_CHARS = 100
 _SKIPPING = range(1, 255)
 _FAILED, _TIMED_OUT = 1, -signal.SIGKILL
-_LONGEST_BACKOFF_SECONDS, _STEADY_SECONDS = 30.0, 10.0
+_BACKOFF, _STEADY_SECONDS = Backoff(0.1, 30.0), 10.0
 _CLEAN_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
 
 
@@ -90,7 +91,7 @@ class _Course:
         return None
 
     def _run_with_restarts(self) -> int:
-        plan, backoff = self._plan, 0.0
+        plan, short_runs = self._plan, 0
         while True:
             began = time.monotonic()
             code = self._run_once()
@@ -98,9 +99,8 @@ class _Course:
                 return 0
             if self._must_stop() or not restarts(plan.restart, code):
                 return code
-            short = time.monotonic() - began < _STEADY_SECONDS
-            backoff = min(2 * backoff or 0.1, _LONGEST_BACKOFF_SECONDS) if short else 0.0
-            pause = max(plan.restart_seconds, backoff)
+            short_runs = short_runs + 1 if time.monotonic() - began < _STEADY_SECONDS else 0
+            pause = max(plan.restart_seconds, _BACKOFF.after(short_runs) if short_runs else 0.0)
             self._note(f"{self._detail or f'ended with status {code}'}; starting again in {pause:g} s")
             if self._until(self._must_stop, pause):
                 return code
