@@ -52,6 +52,8 @@ class Member(Struct, frozen=True, omit_defaults=True, gc=False):
     profile: str = ""
     margin: int | None = None
     """In thousandths, for a member that is booked by what its profile has learned."""
+    asked: Amounts = {}
+    """For such a member: the resources that it would have booked otherwise. 0 for one that a resize has dropped."""
 
     def covering(self, phases: Sequence[Phase]) -> "Member":
         most = covering(phases)

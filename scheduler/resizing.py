@@ -41,7 +41,7 @@ def resized(record: RequestRecord, index: int, amounts: Amounts, hosts: Mapping[
         raise Invalid(f"resources.{GPU}: {GPU_MEMORY} has to come from a device; give both, or drop both")
     if old.cells > 1 and resources.get(GPU, 0) % (old.cells * WHOLE):
         raise Invalid(f"resources.{GPU}: it cannot be divided evenly, as whole devices, among {old.cells} cells")
-    new = structs.replace(old, resources=resources)
+    new = structs.replace(old, resources=resources, asked={} if old.margin is None else old.asked | amounts)
     members = tuple(new if member is old else member for member in record.spec.members)
     grants, first, finished = list(record.grants), 0, record.finished
     for at, grant in enumerate(grants):

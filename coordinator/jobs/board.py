@@ -13,6 +13,7 @@ from coordinator.jobs.calls import Assignment, LogAnswer, LogPage, LogQuestion, 
 from coordinator.jobs.progress import seats_of
 from coordinator.jobs.receipts import receipt_for
 from coordinator.office.service import Office
+from coordinator.profiles.sizing import entitled
 from ring.tasks import wait_at_most
 from scheduler.errors import Busy, NotFound, WorkerSilent
 from scheduler.records import Identity
@@ -71,7 +72,8 @@ class Board:
             receipt = receipt_for(record, host, identity)
             held = now < self._held_until and record.submitted_at < identity.restored_at
             for at, seats in by_member.items():
-                assignments.append(Assignment(spec.tenant, spec.id, spec.members[at], seats, receipt, held))
+                limits = entitled(record, at)
+                assignments.append(Assignment(spec.tenant, spec.id, spec.members[at], limits, seats, receipt, held))
         reads = self._reads_of(host)
         version = hashlib.sha256(msgspec.msgpack.encode([identity.incarnation, assignments, reads])).hexdigest()[:16]
         return Work(version, identity.incarnation, assignments, reads)

@@ -5,6 +5,7 @@ from msgspec import Struct
 from coordinator.calls import Attempt, Done
 from coordinator.queue.entrance import Entered
 from ring.link import Method
+from scheduler.amounts import Amounts
 from scheduler.requests import Member
 
 
@@ -26,6 +27,7 @@ class Assignment(Struct, frozen=True, array_like=True):
     tenant: str
     id: str
     member: Member
+    limits: Amounts
     seats: list[Seat]
     receipt: bytes
     held: bool

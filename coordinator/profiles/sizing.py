@@ -33,22 +33,23 @@ def sized(spec: RequestSpec, named: Mapping[str, Named], learned: Mapping[str, L
                 f"profile: there is no named profile {member.profile}{did_you_mean(member.profile, named)}; "
                 f"without one, member {member.name} has to give its `resources`"
             )
-        if member.margin is not None and member.profile in learned:
-            member = _as_learned(member, learned[member.profile], member.margin)
+        if (margin := member.margin) is not None:
+            member = structs.replace(member, asked=member.resources)
+            member = _as_learned(member, learned[member.profile], margin) if member.profile in learned else member
         members.append(member)
     spec = structs.replace(spec, members=tuple(members))
     check_phases(spec)
     return spec
 
 
-def entitled(record: RequestRecord, index: int, named: Mapping[str, Named]) -> Member:
-    """A member with the most that it may use: its peak, with its named profile filled in, and not cut by learning."""
+def entitled(record: RequestRecord, index: int) -> Amounts:
+    """The most that a member may use: the peak of its phases, not cut by learning. Other resources have no limit."""
     booked = record.spec.members[index]
-    phases = phases_of(booked)
-    if booked.margin is not None and record.asked:
-        asked = record.asked.members[index]
-        phases += phases_of(_filled_in(asked, named[asked.profile]) if asked.profile in named else asked)
-    return booked.covering(phases)
+    peak = covering(phases_of(booked)).resources
+    if booked.margin is None:
+        return peak
+    asked = (record.asked or record.spec).members[index].resources | booked.asked
+    return {resource: max(amount, peak.get(resource, 0)) for resource, amount in asked.items() if amount}
 
 
 def _filled_in(member: Member, named: Named) -> Member:

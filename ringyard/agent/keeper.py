@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from ringyard import ApiError, AsyncClient, Job
 from ringyard.agent.job_folder import JobFolder, load, save
-from ringyard.agent.job_plan import MARK, SIGNALLED, Limits, Plan, Result
+from ringyard.agent.job_plan import MARK, SIGNALLED, STOP_SECONDS, Limits, Plan, Result
 from ringyard.agent.programs import tokenless_environment
 from ringyard.agent.supervisor import start
 from ringyard.agent.supervisor.children import marked, signal_all
@@ -56,6 +56,12 @@ class Keeper:
     def title(self) -> str:
         job = self.ticket.job
         return f"job {job.tenant}/{job.request} {job.member}[{job.index}]"
+
+    @property
+    def stop_seconds(self) -> float:
+        """The longest that it takes to stop."""
+        plan = load(self.folder.plan, Plan)
+        return plan.stop_seconds * (len(plan.stop) + 1 + len(plan.after)) if plan and plan.service else STOP_SECONDS
 
     def set_limits(self, limits: Limits) -> None:
         self.limits = limits

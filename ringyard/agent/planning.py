@@ -1,4 +1,4 @@
-"""Turn a job into the steps that its supervisor runs, and its grant into limits."""
+"""Turn a job into the steps that its supervisor runs, and what it may use into limits."""
 
 import hashlib
 import math
@@ -32,8 +32,8 @@ class Planner:
     engine: Engine | None
 
     def limits(self, job: Job, others: Iterable[Limits]) -> Limits:
-        """Where nothing can throttle it, a command is kept to as many cores as it was granted: the least taken ones."""
-        hardware, cpu = self.hardware, float(job.resources.get("cpu", 0))
+        """Where nothing can throttle it, a command is kept to as many cores as it may use: the least taken ones."""
+        hardware, (cpu, memory) = self.hardware, allowance(job)
         cells = [hardware.cells[cell] for cell in job.cells if cell < len(hardware.cells)]
         groups = [cell.cpus for cell in cells]
         if cpu and not (self.settings.cgroup or _is_container(job)):
@@ -43,7 +43,7 @@ class Planner:
             each = math.ceil(cpu / max(len(groups), 1))
             groups = [tuple(sorted(group, key=taken.__getitem__)[:each]) for group in groups or [hardware.cpus]]
         cpus = tuple(sorted(cpu for group in groups for cpu in group))
-        return Limits(cpu, int(job.resources.get("memory", 0)), cpus, tuple(sorted({cell.node for cell in cells})))
+        return Limits(cpu, memory, cpus, tuple(sorted({cell.node for cell in cells})))
 
     def plan(self, job: Job, folder: JobFolder, limits: Limits) -> Plan:
         """Raises `Invalid` if this host cannot run it."""
@@ -152,6 +152,11 @@ class Planner:
 
     def _cgroup(self, job: Job) -> str:
         return str(self.settings.cgroup / f"job-{job.key}") if self.settings.cgroup else ""
+
+
+def allowance(job: Job) -> tuple[float, int]:
+    """The cores and bytes that it may use; 0 for no limit."""
+    return float(job.limits.get("cpu", 0)), int(job.limits.get("memory", 0))
 
 
 def _is_container(job: Job) -> bool:

@@ -7,9 +7,9 @@ from functools import partial
 from ring.tasks import Tasks, wait_at_most
 from ringyard import ApiError, AsyncClient, Job, LogRead, Work
 from ringyard.agent.job_folder import JobFolder, load
-from ringyard.agent.job_plan import STOP_SECONDS, Limits, Plan, Result
+from ringyard.agent.job_plan import Limits, Plan, Result
 from ringyard.agent.keeper import Keeper, Ticket
-from ringyard.agent.planning import Planner
+from ringyard.agent.planning import Planner, allowance
 from ringyard.agent.recovery import Recovery, keep_receipt
 from ringyard.agent.registration import Registration
 from ringyard.agent.settings import AgentSettings
@@ -20,7 +20,7 @@ KEPT_SECONDS, MOST_KEPT, KEPT_LOG_BYTES = 86_400.0, 2_000, 2 * 2**30
 
 _PULL_SECONDS = 10.0
 _TICK_SECONDS, _RETRY_SECONDS, _SWEEP_SECONDS = 0.1, 1.0, 60.0
-_MAKING_WAY_SECONDS = STOP_SECONDS + 5
+_KILL_SECONDS = 5.0
 
 
 class Worker:
@@ -104,10 +104,10 @@ class Worker:
                 continue
             if key not in self._wanted:
                 keeper.stop()
-                self._making_way.setdefault(key, now + _MAKING_WAY_SECONDS)
+                self._making_way.setdefault(key, now + keeper.stop_seconds + _KILL_SECONDS)
                 continue
             self._keep_receipt(keeper)
-            if keeper.limits and (keeper.limits.cpu, keeper.limits.memory) != _granted(self._wanted[key]):
+            if keeper.limits and (keeper.limits.cpu, keeper.limits.memory) != allowance(self._wanted[key]):
                 keeper.set_limits(self._limits(self._wanted[key]))
         if self._recovery.owes_room or any(until > now for until in self._making_way.values()):
             return  # Their memory and devices may be the very ones that a new job was given.
@@ -181,7 +181,3 @@ class Worker:
                     if number >= MOST_KEPT or log_bytes > KEPT_LOG_BYTES or at < time.time() - KEPT_SECONDS:
                         JobFolder(path).remove()
             await asyncio.sleep(_SWEEP_SECONDS)
-
-
-def _granted(job: Job) -> tuple[float, int]:
-    return float(job.resources.get("cpu", 0)), int(job.resources.get("memory", 0))

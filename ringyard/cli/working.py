@@ -16,7 +16,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ringyard import AsyncClient
+from ringyard import AsyncClient, Request
 from ringyard.agent.job_plan import CANNOT_RUN, NOT_FOUND
 from ringyard.agent.settings import EVERY_TENANT, AgentSettings
 from ringyard.cli import completion, output
@@ -173,10 +173,19 @@ def logs(
     Example: ringyard logs nightly --follow
     """
     check_name(id, "ID")
-    offset, parts = 0, []
+    offset, parts, start = 0, [], None
     with connect(url, timeout) as client:
         while True:
             page = client.read_log(id, member=member, index=index, offset=offset, tenant=tenant)
+            if follow and (latest := _start_of(client.get_request(id, tenant=tenant), member, index)) not in (
+                start,
+                None,
+            ):
+                is_new, start = start is not None, latest
+                if is_new:
+                    output.complain("the job was placed anew; its new log follows")
+                    offset = 0
+                    continue
             if page.offset > offset:
                 output.complain(f"{page.offset - offset} bytes of the log are no longer kept")
             parts.append(page.text) if form is Format.JSON else _write_log(page.text)
@@ -187,6 +196,12 @@ def logs(
             offset = page.next
     if form is Format.JSON:
         output.print_json({"text": "".join(parts), "next": offset, "ended": page.ended})
+
+
+def _start_of(request: Request, member: str | None, index: int) -> tuple[str, str] | None:
+    """Where and when an instance began, which tells one of its logs from the next."""
+    jobs = (job for job in request.raw.get("jobs", ()) if job["index"] == index and member in (None, job["member"]))
+    return next(((job["host"], job["started_at"]) for job in jobs), None)
 
 
 def _write_log(text: str) -> None:

@@ -17,6 +17,8 @@ class Job:
     index: int
     run: dict[str, Any]
     resources: dict[str, Amount] = field(default_factory=dict)
+    limits: dict[str, Amount] = field(default_factory=dict)
+    """The most that it may use, which can be more than is booked. A resource that is absent has no limit."""
     gpus: tuple[int, ...] = ()
     cells: tuple[int, ...] = ()
     attempt: str | None = None

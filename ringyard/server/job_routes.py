@@ -152,6 +152,7 @@ def _job_view(assignment: calls.Assignment, seat: calls.Seat) -> View:
         "member": assignment.member.name,
         "index": seat.index,
         "resources": to_numbers(assignment.member.resources),
+        "limits": to_numbers(assignment.limits),
         "gpus": seat.devices,
         "cells": seat.cells,
         "run": msgspec.Raw(assignment.member.run),

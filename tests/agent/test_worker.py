@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import sys
+from decimal import Decimal
 from functools import partial
 
 import psutil
 import pytest
 
-from ringyard.agent import job_folder
+from ringyard.agent import job_folder, keeper, worker
 from ringyard.agent.job_folder import JobFolder
 from ringyard.agent.supervisor.meters import MOST_SAMPLES, History
 from ringyard.inventory.files import read_request
@@ -143,6 +144,57 @@ async def test_memory_is_held_to_the_grant(door, working):
     await submit(door, "hog", {"command": hog}, resources={"memory": "64Mi"})
     (job,) = (await in_state(door, "hog", "failed"))["jobs"]
     assert (job["exit_status"], job["detail"]) == (137, "killed for using more memory than it was granted")
+
+
+async def test_a_job_is_limited_to_what_it_asked_for_and_not_to_what_is_booked(door, client, working):
+    await working()
+    for run in "abc":
+        await client.report_usage("kind", run=run, samples=[{"at": 1, "used": {"cpu": 0.01, "memory": "16Mi"}}])
+    await client.put_profile("kind", {"resources": {"cpu": 0.2}})
+    run = {
+        "command": [
+            sys.executable,
+            "-c",
+            "import time; x = b'x' * 64 * 2**20; time.sleep(1); print('done', flush=True); time.sleep(60)",
+        ]
+    }
+    learned = {"profile": "kind", "book": "learned"}
+    await submit(door, "asked", run, resources={"memory": "1Gi"}, **learned)
+    await submit(door, "open", run, resources={}, **learned)
+    await submit(
+        door,
+        "phased",
+        run,
+        phases=[{"duration": "1ms", "resources": {"memory": "1Gi"}}, {"resources": {"memory": "16Mi"}}],
+    )
+    for id in ("asked", "open", "phased"):
+        await logged(client, id, "done")
+    await client.delete_profile("kind")
+
+    async def limits():
+        return {
+            job.request: (job.resources["memory"] < 2**25, job.limits) for job in (await client.pull_jobs("h1")).jobs
+        }
+
+    assert await limits() == {
+        "asked": (True, {"cpu": Decimal("0.2"), "memory": 2**30}),
+        "open": (True, {"cpu": Decimal("0.2")}),
+        "phased": (True, {"cpu": Decimal("0.1"), "memory": 2**30}),
+    }
+    await client.resize("asked", {"memory": "512Mi"})
+    assert (await limits())["asked"] == (False, {"cpu": Decimal("0.2"), "memory": 2**29})
+
+
+async def test_a_new_job_waits_for_as_long_as_a_unit_may_take_to_stop(client, working, door, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "_KILL_SECONDS", 0)
+    monkeypatch.setattr(keeper, "STOP_SECONDS", 0)
+    await working()
+    stop = [f"/bin/sh -c 'sleep 1.5; touch {tmp_path}/left'"]
+    await submit(door, "a", {"service": {"ExecStart": ["/bin/sh -c 'echo up; sleep 60'"], "ExecStop": stop}})
+    await logged(client, "a", "up")
+    await client.release("a")
+    await submit(door, "b", {"shell": f"ls {tmp_path}; echo end"})
+    assert "left" in await logged(client, "b", "end")
 
 
 async def test_a_cgroup_gets_the_limits_and_follows_a_resize(door, client, working, tmp_path):

@@ -159,7 +159,7 @@ def test_learning_cuts_what_is_booked_but_not_what_a_task_may_use():
     asked = request(profile="kind", resources={"memory": "1Gi"}, book="learned", margin=0)
     record = RequestRecord(sized(asked, profiles, {"kind": profile}), "uid", (), Route(), 0, asked=asked)
     assert record.spec.members[0].resources == {"cpu": 100, "memory": 2 * GI}
-    assert entitled(record, 0, profiles).resources == {"cpu": 2000, "memory": 2 * GI}
+    assert entitled(record, 0) == {"cpu": 2000, "memory": 2 * GI}
 
 
 def test_no_phase_books_memory_below_its_observed_peak():

@@ -432,6 +432,8 @@ class Job(TypedDict):
     member: str
     index: int
     resources: Numbers
+    limits: Numbers
+    """The most that it may use, which can be more than is booked."""
     gpus: list[int]
     cells: list[int]
     run: RunBody

@@ -141,10 +141,11 @@ def test_a_job_outlasts_its_agent_and_every_replica_and_starts_once(site):
 
 def test_a_job_that_is_moved_stops_on_its_old_host(site):
     site.start_agent("h1")
-    site.user.submit(
-        {"id": "a", "resources": {"cpu": 1}, "run": {"command": ["sh", "-c", UNTIL_TOLD, str(site.folder)]}}
-    )
+    command = ["sh", "-c", f"echo on $RINGYARD_HOST; {UNTIL_TOLD}", str(site.folder)]
+    site.user.submit({"id": "a", "resources": {"cpu": 1}, "run": {"command": command}})
     first = site.started()
+    follower = site.start("executor", "logs", "a", "--follow", stdout=subprocess.PIPE)
+    assert follower.stdout.readline() == "on h1\n"
     site.start_agent("h2")
     site.cli("admin", "move", "a", "--tenant=lab", "--from=h1", "--to=h2")
     site.cli("admin", "move", "a", "--tenant=lab", "--confirm")
@@ -152,6 +153,7 @@ def test_a_job_that_is_moved_stops_on_its_old_host(site):
     eventually(lambda: has_ended(first))
     (site.folder / "go").touch()
     assert site.reaches("a", "succeeded").raw["jobs"][0]["host"] == "h2"
+    assert follower.communicate(timeout=60)[0] == "on h2\ndone\n"
 
 
 def test_the_example_job_runs_and_teaches_its_profile(site):
