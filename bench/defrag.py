@@ -23,10 +23,9 @@ from ortools.sat.python import cp_model
 from coordinator.moves.admitting import plan_admitting
 from coordinator.moves.board import Board
 from coordinator.moves.freeing import plan_freeing
-from coordinator.moves.plans import Plan
+from coordinator.moves.plans import MovePlan
 from coordinator.moves.seeker import Seeker
 from coordinator.office.roster import IDLE, Roster
-from coordinator.office.scene import Scene
 from coordinator.solver.problem import Problem, Verdict
 from coordinator.solver.stages import solve
 from ring import codec
@@ -34,6 +33,7 @@ from ring.store import Node
 from ring.world import World
 from scheduler.errors import Refusal
 from scheduler.hosts import Host, HostRecord, HostSpec
+from scheduler.placement.snapshot import Snapshot
 from scheduler.records import Rules
 from scheduler.requests import Constraint, Grant, Member, RequestRecord, RequestSpec, Route
 from scheduler.screening import Screening
@@ -113,9 +113,9 @@ def amounts(row: Counts) -> dict[str, int]:
     return {f"r{number:02}": int(amount) for number, amount in enumerate(row) if amount}
 
 
-async def plan(site: Site, hosts: int, wanted: Counts | None) -> Plan:
+async def plan(site: Site, hosts: int, wanted: Counts | None) -> MovePlan:
     """Free so many `hosts`, or admit so many instances of the shape `wanted`."""
-    roster, scene, by_service = Roster(), Scene(), defaultdict(list)
+    roster, scene, by_service = Roster(), Snapshot(), defaultdict(list)
     for number, service in enumerate(site.services):
         by_service[service].append(number)
     for service, numbers in by_service.items():
@@ -136,10 +136,10 @@ async def plan(site: Site, hosts: int, wanted: Counts | None) -> Plan:
         try:
             return await plan_admitting(board, RequestSpec("big", (Member(amounts(wanted), count=hosts),)), _MOST_MOVES)
         except Refusal:
-            return Plan([], cut_short=True)
+            return MovePlan([], cut_short=True)
 
 
-def moves_if_reached(site: Site, found: Plan, hosts: int, wanted: Counts | None) -> int | None:
+def moves_if_reached(site: Site, found: MovePlan, hosts: int, wanted: Counts | None) -> int | None:
     homes = list(site.homes)
     for step in found.steps:
         free = site.free(homes)  # The sources are still booked while the targets are claimed.

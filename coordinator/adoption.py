@@ -8,16 +8,17 @@ import contextlib
 from collections.abc import Sequence
 from functools import partial
 
-from coordinator.amendments import Amendment
+from coordinator.commit.applier import Applier
+from coordinator.commit.holding import Holding
 from coordinator.context import Context
-from coordinator.holding import Holding
 from coordinator.router import Submitted
 from ring.errors import Fault
 from ring.hashring import Ring
 from ring.tasks import gather_all
 from scheduler.adoption import Running, check_same, seat
-from scheduler.errors import Conflicted, IdConflict, NoRoom, NotFound
-from scheduler.records import Claim, Entry, live_request
+from scheduler.errors import Conflicted, IdConflict, NoFit, NoRoom, NotFound
+from scheduler.plan.plan import Change, Plan
+from scheduler.records import live_request
 from scheduler.requests import RequestRecord, Route
 
 Outcome = Submitted | Fault
@@ -26,7 +27,7 @@ _HOSTS_AT_ONCE = 64
 _IN_TRANSACTION = 32
 
 
-async def adopt(context: Context, works: Sequence[Running], *, dry_run: bool) -> list[Outcome]:
+async def adopt(context: Context, applier: Applier, works: Sequence[Running], *, dry_run: bool) -> list[Outcome]:
     """Their ids must differ. In a dry run too, each finds the room that those before it on its host have left."""
     by_host: dict[str, list[Running]] = {}
     # Those that name their devices go first, so that no other is given one of them.
@@ -40,23 +41,27 @@ async def adopt(context: Context, works: Sequence[Running], *, dry_run: bool) ->
         async with turns:
             for first in range(0, len(neighbours), step):
                 some = neighbours[first : first + step]
-                outcomes.update(await context.persist(partial(_settle, context, some, dry_run)))
+                outcomes.update(await context.persist(partial(_settle, context, applier, some, dry_run)))
 
     await gather_all(map(on_host, by_host.values()))
     return [outcomes[work.spec.key] for work in works]
 
 
-async def _settle(context: Context, works: list[Running], dry_run: bool, ring: Ring) -> dict[str, Outcome]:
+async def _settle(
+    context: Context, applier: Applier, works: list[Running], dry_run: bool, ring: Ring
+) -> dict[str, Outcome]:
     while True:
-        with contextlib.suppress(Conflicted):
-            return await _attempt(context, works, dry_run, ring)
+        with contextlib.suppress(Conflicted, NoFit):
+            return await _attempt(context, applier, works, dry_run, ring)
         await context.shard.barrier()
 
 
-async def _attempt(context: Context, works: list[Running], dry_run: bool, ring: Ring) -> dict[str, Outcome]:
+async def _attempt(
+    context: Context, applier: Applier, works: list[Running], dry_run: bool, ring: Ring
+) -> dict[str, Outcome]:
     name, now = works[0].host, context.world.wall_time()
     outcomes: dict[str, Outcome] = {}
-    amendments: list[Amendment] = []
+    changes: list[Change] = []
     with Holding(context, ring) as holding:
         await holding.take([name])
         host = holding.hosts.get(name)
@@ -79,8 +84,7 @@ async def _attempt(context: Context, works: list[Running], dry_run: bool, ring: 
             uid = f"{int(now * 1000):011x}{context.world.token()}"
             record = RequestRecord(work.spec, uid, (grant,), Route(), now)
             outcomes[key] = Submitted(record, True)
-            amendments.append(Amendment(key, claim, None, record))
-        if host and amendments and not dry_run:
-            entry, oldest = Entry(), Claim(min(each.claim.sweep for each in amendments))
-            await holding.commit([each.write(entry) for each in amendments], {name: host.usage}, entry, oldest)
+            changes.append(Change(key, claim, None, record))
+        if changes and not dry_run:
+            await applier.apply(ring, Plan(changes, adopts=True), holding)
     return outcomes

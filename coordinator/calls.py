@@ -57,17 +57,6 @@ class Survey(Struct, frozen=True):
     """One for each member."""
 
 
-class LabelQuestion(Struct, frozen=True):
-    epoch: int
-    label: str
-    hosts: list[str]
-
-
-class LabelValues(Struct, frozen=True):
-    values: dict[str, str]
-    """By host, for those that are this shard's and have the label."""
-
-
 class Words(Struct, frozen=True):
     member: Member
     labels: list[str]
@@ -131,7 +120,7 @@ HOLD = Method("hold", HoldRequest, Hosts)
 SETTLE = Method("settle", Settlement, Done)
 RELEASE = Method("release", Release, Done)
 RELEASE_SHARED = Method("release_shared", Release, Done)
-LABEL_VALUES = Method("label_values", LabelQuestion, LabelValues)
+SURROUNDINGS = Method("surroundings", Inquiry, Surroundings)
 VOCABULARY = Method("vocabulary", Words, Vocabulary)
 CHANGE_POOL = Method("change_pool", PoolChange, PoolChanged)
 DESCRIBE_HOSTS = Method("describe_hosts", Descriptions, Hosts)

@@ -1,61 +1,49 @@
-"""The coordinator: place what no single shard can decide, in one transaction or not at all."""
+"""The cross-shard scheduler: on the leader, places what no single shard can decide, in one transaction or not at all.
+
+Invariant: a refusal rests on a fenced offer from every shard.
+"""
 
 import asyncio
 import contextlib
-import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import structs
 
 from coordinator import calls
-from coordinator.canvass import Canvass
-from coordinator.checker import violations
+from coordinator.commit.applier import Applier
+from coordinator.commit.holding import HOLD_SECONDS, Holding
 from coordinator.context import Context
-from coordinator.holding import HOLD_SECONDS, Holding
-from coordinator.market import Market
-from coordinator.office.quotas import Allowance
+from coordinator.office.quotas import Tickets
 from coordinator.office.service import Office
 from coordinator.policy.in_force import InForce
-from coordinator.shared_ledger import Shared, SharedLedger, pools_of
-from coordinator.solver.problem import Impossible, OutOfTime, Runner, Solved, Verdict
-from coordinator.solver.stages import make_do, quick
-from ring.errors import Unavailable
+from coordinator.solver.problem import Runner
+from ring.errors import Unavailable, Unreachable
 from ring.hashring import Ring
-from scheduler.booking import book
-from scheduler.decisions import Order
-from scheduler.draft import Draft
-from scheduler.errors import Conflicted, NoFit
-from scheduler.records import Entry, request_path
-from scheduler.requests import Grant, hosts_of
+from scheduler.errors import Conflicted, NoFit, NoRoom
+from scheduler.needs import Surroundings
+from scheduler.placement.place import PlacementResult, place_on_offers, search
+from scheduler.requests import Grant, RequestSpec
 from scheduler.screening import Screening
-from scheduler.shared import Group
-
-log = logging.getLogger(__name__)
 
 _OPTIMISTIC_TRIES = 2
 _SOLUTIONS_KEPT = 16
 
 
-@dataclass(frozen=True)
-class _Solution:
-    grants: tuple[Grant, ...]
-    market: Market
-    groups: Mapping[str, Group]
-
-
 class Coordinator:
     def __init__(
-        self, context: Context, ledger: SharedLedger, solver: Runner, office: Office, policies: InForce
+        self, context: Context, office: Office, applier: Applier, tickets: Tickets, solver: Runner, policies: InForce
     ) -> None:
-        self._policies = policies
-        self._office = office
         self._context = context
-        self._ledger = ledger
+        self._office = office
+        self._applier = applier
+        self._tickets = tickets
         self._solver = solver
+        self._policies = policies
         self._turn = asyncio.Lock()
         """Rivals would only choose the same hosts, and all but one lose. A search does not hold it."""
-        self._searched: dict[str, _Solution] = {}
+        self._searched: dict[str, tuple[Screening | None, PlacementResult]] = {}
         """By uid. A sweep during a search voids the claim, and the next attempt should not search again."""
         context.link.serve(calls.COORDINATE, self._coordinate)
+        context.link.serve(calls.SURROUNDINGS, self._surroundings)
 
     async def _coordinate(self, attempt: calls.Attempt) -> calls.Granted:
         try:
@@ -65,14 +53,14 @@ class Coordinator:
             raise Unavailable("the coordinator is too busy") from None
 
     async def _place(self, attempt: calls.Attempt) -> tuple[Grant, ...]:
-        spec = attempt.order.spec
-        if attempt.order.dry_run:
+        order = attempt.order
+        if order.dry_run:
             await self._context.shard.barrier()  # No commit will show that the quota was stale.
-        await Allowance(self._context, self._office, spec.tenant).require(spec.demand)
-        searched = self._searched.pop(attempt.order.uid, None)
-        if searched and searched.market.around.screening == (attempt.order.screening or Screening()):
+        await self._tickets.require(order.spec.tenant, order.spec.demand)
+        screening, searched = self._searched.pop(order.uid, (None, None))
+        if searched and screening == order.screening:
             with contextlib.suppress(NoFit):
-                return await self._take(attempt, searched)
+                return await self._commit(attempt, searched)
         while True:
             for _ in range(_OPTIMISTIC_TRIES):
                 with contextlib.suppress(NoFit):
@@ -82,96 +70,90 @@ class Coordinator:
 
     async def _solve_then_hold(self, attempt: calls.Attempt) -> tuple[Grant, ...]:
         async with self._turn:
-            canvass = Canvass(self._context, self._ledger, self._ring(attempt), attempt)
-            market = await canvass.market()
-            if verdict := quick(market.problem):
-                return await self._take(attempt, self._solution(attempt, canvass, market, verdict))
-        solution = self._solution(attempt, canvass, market, await self._search(attempt, market))
+            result, silence = await self._collect_offers(attempt)
+            if result.grants:
+                return await self._commit(attempt, result)
+        result = await self._search(attempt, result)
+        if result.refusal:
+            raise silence or result.refusal
         try:
-            return await self._take(attempt, solution)
+            return await self._commit(attempt, result)
         except Conflicted:
             if len(self._searched) == _SOLUTIONS_KEPT:
                 del self._searched[next(iter(self._searched))]
-            self._searched[attempt.order.uid] = solution
+            self._searched[attempt.order.uid] = attempt.order.screening, result
             raise
 
     async def _hold_then_solve(self, attempt: calls.Attempt) -> tuple[Grant, ...]:
         """Holding every candidate stops a stream of plain requests from taking the room again and again."""
-        ring = self._ring(attempt)
-        canvass = Canvass(self._context, self._ledger, ring, attempt)
-        with Holding(self._context, ring, seconds=self._budget(attempt) + HOLD_SECONDS) as holding:
-            await holding.take((await canvass.market()).hosts)
-            market = await canvass.market(within=holding.id)
-            verdict = quick(market.problem) or await self._search(attempt, market)
-            if isinstance(verdict, Impossible):
+        result, silence = await self._collect_offers(attempt)
+        if result.market is None:
+            raise silence or result.refusal or NoFit()
+        with Holding(self._context, self._ring(attempt), seconds=self._budget(attempt) + HOLD_SECONDS) as holding:
+            await holding.take(result.market.hosts)
+            result, silence = await self._collect_offers(attempt, within=holding.id)
+            result = await self._search(attempt, result)
+            if isinstance(result.refusal, NoRoom):
                 raise NoFit("the held hosts are not the whole cluster, so this proves nothing")
-            return await self._commit(attempt.order, holding, self._solution(attempt, canvass, market, verdict))
+            if result.refusal:
+                raise silence or result.refusal
+            return await self._commit(attempt, result, holding)
 
-    async def _search(self, attempt: calls.Attempt, market: Market) -> Verdict:
+    async def _collect_offers(
+        self, attempt: calls.Attempt, within: str = ""
+    ) -> tuple[PlacementResult, Unreachable | None]:
+        """Also why a shard gave no offer: then a placement may stand, but no refusal. `within` names a hold."""
+        order, ring = attempt.order, self._ring(attempt)
+        try:
+            around = await surroundings(self._context, ring, order.spec, order.screening or Screening())
+            around = structs.replace(around, uncordoned=attempt.assume.uncordoned)
+            inquiry = calls.Inquiry(ring.epoch, order.spec, order.dry_run, within, around)
+            offers, silence = await self._context.ask_all(ring.members, calls.OFFER, inquiry)
+            if silence and not (offers and order.spec.plain):  # Rules and wishes are about the whole cluster.
+                raise silence
+        except Unavailable as error:  # Nothing has been written.
+            raise error if isinstance(error, Unreachable) else Unreachable(error.detail) from None
+        result = place_on_offers(order.spec, around, list(offers.values()), best=True)
+        return result, Unreachable(silence.detail) if silence else None
+
+    async def _surroundings(self, inquiry: calls.Inquiry) -> Surroundings:
+        self._context.ring_at(inquiry.epoch)
+        async with self._office.scene() as snapshot:
+            if reservation := self._context.shard.slice.rules.binding(inquiry.spec, self._context.world.wall_time()):
+                snapshot.fill_pools(reservation.pools)
+            around = snapshot.surroundings(inquiry.spec)
+            return structs.replace(around, standing=[each.copy() for each in around.standing])
+
+    async def _search(self, attempt: calls.Attempt, result: PlacementResult) -> PlacementResult:
         order = attempt.order
-        if (
-            not order.dry_run
-            and (await self._context.look_up(order.spec.key, fresh=False))[1].version != order.claim.version
-        ):
-            raise Conflicted("the id has been used; no search is needed to say so")
-        verdict = await self._solver.solve(market.problem, self._budget(attempt))
-        if isinstance(verdict, OutOfTime) and (
-            order.spec.has_wishes or market.problem.wishes
-        ):  # Every worker may have been busy.
-            return make_do(market.problem) or verdict
-        return verdict
+        if result.undecided and not order.dry_run:
+            _, claim = await self._context.look_up(order.spec.key, fresh=False)
+            if claim.version != order.claim.version:
+                raise Conflicted("the id has been used; no search is needed to say so")
+        return await search(result, self._solver, self._budget(attempt))
 
-    def _solution(self, attempt: calls.Attempt, canvass: Canvass, market: Market, verdict: Verdict) -> _Solution:
-        if isinstance(verdict, Solved):
-            return _Solution(market.grants(verdict), market, canvass.groups)
-        if canvass.silence:
-            raise canvass.silence
-        raise market.no_room(verdict) if isinstance(verdict, Impossible) else market.undecided(self._budget(attempt))
-
-    async def _take(self, attempt: calls.Attempt, solution: _Solution) -> tuple[Grant, ...]:
+    async def _commit(
+        self, attempt: calls.Attempt, result: PlacementResult, holding: Holding | None = None
+    ) -> tuple[Grant, ...]:
+        """Raises `NoFit` if the placement does not hold for the cluster as it is now."""
+        plan = attempt.order.plan(result.grants, self._policies.config, result.counted)
         if attempt.order.dry_run:
-            spec = attempt.order.spec
-            await Allowance(self._context, self._office, spec.tenant).require_grants(spec, solution.grants)
-            return solution.grants
-        with Holding(self._context, self._ring(attempt)) as holding:
-            await holding.take(hosts_of(solution.grants))
-            return await self._commit(attempt.order, holding, solution)
-
-    async def _commit(self, order: Order, holding: Holding, solution: _Solution) -> tuple[Grant, ...]:
-        """Raises `NoFit` if the solution does not hold for the cluster as it is now."""
-        spec, grants, market = order.spec, solution.grants, solution.market
-        usages = book(holding.hosts, spec, grants)
-        allowance = Allowance(self._context, self._office, spec.tenant)
-
-        def guard(draft: Draft) -> None:
-            self._policies.require(order.screening)
-            allowance.guard(draft)
-            reserved = draft.rules.reservation
-            binds = reserved and reserved.binds(spec, order.submitted_at)
-            if reserved and binds and (usages.keys() & reserved.hosts or set(pools_of(grants)) & set(reserved.pools)):
-                raise NoFit("the room has been reserved")
-
-        async with self._ledger.writing if spec.shares_records or allowance.capped else contextlib.nullcontext():
-            await allowance.require_grants(spec, grants, holding.hosts)
-            shared = await self._ledger.read(pools_of(grants), spec) if spec.shares_records else Shared()
-            if shared.groups_of(spec) != solution.groups:
-                raise NoFit("a group has changed")
-            for violation in violations(spec, grants, holding.hosts, shared.pools, market.around, market.counted):
-                log.info("%s: a solution for %s was dropped: %s", self._context.name, spec.id, violation)
-                raise NoFit(violation)
-            shared.book(spec, grants, 1)
-            entry = Entry(placed=[spec.key])
-            ops = shared.writes(entry)
-            try:
-                await holding.commit([order.write(grants), *ops], usages, entry, order.claim, guard)
-            except Conflicted as conflict:
-                if conflict.facts.get("path") in (None, request_path(spec.key)):
-                    raise
-                raise NoFit(conflict.detail) from conflict
-        return grants
+            await self._tickets.check(plan)
+        else:
+            self._policies.require(attempt.order.screening)
+            await self._applier.apply(self._ring(attempt), plan, holding)
+        return result.grants
 
     def _ring(self, attempt: calls.Attempt) -> Ring:
         return self._context.ring_at(attempt.epoch)
 
     def _budget(self, attempt: calls.Attempt) -> float:
         return min(self._context.solve_seconds, attempt.assume.seconds or self._context.solve_seconds)
+
+
+async def surroundings(context: Context, ring: Ring, spec: RequestSpec, screening: Screening) -> Surroundings:
+    """A request's pools and groups as the leader has them now. Raises `GroupConflict`."""
+    if not spec.shares_records:
+        return Surroundings(screening=screening)
+    shared = await context.link.call(ring.coordinator, calls.SURROUNDINGS, calls.Inquiry(ring.epoch, spec))
+    return structs.replace(shared, screening=screening)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from coordinator import calls
 from coordinator.context import Context
-from coordinator.shared_ledger import SharedLedger
 from ring.errors import Unavailable
 from ring.hashring import Ring
 from scheduler.amounts import BYTE_RESOURCES
 from scheduler.errors import NeverFits
+from scheduler.loading import read_pools
 from scheduler.names import shown
 from scheduler.requests import Member, RequestSpec
 from scheduler.spelling import did_you_mean
@@ -19,9 +19,8 @@ _NO_SLIPS = frozenset({"cpu", "gpu", *BYTE_RESOURCES})
 
 
 class Hints:
-    def __init__(self, context: Context, ledger: SharedLedger) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._ledger = ledger
         context.link.serve(calls.VOCABULARY, self._vocabulary)
 
     async def added_to(self, refusal: NeverFits, spec: RequestSpec, ring: Ring) -> NeverFits:
@@ -30,7 +29,7 @@ class Hints:
         by = [rule.by for rule in spec.constraints if not rule.soft and index in sum(spec.sides(rule), ())]
         try:
             answers, silence = await self._context.ask_all(ring.members, calls.VOCABULARY, calls.Words(member, by))
-            pools = (await self._ledger.read(await self._ledger.pool_names())).pools.values()
+            pools = (await read_pools(self._context.store)).values()
         except Unavailable:
             return refusal
         in_pools = {resource for pool in pools for resource in pool.spec.resources}

@@ -4,22 +4,23 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from coordinator.amendments import Amendment, Amendments
+from coordinator.commit.applier import Applier
 from coordinator.context import Context
 from coordinator.queue.signals import nudge
 from ring.hashring import Ring
 from scheduler.errors import Conflicted, Invalid, NotFound, NotPlaced
+from scheduler.plan.plan import Change, Plan
 from scheduler.records import live_request
 from scheduler.requests import PLACED, RequestRecord
 
 
 class Lifecycle:
-    def __init__(self, context: Context, amendments: Amendments) -> None:
+    def __init__(self, context: Context, applier: Applier) -> None:
         self._context = context
-        self._amendments = amendments
+        self._applier = applier
 
     async def amend(self, key: str, uid: str | None, change: Callable[[RequestRecord], RequestRecord]) -> RequestRecord:
-        """`change` may be applied to its own result, after a lost reply. It must not add to what a quota counts."""
+        """`change` may be applied to its own result, after a lost reply. It must take no room."""
 
         async def attempt(ring: Ring) -> RequestRecord:
             nonlocal uid
@@ -29,12 +30,12 @@ class Lifecycle:
                 uid, new = old.uid, change(old)
                 if new == old:
                     return old
-                amendment = Amendment(key, claim, old, new)
+                rewrite = Change(key, claim, old, new)
                 try:
-                    await self._amendments.apply(ring, [amendment])
+                    await self._applier.apply(ring, Plan((rewrite,)))
                 except Conflicted:
                     continue
-                if amendment.rebooks:
+                if rewrite.rebooks:
                     nudge(self._context, old.hosts)
                 return new
 

@@ -7,13 +7,13 @@ from coordinator import calls
 from coordinator.context import Context
 from coordinator.policy.judge import Judge
 from ring.tasks import gather_all
-from scheduler import decisions, fit
+from scheduler import decisions
 from scheduler.bars import bars
 from scheduler.digest import Digest, digest_of
 from scheduler.draft import Draft
 from scheduler.lending import HoldRequest, Lender
 from scheduler.offers import Offer, make_offer
-from scheduler.serving import with_serving
+from scheduler.placement.place import tallies
 from scheduler.slice import Settlement
 
 
@@ -28,7 +28,6 @@ class Owner:
         context.link.serve(calls.PLACE, self._place)
         context.link.serve(calls.SURVEY, self._survey)
         context.link.serve(calls.OFFER, self._offer)
-        context.link.serve(calls.LABEL_VALUES, self._label_values)
         context.link.serve(calls.HOLD, self._hold)
         context.link.serve(calls.SETTLE, self._settle)
         context.link.serve(calls.RELEASE, self._release)
@@ -52,10 +51,6 @@ class Owner:
         if not inquiry.within:  # A holder must not wait for other holds, which may be waiting for its own.
             await self._holds.wait_for_present(only_freeing=not inquiry.dry_run)
         return await self._shard.submit(partial(_make_offer, self._judge, inquiry, self._wall_time()), inquiry.epoch)
-
-    async def _label_values(self, question: calls.LabelQuestion) -> calls.LabelValues:
-        # The offer that follows is fenced.
-        return await self._shard.submit(partial(_label_values, question), question.epoch, fenced=False)
 
     async def _hold(self, request: HoldRequest) -> calls.Hosts:
         return calls.Hosts(await self._lender.hold(request))
@@ -90,12 +85,8 @@ class Owner:
 
 def _survey(judge: Judge, inquiry: calls.Inquiry, now: float, draft: Draft) -> calls.Survey:
     table, spec = draft.table, inquiry.spec
-    needs, sieve = bars(table, draft.rules, spec, now), judge.sieve(spec, inquiry.around.screening)
-    tallies = []
-    for at, member in enumerate(spec.members):
-        own = with_serving(needs, table, spec.tenant, member)
-        tallies.append(fit.tally(table, member, sieve.needs(at, own) if sieve else own))
-    return calls.Survey(tallies)
+    needs, sieve = bars(table, draft.rules.binding(spec, now)), judge.sieve(spec, inquiry.around.screening)
+    return calls.Survey(tallies(table, spec, needs, sieve))
 
 
 def _make_offer(judge: Judge, inquiry: calls.Inquiry, now: float, draft: Draft) -> Offer:
@@ -103,10 +94,4 @@ def _make_offer(judge: Judge, inquiry: calls.Inquiry, now: float, draft: Draft) 
     hold = draft.holds.by_id.get(inquiry.within)  # A shard without candidates has none.
     within = table.mask_of(hold.hosts if hold else ()) if inquiry.within else None
     sieve = judge.sieve(spec, inquiry.around.screening)
-    return make_offer(table, spec, inquiry.around, within, bars(table, draft.rules, spec, now), sieve)
-
-
-def _label_values(question: calls.LabelQuestion, draft: Draft) -> calls.LabelValues:
-    hosts = draft.table.hosts
-    values = {name: hosts[name].spec.label(question.label) for name in question.hosts if name in hosts}
-    return calls.LabelValues({name: value for name, value in values.items() if value is not None})
+    return make_offer(table, spec, inquiry.around, within, bars(table, draft.rules.binding(spec, now)), sieve)

@@ -1,25 +1,32 @@
 """Describe, delete and read pools."""
 
+import asyncio
 from functools import partial
 
 from coordinator import calls
+from coordinator.commit.shared import SharedRows
 from coordinator.context import Context
 from coordinator.paging import Page
 from coordinator.queue.signals import offer
-from coordinator.shared_ledger import SharedLedger
 from ring.errors import GaveUp, Unavailable, Unreachable
 from ring.hashring import Ring
-from scheduler import decisions, limits
-from scheduler.errors import Conflicted, InUse, NotFound, TooLarge
-from scheduler.records import Claim, Entry, pool_path
+from scheduler import limits
+from scheduler.draft import Draft
+from scheduler.errors import InUse, NotFound, TooLarge
+from scheduler.loading import pool_names, read_pools
+from scheduler.records import Entry
+from scheduler.rows import Row, StaleRow
 from scheduler.shared import Pool, PoolSpec
 from scheduler.spelling import did_you_mean
 
 
 class Pools:
-    def __init__(self, context: Context, ledger: SharedLedger) -> None:
+    def __init__(self, context: Context, shared: SharedRows) -> None:
         self._context = context
-        self._ledger = ledger
+        self._store = context.store
+        self._shared = shared
+        self._editing = asyncio.Lock()
+        """Keeps the number of pools within its limit."""
         context.link.serve(calls.CHANGE_POOL, self._apply)
 
     async def describe(self, spec: PoolSpec) -> tuple[Pool, bool]:
@@ -35,7 +42,7 @@ class Pools:
     async def get(self, name: str) -> Pool:
         async def read(_ring: Ring) -> Pool:
             await self._context.shard.barrier()
-            return (await self._ledger.read([name])).pools.get(name) or await self._not_found(name)
+            return (await read_pools(self._store, [name])).get(name) or await self._not_found(name)
 
         return await self._context.persist(read)
 
@@ -44,8 +51,8 @@ class Pools:
 
         async def read(_ring: Ring) -> Page[Pool]:
             await self._context.shard.barrier()
-            names = [name for name in await self._ledger.pool_names() if name > (after or "")]
-            pools = list((await self._ledger.read(names)).pools.values())
+            names = [name for name in await pool_names(self._store) if name > (after or "")]
+            pools = list((await read_pools(self._store, names)).values())
             return Page(pools[:limit], pools[limit - 1].spec.name if len(pools) > limit else None)
 
         return await self._context.persist(read)
@@ -60,36 +67,38 @@ class Pools:
             raise GaveUp(error.detail) from error
 
     async def _apply(self, change: calls.PoolChange) -> calls.PoolChanged:
-        shard = self._context.shard
-        async with self._ledger.writing:
+        """Through the pool's row, so that an edit and the placements that draw on the pool do not abort each other."""
+        async with self._editing:
             try:
-                await shard.submit(lambda _draft: None, change.epoch)  # A refusal needs its fence too.
-                claim, shared = Claim(shard.slice.rules.sweep), await self._ledger.read([change.name])
-                old = shared.pools.get(change.name)
-                new = await self._changed(old, change)
+                row = await self._shared.pool(change.name)
+                if row.value is None:
+                    await self._admit(change)
             except Unavailable as error:
                 raise Unreachable(error.detail) from error
-            ops, entry = [shared.write(pool_path(change.name), new)], Entry(pools=[change.name])
             try:
-                await shard.submit(partial(decisions.write, ops=ops, entry=entry, claim=claim), change.epoch)
-            except Conflicted as error:
-                raise Unreachable(error.detail) from error
-            return calls.PoolChanged(new, created=old is None)
+                return await self._context.shard.submit(partial(_edit, row, change), change.epoch)
+            except StaleRow:
+                raise Unreachable(f"pool {change.name} keeps changing") from None
 
-    async def _changed(self, old: Pool | None, change: calls.PoolChange) -> Pool | None:
+    async def _admit(self, change: calls.PoolChange) -> None:
         if change.spec is None:
-            if (old or await self._not_found(change.name)).used:
-                raise InUse(f"pool {change.name} is still in use; release its requests first")
-            return None
-        if old is None:
-            names = await self._ledger.pool_names()
-            if len(names) >= limits.POOLS and len((await self._ledger.read(names)).pools) >= limits.POOLS:
-                raise TooLarge(f"there are {limits.POOLS} pools already, which is the limit")
-        pool = Pool(change.spec, old.used if old else {})
-        if pool.largest_bytes() > limits.POOL_BYTES:
-            raise TooLarge(f"pool {change.name}: the description is larger than the limit of {limits.POOL_BYTES} bytes")
-        return pool
+            await self._not_found(change.name)
+        if len(await pool_names(self._store)) >= limits.POOLS and len(await read_pools(self._store)) >= limits.POOLS:
+            raise TooLarge(f"there are {limits.POOLS} pools already, which is the limit")
 
     async def _not_found(self, name: str) -> Pool:
-        known = (await self._ledger.read(await self._ledger.pool_names())).pools
+        known = await read_pools(self._store)
         raise NotFound(f"there is no pool {name}{did_you_mean(name, known)}")
+
+
+def _edit(row: Row[Pool], change: calls.PoolChange, draft: Draft) -> calls.PoolChanged:
+    if not row.is_current(draft.rules):
+        raise StaleRow
+    old = row.value
+    new = Pool(change.spec, old.used if old else {}) if change.spec else None
+    if new is None and old and old.used:
+        raise InUse(f"pool {change.name} is still in use; release its requests first")
+    if new and new.largest_bytes() > limits.POOL_BYTES:
+        raise TooLarge(f"pool {change.name}: the description is larger than the limit of {limits.POOL_BYTES} bytes")
+    draft.stage_rows([], Entry(pools=[change.name]), {}, {row: new})
+    return calls.PoolChanged(new, created=old is None)

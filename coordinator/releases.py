@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from coordinator import calls
-from coordinator.amendments import Amendment, Amendments
+from coordinator.commit.applier import Applier
 from coordinator.context import Context, IsOpen
 from coordinator.queue.signals import offer_room_of
 from ring.errors import GaveUp, Unavailable, Unreachable
 from ring.hashring import Ring
 from scheduler.errors import Conflicted
+from scheduler.plan.plan import Change, Plan
 from scheduler.records import Claim, live_request
 from scheduler.requests import RequestRecord
 
@@ -25,9 +26,9 @@ class _Call:
 
 
 class Releases:
-    def __init__(self, context: Context, amendments: Amendments) -> None:
+    def __init__(self, context: Context, applier: Applier) -> None:
         self._context = context
-        self._amendments = amendments
+        self._applier = applier
         context.link.serve(calls.RELEASE_SHARED, self._release_shared)
 
     async def release(self, key: str, uid: str | None, is_open: IsOpen) -> None:
@@ -66,12 +67,12 @@ class Releases:
         elif len(owners) <= 1:
             await context.link.call(owners[0] if owners else context.name, calls.RELEASE, release)
         else:
-            await self._amendments.apply(ring, [Amendment(key, claim, record, None)])
+            await self._applier.apply(ring, Plan((Change(key, claim, record, None),)))
         if record:
             await offer_room_of(context, record)
 
     async def _release_shared(self, release: calls.Release) -> calls.Done:
         """On the coordinator, so that writes to pools and groups do not abort each other."""
-        amendment = Amendment(release.key, release.claim, release.record, None)
-        await self._amendments.apply(self._context.ring_at(release.epoch), [amendment])
+        change = Change(release.key, release.claim, release.record, None)
+        await self._applier.apply(self._context.ring_at(release.epoch), Plan((change,)))
         return calls.Done()

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
-from coordinator.amendments import Amendments
 from coordinator.backup.identity import Identities
 from coordinator.backup.service import Backups
+from coordinator.commit.applier import Applier
+from coordinator.commit.shared import SharedRows
 from coordinator.config_edits import ConfigEdits
 from coordinator.context import Context
 from coordinator.events.service import Events
@@ -19,6 +20,8 @@ from coordinator.jobs.service import Jobs
 from coordinator.lifecycle import Lifecycle
 from coordinator.moves.pace import Pace
 from coordinator.moves.service import Moves
+from coordinator.office.endings import TimerController
+from coordinator.office.quotas import Tickets
 from coordinator.office.service import Office
 from coordinator.owner import Owner
 from coordinator.policy.chain import Chain
@@ -31,7 +34,6 @@ from coordinator.reads import Reads
 from coordinator.releases import Releases
 from coordinator.resizes import Resizes
 from coordinator.router import Router
-from coordinator.shared_ledger import SharedLedger
 from coordinator.solver.problem import Runner
 from coordinator.solver.worker import WorkerPool
 from coordinator.turns import Turns
@@ -70,35 +72,36 @@ class Replica:
         self.context = context = Context(
             name, store, world, clock, tasks, membership, link, shard, Reader(store, tasks), tuning.solve_seconds, meter
         )
-        self.ledger = ledger = SharedLedger(store)
         self._solver = solver or WorkerPool()
         self.turns = Turns(context)
         self._janitor = Janitor(context, tuning.janitor_seconds)
         self.chain = chain = Chain(context)
-        self.router = Router(context, self.turns, Hints(context, ledger), chain)
-        amendments = Amendments(context, ledger)
-        self.releases = Releases(context, amendments)
-        self.lifecycle = Lifecycle(context, amendments)
+        self.router = Router(context, self.turns, Hints(context), chain)
+        self.office = office = Office(context)
+        shared, tickets = SharedRows(context, office), Tickets(context, office)
+        self.applier = applier = Applier(context, shared, tickets)
+        self.releases = Releases(context, applier)
+        self.lifecycle = Lifecycle(context, applier)
         self.config = ConfigEdits(context)
-        self.office = office = Office(context, ledger, amendments)
         office.roster.observers.append(chain.observe)
-        self.queue = Queue(context, office, self.chain, amendments, self._solver, Discipline(tuning.starving_seconds))
+        self.queue = Queue(context, office, self.chain, applier, self._solver, Discipline(tuning.starving_seconds))
         self.reports = Reports(context, office, self.queue.planner)
-        self.resizes = Resizes(context, office, amendments, self.queue.planner)
+        self.resizes = Resizes(context, office, applier, self.queue.planner)
         self.chain.wake = self.queue.wake
         self.events = Events(context)
-        self.moves = Moves(context, office, amendments, self.lifecycle, self.chain, self._solver, tuning.pace)
+        self.moves = Moves(context, office, applier, tickets, self.lifecycle, self.chain, self._solver, tuning.pace)
         self.profiles = Profiles(context, office)
         self.identities = Identities(context)
-        self.jobs = Jobs(context, office, self.lifecycle, amendments, self.chain, self.identities)
-        self.pools = Pools(context, ledger)
+        self.jobs = Jobs(context, office, self.lifecycle, applier, self.chain, self.identities)
+        self.pools = Pools(context, shared)
         self.host_edits = HostEdits(context)
         self.backups = Backups(context)
         self.reads = Reads(context, self.turns)
-        # These only answer calls on the link.
+        # These act only when the link or the leader calls them.
         Owner(context, chain.judge)
         explain.serve(context, chain.judge)
-        Coordinator(context, ledger, self._solver, office, chain.in_force)
+        Coordinator(context, office, applier, tickets, self._solver, chain.in_force)
+        TimerController(context, office, applier)
 
     @property
     def ready(self) -> bool:

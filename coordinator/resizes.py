@@ -4,27 +4,25 @@ from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
-from coordinator.amendments import Amendment, Amendments
+from coordinator.commit.applier import Applier
 from coordinator.context import Context
 from coordinator.lifecycle import holder, require_placed
-from coordinator.office.quotas import Allowance
 from coordinator.office.service import Office
 from coordinator.policy.growth import permit_growth
 from coordinator.queue.entrance import Entered
 from coordinator.queue.planner import Planner
 from coordinator.queue.signals import offer_room_of
-from coordinator.shared_ledger import Shared
 from ring.errors import GaveUp, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.link import Method
 from scheduler.amounts import Amounts
 from scheduler.bars import RESERVED
 from scheduler.booking import added, rebook
-from scheduler.draft import Draft
 from scheduler.errors import Conflicted, NoFit, NoRoom
 from scheduler.hosts import Host, Usage
 from scheduler.loading import read_hosts
-from scheduler.records import live_request
+from scheduler.plan.plan import Change, Plan
+from scheduler.records import Reservation, live_request
 from scheduler.requests import RequestRecord
 from scheduler.resizing import member_index, resized, shortages
 
@@ -41,10 +39,10 @@ _RESIZE = Method("resize", Resize, Entered)
 
 
 class Resizes:
-    def __init__(self, context: Context, office: Office, amendments: Amendments, planner: Planner) -> None:
+    def __init__(self, context: Context, office: Office, applier: Applier, planner: Planner) -> None:
         self._context = context
         self._office = office
-        self._amendments = amendments
+        self._applier = applier
         self._planner = planner
         context.link.serve(_RESIZE, self._resize)
 
@@ -71,41 +69,30 @@ class Resizes:
             index = member_index(old, resize.member)
             try:
                 new = resized(old, index, resize.amounts, hosts)
-                usages = rebook(hosts, old, new)
+                rebook(hosts, old, new)
             except NoFit as lack:
                 reasons = shortages(old, index, resize.amounts, hosts)
                 detail = f"{lack.detail} at the new size ({', '.join(reasons)}); the old size stands"
                 raise NoRoom(detail, reasons=reasons) from None
             except Conflicted:
                 continue
+            config = context.shard.slice.rules.config  # Taken first: the policies may be replaced while they are asked.
             await permit_growth(context, old, new)
             try:
                 if new is not old:
-                    await self._commit(ring, Amendment(resize.key, claim, old, new), usages)
+                    spare_of = await self._require_spare(old, new)
+                    change = Change(resize.key, claim, old, new)
+                    await self._applier.apply(ring, Plan((change,), config, old.started_at, spare_of=spare_of))
             except (Conflicted, NoFit):
                 continue  # Something has changed since the reads above, which alone may refuse.
             await offer_room_of(context, old)
             return Entered(new)
 
-    async def _commit(self, ring: Ring, amendment: Amendment, usages: Mapping[str, Usage]) -> None:
-        old, new = amendment.old, amendment.new
-        assert old and new
-        allowance = Allowance(self._context, self._office, new.spec.tenant)
-        reservation = self._context.shard.slice.rules.reservation
-        if reservation and reservation.binds(new.spec, old.started_at) and usages.keys() & reservation.hosts:
-            await self._require_spare(old, new)
-
-        async def check(hosts: Mapping[str, Host], _shared: Shared) -> None:
-            await allowance.require_change(old, new, hosts)
-
-        def guard(draft: Draft) -> None:
-            allowance.guard(draft)
-            if (now := draft.rules.reservation) and now != reservation and usages.keys() & now.hosts:
-                raise NoFit("the reservation has changed")
-
-        await self._amendments.apply(ring, [amendment], check=check, guard=guard, alone=allowance.capped)
-
-    async def _require_spare(self, old: RequestRecord, new: RequestRecord) -> None:
+    async def _require_spare(self, old: RequestRecord, new: RequestRecord) -> Reservation | None:
+        """The reservation that binds the request, once it is known to spare the room."""
+        reservation = self._context.shard.slice.rules.binding(new.spec, old.started_at)
+        if reservation is None or set(old.hosts).isdisjoint(reservation.hosts):
+            return None
         async with self._office.scene() as scene:
             if promise := self._planner.promise:
                 promise.hide_hosts(scene)
@@ -114,6 +101,7 @@ class Resizes:
                     if any(used > max(before.get(r, 0), capacity.get(r, 0)) for r, used in usage.amounts.items()):
                         detail = f"the room on host {name} is reserved for a waiting request; the old size stands"
                         raise NoRoom(detail, reasons={RESERVED: 1})
+        return reservation
 
 
 def _rebooked(hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord) -> dict[str, Usage]:

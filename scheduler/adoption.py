@@ -1,11 +1,11 @@
 """Book work where it already runs. There is nothing to choose but the devices that it does not name."""
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from scheduler.amounts import GPU, to_text
 from scheduler.booking import book
 from scheduler.errors import IdConflict, NoFit, NoRoom
-from scheduler.hosts import READY, Host
+from scheduler.hosts import Host
 from scheduler.requests import Grant, RequestRecord, RequestSpec
 from scheduler.seating import grant_on
 
@@ -21,12 +21,8 @@ class Running(Struct, frozen=True, gc=False):
 def seat(host: Host, work: Running) -> tuple[Grant, Host]:
     """The work's grant, and the host with it booked. Raises `NoRoom`."""
     grant = Grant(host.name, 0, 1, (work.devices,)) if work.devices else grant_on(host, work.spec, 0, 1)
-    # A cordon or a taint keeps new work away, but what runs there takes room all the same.
-    barring = host.spec.untolerated(work.spec.members[0].where)
-    spec = structs.replace(host.spec, labels={k: v for k, v in host.spec.labels.items() if k not in barring})
-    as_ready = Host(structs.replace(host.record, spec=spec, state=READY), host.usage, host.version)
     try:
-        usage = book({host.name: as_ready}, work.spec, (grant,))[host.name]
+        usage = book({host.name: host}, work.spec, (grant,), running=True)[host.name]
     except NoFit:
         resource, lack = _lack(host, work)
         raise NoRoom(f"host {host.name} {lack}", reasons={f"resource:{resource}": 1}) from None

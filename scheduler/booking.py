@@ -19,18 +19,20 @@ from scheduler.shared import pool_debits
 _USAGE_PATH_BYTES = len(usage_path(0))
 _LEAST_ALLOWANCE = 230
 _JOURNALED_BYTES = 17  # The journal entry names each usage record.
-_SHARED_OVERHEAD = 1_200  # Its path, its name in the journal, and what compression may lose.
+SHARED_ALLOWANCE = limits.POOL_BYTES + 1_200  # For a pool or a group, with its path and its name in the journal.
 _RELEASE_BYTES = TRANSACTION_BYTES - 20_000  # The rest is for guards, the tombstone and the journal.
 _WIDE_HOSTS = 32  # Even the largest usage records of this many hosts fit one transaction.
 
 
-def book(hosts: Mapping[str, Host], spec: RequestSpec, grants: tuple[Grant, ...]) -> dict[str, Usage]:
+def book(
+    hosts: Mapping[str, Host], spec: RequestSpec, grants: tuple[Grant, ...], *, running: bool = False
+) -> dict[str, Usage]:
     """Each host's usage with the grants added. Raises `NoFit` if one of them does not fit."""
     wide = is_wide(grants)
     usages: dict[str, Usage] = {}
     for grant in grants:
         host, member = hosts.get(grant.host), spec.members[grant.member]
-        if host is None or host.record.state != READY or not host.spec.takes(member.where):
+        if host is None or not _takes(host, member, running):
             raise NoFit(f"host {grant.host} no longer takes {member.name}")
         usages[grant.host] = usage = added(usages.get(grant.host, host.usage), member, grant, 1, wide)
         if not _within(host.spec, usage, member, grant):
@@ -52,7 +54,9 @@ def unbook(hosts: Mapping[str, Host], spec: RequestSpec, grants: tuple[Grant, ..
     return usages
 
 
-def rebook(hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord) -> dict[str, Usage]:
+def rebook(
+    hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord, *, running: bool = False
+) -> dict[str, Usage]:
     """Each host's usage after a placed request has changed. Only what arrives or grows has to fit."""
     usages, wide = unbook(hosts, old.spec, old.debits), is_wide(new.debits)
     arrivals = Counter[tuple[str, int]]()
@@ -67,7 +71,7 @@ def rebook(hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord) ->
     for grant in new.debits:
         host, member, usage = hosts[grant.host], new.spec.members[grant.member], usages[grant.host]
         arrives, before = arrivals[grant.host, grant.member] > 0, old.spec.members[grant.member].resources
-        if arrives and (host.record.state != READY or not host.spec.takes(member.where)):
+        if arrives and not _takes(host, member, running):
             raise NoFit(f"host {grant.host} no longer takes {member.name}")
         grown = {name: amount for name, amount in member.resources.items() if arrives or amount > before.get(name, 0)}
         takes = arrives or grown or _takes_other_seats(host.usage, usage)
@@ -76,6 +80,12 @@ def rebook(hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord) ->
     if (wide or new.spec.shares_records) and max(arrivals.values()) > 0:
         _check_releasable([hosts[name] for name in new.hosts], new.spec, new.debits)
     return usages
+
+
+def _takes(host: Host, member: Member, running: bool) -> bool:
+    """A cordon or a taint keeps new work away, but work that is `running` there takes room all the same."""
+    spec = host.record.spec
+    return spec.matches(member.where) if running else host.record.state == READY and spec.takes(member.where)
 
 
 def _takes_other_seats(before: Usage, after: Usage) -> bool:
@@ -102,7 +112,7 @@ def _check_releasable(hosts: Sequence[Host], spec: RequestSpec, grants: tuple[Gr
         raise TooLarge(f"the request needs {len(hosts)} hosts; the limit is {limits.HOSTS_IN_PLACEMENT}")
     pools, groups = len(pool_debits(spec, grants)), sum(bool(constraint.group) for constraint in spec.constraints)
     size = sum(usage_allowance(host.spec, host.usage) for host in hosts)
-    size += pools * (limits.POOL_BYTES + _SHARED_OVERHEAD) + groups * (limits.GROUP_BYTES + _SHARED_OVERHEAD)
+    size += (pools + groups) * SHARED_ALLOWANCE
     if size > _RELEASE_BYTES:
         raise TooLarge(
             f"the records of {len(hosts)} hosts, {pools} pools and {groups} groups are past the limit of "

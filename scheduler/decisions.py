@@ -3,26 +3,24 @@
 A result, or a refusal, reaches the caller only once the draft has been committed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 from msgspec import Struct, structs
 
-from ring import codec
-from ring.store import Op, put_or_create
-from scheduler import kernel
-from scheduler.bars import bars, require_local
-from scheduler.booking import book, unbook, usage_allowance
+from ring.store import Op
+from scheduler.bars import bars
+from scheduler.booking import usage_allowance
 from scheduler.draft import Draft
 from scheduler.errors import Changed, InUse, NoFit, NotFound
-from scheduler.fit import NO_NEEDS
 from scheduler.holds import Blocked
 from scheduler.hosts import Host, HostRecord, HostSpec, Usage
-from scheduler.records import TOMBSTONE, Claim, Entry, request_path
+from scheduler.placement import place as placement
+from scheduler.plan.plan import Change, Counted, Plan
+from scheduler.plan.validate import check_claim
+from scheduler.records import Claim, Entry
 from scheduler.requests import Grant, RequestRecord, RequestSpec, Route
 from scheduler.screening import Screening, Sieve
-
-Guard = Callable[[Draft], None]
-"""Raises `NoFit` if the rules that a write is about to land under forbid it."""
 
 
 class Order(Struct, frozen=True, array_like=True, gc=False):
@@ -42,54 +40,38 @@ class Order(Struct, frozen=True, array_like=True, gc=False):
     def record(self, grants: tuple[Grant, ...]) -> RequestRecord:
         return RequestRecord(self.spec, self.uid, grants, self.route, self.submitted_at, asked=self.asked)
 
-    def write(self, grants: tuple[Grant, ...]) -> Op:
-        return put_or_create(request_path(self.spec.key), codec.encode(self.record(grants)), self.claim.version)
-
-
-def tombstone(key: str, claim: Claim) -> Op:
-    return put_or_create(request_path(key), TOMBSTONE, claim.version)
+    def plan(self, grants: tuple[Grant, ...], config: int, counted: Counted) -> Plan:
+        change = Change(self.spec.key, self.claim, None, self.record(grants))
+        return Plan((change,), config, self.submitted_at, counted)
 
 
 def place(draft: Draft, order: Order, sieve: Sieve | None = None, *, patient: bool) -> tuple[Grant, ...]:
-    """A `patient` attempt waits for held hosts; any other looks elsewhere."""
-    draft.check_claim(order.claim)
+    """The `sieve` is of the policies in force. A `patient` attempt waits for held hosts; any other looks elsewhere."""
+    check_claim(draft.rules, order.claim)
     table, spec, held = draft.table, order.spec, draft.holds.held
-    require_local(draft, spec)
-    needs = bars(table, draft.rules, spec, order.submitted_at)
-    allowed = unheld = None if needs is NO_NEEDS else needs.passing
+    mask = unheld = bars(table, draft.rules.binding(spec, order.submitted_at))
     if held:
-        unheld = ~table.mask_of(held) if allowed is None else allowed & ~table.mask_of(held)
-    grants = kernel.plan(table, spec, unheld, sieve)
-    if grants is None:
-        if patient and held and kernel.plan(table, spec, allowed, sieve):
+        unheld = replace(mask, further=(*mask.further, ("held", ~table.mask_of(held))))
+    result = placement.place(draft.snapshot, spec, bars=unheld, sieve=sieve)
+    if not result.grants:
+        if patient and held and placement.place(draft.snapshot, spec, bars=mask, sieve=sieve).grants:
             raise Blocked
         raise NoFit
-    usages = book(table.hosts, spec, grants)
+    draft.apply(order.plan(result.grants, draft.rules.config, result.counted), dry_run=order.dry_run)
     if not order.dry_run:
-        draft.stage([order.write(grants)], Entry(placed=[spec.key]), draft.with_usage(usages))
         table.packer.learn(spec)
-    return grants
+    return result.grants
 
 
 def release(draft: Draft, key: str, claim: Claim, record: RequestRecord | None) -> None:
     """Leave a tombstone, and credit the hosts of the request that was there. All of them are this shard's."""
-    draft.check_claim(claim)
-    if record is None:
-        draft.stage([tombstone(key, claim)], Entry(buried=[key]), {})
-        return
-    draft.holds.require_free(record.hosts)
-    usages = unbook(draft.table.hosts, record.spec, record.debits)
-    draft.stage([tombstone(key, claim)], Entry(released=[key]), draft.with_usage(usages))
+    draft.apply(Plan((Change(key, claim, record, None),)))
 
 
-def write(
-    draft: Draft, ops: Sequence[Op], entry: Entry, claim: Claim | None = None, guard: Guard | None = None
-) -> None:
-    """Commit operations that were prepared elsewhere, on records that this shard keeps no copy of, or holds."""
+def write(draft: Draft, ops: Sequence[Op], entry: Entry, claim: Claim | None = None) -> None:
+    """Commit operations that book nothing, such as a pool's description or a profile."""
     if claim:
-        draft.check_claim(claim)
-    if guard:
-        guard(draft)
+        check_claim(draft.rules, claim)
     draft.stage(ops, entry, {})
 
 

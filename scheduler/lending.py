@@ -7,13 +7,12 @@ from functools import partial
 from msgspec import Struct
 
 from ring.errors import Fault, RingMoved, Unreachable
-from ring.store import ANY_VERSION, Check
 from ring.tasks import Tasks, gather_all, wait_at_most
 from ring.world import World
 from scheduler.draft import Draft
 from scheduler.holds import Hold
 from scheduler.hosts import Host
-from scheduler.records import Entry, usage_path
+from scheduler.records import Entry
 from scheduler.shard import Shard
 
 _WAIT_SECONDS = 30.0
@@ -73,5 +72,4 @@ class Lender:
 def _touch(hold: Hold, name: str, draft: Draft) -> None:
     """Raise the host's version. Then the holder's write can no longer land; if it has, the conflict reveals it."""
     if not hold.ended.is_set() and (host := draft.table.hosts.get(name)):
-        # Naming the path keeps this out of one transaction with the holder's write, when the holder is this replica.
-        draft.stage([Check(usage_path(host.record.key), ANY_VERSION)], Entry(), {name: host})
+        draft.stage([], Entry(), {name: host})

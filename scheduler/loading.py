@@ -1,4 +1,4 @@
-"""Read hosts, the rules and the config from the store."""
+"""Read hosts, pools, the rules and the config from the store."""
 
 import zlib
 from collections.abc import AsyncIterator, Sequence
@@ -10,7 +10,21 @@ from ring.errors import Unavailable
 from ring.store import Store
 from scheduler.config import Config, ConfigItem
 from scheduler.hosts import Host, HostRecord, Usage
-from scheduler.records import BUCKETS, CONFIG, HOSTS, RULES, Rules, bucket_path, config_path, host_path, usage_path
+from scheduler.records import (
+    BUCKETS,
+    CONFIG,
+    HOSTS,
+    POOLS,
+    RULES,
+    Rules,
+    bucket_path,
+    config_path,
+    host_path,
+    live,
+    pool_path,
+    usage_path,
+)
+from scheduler.shared import Pool
 
 _HOSTS_PER_READ = 500
 _BUCKETS_PER_READ = 32
@@ -49,6 +63,18 @@ async def read_hosts(store: Store, names: Sequence[str]) -> dict[str, Host]:
     for first in range(0, len(names), _HOSTS_PER_READ):
         await _read_into(found, store, names[first : first + _HOSTS_PER_READ])
     return {name: found[name] for name in names if name in found}
+
+
+async def pool_names(store: Store) -> list[str]:
+    """With those that have left a tombstone."""
+    return (await store.children([POOLS]))[0]
+
+
+async def read_pools(store: Store, names: Sequence[str] | None = None) -> dict[str, Pool]:
+    """Those of the named pools that exist; by default all."""
+    names = await pool_names(store) if names is None else names
+    nodes = await store.read([pool_path(name) for name in names])
+    return {name: pool for name, node in zip(names, nodes, strict=True) if (pool := live(node, Pool))}
 
 
 async def host_names(store: Store) -> AsyncIterator[list[str]]:

@@ -1,7 +1,6 @@
 """How a set's constraints, groups and pools bear on one shard's hosts."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -9,37 +8,20 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from scheduler.fit import NO_NEEDS, Needs
+from scheduler.groups import Standing
 from scheduler.labels import Mask
-from scheduler.requests import RequestSpec
+from scheduler.requests import Constraint, RequestSpec
 from scheduler.screening import Screening, Sieve
 from scheduler.serving import with_serving
-from scheduler.shared import Group, Pool
+from scheduler.shared import Pool
 from scheduler.table import Counts, HostTable
-
-
-class Standing(Struct, frozen=True):
-    """The instances that a constraint's group already has, by value of its label."""
-
-    ours: dict[str, int] = {}
-    others: dict[str, int] = {}
-    """The second side of `between`."""
-
-    @classmethod
-    def of(cls, group: Group, values: Mapping[str, str]) -> "Standing":
-        """`values` has the label of each host that has it."""
-        sides = Counter[str](), Counter[str]()
-        for counts, by_host in zip(sides, (group.hosts, group.other_hosts), strict=True):
-            for host, count in by_host.items():
-                if host in values and count > 0:
-                    counts[values[host]] += count
-        return cls(*map(dict, sides))
 
 
 class Surroundings(Struct, frozen=True):
     """What a shard cannot know by itself."""
 
     standing: list[Standing] = []
-    """For each constraint; or empty, if no group has any instances."""
+    """For each constraint; or empty, if the request has no group."""
     pools: list[Pool] = []
     """Those with a resource that the request asks for."""
     uncordoned: tuple[str, ...] = ()
@@ -115,6 +97,11 @@ class Setting:
             self._passing[members] = self.ready & np.any(list(map(self.table.labels.taking, selectors)), axis=0)
         codes = self.codes(self.spec.constraints[number].by)
         return np.flatnonzero(np.bincount(codes[self._passing[members]])[1:]) + 1
+
+    def counted_values(self) -> dict[Constraint, list[str]]:
+        """For each `spread`, the values that it is measured over."""
+        spreads = ((number, rule) for number, rule in enumerate(self.spec.constraints) if rule.type == "spread")
+        return {rule: [str(self.values(rule.by)[code]) for code in self.counted(at)] for at, rule in spreads}
 
     def needs(self, member: int) -> Needs:
         hard = [number for number in self.rules_of(member) if not self.spec.constraints[number].soft]

@@ -157,9 +157,10 @@ def _values(setting: Setting, number: int, rule: Constraint, rows: Counts) -> Va
     codes, names = setting.codes(rule.by), setting.values(rule.by)
     counted = setting.counted(number) if rule.type == "spread" else np.zeros(0, np.int64)
     if rule.by == HOST_LABEL:
-        # Of the hosts that are not offered, only the emptiest and the fullest bear on the skew.
+        # Of the hosts that are not offered, only the emptiest and the fullest bear on the skew. But a hard rule is
+        # validated against its group as it is at the commit, when another may be the emptiest.
         offered = np.isin(counted, codes[rows], kind="table")
-        if len(outside := counted[~offered]):
+        if len(outside := counted[~offered]) and (rule.soft or not rule.group):
             standing = setting.standing(number)[0][outside]
             counted = np.union1d(counted[offered], outside[[standing.argmin(), standing.argmax()]])
         return Values([], Array.of(np.zeros(0, np.int32)), [str(names[code]) for code in counted.tolist()])

@@ -83,6 +83,10 @@ class Rules(Struct, frozen=True):
     identity: Identity | None = None
     """None until somebody asks for it."""
 
+    def binding(self, spec: RequestSpec, starts_at: float) -> Reservation | None:
+        """The reservation, if it binds that request."""
+        return self.reservation if self.reservation and self.reservation.binds(spec, starts_at) else None
+
     def expects(self, spec: RequestSpec) -> bool:
         """For an attended request: whether the rules already allow for it."""
         return self.attended and (not spec.preemptible or (self.weakest is not None and self.weakest <= spec.priority))

@@ -22,6 +22,7 @@ from scheduler.draft import Draft, Postponed
 from scheduler.errors import Conflicted, NeedsCoordinator, NoFit, TooLarge
 from scheduler.holds import Blocked
 from scheduler.records import RULES, journal_entry
+from scheduler.rows import Row, StaleRow
 from scheduler.slice import Settlement, Slice
 
 log = logging.getLogger(__name__)
@@ -123,8 +124,8 @@ class Shard:
         assert ring is not None and rules_version is not None
         draft = Draft(self.slice.table, self.slice.holds, self.slice.rules, self.slice.config)
         jobs = self._decide(draft, ring.epoch)
-        host_ops = draft.host_ops()
-        ops = [*draft.ops, *(op for _, op in host_ops)]
+        merged = draft.merged_ops()
+        ops = [*draft.ops, *(op for _, op in merged)]
         outcome: Committed | Conflict | None = Committed()
         try:
             if ops or any(job.fenced for job in jobs):
@@ -139,11 +140,12 @@ class Shard:
             self._abandon(draft, jobs)
             await self._membership.changed.wait(_RETRY_SECONDS)
         except Unavailable as error:
-            self.slice.stale.update(draft.before)
+            self._mark_stale([*draft.before, *draft.rows])
             self._abandon(draft, jobs, jobs, error)
             raise
         else:
             if isinstance(outcome, Committed):
+                draft.committed()
                 if draft.changes_rules:
                     self.slice.rules_version = None
                     self._work.set()
@@ -155,7 +157,7 @@ class Shard:
                 self.slice.rules_version = None
                 self._abandon(draft, jobs)
             else:
-                await self._blame(draft, jobs, ops, [name for name, _ in host_ops], outcome.index - 1)
+                await self._blame(draft, jobs, ops, [subject for subject, _ in merged], outcome.index - 1)
 
     def _decide(self, draft: Draft, epoch: int) -> list[_Job]:
         jobs: list[_Job] = []
@@ -174,7 +176,11 @@ class Shard:
                 postponed.append(job)
             except Blocked:
                 self._parked.append(job)
-            except (NoFit, NeedsCoordinator) as kick:  # It decides nothing, so it need not wait for the fence.
+            except (
+                NoFit,
+                NeedsCoordinator,
+                StaleRow,
+            ) as kick:  # It decides nothing, so it need not wait for the fence.
                 job.finish(kick)
             except Exception as error:
                 if not isinstance(error, Fault):
@@ -187,7 +193,9 @@ class Shard:
         self._requeue(postponed)
         return jobs
 
-    async def _blame(self, draft: Draft, jobs: list[_Job], ops: list[Op], hosts: list[str], first: int) -> None:
+    async def _blame(
+        self, draft: Draft, jobs: list[_Job], ops: list[Op], merged: list[str | Row[Any]], first: int
+    ) -> None:
         """The store names only the first stale operation. Find them all, and fail only the jobs that they belong to."""
         self._meter.count("conflict")
         try:
@@ -195,11 +203,18 @@ class Shard:
             stale = {first} | {index for index, node in enumerate(nodes) if _is_stale(ops[index], node)}
         except Unavailable:
             stale = {first}
-        self.slice.stale.update(name for index, name in enumerate(hosts, len(draft.ops)) if index in stale)
+        self._mark_stale(subject for index, subject in enumerate(merged, len(draft.ops)) if index in stale)
         for job in jobs:
             if paths := [ops[index].path for index in job.ops if index in stale]:
                 job.finish(Conflicted("a record changed since it was read", path=paths[0]))
         self._abandon(draft, jobs)
+
+    def _mark_stale(self, subjects: Iterable[str | Row[Any]]) -> None:
+        for subject in subjects:
+            if isinstance(subject, str):
+                self.slice.stale.add(subject)
+            else:
+                subject.stale = True
 
     def _abandon(
         self, draft: Draft, jobs: list[_Job], failed: Iterable[_Job] = (), error: Exception | None = None

@@ -29,7 +29,6 @@ _LISTS = {
     "cell_cpu": ("the cpu of cell", "cpu"),
     "cell_memory": ("the memory of cell", "memory"),
 }
-_SIDES = {"hosts": "the count on host", "other_hosts": "the second side's count on host"}
 
 
 class Difference(Struct, frozen=True):
@@ -104,15 +103,14 @@ class _Auditor:
     def groups(self) -> None:
         unseen = dict(self._recount.groups)
         for key, group in self._read(GROUPS):
-            stored = structs.asdict(group)
             if key not in unseen:
                 self._report(GROUPS, key, "no request is in it")
                 continue
-            if stored.pop("rule") != (rule := self._recount.rules[key]):
+            if group.rule != (rule := self._recount.rules[key]):
                 self._report(
                     GROUPS, key, f"its rule is {group.rule.describe()}, but its requests give {rule.describe()}"
                 )
-            self._compare(GROUPS, key, stored, unseen.pop(key))
+            self._compare(GROUPS, key, {"instances": group.size}, unseen.pop(key))
         self._require(GROUPS, set(unseen))
 
     def profiles(self) -> None:
@@ -170,8 +168,6 @@ def _in_words(field: str, part: Any) -> tuple[str, str | None]:
     """A counter's name for people, and the resource in whose units it counts."""
     if field in _LISTS:
         return f"{_LISTS[field][0]} {part}", _LISTS[field][1]
-    if field in _SIDES:
-        return f"{_SIDES[field]} {part}", None
     if field in ("amounts", "used"):
         return part, part
     return field if part is None else f"{field} {part}", None

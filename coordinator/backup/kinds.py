@@ -8,10 +8,11 @@ from typing import Any, Generic, TypeVar
 from coordinator.profiles.learning import Learned
 from scheduler import records
 from scheduler.config import ConfigItem
+from scheduler.groups import Group
 from scheduler.hosts import HostRecord, Usage
 from scheduler.records import Entry
 from scheduler.requests import RequestRecord
-from scheduler.shared import Group, Pool
+from scheduler.shared import Pool
 
 T = TypeVar("T")
 

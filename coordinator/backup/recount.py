@@ -10,9 +10,9 @@ from typing import Any
 from msgspec import structs
 
 from scheduler import limits
+from scheduler.groups import Group
 from scheduler.hosts import Usage
 from scheduler.requests import PLACED, Constraint, Grant, Member, RequestRecord, request_key
-from scheduler.shared import Group
 
 Counters = dict[tuple[str, Any], int]
 """By a record's field, and by the name or number within it; that is None where the field is one number."""
@@ -102,13 +102,9 @@ class Recount:
         spec, rule = request.spec, structs.replace(constraint, members=())
         key = request_key(spec.tenant, constraint.group)
         for grant in grants:
-            name = spec.members[grant.member].name
-            if constraint.between:
-                side = dict(zip(constraint.between, ("hosts", "other_hosts"), strict=False)).get(name)
-            else:
-                side = "hosts" if name in constraint.members or not constraint.members else None
-            if side:
-                self.groups[key][side, grant.host] += grant.count
+            bound = constraint.between or constraint.members
+            if not bound or spec.members[grant.member].name in bound:
+                self.groups[key]["instances", None] += grant.count
         if key not in self.groups:
             return True
         self.users.setdefault(("group", key), spec.key)

@@ -8,7 +8,6 @@ from functools import partial
 from msgspec import structs
 
 from coordinator import calls
-from coordinator.canvass import Canvass
 from coordinator.context import CALL_SECONDS, IsOpen
 from coordinator.explain import service
 from coordinator.explain.capacity import Capacity, count_copies
@@ -20,17 +19,15 @@ from coordinator.explain.phrases import by_evicting
 from coordinator.explain.probes import Prober
 from coordinator.explain.suggestions import Suggestion, suggest
 from coordinator.explain.wishes import Wish, has_wishes, judge_wishes
+from coordinator.gangs import surroundings
 from coordinator.policy.consulting import Consultation
 from coordinator.replica import Replica
 from ring.hashring import Ring
 from scheduler.charges import Headroom
-from scheduler.decisions import Order
 from scheduler.errors import NotFound, Refusal, Undecided
 from scheduler.hosts import HostSpec
 from scheduler.loading import read_hosts
-from scheduler.records import Claim
-from scheduler.requests import PENDING, RequestRecord, RequestSpec, Route, hosts_of
-from scheduler.shared import standing_group
+from scheduler.requests import PENDING, RequestRecord, RequestSpec, hosts_of
 from scheduler.tenants import tenant_in
 
 FITS = "fits"
@@ -129,11 +126,8 @@ class Explainer:
         context, spec = self._context, consultation.spec
         await context.shard.barrier()
         rulebook, walk = self._replica.chain.in_force.rulebook, await self._replica.chain.walk(ring, consultation)
-        attempt = calls.Attempt(ring.epoch, Order(spec, "", 0.0, Claim(0), Route(), True, None, walk.screening))
-        canvass = Canvass(context, self._replica.ledger, ring, attempt)
-        question = service.Question(ring.epoch, spec, await canvass.surroundings(), host or "")
-        for constraint in spec.constraints:
-            standing_group(canvass.groups, constraint)
+        around = await surroundings(context, ring, spec, walk.screening)
+        question = service.Question(ring.epoch, spec, around, host or "")
         rooms, silence = await context.ask_all(ring.members, service.ROOM, question)
         if silence:
             raise silence

@@ -6,12 +6,12 @@ from msgspec import structs
 
 from coordinator.jobs.neighbours import rules_of
 from coordinator.jobs.siting import Siting, with_count
-from coordinator.office.scene import Finding
 from scheduler.amounts import Amounts
 from scheduler.charges import Headroom, charge, device_sizes
 from scheduler.errors import Refusal
 from scheduler.fit import Needs
 from scheduler.jobs import JOBS_IN_REQUEST
+from scheduler.placement.place import PlacementResult
 from scheduler.requests import PENDING, Grant, Hindrance, RequestRecord
 from scheduler.screening import Screening
 
@@ -26,7 +26,7 @@ class Terms(NamedTuple):
 
 class Decision(NamedTuple):
     record: RequestRecord
-    finding: Finding
+    finding: PlacementResult
     too_many_hosts: bool = False
 
 
@@ -37,11 +37,11 @@ def decide(siting: Siting, record: RequestRecord, terms: Terms) -> Decision:
 
 def _single(siting: Siting, record: RequestRecord, terms: Terms) -> Decision:
     if siting.is_settled(record):
-        return Decision(record, Finding())
+        return Decision(record, PlacementResult())
     siting.scene.credit(record)
     anew = structs.replace(record, spec=record.spec.rewound, jobs=())
     if isinstance(terms.screened, Refusal):
-        finding = Finding(refusal=terms.screened)
+        finding = PlacementResult(refusal=terms.screened)
     else:
         table = siting.scene.table
         given_back = charge(record.spec, record.grants, device_sizes(table.hosts))
@@ -61,7 +61,7 @@ def _global(siting: Siting, record: RequestRecord, terms: Terms) -> Decision:
     spec = record.spec
     kept = [each for each in record.grants if not (siting.must_leave(spec, each.host) or siting.is_draining(each.host))]
     if isinstance(terms.screened, Refusal):
-        finding = Finding(refusal=terms.screened)
+        finding = PlacementResult(refusal=terms.screened)
     else:
         finding = siting.find_all(spec, terms.screened, terms.bars, [grant.host for grant in kept])
     finding = _within_quota(siting, record, finding, terms)
@@ -81,17 +81,17 @@ def _spanning(record: RequestRecord, grants: tuple[Grant, ...]) -> RequestRecord
     return structs.replace(record, spec=spec, asked=None if asked == spec else asked, grants=grants, jobs=tuple(jobs))
 
 
-def _within_quota(siting: Siting, record: RequestRecord, finding: Finding, terms: Terms) -> Finding:
+def _within_quota(siting: Siting, record: RequestRecord, finding: PlacementResult, terms: Terms) -> PlacementResult:
     more = charge(record.spec, finding.grants, device_sizes(siting.scene.table.hosts))
     refusal = _headroom(siting, record, terms).refusal(more)
-    return Finding(refusal=refusal) if refusal else finding
+    return PlacementResult(refusal=refusal) if refusal else finding
 
 
 def _headroom(siting: Siting, record: RequestRecord, terms: Terms) -> Headroom:
     return Headroom(record.spec.tenant, terms.quota, siting.roster.used.get(record.spec.tenant, {}))
 
 
-def _hindered(record: RequestRecord, finding: Finding) -> RequestRecord:
+def _hindered(record: RequestRecord, finding: PlacementResult) -> RequestRecord:
     if record.state != PENDING or (refusal := finding.refusal) is None:
         return record
     hindrance, old = Hindrance(refusal.code, refusal.detail, refusal.facts.get("reasons", {})), record.hindrance

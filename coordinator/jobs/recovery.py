@@ -9,8 +9,8 @@ from functools import partial
 
 from msgspec import structs
 
-from coordinator.amendments import Amendment, Amendments
 from coordinator.backup.identity import Identities
+from coordinator.commit.applier import Applier
 from coordinator.context import Context
 from coordinator.jobs import calls
 from coordinator.jobs.calls import Recalled, Recovered, Report
@@ -20,8 +20,9 @@ from coordinator.office.service import Office
 from coordinator.queue.signals import nudge
 from ring.hashring import Ring
 from scheduler.draft import Draft
-from scheduler.errors import Conflicted, GroupConflict, NoFit
+from scheduler.errors import Conflicted, NoFit
 from scheduler.jobs import FAILED, RUNNING, STOPPED
+from scheduler.plan.plan import Change, Plan
 from scheduler.records import Identity, live_request
 from scheduler.requests import EXPIRED, RequestRecord
 
@@ -64,8 +65,8 @@ def _amended(
 
 
 class Recovery:
-    def __init__(self, context: Context, office: Office, amendments: Amendments, identities: Identities) -> None:
-        self._context, self._office, self._amendments, self._identities = context, office, amendments, identities
+    def __init__(self, context: Context, office: Office, applier: Applier, identities: Identities) -> None:
+        self._context, self._office, self._applier, self._identities = context, office, applier, identities
         self._incarnation = ""
         self._ends: dict[str, dict[str, Report]] = {}
         """By uid and job. A request may fit only once the ends on several of its hosts are known."""
@@ -98,49 +99,49 @@ class Recovery:
         ring = self._context.membership.ring
         if stored and stored.uid != record.uid and stored.debits:
             ended = stored.ended(EXPIRED, "its id was used again", now)
-            await self._amendments.apply(ring, [Amendment(report.request, claim, stored, ended)])
+            await self._applier.apply(ring, Plan((Change(report.request, claim, stored, ended),)))
             raise Conflicted("the id is free now")
         new, _ = with_reports(record, [*self._ends.get(record.uid, {}).values(), report], now)
         if new != stored:
             await self._context.shard.submit(partial(_expect, new), None)
-            if hindrance := await self._write(ring, Amendment(report.request, claim, stored, new), identity):
+            if hindrance := await self._write(ring, Change(report.request, claim, stored, new), identity):
                 return Recovered(booked=False, hindrance=hindrance)
         return Recovered(booked=True)
 
-    async def _write(self, ring: Ring, amendment: Amendment, identity: Identity) -> str:
+    async def _write(self, ring: Ring, change: Change, identity: Identity) -> str:
         """Returns why it does not fit. Jobs that got its room after the restore, and have yet to begin, give way."""
-        evictions: list[Amendment] = []
+        evictions: list[Change] = []
         candidates = None
         while True:
             try:
-                await self._amendments.apply(ring, [*evictions, amendment])
-            except (NoFit, GroupConflict) as error:
+                await self._applier.apply(ring, Plan([*evictions, change], adopts=True))
+            except NoFit as error:
                 if candidates is None:
-                    candidates = list(await self._evictions(amendment, identity))
+                    candidates = list(await self._evictions(change, identity))
                 if not candidates:
                     return error.detail
                 evictions.append(candidates.pop())
             else:
-                if amendment.old:
-                    nudge(self._context, amendment.old.hosts)
+                if change.old:
+                    nudge(self._context, change.old.hosts)
                 return ""
 
-    async def _evictions(self, amendment: Amendment, identity: Identity) -> Sequence[Amendment]:
+    async def _evictions(self, change: Change, identity: Identity) -> Sequence[Change]:
         """The lowest priority comes last."""
-        assert amendment.new
+        assert change.new
         await self._office.catch_up()
         now, cause = self._context.world.wall_time(), "its room belongs to a job that began before the restore"
         neighbours = {
             record.spec.key: (record, claim)
-            for host in amendment.new.hosts
+            for host in change.new.hosts
             for record, claim in self._office.roster.on_host(host)
             if record.spec.executes and not record.jobs and record.started_at > identity.restored_at
         }
-        neighbours.pop(amendment.key, None)
+        neighbours.pop(change.key, None)
         ordered = sorted(neighbours.values(), key=lambda filed: -filed[0].spec.priority)
         age = self._context.clock.elapsed
         return [
-            Amendment(record.spec.key, claim, record, record.evicted(cause, now, age(record.submitted_at)))
+            Change(record.spec.key, claim, record, record.evicted(cause, now, age(record.submitted_at)))
             for record, claim in ordered
         ]
 

@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-from coordinator.amendments import Amendments
 from coordinator.backup.identity import Identities
+from coordinator.commit.applier import Applier
 from coordinator.context import CALL_SECONDS, Context
 from coordinator.jobs import calls
 from coordinator.jobs.board import LOG_SECONDS, Board
@@ -28,14 +28,14 @@ class Jobs:
         context: Context,
         office: Office,
         lifecycle: Lifecycle,
-        amendments: Amendments,
+        applier: Applier,
         chain: Chain,
         identities: Identities,
     ) -> None:
         self._context = context
-        self._steward = Steward(context, office, amendments, chain)
+        self._steward = Steward(context, office, applier, chain)
         Board(context, office, identities)
-        Recovery(context, office, amendments, identities)
+        Recovery(context, office, applier, identities)
         Reports(context, lifecycle)
 
     async def run(self) -> None:

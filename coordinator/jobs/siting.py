@@ -7,12 +7,13 @@ from msgspec import structs
 
 from coordinator.jobs.neighbours import Neighbours, rules_of
 from coordinator.office.roster import Roster
-from coordinator.office.scene import Finding, Scene
 from scheduler.fit import Needs
 from scheduler.hosts import CORDONED, DRAINING, HOST_LABEL, READY
 from scheduler.jobs import JOBS_IN_REQUEST, WORKER_LABEL
 from scheduler.labels import Mask
 from scheduler.offers import make_offer
+from scheduler.placement.place import PlacementResult, place
+from scheduler.placement.snapshot import Snapshot
 from scheduler.requests import Constraint, RequestRecord, RequestSpec, request_key
 from scheduler.screening import Screening
 from scheduler.selectors import Requirement
@@ -23,7 +24,7 @@ _ONE_PER_HOST = (Constraint("apart", HOST_LABEL),)
 
 @dataclass(frozen=True)
 class Siting:
-    scene: Scene
+    scene: Snapshot
     roster: Roster
     neighbours: Neighbours
 
@@ -47,27 +48,27 @@ class Siting:
     def is_draining(self, name: str) -> bool:
         return name in self.scene.table.hosts and self.scene.table.hosts[name].record.state == DRAINING
 
-    def find(self, spec: RequestSpec, screening: Screening, bars: Needs) -> Finding:
+    def find(self, spec: RequestSpec, screening: Screening, bars: Needs) -> PlacementResult:
         """As in fleet, a host with the fewest units; but the request's wishes and the policies' scores come first."""
         bars = self._with_rules(spec, bars)
-        best = self.scene.find(spec, screening, bars)
+        best = place(self.scene, spec, screening, bars)
         if best.refusal or spec.has_wishes or screening.ranks:
             return best
         table, crowd = self.scene.table, self.neighbours.crowd
         for most in sorted({0, *(count for count in crowd.values() if count < crowd[best.grants[0].host])}):
             busier = table.mask_of([name for name, count in crowd.items() if count > most])
-            if not (emptier := self.scene.find(spec, screening, _narrowed(bars, "units", ~busier))).refusal:
+            if not (emptier := place(self.scene, spec, screening, _narrowed(bars, "units", ~busier))).refusal:
                 return emptier
         return best
 
-    def find_all(self, spec: RequestSpec, screening: Screening, bars: Needs, taken: list[str]) -> Finding:
+    def find_all(self, spec: RequestSpec, screening: Screening, bars: Needs, taken: list[str]) -> PlacementResult:
         """One instance on every host that can take it, and has none; at most one past the limit."""
         table, spec = self.scene.table, with_count(spec, 1)
         bars = _narrowed(self._with_rules(spec, bars), "global", ~table.mask_of(taken))
         (tally,) = make_offer(table, spec, self.scene.surroundings(spec, screening), None, bars).tallies
         count = min(len(table.hosts) - sum(tally.reasons.values()), JOBS_IN_REQUEST + 1 - len(taken))
         spread = structs.replace(with_count(spec, count), constraints=_ONE_PER_HOST) if count > 1 else spec
-        return self.scene.find(spread, screening, bars)
+        return place(self.scene, spread, screening, bars)
 
     def _with_rules(self, spec: RequestSpec, bars: Needs) -> Needs:
         table, member = self.scene.table, spec.members[0]

@@ -7,34 +7,30 @@ coordinator. So two that conflict never share a host.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Mapping
 
 from msgspec import structs
 
-from coordinator.amendments import Amendment, Amendments
 from coordinator.calls import Attempt
+from coordinator.commit.applier import Applier
 from coordinator.context import Context
 from coordinator.jobs import calls
 from coordinator.jobs.decisions import Decision, Terms, decide
-from coordinator.jobs.neighbours import Neighbours, rules_of
+from coordinator.jobs.neighbours import Neighbours
 from coordinator.jobs.siting import Siting, with_count
-from coordinator.office.quotas import Allowance
 from coordinator.office.service import Office
 from coordinator.policy.chain import Chain
 from coordinator.queue.entrance import Entered
 from coordinator.queue.signals import nudge
-from coordinator.shared_ledger import Shared
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.tasks import wait_at_most
-from scheduler.bars import RESERVED
-from scheduler.draft import Draft
+from scheduler.bars import bars
 from scheduler.errors import Invalid, NoFit, Refusal, TooLarge
-from scheduler.fit import NO_NEEDS, Needs
-from scheduler.hosts import Host
 from scheduler.jobs import JOBS_IN_REQUEST
+from scheduler.plan.plan import Change, Plan
 from scheduler.requests import PENDING, RequestRecord, RequestSpec
 from scheduler.screening import Screening
+from scheduler.shared import pools_of
 from scheduler.tenants import tenant_in
 
 log = logging.getLogger(__name__)
@@ -46,8 +42,8 @@ _PLUGIN_SECONDS = 10.0
 
 
 class Steward:
-    def __init__(self, context: Context, office: Office, amendments: Amendments, chain: Chain) -> None:
-        self._context, self._office, self._amendments, self._chain = context, office, amendments, chain
+    def __init__(self, context: Context, office: Office, applier: Applier, chain: Chain) -> None:
+        self._context, self._office, self._applier, self._chain = context, office, applier, chain
         self._neighbours = Neighbours()
         self._turn = asyncio.Lock()
         self._news = asyncio.Event()
@@ -89,8 +85,8 @@ class Steward:
                     raise decision.finding.refusal
                 with contextlib.suppress(NoFit, Refusal):
                     if not order.dry_run:
-                        amendment = Amendment(spec.key, order.claim, None, decision.record)
-                        await self._write(self._context.ring_at(attempt.epoch), amendment, decision, screened)
+                        change = Change(spec.key, order.claim, None, decision.record)
+                        await self._write(self._context.ring_at(attempt.epoch), change, screened)
                     return Entered(decision.record)
         raise Unreachable("other requests keep taking the hosts that were found for the unit")
 
@@ -125,8 +121,8 @@ class Steward:
             if self._neighbours.units.get(key) is seen:
                 claim, decision = self._office.roster.claim(key), await self._decide(seen, screened)
                 if decision.record != seen:
-                    amendment = Amendment(key, claim, seen, decision.record)
-                    await self._write(self._context.membership.ring, amendment, decision, screened)
+                    change = Change(key, claim, seen, decision.record)
+                    await self._write(self._context.membership.ring, change, screened)
         await asyncio.sleep(0)
 
     async def _screen(self, spec: RequestSpec, waiter: RequestRecord | None) -> Screening | Refusal:
@@ -138,28 +134,17 @@ class Steward:
     async def _decide(self, record: RequestRecord, screened: Screening | Refusal) -> Decision:
         spec, now, roster = record.spec, self._context.world.wall_time(), self._office.roster
         async with self._office.scene(fresh=False) as scene:
-            stored, bars = self._context.shard.slice, NO_NEEDS
-            if stored.rules.reservation and stored.rules.reservation.binds(spec, now):
-                bars = Needs(further=((RESERVED, ~scene.table.mask_of(stored.rules.reservation.hosts)),))
-            age = self._context.clock.elapsed(record.submitted_at)
-            terms = Terms(screened, bars, tenant_in(stored.config, spec.tenant).quota, now, age)
+            stored, age = self._context.shard.slice, self._context.clock.elapsed(record.submitted_at)
+            if reservation := stored.rules.binding(spec, now):
+                scene.fill_pools(set(reservation.pools).difference(pools_of(record.grants)))
+            terms = Terms(
+                screened, bars(scene.table, reservation), tenant_in(stored.config, spec.tenant).quota, now, age
+            )
             return decide(Siting(scene, roster, self._neighbours), record, terms)
 
-    async def _write(self, ring: Ring, amendment: Amendment, decision: Decision, screened: Screening | Refusal) -> None:
-        old, new = amendment.old, decision.record
-        allowance, placing = Allowance(self._context, self._office, new.spec.tenant), bool(decision.finding.grants)
-
-        async def check(hosts: Mapping[str, Host], shared: Shared) -> None:
-            await allowance.require_change(old, new, hosts)
-            if placing and not rules_of(new.spec).everywhere:
-                decision.finding.check(new.spec, hosts, shared)
-
-        def guard(draft: Draft) -> None:
-            allowance.guard(draft)
-            if placing and isinstance(screened, Screening) and screened.config != draft.rules.config:
-                raise NoFit("the policies have changed")
-
+    async def _write(self, ring: Ring, change: Change, screened: Screening | Refusal) -> None:
+        config = screened.config if isinstance(screened, Screening) else None
         self._wrote = True
-        await self._amendments.apply(ring, [amendment], check=check, guard=guard, alone=allowance.capped)
-        if old and old.debits:
-            nudge(self._context, old.hosts)
+        await self._applier.apply(ring, Plan((change,), config, self._context.world.wall_time()))
+        if change.old and change.old.debits:
+            nudge(self._context, change.old.hosts)

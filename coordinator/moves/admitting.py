@@ -16,7 +16,7 @@ from coordinator.moves.board import Board, OutOfBudget
 from coordinator.moves.evacuation import relocate
 from coordinator.moves.instances import Instance, seats
 from coordinator.moves.openings import Opening, Resident, fewest, likeliest_hosts, openings, without
-from coordinator.moves.plans import Plan, Step
+from coordinator.moves.plans import MovePlan, Step
 from coordinator.moves.seeker import WISH
 from scheduler import fit
 from scheduler.booking import book
@@ -28,11 +28,11 @@ _ROUNDS = 24
 _HOSTS_LOOKED_AT = 500
 
 
-async def plan_admitting(board: Board, spec: RequestSpec, most_moves: int) -> Plan:
+async def plan_admitting(board: Board, spec: RequestSpec, most_moves: int) -> MovePlan:
     """Raises `Undecided` if it finds no plan, and any refusal that moves cannot help."""
     blocked = (await board.seeker.find(spec)).refusal
     if blocked is None:
-        return Plan([])
+        return MovePlan([])
     if not isinstance(blocked, NoRoom | Undecided):
         raise blocked
     search, cut_short = _Search(board, spec, most_moves), False
@@ -44,7 +44,7 @@ async def plan_admitting(board: Board, spec: RequestSpec, most_moves: int) -> Pl
         limit = "in the time given" if cut_short else f"with at most {most_moves} moves"
         limit += " and no wish worsened" * search.kept_a_wish
         raise Undecided(f"no way was found to admit it {limit}; as things stand, {blocked.detail}", **blocked.facts)
-    return Plan(search.best, cut_short=cut_short)
+    return MovePlan(search.best, cut_short=cut_short)
 
 
 class _Search:

@@ -1,13 +1,14 @@
 """The coordinator's side of moves: claim targets, make plans, and commit what was chosen on a scene."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from typing import TypeVar
 
 from msgspec import Struct, structs
 
-from coordinator.amendments import Amendment, Amendments
+from coordinator.commit.applier import Applier
 from coordinator.context import Context
 from coordinator.lifecycle import holder
 from coordinator.moves import stages
@@ -16,23 +17,23 @@ from coordinator.moves.board import Board
 from coordinator.moves.evacuation import plan_drain
 from coordinator.moves.freeing import plan_freeing
 from coordinator.moves.instances import seats
-from coordinator.moves.plans import Hop, Plan
-from coordinator.moves.premises import Premises
+from coordinator.moves.plans import Hop, MovePlan
 from coordinator.moves.seeker import Seeker
-from coordinator.office.quotas import Allowance
-from coordinator.office.scene import Scene
+from coordinator.office.quotas import Tickets
+from coordinator.office.roster import Filed
 from coordinator.office.service import Office
 from coordinator.policy.chain import Chain
-from coordinator.shared_ledger import Shared
-from coordinator.solver.problem import Runner
+from coordinator.solver.problem import Problem, Runner, Verdict
 from ring.errors import Unreachable
 from ring.link import Method
-from scheduler.charges import Headroom
 from scheduler.errors import Conflicted, NoFit, NotFound, Refusal
-from scheduler.hosts import Host
-from scheduler.records import Claim
+from scheduler.placement.snapshot import Snapshot
+from scheduler.plan.plan import Plan
 from scheduler.requests import RequestRecord, RequestSpec
+from scheduler.screening import Screening
 from scheduler.selectors import Selector
+
+T = TypeVar("T")
 
 _HOSTS_COPIED_AT_ONCE = 200
 
@@ -69,15 +70,32 @@ class Goal(Struct, frozen=True):
 
 
 CLAIM = Method("claim_move", Wanted, Claimed)
-PLAN = Method("plan_moves", Goal, Plan)
+PLAN = Method("plan_moves", Goal, MovePlan)
+
+
+class _SearchNeeded(Exception):
+    pass
+
+
+class _NoSolver:
+    """For the leader's own snapshot, which others wait for."""
+
+    async def solve(self, problem: Problem, seconds: float) -> Verdict:
+        raise _SearchNeeded
+
+    async def close(self) -> None:
+        pass
 
 
 class Desk:
-    def __init__(self, context: Context, office: Office, amendments: Amendments, chain: Chain, solver: Runner) -> None:
+    def __init__(
+        self, context: Context, office: Office, applier: Applier, tickets: Tickets, chain: Chain, solver: Runner
+    ) -> None:
         self.roster = office.roster
         self._context = context
         self._office = office
-        self._amendments = amendments
+        self._applier = applier
+        self._tickets = tickets
         self._chain = chain
         self._solver = solver
         self._planning = asyncio.Lock()
@@ -85,79 +103,92 @@ class Desk:
         context.link.serve(CLAIM, self._claim)
         context.link.serve(PLAN, self._plan)
 
-    @asynccontextmanager
-    async def seeking(self, seconds: float, key: str, patience: float | None = None) -> AsyncIterator[Seeker]:
-        """For one request. Plug-ins are asked before the scene is taken, as the queue waits for that."""
-        if self._chain.in_force.rulebook.plugins:
-            await self._office.catch_up()
-            if filed := self.roster.get(key):
-                with suppress(Refusal):
-                    await self._chain.screen(filed.record.spec, patience=seconds if patience is None else patience)
-        async with self._office.scene() as scene:
-            rules = self._context.shard.slice.rules
-            seeker = Seeker(scene, self._context.world, rules, self._chain.screen, self._solver, seconds)
-            seeker.headroom = self._headroom
-            yield seeker
+    async def decide(
+        self, key: str, work: Callable[[Board, Filed | None], Awaitable[T]], patience: float, *, gone: bool = False
+    ) -> T:
+        """Run `work` for one request: on the leader's snapshot, or again on a copy if that takes a search."""
+        await self._office.catch_up()
+        screened = await self._screen(key, patience)
+        seconds = self._context.solve_seconds
+        with suppress(_SearchNeeded):
+            async with self._office.scene(fresh=False) as scene:
+                seeker = self._seeker(scene, _NoSolver(), seconds, screened)
+                with Board(seeker, self.roster, gone=gone) as board:
+                    return await work(board, self.roster.get(key))
+        async with self._copy(seconds, screened, key, gone=gone) as (board, filed):
+            return await work(board, filed)
 
-    async def commit(self, claim: Claim, premises: Premises) -> None:
-        """Raises `Unreachable`, which has the caller try again, if the cluster is not as the scene had it."""
-        amendment = Amendment(premises.old.spec.key, claim, premises.old, premises.new)
-        allowance = Allowance(self._context, self._office, premises.old.spec.tenant)
-
-        async def check(hosts: Mapping[str, Host], shared: Shared) -> None:
-            await premises.check(hosts, shared)
-            await allowance.require_change(premises.old, premises.new, hosts)
-
+    async def commit(self, plan: Plan) -> None:
+        """Raises `Unreachable`, which has the caller try again, if the cluster is not as the snapshot had it."""
         try:
-            ring = self._context.membership.ring
-            await self._amendments.apply(ring, [amendment], check=check, guard=premises.guard, alone=allowance.capped)
+            await self._applier.apply(self._context.membership.ring, plan)
         except (Conflicted, NoFit) as change:
             raise Unreachable(f"the cluster keeps changing: {change.detail}") from change
 
-    def _headroom(self, tenant: str) -> Headroom:
-        return Allowance(self._context, self._office, tenant).headroom
-
     async def _claim(self, wanted: Wanted) -> Claimed:
-        async with self.seeking(self._context.solve_seconds, wanted.key) as seeker:
-            filed = self.roster.get(wanted.key)
-            old = holder(wanted.key, wanted.uid, filed.record if filed else None)
-            hosts = stages.chosen(old, wanted.hops, wanted.source, wanted.target)
-            if stages.is_under_way(old, hosts):
-                return Claimed(old, created=False)
-            claim = self.roster.claim(wanted.key)
-            seeker.heeds_reservation = not wanted.despite_reservation
-            seeker.keeps_wishes = wanted.keep_wishes
-            if named := {instance: host for instance, host in hosts.items() if host is not None}:
-                moves = await seeker.named_moves(old, named)
-            else:
-                places = seats(old.grants)
-                sources = seeker.scene.table.mask_of(places[instance].host for instance in hosts)
-                moves = await seeker.best_moves(old, hosts, ~sources)
-            now = self._context.world.wall_time()
-            new = structs.replace(old, moves=tuple(structs.replace(move, started_at=now) for move in moves))
-            premises = seeker.premises(old, new)
-        await self.commit(claim, premises)
-        return Claimed(new, created=True)
+        record, plan = await self.decide(wanted.key, partial(self._choose, wanted), self._context.solve_seconds)
+        if plan:
+            await self.commit(plan)
+        return Claimed(record, created=plan is not None)
 
-    async def _plan(self, goal: Goal) -> Plan:
-        """On a copy of the scene, as the queue would wait for the office's own throughout the budget."""
-        context, copy = self._context, Scene()
-        screen = partial(self._chain.screen, patience=goal.seconds)
+    async def _choose(self, wanted: Wanted, board: Board, filed: Filed | None) -> tuple[RequestRecord, Plan | None]:
+        seeker, old = board.seeker, holder(wanted.key, wanted.uid, filed.record if filed else None)
+        assert filed
+        hosts = stages.chosen(old, wanted.hops, wanted.source, wanted.target)
+        if stages.is_under_way(old, hosts):
+            return old, None
+        seeker.heeds_reservation = not wanted.despite_reservation
+        seeker.keeps_wishes = wanted.keep_wishes
+        if named := {instance: host for instance, host in hosts.items() if host is not None}:
+            moves = await seeker.named_moves(old, named)
+        else:
+            places = seats(old.grants)
+            sources = seeker.scene.table.mask_of(places[instance].host for instance in hosts)
+            moves = await seeker.best_moves(old, hosts, ~sources)
+        now = self._context.world.wall_time()
+        new = structs.replace(old, moves=tuple(structs.replace(move, started_at=now) for move in moves))
+        return new, seeker.plan(filed, new)
+
+    async def _plan(self, goal: Goal) -> MovePlan:
+        async with self._copy(goal.seconds, {}) as (board, _):
+            return await _plan_on(board, goal)
+
+    async def _screen(self, key: str, patience: float) -> dict[str, Screening | Refusal]:
+        filed = self.roster.get(key)
+        try:
+            return {key: await self._chain.screen(filed.record.spec, patience=patience)} if filed else {}
+        except Refusal as refusal:
+            return {key: refusal}
+
+    def _seeker(
+        self, scene: Snapshot, solver: Runner, seconds: float, screened: dict[str, Screening | Refusal]
+    ) -> Seeker:
+        context, screen = self._context, partial(self._chain.screen, patience=seconds)
+        seeker = Seeker(scene, context.world, context.shard.slice.rules, screen, solver, seconds)
+        seeker.headroom, seeker.screenings = self._tickets.headroom, screened
+        return seeker
+
+    @asynccontextmanager
+    async def _copy(
+        self, seconds: float, screened: dict[str, Screening | Refusal], key: str = "", *, gone: bool = False
+    ) -> AsyncIterator[tuple[Board, Filed | None]]:
+        """A copy of the snapshot that nobody else waits for, and the request under `key` as the copy has it."""
+        copy = Snapshot()
         async with self._planning, AsyncExitStack() as boards:
             async with self._office.scene() as scene:
-                hosts, copy.pools, copy.groups = list(scene.table.hosts.values()), dict(scene.pools), dict(scene.groups)
-                seeker = Seeker(copy, context.world, context.shard.slice.rules, screen, self._solver, goal.seconds)
-                seeker.headroom = self._headroom
-                board = boards.enter_context(Board(seeker, self.roster))
+                hosts, copy.pools = list(scene.table.hosts.values()), dict(scene.pools)
+                copy.groups = {name: group.copy() for name, group in scene.groups.items()}
+                seeker, filed = self._seeker(copy, self._solver, seconds, screened), self.roster.get(key)
+                board = boards.enter_context(Board(seeker, self.roster, gone=gone))
             for number, host in enumerate(hosts, start=1):
                 copy.table.put(host)
                 if number % _HOSTS_COPIED_AT_ONCE == 0:
                     await asyncio.sleep(0)
             seeker.restart_budget()
-            return await _plan_on(board, goal)
+            yield board, filed
 
 
-async def _plan_on(board: Board, goal: Goal) -> Plan:
+async def _plan_on(board: Board, goal: Goal) -> MovePlan:
     board.seeker.keeps_wishes = goal.drain is None and not goal.worsen_wishes
     board.seeker.spares_jobs = goal.drain is None and not goal.restart_jobs
     if goal.admit:

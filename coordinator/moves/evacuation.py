@@ -6,7 +6,7 @@ from itertools import groupby
 from coordinator.moves.board import Board, OutOfBudget
 from coordinator.moves.instances import Instance, held_seats, seats
 from coordinator.moves.part import with_companions
-from coordinator.moves.plans import Plan, Stuck
+from coordinator.moves.plans import MovePlan, Stuck
 from scheduler.errors import Refusal, Undecided
 from scheduler.hosts import DRAINING
 from scheduler.labels import Mask
@@ -60,7 +60,7 @@ async def evacuate(board: Board, host: str, allowed: Mask, orders: int) -> dict[
     return await _in_order(board, host, best[1], allowed)
 
 
-async def plan_drain(board: Board, host: str) -> Plan:
+async def plan_drain(board: Board, host: str) -> MovePlan:
     board.assume_state(host, DRAINING)
     for record in board.on_host(host):
         places = seats(record.grants)
@@ -73,7 +73,7 @@ async def plan_drain(board: Board, host: str) -> Plan:
         cut_short = True
     late = Undecided("the time for planning ran out; plan again after these steps")
     staying = [stuck_on(record, host, stuck.get(record.spec.key, late)) for record in board.on_host(host)]
-    return Plan(board.steps(), staying, [] if staying else [host], cut_short)
+    return MovePlan(board.steps(), staying, [] if staying else [host], cut_short)
 
 
 def instances_on(record: RequestRecord, hosts: Sequence[str]) -> list[Instance]:

@@ -12,7 +12,7 @@ from coordinator.moves.board import Board, OutOfBudget
 from coordinator.moves.evacuation import evacuate, stuck_on
 from coordinator.moves.making_way import move_by_making_way
 from coordinator.moves.openings import rows_by_name
-from coordinator.moves.plans import Plan, Stuck
+from coordinator.moves.plans import MovePlan, Stuck
 from scheduler.labels import Mask
 from scheduler.selectors import Selector
 from scheduler.table import Counts, HostTable
@@ -20,7 +20,7 @@ from scheduler.table import Counts, HostTable
 _ORDERS = 2
 
 
-async def plan_freeing(board: Board, where: Selector, most_hosts: int | None, most_moves: int) -> Plan:
+async def plan_freeing(board: Board, where: Selector, most_hosts: int | None, most_moves: int) -> MovePlan:
     table = board.table
     in_use = table.ready & (table.instances > 0)
     candidates = _cheapest_first(table, in_use & table.labels.matching(where))
@@ -43,7 +43,7 @@ async def plan_freeing(board: Board, where: Selector, most_hosts: int | None, mo
             emptied = await _empty(board, row, in_use, spared, making_way)
         except OutOfBudget:
             board.rewind(start)
-            return Plan(board.steps(), freed=freed, cut_short=True)
+            return MovePlan(board.steps(), freed=freed, cut_short=True)
         if not emptied or board.moved - before > price:
             if emptied or not making_way:
                 heapq.heappush(line, (max(board.moved - before, price + 1), making_way or not emptied, place))
@@ -53,8 +53,8 @@ async def plan_freeing(board: Board, where: Selector, most_hosts: int | None, mo
         freed += sorted(table.names[each] for each in np.flatnonzero(in_use & (table.instances == 0)))
         in_use &= table.instances > 0
     if freed or not len(candidates):
-        return Plan(board.steps(), freed=freed)
-    return Plan([], await _hindrances(board, int(candidates[0]), in_use))
+        return MovePlan(board.steps(), freed=freed)
+    return MovePlan([], await _hindrances(board, int(candidates[0]), in_use))
 
 
 async def _hindrances(board: Board, row: int, in_use: Mask) -> list[Stuck]:

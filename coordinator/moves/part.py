@@ -6,11 +6,12 @@ from contextlib import contextmanager
 
 from msgspec import structs
 
-from coordinator.checker import violations
 from coordinator.moves.instances import Instance, held_seats, seats
 from scheduler.errors import Refusal
 from scheduler.fit import Needs
-from scheduler.needs import Setting, Standing, Surroundings
+from scheduler.groups import Standing
+from scheduler.needs import Setting, Surroundings
+from scheduler.plan.checker import violations
 from scheduler.requests import Constraint, Grant, Move, RequestRecord
 from scheduler.screening import Screening
 from scheduler.table import HostTable
@@ -41,7 +42,7 @@ class Part:
         setting = Setting(table, whole, Surroundings())
         rules: list[Constraint] = []
         standing: list[Standing] = []
-        self.counted: list[list[str]] = []
+        self.counted = setting.counted_values()
         self._leaving: list[Counter[str]] = []
         for number, rule in enumerate(whole.constraints):
             sides = setting.sides[number]
@@ -57,10 +58,6 @@ class Part:
                 staying = [Counter(group.ours) - leaving[0], Counter(group.others) - leaving[1]]
             rules.append(rule)
             standing.append(Standing(*map(dict, staying)))
-            values = setting.values(rule.by)
-            self.counted.append(
-                [str(values[code]) for code in setting.counted(number)] if rule.type == "spread" else []
-            )
             self._leaving.append(leaving[0])
         self.spec = structs.replace(whole, members=members, constraints=tuple(rules))
         self.around = structs.replace(around, standing=standing, screening=_narrowed(around.screening, self.members))
@@ -68,13 +65,14 @@ class Part:
     def faults(self, grants: Sequence[Grant]) -> Iterator[str]:
         """The hard constraints that these grants for `spec` would break."""
         pools = {pool.spec.name: pool for pool in self.around.pools}
-        yield from violations(self.spec, grants, self.table.hosts, pools, self.around, self.counted)
+        standing = [(each.ours, each.others) for each in self.around.standing]
+        yield from violations(self.spec, grants, self.table.hosts, pools, standing, self.counted)
         for number, rule in enumerate(self.spec.constraints):
             # Leaving a value can break a spread between two others, which no placement could.
             if rule.type == "spread" and not rule.soft:
                 staying = Counter(self.around.standing[number].ours)
-                before = _skew(staying + self._leaving[number], self.counted[number])
-                after = _skew(staying + self._by_value(rule, self.spec.sides(rule)[0], grants), self.counted[number])
+                before = _skew(staying + self._leaving[number], self.counted[rule])
+                after = _skew(staying + self._by_value(rule, self.spec.sides(rule)[0], grants), self.counted[rule])
                 if after > max(rule.limit, before):
                     yield f"the constraint '{rule.describe()}' is broken"
 

@@ -46,7 +46,7 @@ class Stuck(Struct, frozen=True):
     reasons: dict[str, Any] = {}
 
 
-class Plan(Struct, frozen=True):
+class MovePlan(Struct, frozen=True):
     steps: list[Step]
     stuck: list[Stuck] = []
     freed: list[str] = []

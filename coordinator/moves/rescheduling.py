@@ -6,6 +6,7 @@ It keeps nothing that matters. Owners raise the alarm for as long as a lost host
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 
 from coordinator.calls import Done
 from coordinator.context import Context
@@ -15,11 +16,13 @@ from coordinator.moves.evacuation import instances_on, relocate
 from coordinator.moves.heartbeats import ALARM, SILENCE, Epoch
 from coordinator.moves.pace import Pace
 from coordinator.moves.throttle import Throttle
+from coordinator.office.roster import Filed
 from coordinator.office.service import Office
 from coordinator.queue.signals import nudge
 from ring.errors import Fault
 from ring.tasks import wait_at_most
 from scheduler.hosts import LOST
+from scheduler.plan.plan import Plan
 from scheduler.records import Entry
 from scheduler.requests import RequestRecord, RequestSpec
 
@@ -139,30 +142,33 @@ class Rescheduler:
         return sorted(ready, key=lambda key: (due[key], -leavers[key], key))
 
     async def _reschedule(self, key: str, stranded: list[str], patience: float) -> bool:
-        async with self._desk.seeking(self._context.solve_seconds, key, patience) as seeker:
-            filed, table = self._office.roster.get(key), seeker.scene.table
-            if filed is None or not _leaves(filed.record.spec):
-                return False
-            old, named = filed.record, set(stranded).intersection(filed.record.hosts)
-            lost = [name for name in old.hosts if name in named and table.hosts[name].record.state == LOST]
-            with Board(seeker, self._office.roster, gone=True) as board:
-                start, moving = board.mark(), instances_on(old, lost)
-                if lost and old.moves:
-                    board.assume_aborted(key)
-                allowed = table.present & ~table.mask_of(self._doubtful)
-                with suppress(OutOfBudget):
-                    refusal = await relocate(board, key, moving, allowed) if moving else None
-                    if refusal and key not in self._refused:
-                        log.warning("%s: %s stays on a lost host: %s", self._context.name, key, refusal.detail)
-                new = board.record(key)
-                board.rewind(start)
-            if not lost or (moving and instances_on(new, lost) == moving):
-                return False
-            premises = seeker.premises(old, new)
-        await self._desk.commit(filed.claim, premises)
+        plan, lost = await self._desk.decide(key, partial(self._relocate, stranded), patience, gone=True)
+        if plan is None:
+            return False
+        await self._desk.commit(plan)
         log.info("%s: %s has left the lost %s", self._context.name, key, ", ".join(lost))
-        nudge(self._context, old.hosts)
+        nudge(self._context, plan.booked[0].hosts)
         return True
+
+    async def _relocate(self, stranded: list[str], board: Board, filed: Filed | None) -> tuple[Plan | None, list[str]]:
+        """Also the lost hosts that the request leaves."""
+        if filed is None or not _leaves(filed.record.spec):
+            return None, []
+        table, old, key = board.table, filed.record, filed.record.spec.key
+        named = set(stranded).intersection(old.hosts)
+        lost = [name for name in old.hosts if name in named and table.hosts[name].record.state == LOST]
+        moving = instances_on(old, lost)
+        if lost and old.moves:
+            board.assume_aborted(key)
+        allowed = table.present & ~table.mask_of(self._doubtful)
+        with suppress(OutOfBudget):
+            refusal = await relocate(board, key, moving, allowed) if moving else None
+            if refusal and key not in self._refused:
+                log.warning("%s: %s stays on a lost host: %s", self._context.name, key, refusal.detail)
+        new = board.record(key)
+        if not lost or (moving and instances_on(new, lost) == moving):
+            return None, []
+        return board.seeker.plan(filed, new), lost
 
 
 def _leaves(spec: RequestSpec) -> bool:

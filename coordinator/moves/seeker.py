@@ -1,4 +1,4 @@
-"""Find targets on a scene, under all that binds a placement; and check at the commit that this still holds."""
+"""The target finder: finds moves on a snapshot, under all that binds a placement."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -8,23 +8,24 @@ from msgspec import structs
 
 from coordinator.moves.instances import Instance, seats
 from coordinator.moves.part import Part
-from coordinator.moves.premises import Premises
-from coordinator.moves.targets import best_targets, named_targets, solve
+from coordinator.moves.targets import best_targets, named_targets
 from coordinator.moves.wishes import Wishes
-from coordinator.office.scene import Finding, Scene
-from coordinator.shared_ledger import pools_of
+from coordinator.office.roster import Filed
 from coordinator.solver.problem import Runner
 from ring.world import World
-from scheduler.bars import RESERVED
+from scheduler.bars import bars
 from scheduler.charges import Headroom, charge, device_sizes
 from scheduler.errors import NoRoom, Refusal, Undecided
-from scheduler.fit import NO_NEEDS, Needs
+from scheduler.fit import Needs
 from scheduler.labels import Mask
 from scheduler.needs import Setting, Surroundings
+from scheduler.placement.place import PlacementResult, place, search
+from scheduler.placement.snapshot import Snapshot
+from scheduler.plan.plan import Change, Plan
 from scheduler.records import Reservation, Rules
 from scheduler.requests import Move, RequestRecord, RequestSpec
 from scheduler.screening import Screening
-from scheduler.shared import groups_of
+from scheduler.shared import pools_of
 
 Screen = Callable[[RequestSpec], Awaitable[Screening]]
 
@@ -46,7 +47,7 @@ class RunsAJob(Refusal):
 
 class Seeker:
     def __init__(
-        self, scene: Scene, world: World, rules: Rules, screen: Screen, solver: Runner, seconds: float
+        self, scene: Snapshot, world: World, rules: Rules, screen: Screen, solver: Runner, seconds: float
     ) -> None:
         self.scene = scene
         self.heeds_reservation = True
@@ -60,7 +61,7 @@ class Seeker:
         self._solver = solver
         self._seconds = seconds
         self._deadline = world.now() + seconds
-        self._screenings: dict[str, Screening | Refusal] = {}
+        self.screenings: dict[str, Screening | Refusal] = {}
 
     @property
     def seconds_left(self) -> float:
@@ -108,27 +109,26 @@ class Seeker:
         """The wishes that these moves would leave worse off. To be asked while the scene has `record`."""
         return self._wishes(record).worsened_by(moves) if record.spec.has_wishes else []
 
-    async def find(self, spec: RequestSpec) -> Finding:
+    async def find(self, spec: RequestSpec) -> PlacementResult:
         """For a request that is not placed."""
-        found = self.scene.find(spec, await self._screen(spec), self._bars(spec))
-        if found.market and isinstance(found.refusal, Undecided):
-            seconds = self._search_seconds
-            return found.after(await solve(found.market.problem, self._solver, seconds), seconds)
-        return found
+        screening = await self._screen(spec)
+        with self.scene.trial():
+            if reservation := self._reservation(spec):
+                self.scene.fill_pools(reservation.pools)
+            found = place(self.scene, spec, screening, self._bars(spec))
+        return await search(found, self._solver, self._search_seconds)
 
     async def setting(self, spec: RequestSpec) -> Setting:
         return Setting(self.scene.table, spec, await self._surroundings(spec), self._bars(spec))
 
-    def premises(self, old: RequestRecord, new: RequestRecord) -> Premises:
-        """To be asked while the scene has `old`."""
-        scene = self.scene
-        with scene.trial():
-            scene.credit(old)
-            groups = groups_of(scene.groups, old.spec)
-        hosts = {name: scene.table.hosts[name].spec for name in new.hosts}
-        pools = {name: scene.pools[name].spec for name in pools_of(new.debits)}
-        return Premises(
-            old, new, hosts, pools, groups, self._rules.config, self._world.wall_time(), self.heeds_reservation
+    def plan(self, filed: Filed, new: RequestRecord) -> Plan:
+        spec, screened = new.spec, self.screenings.get(new.spec.key)
+        return Plan(
+            (Change(spec.key, filed.claim, filed.record, new),),
+            screened.config if isinstance(screened, Screening) else None,
+            self._world.wall_time(),
+            Setting(self.scene.table, spec, Surroundings()).counted_values(),
+            ignores_reservation=not self.heeds_reservation,
         )
 
     @property
@@ -165,22 +165,20 @@ class Seeker:
         return self.scene.surroundings(spec, await self._screen(spec))
 
     async def _screen(self, spec: RequestSpec) -> Screening:
-        if spec.key not in self._screenings:
+        if spec.key not in self.screenings:
             try:
                 async with asyncio.timeout(max(self.seconds_left, _LEAST_SECONDS)):
-                    self._screenings[spec.key] = await self._ask_chain(spec)
+                    self.screenings[spec.key] = await self._ask_chain(spec)
             except TimeoutError:
-                self._screenings[spec.key] = Undecided("the policy chain did not answer in time", reasons={})
+                self.screenings[spec.key] = Undecided("the policy chain did not answer in time", reasons={})
             except Refusal as refusal:
-                self._screenings[spec.key] = refusal
-        if isinstance(verdict := self._screenings[spec.key], Refusal):
+                self.screenings[spec.key] = refusal
+        if isinstance(verdict := self.screenings[spec.key], Refusal):
             raise verdict
         return verdict
 
     def _reservation(self, spec: RequestSpec) -> Reservation | None:
-        reservation = self._rules.reservation if self.heeds_reservation else None
-        return reservation if reservation and reservation.binds(spec, self._world.wall_time()) else None
+        return self._rules.binding(spec, self._world.wall_time()) if self.heeds_reservation else None
 
     def _bars(self, spec: RequestSpec) -> Needs:
-        reservation = self._reservation(spec)
-        return Needs(further=((RESERVED, ~self.scene.table.mask_of(reservation.hosts)),)) if reservation else NO_NEEDS
+        return bars(self.scene.table, self._reservation(spec))

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 
 from msgspec import structs
 
-from coordinator.amendments import Amendments
+from coordinator.commit.applier import Applier
 from coordinator.context import CALL_SECONDS, Context
 from coordinator.lifecycle import Lifecycle
 from coordinator.moves import stages
 from coordinator.moves.desk import CLAIM, PLAN, Claimed, Desk, Goal, Wanted
 from coordinator.moves.heartbeats import Heartbeats
 from coordinator.moves.pace import Pace
-from coordinator.moves.plans import Hop, Plan, hops_of
+from coordinator.moves.plans import Hop, MovePlan, hops_of
 from coordinator.moves.rescheduling import Rescheduler
+from coordinator.office.quotas import Tickets
 from coordinator.office.service import Office
 from coordinator.policy.chain import Chain
 from coordinator.solver.problem import Runner
@@ -27,7 +28,8 @@ class Moves:
         self,
         context: Context,
         office: Office,
-        amendments: Amendments,
+        applier: Applier,
+        tickets: Tickets,
         lifecycle: Lifecycle,
         chain: Chain,
         solver: Runner,
@@ -36,7 +38,7 @@ class Moves:
         self.heartbeats = Heartbeats(context, pace)
         self._context = context
         self._lifecycle = lifecycle
-        self._rescheduler = Rescheduler(context, office, Desk(context, office, amendments, chain, solver), pace)
+        self._rescheduler = Rescheduler(context, office, Desk(context, office, applier, tickets, chain, solver), pace)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as parts:
@@ -58,7 +60,7 @@ class Moves:
     async def abort(self, key: str, uid: str | None, hops: Sequence[Hop] = ()) -> RequestRecord:
         return await self._settle(stages.aborted, key, uid, hops)
 
-    async def plan(self, goal: Goal) -> Plan:
+    async def plan(self, goal: Goal) -> MovePlan:
         context = self._context
         seconds = CALL_SECONDS + goal.seconds
         return await context.persist(lambda ring: context.link.call(ring.coordinator, PLAN, goal), seconds)

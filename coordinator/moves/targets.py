@@ -8,8 +8,7 @@ from msgspec import structs
 from coordinator.market import Market
 from coordinator.moves.instances import Instance
 from coordinator.moves.part import Part
-from coordinator.solver.problem import Impossible, Problem, Runner, Solved, Verdict
-from coordinator.solver.stages import make_do, quick
+from coordinator.solver.problem import Problem, Runner
 from coordinator.verdicts import counted_refusal, ruled_out
 from scheduler import fit
 from scheduler.booking import book
@@ -18,6 +17,7 @@ from scheduler.hosts import Host
 from scheduler.labels import Mask
 from scheduler.needs import Setting
 from scheduler.offers import make_offer
+from scheduler.placement.place import search, solve_quickly
 from scheduler.requests import Grant, Move
 from scheduler.seating import grant_on
 from scheduler.shared import Pool, book_pools
@@ -30,30 +30,21 @@ async def best_targets(
     `thorough`, nothing that is known to be best for the wishes."""
     offer = make_offer(part.table, part.spec, part.around, allowed, part.bars)
     market = Market(part.spec, part.around, [offer])
-    market.counted = part.counted
-    if refusal := counted_refusal(part.spec, market.tallies):
-        raise refusal
-    if not offer.hosts:
-        tally = market.tallies[0]
+    market.counted = [part.counted.get(rule, []) for rule in part.spec.constraints]
+    tally = market.tallies[0]
+    if not (offer.hosts or counted_refusal(part.spec, market.tallies)):
         raise NoRoom(
             f"no other host has room{ruled_out(tally, part.spec, part.spec.members[0])}", reasons=tally.reasons
         )
-    problem = market.problem
-    verdict = (
-        (quick(problem) or await solver.solve(problem, seconds)) if thorough else await solve(problem, solver, seconds)
-    )
-    if not isinstance(verdict, Solved):
-        raise market.no_room(verdict) if isinstance(verdict, Impossible) else market.undecided(seconds)
-    fault = next(part.faults(market.grants(verdict)), None)
-    if fault and isinstance(verdict := await solve(_evenly(market.problem), solver, seconds), Solved):
-        fault = next(part.faults(market.grants(verdict)), None)
-    if fault or not isinstance(verdict, Solved):
-        raise NoRoom(f"with the room that is free, {fault}", reasons=market.tallies[0].reasons)
-    return part.moves(market.grants(verdict))
-
-
-async def solve(problem: Problem, solver: Runner, seconds: float) -> Verdict:
-    return quick(problem) or make_do(problem) or await solver.solve(problem, seconds)
+    found = await search(solve_quickly(market, best=thorough), solver, seconds)
+    if found.refusal:
+        raise found.refusal
+    if fault := next(part.faults(found.grants), None):
+        market.problem = _evenly(market.problem)
+        found = await search(solve_quickly(market), solver, seconds)
+        if found.refusal or (fault := next(part.faults(found.grants), None)):
+            raise NoRoom(f"with the room that is free, {fault}", reasons=tally.reasons)
+    return part.moves(found.grants)
 
 
 def named_targets(part: Part, hosts: Mapping[Instance, str]) -> tuple[Move, ...]:

@@ -1,11 +1,22 @@
-"""How a request ends by itself."""
+"""The timer controller: ends requests whose lease, run time or wait has run out, and takes other timed steps."""
 
+import asyncio
+import contextlib
 import math
+from collections.abc import Sequence
 
+from coordinator.commit.applier import Applier
+from coordinator.context import Context
+from coordinator.office.service import Office
 from coordinator.office.timers import Due, TimerRule
+from ring.errors import Fault
+from scheduler.plan.plan import Change, Plan
+from scheduler.records import Rules
 from scheduler.requests import EXPIRED, PENDING, PLACED, RequestRecord
 
 KEPT_SECONDS = 3_600.0
+_MOST_ACTING = 200
+_RETRY_SECONDS = 0.1
 
 
 def _lease(record: RequestRecord) -> Due | None:
@@ -33,3 +44,36 @@ ENDINGS = (
     TimerRule(_wait, lambda record, now: record.ended(EXPIRED, "its wait ran out", now)),
     TimerRule(_kept, lambda _record, _now: None),
 )
+
+
+class TimerController:
+    """It acts only just after the leader has caught up, so that no renewal is overlooked."""
+
+    def __init__(self, context: Context, office: Office, applier: Applier) -> None:
+        self._context = context
+        self._office = office
+        self._applier = applier
+        self._acting = 0
+        office.timers.rules += ENDINGS
+        office.on_caught_up.append(self._start_due)
+
+    def _start_due(self, _epoch: int, _rules: Rules) -> None:
+        changes, now = [], self._context.world.wall_time()
+        for key, rule in self._office.timers.take_due(_MOST_ACTING - self._acting):
+            if filed := self._office.roster.get(key):
+                changes.append(Change(key, filed.claim, filed.record, rule.change(filed.record, now)))
+        if changes:
+            self._acting += len(changes)
+            self._context.tasks.start(self._act(changes))
+
+    async def _act(self, changes: Sequence[Change]) -> None:
+        context, office = self._context, self._office
+        try:
+            if any(await self._applier.apply_all(context.membership.ring, [Plan((each,)) for each in changes])):
+                await asyncio.sleep(_RETRY_SECONDS)
+            with contextlib.suppress(Fault):
+                await office.catch_up()
+        finally:
+            self._acting -= len(changes)
+            for change in changes:
+                office.timers.again(change.key)

@@ -1,62 +1,171 @@
-"""Quotas have no stored counters. The coordinator admits a capped tenant's growth one request at a time.
+"""Quota admission. Use has no stored counter: the leader adds it up from the requests, and hands out tickets for more.
 
-Shards place nothing for such a tenant, the rules' version stops what was decided before the cap, and the epoch stops
-an earlier coordinator. Releases only lower the use, so they need no turn.
+Invariant: a tenant's use as the leader last saw it, plus its outstanding tickets, is never less than its real use.
+`validate` lets a capped tenant grow only by a ticket, which is bound to the epoch, the config and a claim, and a claim
+lands at most once. A ticket ends when the leader sees its claim used or voided, or when a definite failure returns it.
+Time alone never ends one.
 """
 
+import itertools
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec import structs
 
 from coordinator.context import Context
 from coordinator.office.service import Office
-from scheduler.charges import Headroom, charge, depends_on_hosts, device_sizes, held, on_hosts
+from ring.hashring import Ring
+from ring.store import Node
+from ring.tasks import Signal
+from scheduler.amounts import Amounts
+from scheduler.charges import Headroom, depends_on_hosts, on_hosts
 from scheduler.draft import Draft
-from scheduler.errors import NoFit
-from scheduler.hosts import Host
-from scheduler.loading import read_hosts
-from scheduler.requests import Grant, RequestRecord, RequestSpec, hosts_of
+from scheduler.errors import OverQuota
+from scheduler.plan.plan import Plan, Ticket
+from scheduler.plan.validate import quota_growth
+from scheduler.records import Claim, Rules
 from scheduler.tenants import tenant_in
 
+_WAIT_SECONDS = 0.02
+_VOID_AFTER_SECONDS = 3.0
+"""A ticket that is in the way for this long has most likely been lost with a replica or a message."""
 
-class Allowance:
-    """A tenant's quota, as it stood when one attempt began."""
 
-    def __init__(self, context: Context, office: Office, tenant: str) -> None:
+@dataclass(frozen=True, slots=True)
+class _Issued:
+    ticket: Ticket
+    key: str
+    claim: Claim
+    epoch: int
+    at: float
+
+
+class Tickets:
+    def __init__(self, context: Context, office: Office) -> None:
+        self._context = context
         self._office = office
-        self._store = context.store
-        self._tenant = tenant
-        self._quota = tenant_in(context.shard.slice.config, tenant).quota
+        self._numbers = itertools.count()
+        self._issued: dict[int, _Issued] = {}
+        self._by_key: dict[str, list[_Issued]] = {}
+        self._outstanding: dict[str, Counter[str]] = {}
+        """By tenant."""
+        self._ended = Signal()
+        office.node_observers.append(self._observe)
+        office.on_caught_up.append(self._end_void)
 
-    @property
-    def capped(self) -> bool:
-        return bool(self._quota)
+    def headroom(self, tenant: str) -> Headroom:
+        """By committed use alone, as the leader last saw it."""
+        quota = tenant_in(self._context.shard.slice.config, tenant).quota
+        return Headroom(tenant, quota, self._office.roster.used.get(tenant, {}))
 
-    @property
-    def headroom(self) -> Headroom:
-        return Headroom(self._tenant, self._quota, self._office.roster.used.get(self._tenant, {}))
-
-    async def require(self, more: Mapping[str, int], less: Mapping[str, int] | None = None) -> None:
-        """Raises `OverQuota`. It binds only if the ledger's lock is held from here to the commit."""
-        if self._quota:
+    async def require(self, tenant: str, amounts: Mapping[str, int]) -> None:
+        """Raises `OverQuota` if committed use leaves no room for that much more."""
+        if self.headroom(tenant).quota:
             await self._office.catch_up()
-            if refusal := self.headroom.refusal(more, less):
+            if refusal := self.headroom(tenant).refusal(amounts):
                 raise refusal
 
-    async def require_grants(
-        self, spec: RequestSpec, grants: tuple[Grant, ...], hosts: Mapping[str, Host] | None = None
-    ) -> None:
-        """`require`, for a new placement. Without `hosts`, they are read if they matter."""
-        await self.require(spec.demand)
-        if depends_on_hosts(self._quota, spec):
-            hosts = hosts or await read_hosts(self._store, hosts_of(grants))
-            if refusal := self.headroom.refusal(charge(spec, grants, device_sizes(hosts))):
-                raise on_hosts(refusal, len(hosts_of(grants)))
+    async def check(self, plan: Plan) -> None:
+        """`require`, for a dry run of the plan."""
+        try:
+            await self.require(plan.tenant, await self._growth(plan))
+        except OverQuota as refusal:
+            raise self._explained(refusal, plan) from None
 
-    async def require_change(self, old: RequestRecord | None, new: RequestRecord, hosts: Mapping[str, Host]) -> None:
-        """`require`, for what a request gains by this change."""
-        if self._quota:
-            size = device_sizes(hosts)
-            await self.require(held(new, size), held(old, size) if old else None)
+    async def offer(self, ring: Ring, plan: Plan) -> Plan | None:
+        """The plan, with a ticket if it needs one. None if only other tickets are in the way. Raises `OverQuota`."""
+        if not (growth := await self._growth(plan)):
+            return plan
+        last = plan.changes[-1]
+        try:
+            ticket = await self.issue(ring, plan.tenant, last.key, last.claim, growth)
+        except OverQuota as refusal:
+            raise self._explained(refusal, plan) from None
+        return structs.replace(plan, ticket=ticket) if ticket else None
 
-    def guard(self, draft: Draft) -> None:
-        if tenant_in(draft.config, self._tenant).quota != self._quota:
-            raise NoFit("the quota has changed")
+    async def take(self, ring: Ring, plan: Plan) -> Plan:
+        """As `offer`, but waits for the tickets that are in the way."""
+        while (ticketed := await self.offer(ring, plan)) is None:
+            await self.wait(ring, plan.tenant)
+        return ticketed
+
+    async def issue(self, ring: Ring, tenant: str, key: str, claim: Claim, amounts: Amounts) -> Ticket | None:
+        """None if only other tickets are in the way. Only committed use, freshly counted, justifies `OverQuota`."""
+        office, caught_up = self._office, False
+        while True:
+            config = self._context.shard.slice.rules.config
+            if office.follows(self._context.ring_at(ring.epoch).epoch, config):
+                headroom, outstanding = self.headroom(tenant), self._outstanding.get(tenant, Counter())
+                if not headroom.refusal({name: more + outstanding[name] for name, more in amounts.items()}):
+                    return self._issue(Ticket(tenant, next(self._numbers), config, amounts), key, claim, ring.epoch)
+                if caught_up:
+                    if refusal := headroom.refusal(amounts):
+                        raise refusal
+                    return None
+            await office.catch_up()
+            caught_up = True
+
+    async def wait(self, ring: Ring, tenant: str) -> None:
+        """Until one of the tenant's tickets may have ended. A claim that stays open for too long is voided."""
+        overdue = self._context.world.now() - _VOID_AFTER_SECONDS
+        lost = [
+            each.claim.sweep for each in self._issued.values() if each.ticket.tenant == tenant and each.at < overdue
+        ]
+
+        def void_claims(draft: Draft) -> None:
+            if draft.rules.sweep <= max(lost):
+                draft.change_rules(structs.replace(draft.rules, sweep=draft.rules.sweep + 1))
+
+        if lost:
+            await self._context.shard.submit(void_claims, ring.epoch)
+        else:
+            await self._ended.wait(_WAIT_SECONDS)
+
+    def give_back(self, ticket: Ticket) -> None:
+        """After a failure that is known to have written nothing."""
+        if (issued := self._issued.get(ticket.number)) and issued.ticket == ticket:
+            self._end(issued)
+
+    async def _growth(self, plan: Plan) -> Amounts:
+        quota = self.headroom(plan.tenant).quota
+        if not quota or plan.config is None or plan.adopts:
+            return {}
+        sized = [name for each in plan.booked if depends_on_hosts(quota, each.spec) for name in each.hosts]
+        return quota_growth(plan, quota, await self._office.device_sizes(sized))
+
+    def _explained(self, refusal: OverQuota, plan: Plan) -> OverQuota:
+        _, _, old, new = plan.changes[-1]
+        if new and not (old and old.grants) and not self.headroom(plan.tenant).refusal(new.spec.demand):
+            return on_hosts(refusal, len(new.hosts))
+        return refusal
+
+    def _issue(self, ticket: Ticket, key: str, claim: Claim, epoch: int) -> Ticket:
+        issued = self._issued[ticket.number] = _Issued(ticket, key, claim, epoch, self._context.world.now())
+        self._by_key.setdefault(key, []).append(issued)
+        self._outstanding.setdefault(ticket.tenant, Counter()).update(ticket.amounts)
+        return ticket
+
+    def _end(self, issued: _Issued) -> None:
+        ticket = issued.ticket
+        del self._issued[ticket.number]
+        self._by_key[issued.key].remove(issued)
+        if not self._by_key[issued.key]:
+            del self._by_key[issued.key]
+        self._outstanding[ticket.tenant].subtract(ticket.amounts)
+        if not any(self._outstanding[ticket.tenant].values()):
+            del self._outstanding[ticket.tenant]
+        self._ended.fire()
+
+    def _observe(self, key: str, node: Node | None, sweep: int) -> None:
+        """The leader has just counted this node. Versions start again after a sweep, so later claims stay open."""
+        for issued in list(self._by_key.get(key, ())) if node else ():
+            claim = issued.claim
+            if node and claim.sweep <= sweep and (claim.version is None or node.version > claim.version):
+                self._end(issued)
+
+    def _end_void(self, epoch: int, rules: Rules) -> None:
+        """The leader has counted all that landed before these rules, and nothing older can land under them."""
+        for issued in list(self._issued.values()):
+            if issued.epoch < epoch or issued.ticket.config < rules.config or issued.claim.sweep < rules.sweep:
+                self._end(issued)

@@ -8,6 +8,7 @@ from ring.store import Node
 from scheduler.amounts import GPU, Amounts
 from scheduler.booking import added
 from scheduler.charges import held
+from scheduler.groups import groups_in
 from scheduler.hosts import Usage
 from scheduler.records import TOMBSTONE, Claim
 from scheduler.requests import RequestRecord
@@ -38,6 +39,8 @@ class Roster:
         """Hosts whose size the office has yet to read, or to read again."""
         self.nodes: dict[str, Node] = {}
         """Kept encoded, which takes a fifth of the memory."""
+        self.grouped: dict[str, RequestRecord] = {}
+        """The placed requests that are in a group."""
         self._by_host: dict[str, dict[str, None]] = {}
 
     def get(self, key: str) -> Filed | None:
@@ -99,6 +102,11 @@ class Roster:
                 keys.pop(key, None)
             if not self.usage[grant.host].instances:
                 del self.usage[grant.host], self._by_host[grant.host]
+        if spec.constraints and groups_in(spec):
+            if sign > 0:
+                self.grouped[key] = record
+            else:
+                del self.grouped[key]
         self._charge(record, sign)
 
     def _charge(self, record: RequestRecord, sign: int) -> None:

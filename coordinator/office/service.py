@@ -1,55 +1,54 @@
-"""Follow the journal while this replica coordinates, and act on the timers that come due."""
+"""The leader's state: every request, and a snapshot of the cluster, kept current by following the journal.
+
+Invariant: all of it can be rebuilt from the store, and it is loaded only once something needs it.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
-from coordinator.amendments import Amendment, Amendments
 from coordinator.context import Context
-from coordinator.office.endings import ENDINGS
 from coordinator.office.mirror import Mirror
 from coordinator.office.roster import Roster
-from coordinator.office.scene import Scene
 from coordinator.office.timers import Timers
-from coordinator.shared_ledger import SharedLedger
 from ring import codec, journal
-from ring.errors import Fault, RingMoved, Unavailable, Unreachable
+from ring.errors import RingMoved, Unavailable, Unreachable
 from ring.journal import Position
+from ring.store import Node
 from ring.tasks import wait_at_most
-from scheduler.charges import device_sizes
+from scheduler.charges import DeviceSize, device_sizes
 from scheduler.loading import read_hosts
-from scheduler.records import BUCKETS, REQUESTS, Entry, bucket_path, request_path
+from scheduler.placement.snapshot import Snapshot
+from scheduler.records import BUCKETS, REQUESTS, Entry, Rules, bucket_path, request_path
 
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.1, 1.0
 _KEEP_OPEN_SECONDS = 600.0
 _OUTAGE_SECONDS = 2.0
 _PER_READ = 500
 _BUCKETS_PER_READ = 8
-_MOST_TIMERS_ACTING = 200
-_ENDINGS_TOGETHER = 50
-_SMALL_GRANTS, _SMALL_BYTES = 4, 1_000
 
 
 class Office:
-    def __init__(self, context: Context, ledger: SharedLedger, amendments: Amendments) -> None:
+    def __init__(self, context: Context) -> None:
         self.roster = Roster()
         self.timers = Timers(context.world, context.clock)
-        self.timers.rules += ENDINGS
         self.entry_observers: list[Callable[[Entry], None]] = []
         self.on_reopen: list[Callable[[], None]] = []
         """Called when the roster has been read whole, so that journal entries were missed."""
+        self.node_observers: list[Callable[[str, Node | None, int], None]] = []
+        """Each hears a request's key, its node as it has just been counted, and a sweep from before that was read."""
+        self.on_caught_up: list[Callable[[int, Rules], None]] = []
+        """Each hears the epoch and the rules. All that landed before they took effect has been counted."""
         self._context = context
-        self._ledger = ledger
-        self._amendments = amendments
-        self._mirror = Mirror(context.store, ledger, self.roster)
+        self._mirror = Mirror(context.store, self.roster)
         self.roster.observers += [self.timers.observe, lambda *change: self._mirror.observe(*change)]
         self._position: Position | None = None
         self._callers: list[asyncio.Future[None]] = []
         self._asked = asyncio.Event()
         self._looking = asyncio.Lock()
         self._wanted_until = self._followed_at = 0.0
-        self._epoch = -1
-        self._acting = 0
+        self._epoch = self._config = -1
+        self._sweep = 0
 
     @property
     def open(self) -> bool:
@@ -57,9 +56,22 @@ class Office:
         return self._position is not None
 
     @property
-    def last_scene(self) -> Scene:
+    def last_scene(self) -> Snapshot:
         """As somebody last left it, or is using it. Only for hints."""
         return self._mirror.scene
+
+    def follows(self, epoch: int, config: int) -> bool:
+        """Whether it has caught up under this epoch and config. Asking keeps it open."""
+        self._wanted_until = self._context.world.now() + _KEEP_OPEN_SECONDS
+        return self.open and (self._epoch, self._config) == (epoch, config)
+
+    async def device_sizes(self, hosts: Iterable[str]) -> DeviceSize:
+        """Good for these hosts. From now on the roster follows their sizes."""
+        roster = self.roster
+        if unknown := set(hosts) - roster.device_sizes.keys():
+            roster.unsized |= unknown
+            await self.catch_up()
+        return lambda name: roster.device_sizes.get(name, 0)
 
     async def catch_up(self) -> None:
         """Afterwards the roster has every write that was acknowledged before the call. Raises only `Unreachable`."""
@@ -69,7 +81,7 @@ class Office:
         await caller
 
     @contextlib.asynccontextmanager
-    async def scene(self, *, fresh: bool = True) -> AsyncIterator[Scene]:
+    async def scene(self, *, fresh: bool = True) -> AsyncIterator[Snapshot]:
         """For one user at a time; changes are taken back. It agrees with the roster until the user first awaits."""
         if fresh or not self.open:
             await self.catch_up()
@@ -100,8 +112,6 @@ class Office:
             for caller in callers:
                 if not caller.done():
                     caller.set_exception(failure) if failure else caller.set_result(None)
-            if not failure and self.open:
-                self._act_on_timers()
 
     async def _follow(self) -> None:
         context = self._context
@@ -117,6 +127,7 @@ class Office:
         if not rules.attended and context.world.now() >= self._wanted_until:
             await self._close()
             return
+        self._sweep = rules.sweep
         position = self._position or await self._load()
         while True:
             page, position = await journal.read_entries(context.store, position)
@@ -127,13 +138,15 @@ class Office:
         reopened, self._position, self.roster.sweep = not self.open, position, rules.sweep
         if epoch != self._epoch or context.world.now() - self._followed_at > _OUTAGE_SECONDS:
             self.timers.restart()  # Holders may have been unable to renew.
-        self._epoch, self._followed_at = epoch, context.world.now()
+        self._epoch, self._config, self._followed_at = epoch, rules.config, context.world.now()
         for observer in self.on_reopen if reopened else ():
             observer()
+        for caught_up in self.on_caught_up:
+            caught_up(epoch, rules)
 
     async def _load(self) -> Position:
         store, unseen = self._context.store, dict.fromkeys(self.roster.nodes)
-        self._mirror = Mirror(store, self._ledger, self.roster)
+        self._mirror = Mirror(store, self.roster)
         self.roster.unsized.update(self.roster.device_sizes)
         head = await journal.head(store)
         for first in range(0, BUCKETS, _BUCKETS_PER_READ):
@@ -147,7 +160,7 @@ class Office:
 
     async def _close(self) -> None:
         if self.open:
-            self._position, self._mirror = None, Mirror(self._context.store, self._ledger, self.roster)
+            self._position, self._mirror = None, Mirror(self._context.store, self.roster)
         for number, key in enumerate(list(self.roster.nodes), start=1):
             self.roster.put(key, None)
             if number % _PER_READ == 0:
@@ -170,42 +183,10 @@ class Office:
                 part, await self._context.store.read([request_path(key) for key in part]), strict=True
             ):
                 self.roster.put(key, node)
+                for observer in self.node_observers:
+                    observer(key, node, self._sweep)
 
     async def _read_device_sizes(self) -> None:
         while names := sorted(self.roster.unsized)[:_PER_READ]:
             size = device_sizes(await read_hosts(self._context.store, names))
             self.roster.set_device_sizes({name: size(name) for name in names})
-
-    def _act_on_timers(self) -> None:
-        """Small endings share a transaction, or each would wait for the last one's hold on the same host."""
-        together: list[Amendment] = []
-        for key, rule in self.timers.take_due(_MOST_TIMERS_ACTING - self._acting):
-            if filed := self.roster.get(key):
-                self._acting += 1
-                old, new = filed.record, rule.change(filed.record, self._context.world.wall_time())
-                small = len(old.grants) <= _SMALL_GRANTS and len(self.roster.nodes[key].data) <= _SMALL_BYTES
-                if small and not (old.spec.shares_records or (new and new.grants)):
-                    together.append(Amendment(key, filed.claim, old, new))
-                else:
-                    self._context.tasks.start(self._act([Amendment(key, filed.claim, old, new)]))
-        for first in range(0, len(together), _ENDINGS_TOGETHER):
-            self._context.tasks.start(self._act(together[first : first + _ENDINGS_TOGETHER]))
-
-    async def _act(self, amendments: Sequence[Amendment]) -> None:
-        try:
-            await self._apply(amendments)
-            with contextlib.suppress(Fault):
-                await self.catch_up()
-        finally:
-            self._acting -= len(amendments)
-            for amendment in amendments:
-                self.timers.again(amendment.key)
-
-    async def _apply(self, amendments: Sequence[Amendment]) -> None:
-        try:
-            await self._amendments.apply(self._context.membership.ring, amendments)
-        except Fault:
-            if len(amendments) > 1:  # One that was renewed meanwhile, or is on a silent shard, must not keep the rest.
-                await asyncio.gather(*(self._apply([each]) for each in amendments))
-            else:
-                await asyncio.sleep(_POLL_SECONDS)

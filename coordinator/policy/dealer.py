@@ -182,7 +182,7 @@ class Dealer:
         owned, member = self._context.shard.slice, poll.spec.members[0]
         sieve = self._judge.sieve(poll.spec, poll.screening)
         assert sieve
-        needs = bars(owned.table, owned.rules, poll.spec, self._context.world.wall_time())
+        needs = bars(owned.table, owned.rules.binding(poll.spec, self._context.world.wall_time()))
         needs = with_serving(needs, owned.table, poll.spec.tenant, member)
         hosts = sieve.narrowed(0, fit.fitting(owned.table, member, needs)) & ~owned.table.mask_of(owned.holds.held)
         return Offered(rungs(fit.slots(owned.table, member, hosts), sieve.scores, RUNGS))

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from msgspec import msgpack
 
-from coordinator.office.scene import UNSCREENED, Finding
 from scheduler.errors import NoRoom, Refusal, Undecided
 from scheduler.hosts import HostSpec
+from scheduler.placement.place import PlacementResult
+from scheduler.placement.snapshot import UNSCREENED
 from scheduler.requests import Hindrance, RequestRecord, RequestSpec
 from scheduler.screening import Screening
 from scheduler.selectors import Selector
@@ -41,7 +42,7 @@ class Cohort:
     screening: Screening = UNSCREENED
     ruled: bool = False
     """Whether a policy bears on it."""
-    searched: Finding | None = None
+    searched: PlacementResult | None = None
     """What a worker found for it, on a scene that may have changed since."""
     search_pause: float = 0.0
     would_evict: bool = False

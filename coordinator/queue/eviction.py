@@ -9,11 +9,12 @@ from functools import partial
 from itertools import combinations, islice
 from typing import NamedTuple
 
-from coordinator.office.scene import Finding, Scene
 from coordinator.queue.forecast import fewest_steps, usable_hosts
 from scheduler import fit
 from scheduler.amounts import Amounts
 from scheduler.fit import Needs
+from scheduler.placement.place import PlacementResult, place
+from scheduler.placement.snapshot import Snapshot
 from scheduler.requests import RequestRecord, RequestSpec, hosts_of
 from scheduler.screening import Screening
 from scheduler.table import Counts
@@ -26,11 +27,11 @@ _TRIALS_IN_SEARCH = 300
 
 class Eviction(NamedTuple):
     victims: list[RequestRecord]
-    finding: Finding
+    finding: PlacementResult
 
 
 def fewest_victims(
-    scene: Scene, spec: RequestSpec, screening: Screening, bars: Needs, preemptible: Iterable[RequestRecord]
+    scene: Snapshot, spec: RequestSpec, screening: Screening, bars: Needs, preemptible: Iterable[RequestRecord]
 ) -> Eviction | None:
     """The scene is left as it was."""
     lower = [each for each in preemptible if each.spec.priority < spec.priority]
@@ -41,17 +42,17 @@ def fewest_victims(
     if not everybody or any(sums.lacking(everybody)):
         return None
 
-    def trial(chosen: Iterable[int]) -> Finding:
+    def trial(chosen: Iterable[int]) -> PlacementResult:
         with scene.trial():
             for number in chosen:
                 scene.credit(sums.victims[number])
-            return scene.find(spec, screening, bars)
+            return place(scene, spec, screening, bars)
 
     proposed = sums.greedy()
     order = list(dict.fromkeys([*proposed, *sums.by_host_order()]))
     with scene.trial():
         steps = [partial(scene.credit, sums.victims[number]) for number in order]
-        count, grants = fewest_steps(scene, steps, lambda: scene.find(spec, screening, bars).grants)
+        count, grants = fewest_steps(scene, steps, lambda: place(scene, spec, screening, bars).grants)
     if not grants:
         return None
     used = set(hosts_of(grants))
@@ -62,7 +63,7 @@ def fewest_victims(
         for number in sorted(best, reverse=True):
             mark = scene.mark()
             scene.debit(sums.victims[number])
-            if scene.find(spec, screening, bars).grants:
+            if place(scene, spec, screening, bars).grants:
                 best.remove(number)
             else:
                 scene.undo(mark)
@@ -77,7 +78,7 @@ def fewest_victims(
 class _Sums:
     """How many instances of each member fit, by resources alone, if some victims go. It never says too few."""
 
-    def __init__(self, scene: Scene, spec: RequestSpec, bars: Needs, candidates: Sequence[RequestRecord]) -> None:
+    def __init__(self, scene: Snapshot, spec: RequestSpec, bars: Needs, candidates: Sequence[RequestRecord]) -> None:
         self._table, self._members = scene.table, spec.members
         allowed, row_of = usable_hosts(scene.table, spec), scene.table.row_of
         if bars.passing is not None:

@@ -10,20 +10,21 @@ from itertools import zip_longest
 import numpy as np
 
 from coordinator.office.roster import IDLE
-from coordinator.office.scene import Scene
 from coordinator.queue.running import expected_end
-from coordinator.shared_ledger import pools_of
 from scheduler import fit, kernel
 from scheduler.amounts import Amounts
 from scheduler.bars import RESERVED
 from scheduler.booking import added
 from scheduler.fit import NO_NEEDS, Needs
+from scheduler.groups import groups_in
 from scheduler.hosts import Usage
 from scheduler.labels import Mask
+from scheduler.placement.place import place
+from scheduler.placement.snapshot import Snapshot
 from scheduler.records import Reservation
 from scheduler.requests import Grant, RequestRecord, RequestSpec, hosts_of
 from scheduler.screening import Screening
-from scheduler.shared import Pool, group_keys, pool_debits
+from scheduler.shared import Pool, pool_debits, pools_of
 from scheduler.table import HostTable
 
 _MOST_STEPS = 4_096  # Requests ended, or hosts emptied, in one forecast.
@@ -39,13 +40,13 @@ class Promise:
     def bars(self, table: HostTable, others: Needs = NO_NEEDS) -> Needs:
         return Needs(further=(*others.further, (RESERVED, ~table.mask_of(self.usage))))
 
-    def hide_hosts(self, scene: Scene) -> None:
+    def hide_hosts(self, scene: Snapshot) -> None:
         """Leave of the reserved hosts only what is free now, and is still free when the waiter has started."""
         for name, then in self.usage.items():
             if host := scene.table.hosts.get(name):
                 scene.set_usage(name, _fuller(host.usage, then))
 
-    def hide_pools(self, scene: Scene) -> None:
+    def hide_pools(self, scene: Snapshot) -> None:
         for name, then in self.pools.items():
             if pool := scene.pools.get(name):
                 scene.set_pool(Pool(pool.spec, _larger(pool.used, then.used)))
@@ -60,7 +61,7 @@ class Promise:
 
 
 def forecast(
-    scene: Scene,
+    scene: Snapshot,
     spec: RequestSpec,
     screening: Screening,
     ending: Iterable[RequestRecord],
@@ -74,7 +75,7 @@ def forecast(
     row_of = scene.table.row_of
 
     def grants() -> tuple[Grant, ...]:
-        return scene.find(spec, screening, bars).grants
+        return place(scene, spec, screening, bars).grants
 
     def bears(record: RequestRecord) -> bool:
         shares = spec.shares_records and record.spec.shares_records
@@ -94,7 +95,7 @@ def forecast(
         mark = scene.mark()
         emptiest = [partial(scene.set_usage, name, IDLE) for name in _emptiest(scene.table, spec, usable)]
         _, found = fewest_steps(scene, emptiest, grants)
-        if not found and (groups := group_keys(spec).values()):  # Then it waits for its groups' requests to end too.
+        if not found and (groups := groups_in(spec)):  # Then it waits for its groups' requests to end too.
             scene.undo(mark)
             for key in groups:
                 scene.drop_group(key)
@@ -110,7 +111,7 @@ def usable_hosts(table: HostTable, spec: RequestSpec) -> Mask:
 
 
 def fewest_steps(
-    scene: Scene, steps: Sequence[Callable[[], object]], grants: Callable[[], tuple[Grant, ...]]
+    scene: Snapshot, steps: Sequence[Callable[[], object]], grants: Callable[[], tuple[Grant, ...]]
 ) -> tuple[int, tuple[Grant, ...]]:
     """How many of the steps it takes until there are grants, and those. The steps are left taken."""
     marks = [scene.mark()]
@@ -146,7 +147,7 @@ def _emptiest(table: HostTable, spec: RequestSpec, usable: Mask) -> list[str]:
     return [table.names[row] for row in rows[np.argsort(in_use, kind="stable")[:_MOST_STEPS]].tolist()]
 
 
-def _promise(scene: Scene, spec: RequestSpec, grants: tuple[Grant, ...], starts_at: float) -> Promise:
+def _promise(scene: Snapshot, spec: RequestSpec, grants: tuple[Grant, ...], starts_at: float) -> Promise:
     scene.book(spec, grants, 1)
     hosts, pools = sorted(hosts_of(grants)), pools_of(grants)
     return Promise(

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from coordinator.office.scene import Scene
 from coordinator.queue.cohorts import Cohort, WaitingRoom
 from scheduler.amounts import WHOLE, Amounts
 from scheduler.charges import Headroom, charge, depends_on_hosts, device_sizes
 from scheduler.config import Config
 from scheduler.errors import OverQuota
 from scheduler.fit import NO_NEEDS, Needs
+from scheduler.placement.snapshot import Snapshot
 from scheduler.requests import Grant, RequestRecord, RequestSpec
 from scheduler.tenants import tenant_in
 
@@ -32,7 +32,7 @@ class Discipline:
 class Shares:
     """Each tenant's use, with what one pass has added to it."""
 
-    def __init__(self, scene: Scene, used: Mapping[str, Amounts], config: Config) -> None:
+    def __init__(self, scene: Snapshot, used: Mapping[str, Amounts], config: Config) -> None:
         self._scene = scene
         self._used = used
         self._config = config

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from coordinator.office.scene import Finding, Scene
 from coordinator.queue.backfill import Merge, backfill_rank
 from coordinator.queue.cohorts import LACKS_ROOM, Cohort, WaitingRoom
 from coordinator.queue.eviction import fewest_victims
@@ -17,6 +16,8 @@ from scheduler.bars import RESERVED
 from scheduler.booking import book
 from scheduler.errors import NoFit, Refusal, TooLarge, Undecided
 from scheduler.fit import NO_NEEDS, Needs
+from scheduler.placement.place import PlacementResult, place
+from scheduler.placement.snapshot import Snapshot
 from scheduler.requests import RequestRecord, RequestSpec, hosts_of
 
 _TRIES = 200  # The event loop waits for a pass. What is left over goes into the next.
@@ -29,7 +30,7 @@ class Outcome:
     starts: list[Start] = field(default_factory=list)
     refusals: dict[Cohort, Refusal] = field(default_factory=dict)
     """Of the cohorts that were put to sleep."""
-    open: dict[Cohort, Finding] = field(default_factory=dict)
+    open: dict[Cohort, PlacementResult] = field(default_factory=dict)
     """Those among them that take a search."""
     promise: Promise | None = None
     vacated: list[str] = field(default_factory=list)
@@ -50,7 +51,7 @@ class Setting:
 
 
 class Pass:
-    def __init__(self, setting: Setting, scene: Scene, shares: Shares, now: float) -> None:
+    def __init__(self, setting: Setting, scene: Snapshot, shares: Shares, now: float) -> None:
         self._room, self._running, self._freed = setting.room, setting.running, setting.freed
         self._discipline = setting.discipline
         self._scene = scene
@@ -139,7 +140,7 @@ class Pass:
         self._tries += 1
         bound = promise if promise and promise.reservation.binds(spec, self._now) else None
         if over := self._shares.over_quota(spec):
-            finding, spare = Finding(refusal=over), False
+            finding, spare = PlacementResult(refusal=over), False
         else:
             finding, spare = self._find(cohort, waiter, bound, NO_NEEDS)
             if not self._shares.allows(spec, finding.grants):
@@ -154,23 +155,25 @@ class Pass:
         allowed = bound.bars(scene.table).passing if bound else None
         return Start(cohort, waiter, finding, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec))
 
-    def _find(self, cohort: Cohort, waiter: RequestRecord, bound: Promise | None, bars: Needs) -> tuple[Finding, bool]:
+    def _find(
+        self, cohort: Cohort, waiter: RequestRecord, bound: Promise | None, bars: Needs
+    ) -> tuple[PlacementResult, bool]:
         """Also says whether the reserved hosts made a difference."""
         scene, spec = self._scene, waiter.spec
         searched, cohort.searched = cohort.searched, None
         if searched and _still_fits(scene, spec, searched, bound):
             return searched, True
         if bound is None:
-            return scene.find(spec, cohort.screening, bars), False
+            return place(scene, spec, cohort.screening, bars), False
         with scene.trial():
             bound.hide_pools(scene)
-            elsewhere = scene.find(spec, cohort.screening, bound.bars(scene.table, bars))
+            elsewhere = place(scene, spec, cohort.screening, bound.bars(scene.table, bars))
             if elsewhere.refusal is None or elsewhere.refusal.code not in LACKS_ROOM:
                 return elsewhere, False
             if spec.plain and len(spec.members) == 1 and RESERVED not in elsewhere.refusal.facts["reasons"]:
                 return elsewhere, False
             bound.hide_hosts(scene)
-            spare = scene.find(spec, cohort.screening, bars)
+            spare = place(scene, spec, cohort.screening, bars)
         return spare if spare.grants or isinstance(spare.refusal, Undecided) else elsewhere, True
 
     def _make_way(self, cohort: Cohort, waiter: RequestRecord) -> Start | None:
@@ -337,7 +340,7 @@ def _distinct(cohorts: Iterable[Cohort]) -> Iterator[Cohort]:
             yield cohort
 
 
-def _still_fits(scene: Scene, spec: RequestSpec, finding: Finding, bound: Promise | None) -> bool:
+def _still_fits(scene: Snapshot, spec: RequestSpec, finding: PlacementResult, bound: Promise | None) -> bool:
     """As to hosts. Pools and rules are checked at the commit."""
     with scene.trial():
         if bound:

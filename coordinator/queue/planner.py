@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from coordinator.office.scene import Scene
 from coordinator.queue.cohorts import Cohort, WaitingRoom, hindrance_of
 from coordinator.queue.forecast import Promise
 from coordinator.queue.freed import Freed
@@ -15,6 +14,8 @@ from scheduler.charges import depends_on_hosts
 from scheduler.config import Config
 from scheduler.errors import NeverFits, NoRoom, OverQuota, Refusal, Undecided
 from scheduler.fit import NO_NEEDS
+from scheduler.placement.place import place
+from scheduler.placement.snapshot import Snapshot
 from scheduler.records import Entry, Reservation
 from scheduler.requests import PENDING, Hindrance, RequestRecord, RequestSpec
 from scheduler.shared import PoolSpec
@@ -119,7 +120,7 @@ class Planner:
         self._described = self._shared = self.stirred = False
 
     def plan(
-        self, scene: Scene, used: Mapping[str, Amounts], config: Config, now: float, callers: Sequence[Cohort] = ()
+        self, scene: Snapshot, used: Mapping[str, Amounts], config: Config, now: float, callers: Sequence[Cohort] = ()
     ) -> Outcome:
         """`callers` will not wait. The starts count once they are observed; the scene is left as it was."""
         # The journal cannot tell a pool's edit from its use, as either may share a transaction with a placement.
@@ -149,21 +150,21 @@ class Planner:
         self.stirred = self._stale = True
 
     def judge(
-        self, scene: Scene, used: Mapping[str, Amounts], config: Config, now: float, cohort: Cohort
+        self, scene: Snapshot, used: Mapping[str, Amounts], config: Config, now: float, cohort: Cohort
     ) -> Start | Refusal:
         return Pass(self._setting, scene, Shares(scene, used, config), now).judge(cohort, self.promise)
 
-    def hindrance_now(self, scene: Scene, shares: Shares, now: float, cohort: Cohort) -> Hindrance | None:
+    def hindrance_now(self, scene: Snapshot, shares: Shares, now: float, cohort: Cohort) -> Hindrance | None:
         """A sleeper's own dates from its last try. Counting the hosts again does not wake it."""
         old, spec, promise = cohort.hindrance, cohort.waiters[0].spec, self.promise
         if old is None or old.code not in (NoRoom.code, NeverFits.code, OverQuota.code):
             return old
         bars = promise.bars(scene.table) if promise and promise.reservation.binds(spec, now) else NO_NEEDS
-        refusal = shares.over_quota(spec) or scene.find(spec, cohort.screening, shares.bars(spec, bars)).refusal
+        refusal = shares.over_quota(spec) or place(scene, spec, cohort.screening, shares.bars(spec, bars)).refusal
         return old if refusal is None or isinstance(refusal, Undecided) else hindrance_of(refusal)
 
     def in_order(
-        self, scene: Scene, used: Mapping[str, Amounts], config: Config, now: float
+        self, scene: Snapshot, used: Mapping[str, Amounts], config: Config, now: float
     ) -> Iterator[RequestRecord]:
         """The order in which they would start if each fitted, and nothing ended."""
         shares, starving_before = Shares(scene, used, config), now - self._discipline.starving_seconds

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from coordinator.office.scene import Finding, Scene
 from coordinator.queue.cohorts import Cohort
 from coordinator.queue.matching import problem as matching
 from coordinator.queue.matching.search import match, place_all
@@ -14,6 +13,8 @@ from scheduler.booking import book
 from scheduler.errors import NoFit, TooLarge
 from scheduler.hosts import HOST_LABEL
 from scheduler.labels import Mask
+from scheduler.placement.place import PlacementResult
+from scheduler.placement.snapshot import Snapshot
 from scheduler.requests import Constraint, Grant, RequestRecord, RequestSpec, hosts_of
 from scheduler.screening import Sieve
 from scheduler.seating import grant_on
@@ -28,7 +29,7 @@ _MOST_HOSTS = 2_000
 class Start:
     cohort: Cohort
     waiter: RequestRecord
-    finding: Finding = field(default_factory=Finding)
+    finding: PlacementResult = field(default_factory=PlacementResult)
     victims: Sequence[RequestRecord] = ()
     required: bool = True
     allowed: Mask | None = None
@@ -45,7 +46,7 @@ def is_matchable(cohort: Cohort) -> bool:
     return simple and not cohort.screening.ranks and len(set(kinds)) == len(spec.constraints)
 
 
-def has_choice(scene: Scene, starts: Sequence[Start]) -> bool:
+def has_choice(scene: Snapshot, starts: Sequence[Start]) -> bool:
     """Whether other hosts could serve. After one release there are usually none, and matching would only take time."""
     if len(starts) > 1 or len(starts[0].finding.grants) > 1:
         return len(scene.table.hosts) > 1
@@ -54,7 +55,7 @@ def has_choice(scene: Scene, starts: Sequence[Start]) -> bool:
     return bool(others.any())
 
 
-def rematch(scene: Scene, starts: Sequence[Start], now: float, *, all_or_none: bool = False) -> bool:
+def rematch(scene: Snapshot, starts: Sequence[Start], now: float, *, all_or_none: bool = False) -> bool:
     """Give each a new finding, which may be empty unless it is required. If that fails, nothing has changed."""
     mark = scene.mark()
     for start in starts:
@@ -68,7 +69,7 @@ def rematch(scene: Scene, starts: Sequence[Start], now: float, *, all_or_none: b
     return True
 
 
-def _solve(scene: Scene, starts: Sequence[Start], now: float, all_or_none: bool) -> list[Finding] | None:
+def _solve(scene: Snapshot, starts: Sequence[Start], now: float, all_or_none: bool) -> list[PlacementResult] | None:
     table = scene.table
     slots = {start.cohort: _slots(table, start) for start in {each.cohort: each for each in starts}.values()}
     rows = _rows(table, starts, [each for own in slots.values() for each in own])
@@ -145,7 +146,7 @@ def _waiter(start: Start, members: list[matching.Member], labs: dict[str, Counts
     )
 
 
-def _seat(scene: Scene, spec: RequestSpec, rows: Counts, seats: Sequence[matching.Seat]) -> Finding:
+def _seat(scene: Snapshot, spec: RequestSpec, rows: Counts, seats: Sequence[matching.Seat]) -> PlacementResult:
     table = scene.table
     grants: list[Grant] = []
     for seat in sorted(seats, key=lambda seat: (seat.host, seat.member)):
@@ -155,4 +156,4 @@ def _seat(scene: Scene, spec: RequestSpec, rows: Counts, seats: Sequence[matchin
         grants.append(grant)
     if len(hosts_of(tuple(grants))) > limits.HOSTS_IN_PLACEMENT:
         raise NoFit
-    return Finding(tuple(grants))
+    return PlacementResult(tuple(grants))

@@ -7,9 +7,9 @@ from itertools import islice
 
 from msgspec import structs
 
-from coordinator.amendments import Amendment, Amendments
-from coordinator.context import Context
-from coordinator.office.scene import Scene
+from coordinator.commit.applier import Applier
+from coordinator.context import CALL_SECONDS, Context
+from coordinator.events.follower import hurry_listeners
 from coordinator.office.service import Office
 from coordinator.policy.chain import Chain
 from coordinator.queue.arrivals import Arrival
@@ -17,12 +17,14 @@ from coordinator.queue.cohorts import Cohort
 from coordinator.queue.passes import Outcome
 from coordinator.queue.planner import Planner
 from coordinator.queue.rematch import Start
-from coordinator.queue.starting import Opening, Starter
+from coordinator.queue.signals import publish_rules
 from ring.errors import Fault, RingMoved, Unavailable
 from ring.hashring import Ring
 from ring.tasks import gather_all
 from scheduler import limits
 from scheduler.errors import Busy, Conflicted, NoRoom, Refusal, TooLarge
+from scheduler.placement.snapshot import Snapshot
+from scheduler.plan.plan import Change, Plan
 from scheduler.requests import Hindrance
 
 _SCREENED_PER_ROUND = 100
@@ -36,16 +38,14 @@ class Desk:
     office: Office
     chain: Chain
     planner: Planner
-    starter: Starter
-    amendments: Amendments
+    applier: Applier
 
 
 class Round:
-    def __init__(self, desk: Desk, arrivals: Sequence[Arrival], *, singly: bool) -> None:
+    def __init__(self, desk: Desk, arrivals: Sequence[Arrival]) -> None:
         self.outcome = Outcome()
         self.failed = False
         self._desk = desk
-        self._singly = singly
         self._arrivals = arrivals
         self._cohorts: dict[str, tuple[Arrival, Cohort]] = {}
         """The arrivals that the pass decides, by key."""
@@ -57,23 +57,21 @@ class Round:
         desk, context = self._desk, self._desk.context
         async with desk.office.scene(fresh=False) as scene:
             desk.planner.rouse(context.shard.slice.config)
-            openings = None if (unscreened := self._unscreened(scene)) else self._plan(scene)
-        if openings is None:
+            plans = None if (unscreened := self._unscreened(scene)) else self._plan(scene)
+        if plans is None:
             await gather_all(map(self._screen, unscreened))  # Together they share their calls to the owners.
             async with desk.office.scene(fresh=False) as scene:
-                openings = self._plan(scene)
-        ring, promise = context.membership.ring, self.outcome.promise
-        reservation = promise.reservation if promise else None
-        faults = await desk.starter.commit(ring, openings, self._config, reservation, singly=self._singly)
-        self._conclude(openings, faults)
-        await asyncio.gather(*(self._store(ring, *each) for each in self._pending))
+                plans = self._plan(scene)
+        ring = context.membership.ring
+        self._conclude(plans, await self._commit(ring, plans))
+        await self._store_pending(ring)
 
     @property
     def wrote(self) -> bool:
         """If so, the office has to catch up before the next round."""
         return bool(self.outcome.starts or self._pending)
 
-    def _unscreened(self, scene: Scene) -> list[Cohort]:
+    def _unscreened(self, scene: Snapshot) -> list[Cohort]:
         desk = self._desk
         cohorts = [cohort for cohort in desk.planner.room.cohorts.values() if not cohort.screened]
         if len(cohorts) <= _SCREENED_PER_ROUND:
@@ -97,7 +95,7 @@ class Round:
             cohort.screened = False
             raise
 
-    def _plan(self, scene: Scene) -> list[Opening]:
+    def _plan(self, scene: Snapshot) -> list[Plan]:
         desk, planner = self._desk, self._desk.planner
         books = desk.context.shard.slice
         used, now, self._config = desk.office.roster.used, desk.context.world.wall_time(), books.rules.config
@@ -120,7 +118,7 @@ class Round:
                     if isinstance(verdict, Start)
                     else verdict
                 )
-        return [self._opening(start, now) for start in self.outcome.starts]
+        return [self._start_plan(start, now) for start in self.outcome.starts]
 
     def _admit(self, arrival: Arrival) -> None:
         desk, order, screened = self._desk, arrival.attempt.order, arrival.screened
@@ -145,33 +143,54 @@ class Round:
             else:
                 cohort.screening, cohort.searched_in_vain = screened, True  # On its way here.
 
-    def _opening(self, start: Start, now: float) -> Opening:
+    def _start_plan(self, start: Start, now: float) -> Plan:
+        """One waiter's start, after the evictions that it needs."""
         roster, key = self._desk.office.roster, start.waiter.spec.key
         cause = f"a request of priority {start.waiter.spec.priority} needed its room"
         elapsed = self._desk.context.clock.elapsed
-        amendments = [
-            Amendment(v.spec.key, roster.claim(v.spec.key), v, v.evicted(cause, now, elapsed(v.submitted_at)))
+        evictions = [
+            Change(v.spec.key, roster.claim(v.spec.key), v, v.evicted(cause, now, elapsed(v.submitted_at)))
             for v in start.victims
         ]
         placed = start.waiter.started(start.finding.grants, now, start.victims)
         if key in self._cohorts:
-            return Opening(
-                [*amendments, Amendment(key, self._cohorts[key][0].attempt.order.claim, None, placed)], start.finding
-            )
-        return Opening([*amendments, Amendment(key, roster.claim(key), start.waiter, placed)], start.finding)
+            change = Change(key, self._cohorts[key][0].attempt.order.claim, None, placed)
+        else:
+            change = Change(key, roster.claim(key), start.waiter, placed)
+        return Plan([*evictions, change], self._config, now, start.finding.counted, ignores_reservation=True)
 
-    def _conclude(self, openings: Sequence[Opening], faults: dict[str, Fault]) -> None:
-        if faults:
+    async def _commit(self, ring: Ring, starts: list[Plan]) -> list[Fault | None]:
+        """Why each start failed, if it did. If the reservation fails, the queue makes another round."""
+        context, promise = self._desk.context, self.outcome.promise
+        before, reservation = context.shard.slice.rules.reservation, promise.reservation if promise else None
+        # With the starts, or after them. Before them, it would leave their room open to others.
+        plans = [*starts, Plan((), reserves=reservation)] if reservation != before else starts
+        faults = await self._apply(ring, plans)
+        if reservation and not before:
+            publish_rules(context)
+        if starts:
+            hurry_listeners(context)
+        return faults[: len(starts)]
+
+    async def _apply(self, ring: Ring, plans: list[Plan]) -> list[Fault | None]:
+        try:
+            async with asyncio.timeout(CALL_SECONDS):
+                return await self._desk.applier.apply_all(ring, plans)
+        except TimeoutError:
+            return [Unavailable("a replica or the store is slow") for _ in plans]
+
+    def _conclude(self, plans: Sequence[Plan], faults: Sequence[Fault | None]) -> None:
+        if any(faults):
             self.failed = True
             self._desk.planner.retract(self.outcome)
-        for start, opening in zip(self.outcome.starts, openings, strict=True):
-            key = opening.record.spec.key
-            fault = faults.get(key)
+        for start, plan, fault in zip(self.outcome.starts, plans, faults, strict=True):
+            key, _, _, placed = plan.changes[-1]
+            assert placed
             if key in self._cohorts:
                 arrival, _ = self._cohorts.pop(key)
                 if isinstance(fault, Conflicted | TooLarge | Unavailable | None):
-                    arrival.settle(fault or opening.record)
-            elif isinstance(fault, TooLarge) and self._singly:
+                    arrival.settle(fault or placed)
+            elif isinstance(fault, TooLarge):
                 self._desk.planner.refuse(start.cohort, NoRoom(fault.detail, reasons={}))
                 start.cohort.hopeless = True
             if not fault:
@@ -181,18 +200,17 @@ class Round:
         for arrival, cohort in self._cohorts.values():
             if arrival.waits:
                 self._pending.append((arrival, cohort.hindrance or _NOT_YET_TRIED))
-            elif cohort in self.outcome.refusals and not faults:
+            elif cohort in self.outcome.refusals and not self.failed:
                 arrival.settle(self.outcome.refusals[cohort])
 
-    async def _store(self, ring: Ring, arrival: Arrival, hindrance: Hindrance) -> None:
-        order, record = arrival.attempt.order, structs.replace(arrival.record, hindrance=hindrance)
-        try:
-            await self._desk.amendments.apply(ring, [Amendment(order.spec.key, order.claim, None, record)])
-        except Fault as fault:
-            arrival.settle(fault)
-            self._desk.planner.retract(Outcome())
-        else:
-            arrival.settle(record)
+    async def _store_pending(self, ring: Ring) -> None:
+        records = [structs.replace(arrival.record, hindrance=hindrance) for arrival, hindrance in self._pending]
+        claims = (arrival.attempt.order.claim for arrival, _ in self._pending)
+        plans = [Plan((Change(each.spec.key, claim, None, each),)) for each, claim in zip(records, claims, strict=True)]
+        for (arrival, _), record, fault in zip(self._pending, records, await self._apply(ring, plans), strict=True):
+            arrival.settle(fault or record)
+            if fault:
+                self._desk.planner.retract(Outcome())
 
 
 _NOT_YET_TRIED = Hindrance(NoRoom.code, "others are ahead of it in the queue")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from coordinator.context import Context
-from coordinator.office.scene import Finding
 from coordinator.queue.cohorts import Cohort
 from coordinator.solver.problem import Runner
 from scheduler.errors import Undecided
+from scheduler.placement.place import PlacementResult, search
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
 
@@ -16,11 +16,11 @@ class Searches:
         self._context = context
         self._solver = solver
         self._wake = wake
-        self._unsolved: dict[Cohort, Finding] = {}
+        self._unsolved: dict[Cohort, PlacementResult] = {}
         self._again_at: dict[Cohort, float] = {}
         self._searching = False
 
-    def add(self, unsolved: Mapping[Cohort, Finding]) -> None:
+    def add(self, unsolved: Mapping[Cohort, PlacementResult]) -> None:
         self._unsolved |= {cohort: finding for cohort, finding in unsolved.items() if cohort.patient}
         if self._unsolved and not self._searching:
             self._searching = True
@@ -41,12 +41,11 @@ class Searches:
         finally:
             self._searching = False
 
-    async def _search(self, cohort: Cohort, finding: Finding) -> None:
+    async def _search(self, cohort: Cohort, finding: PlacementResult) -> None:
         if not (cohort.waiters and finding.market):
             return
-        seconds = self._context.solve_seconds
         try:
-            found = finding.after(await self._solver.solve(finding.market.problem, seconds), seconds)
+            found = await search(finding, self._solver, self._context.solve_seconds)
         finally:
             cohort.search_pause = min(2 * cohort.search_pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
             self._again_at[cohort] = self._context.world.now() + cohort.search_pause

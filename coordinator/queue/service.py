@@ -6,8 +6,8 @@ import logging
 from collections import deque
 from collections.abc import Iterable
 
-from coordinator.amendments import Amendments
 from coordinator.calls import Attempt, Done
+from coordinator.commit.applier import Applier
 from coordinator.context import CALL_SECONDS, Context
 from coordinator.office.service import Office
 from coordinator.policy.chain import Chain
@@ -20,7 +20,6 @@ from coordinator.queue.passes import Outcome
 from coordinator.queue.planner import Planner
 from coordinator.queue.rounds import Desk, Round
 from coordinator.queue.searches import Searches
-from coordinator.queue.starting import Starter
 from coordinator.solver.problem import Runner
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.tasks import wait_at_most
@@ -43,12 +42,12 @@ class Queue:
         context: Context,
         office: Office,
         chain: Chain,
-        amendments: Amendments,
+        applier: Applier,
         solver: Runner,
         discipline: Discipline,
     ) -> None:
         self.planner = Planner(discipline, chain.applies)
-        self._desk = Desk(context, office, chain, self.planner, Starter(context, office, amendments), amendments)
+        self._desk = Desk(context, office, chain, self.planner, applier)
         self._context = context
         self._office = office
         self._searches = Searches(context, solver, self._wake_one)
@@ -61,7 +60,7 @@ class Queue:
         self._vain_offers: deque[float] = deque(maxlen=_VAIN_OFFERS_PER_SECOND)
         self._called = asyncio.Event()
         self._in_round = asyncio.Lock()
-        self._behind = self._singly = False
+        self._behind = self._failed = False
         self._recheck_at = 0.0
         office.roster.observers.append(self._observe)
         office.entry_observers.append(self._note)
@@ -129,9 +128,9 @@ class Queue:
         if self._behind or arrivals or offers:
             self._behind = False
             await self._office.catch_up()
-        one = Round(self._desk, arrivals, singly=self._singly)
+        one = Round(self._desk, arrivals)
         await one.run()
-        failed_again, self._singly = one.failed and self._singly, one.failed
+        failed_again, self._failed = one.failed and self._failed, one.failed
         if failed_again or not (one.failed or one.outcome.unfinished):
             _answer(offers)
         if offers and not one.outcome.starts:

@@ -24,7 +24,7 @@ async def adopt_work(call: Call) -> web.Response:
         work = Running(running_spec(body, f"work[{index}]"), body.host, tuple(sorted(body.gpus)))
         if works.setdefault(work.spec.key, work) is not work:
             raise Invalid(f"work[{index}].id: {body.id} is listed twice")
-    outcomes = await adopt(call.replica.context, list(works.values()), dry_run=dry_run)
+    outcomes = await adopt(call.replica.context, call.replica.applier, list(works.values()), dry_run=dry_run)
     return reply({"results": [_result(outcome) for outcome in outcomes]})
 
 

@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 
 from coordinator.moves.desk import Goal, Wanted
-from coordinator.moves.plans import Hop, Plan
+from coordinator.moves.plans import Hop, MovePlan
 from ringyard.server.call import Call
 from ringyard.server.decoding import Body, decode, whole
 from ringyard.server.fields import Name, Where, bounded, like
@@ -162,7 +162,7 @@ def _budget(call: Call) -> float:
     return seconds
 
 
-def _plan_view(plan: Plan) -> View:
+def _plan_view(plan: MovePlan) -> View:
     steps = [
         {
             "id": step.id,

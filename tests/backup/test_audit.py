@@ -14,11 +14,11 @@ from ring import codec
 from ring.store import ANY_VERSION, Committed, Create, Delete, Node, Put
 from ringyard.backup.documents import CHECKS
 from scheduler.config import ConfigItem
+from scheduler.groups import Group
 from scheduler.hosts import HostRecord, Usage
 from scheduler.loading import read_rules
 from scheduler.records import RULES, TOMBSTONE, Entry, Rules, usage_path
 from scheduler.requests import Constraint, Member, RequestRecord, RequestSpec
-from scheduler.shared import Group
 from tests.backup.ledgers import NOT_PLACED, differences, opened
 
 
@@ -131,11 +131,11 @@ DAMAGE = [
     (change(POOLS, "net", used={"ip": 5000}), "pool net: ip is stored as 5, but the requests add up to 8"),
     (change(POOLS, "spare", used={"licence": 1}), "pool spare: licence is stored as 0.001"),
     (overwrite(POOLS, "net", TOMBSTONE), "pool net: it is missing, but request default+moving draws on it"),
-    (change(GROUPS, "shop+db", hosts={"numa": 1}), "group shop+db: the count on host numa is stored as 1, but the"),
-    (change(GROUPS, "default+sides", other_hosts={}), "group default+sides: the second side's count on host"),
+    (change(GROUPS, "shop+db", hosts={"numa": 7}, instances=0), "group shop+db: instances is stored as 7, but the"),
+    (change(GROUPS, "default+sides", instances=9), "group default+sides: instances is stored as 9"),
     (change(GROUPS, "lab+db", rule=structs.replace(RULE, by="zone")), "group lab+db: its rule is apart by zone, but"),
     (overwrite(GROUPS, "lab+db", TOMBSTONE), "group lab+db: it is missing, but request lab+db1 draws on it"),
-    (add(GROUPS.path("x+db"), Group(RULE, {"h1": 1})), "group x+db: no request is in it"),
+    (add(GROUPS.path("x+db"), Group(RULE, 1)), "group x+db: no request is in it"),
     (rules(attended=False), "request default+leased: the rules record does not allow for it, so the coordinator"),
     (rules(attended=False), "request default+waiting: room is reserved for it, but no queue is at work"),
     (rules(weakest=0), "request default+spot: the rules record does not allow for it, so nothing can preempt it"),

@@ -12,18 +12,18 @@ from chaos.simulation.climate import Climate
 from chaos.simulation.cluster import SimulatedCluster
 from chaos.simulation.loop import VirtualLoop
 from coordinator import calls
-from coordinator.amendments import Amendment, Amendments
-from coordinator.holding import Holding
+from coordinator.commit.holding import Holding
 from coordinator.janitor import Janitor
 from ring import codec, journal
 from ring.errors import GaveUp, Unavailable, Unreachable
 from ring.membership import NameTaken, fence_path
 from ring.store import ANY_VERSION, Conflict, Delete, Put, Unknown
 from scheduler import decisions
-from scheduler.errors import Conflicted, IdConflict, NoRoom
+from scheduler.errors import Conflicted, IdConflict, NoFit, NoRoom
 from scheduler.hosts import Usage
+from scheduler.plan.plan import Change, Plan
 from scheduler.records import Claim, Entry, request_path, usage_path
-from scheduler.requests import Member, RequestSpec, Route
+from scheduler.requests import Grant, Member, RequestSpec, Route
 from tests.support.rig import until
 
 
@@ -166,9 +166,9 @@ async def test_evicting_a_request_that_has_just_been_released_is_a_conflict(rig,
     (_, old_claim), (_, new_claim) = await context.look_up("default+victim"), await context.look_up("default+heir")
     heir = structs.replace(victim, spec=structs.replace(victim.spec, id="heir"))
     await rig.release("victim")
-    eviction = [Amendment("default+victim", old_claim, victim, None), Amendment("default+heir", new_claim, None, heir)]
+    eviction = [Change("default+victim", old_claim, victim, None), Change("default+heir", new_claim, None, heir)]
     with pytest.raises(Conflicted):
-        await Amendments(context, rig["r1"].ledger).apply(context.membership.ring, eviction)
+        await rig["r1"].applier.apply(context.membership.ring, Plan(eviction, config=0))
 
 
 async def test_a_refusal_first_buries_an_attempt_that_got_no_answer(rig):
@@ -220,8 +220,9 @@ async def test_a_hold_that_lapses_stops_its_holder(rig):
         await holding.take([name])
         assert (await rig.submit("x", 4)).created
         await rig.release("x")
-        with pytest.raises(Conflicted):
-            await holding.commit([], {name: Usage(instances=1)}, Entry(), (await context.look_up("y"))[1])
+        order = decisions.Order(RequestSpec("y", (Member({"cpu": 1000}),)), "y", 0.0, Claim(0), Route())
+        with pytest.raises(NoFit, match="lapsed"):
+            await rig["r3"].applier.apply(context.membership.ring, order.plan((Grant(name, 0, 1),), 0, {}), holding)
 
 
 async def test_room_freed_across_shards_is_found_although_the_owners_were_not_told(rig):
@@ -374,9 +375,10 @@ def test_an_owner_does_not_fall_back_to_what_a_lagging_follower_has():
         await cluster.machines["r2"].store.sync()
         cluster.machines["r2"].store.lag = 100
         assert (await cluster.call("r1", "DELETE", "/v1/requests/x", None))[0] == 204
-        with Holding(holder, ring) as holding, pytest.raises(Conflicted):  # Makes the owners read their hosts again.
+        with Holding(holder, ring) as holding:
             await holding.take(names)
-            await holding.commit([Put("/absent", b"", 0)], {}, Entry(), Claim(0))
+            for _, row in holding.rows_of(names).values():
+                row.stale = True  # Makes the owners read their hosts again.
         await asyncio.sleep(0.1)
         assert (await cluster.call("r1", "POST", "/v1/requests", gang | {"id": "y"}))[0] == 201
 

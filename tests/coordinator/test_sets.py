@@ -7,7 +7,6 @@ from random import Random
 import msgspec
 import pytest
 
-from coordinator.checker import violations
 from coordinator.janitor import Janitor
 from coordinator.solver.problem import OutOfTime
 from coordinator.solver.worker import InlineRunner
@@ -15,9 +14,10 @@ from ringyard.server.request_schemas import parse_request
 from ringyard.server.schemas import parse_host, parse_pool
 from scheduler.errors import TooLarge, Undecided
 from scheduler.hosts import Host, HostRecord, Usage
-from scheduler.needs import Standing, Surroundings
+from scheduler.needs import Surroundings
 from scheduler.offers import make_offer
-from scheduler.records import group_path, pool_path
+from scheduler.plan.checker import violations
+from scheduler.records import group_path
 from scheduler.requests import Grant
 from scheduler.shared import Pool
 from scheduler.table import HostTable
@@ -45,7 +45,7 @@ def members(*cores):
 @pytest.fixture
 async def searching(tmp_path, monkeypatch):
     """A rig in which every set that reaches the coordinator needs a search."""
-    monkeypatch.setattr("coordinator.gangs.quick", lambda _problem: None)
+    monkeypatch.setattr("scheduler.placement.place.quick", lambda _problem: None)
     solver = GatedSolver()
     async with running_rig(tmp_path, solver=solver) as rig:
         await rig.add_on("r1", 8)
@@ -113,7 +113,7 @@ async def test_a_wish_is_not_undecided_when_no_worker_is_free(searching, fields)
 
 async def test_a_shard_takes_a_set_whose_wishes_are_too_much_work(searching, monkeypatch):
     rig, solver = searching
-    monkeypatch.setattr("coordinator.gangs.make_do", lambda _problem: None)
+    monkeypatch.setattr("scheduler.placement.place.make_do", lambda _problem: None)
     solver.meanwhile = lambda: asyncio.sleep(0, OutOfTime())
     assert (await rig.send({"id": "wish", "members": members(1, 1), "constraints": [SOFT_TOGETHER]})).created
     with pytest.raises(Undecided):
@@ -127,25 +127,6 @@ async def test_a_wish_for_more_hosts_than_can_be_released_gives_way(rig, monkeyp
     with pytest.raises(TooLarge):
         await rig.submit("rule", count=40, constraints=[apart])
     assert (await rig.submit("wish", count=40, constraints=[apart | {"soft": True}])).created
-
-
-async def test_pools_and_groups_are_read_only_after_a_barrier(rig):
-    await rig.add_on("r1", 8)
-    await rig.any.pools.describe(parse_pool({"name": "net", "resources": {"ip": 1}}))
-    name = rig.any.context.membership.ring.coordinator
-    store, shard, steps = rig.stores[name], rig[name].context.shard, []
-
-    async def barrier(real=shard.barrier):
-        await real()
-        steps.append("barrier")
-
-    async def read(paths):
-        steps.extend(path for path in paths if path == pool_path("net"))
-        return await store.inner.read(paths)
-
-    shard.barrier, store.read = barrier, read
-    await rig.submit("one", shared={"ip": 1})
-    assert steps[:2] == ["barrier", pool_path("net")]
 
 
 async def test_a_sweep_during_a_search_does_not_cost_a_second_search(searching):
@@ -218,7 +199,6 @@ async def test_the_last_of_very_many_rules_still_binds(rig):
 @pytest.mark.parametrize(
     ("fields", "places", "standing", "fault"),
     [
-        ({}, ["h0"], {}, "not whole"),
         ({"constraints": [{"type": "apart", "by": "rack"}]}, ["h0", "h1"], {}, "apart by rack"),
         ({"constraints": [{"type": "apart", "by": "rack"}]}, ["h0", "h2"], {"r1": 1}, "apart by rack"),
         ({"constraints": [{"type": "apart", "by": "row"}]}, ["h0", "h2"], {}, "apart by row"),
@@ -230,7 +210,7 @@ async def test_the_last_of_very_many_rules_still_binds(rig):
 )
 def test_the_checker_rejects_a_wrong_solution(fields, places, standing, fault):
     spec, grants = spec_of(members=members(1, 1), **fields), [Grant(name, n, 1) for n, name in enumerate(places)]
-    (found,) = violations(spec, grants, hosts_in_racks(4, 2), {}, Surroundings([Standing(standing)]), [["r0", "r1"]])
+    (found,) = violations(spec, grants, hosts_in_racks(4, 2), {}, [(standing, {})], {spec.constraints[0]: ["r0", "r1"]})
     assert fault in found
 
 
@@ -239,7 +219,7 @@ def test_the_checker_rejects_a_pool_that_the_host_does_not_reach():
 
     def faults(host):
         grants = [Grant(host, 0, 1, pools=(("net",),))]
-        return list(violations(spec_of(shared={"ip": 1}), grants, hosts_in_racks(4, 2), pools, Surroundings(), []))
+        return list(violations(spec_of(shared={"ip": 1}), grants, hosts_in_racks(4, 2), pools, [], {}))
 
     assert (len(faults("h0")), faults("h2")) == (1, [])
 

@@ -104,7 +104,7 @@ async def test_a_group_that_changes_before_the_commit_is_judged_again(yard):
     await yard.hosts(a="1", b="2")
     grouped = {"constraints": [APART | {"group": "db"}]}
     await yard.put("one", "a", **grouped)
-    amendments = yard.rig[yard.coordinator].lifecycle._amendments
+    amendments = yard.rig[yard.coordinator].applier
     apply = amendments.apply
 
     async def after_a_rival(*arguments, **options):

@@ -51,6 +51,9 @@ async def test_waiters_moves_and_spread_leave_it_out_until_the_taint_goes(small)
 async def test_what_runs_there_already_is_adopted(small):
     await small.rig.add(host("kept", TAINTED))
     await adopt(
-        small.rig.any.context, [Running(spec_of({"id": "etcd", "resources": {"cpu": 1}}), "kept")], dry_run=False
+        small.rig.any.context,
+        small.rig.any.applier,
+        [Running(spec_of({"id": "etcd", "resources": {"cpu": 1}}), "kept")],
+        dry_run=False,
     )
     assert await small.used() == {"kept": 1}

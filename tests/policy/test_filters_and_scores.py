@@ -6,6 +6,7 @@ import random
 import pytest
 
 from scheduler.errors import NoRoom, PolicyFailed
+from scheduler.placement.place import place
 from tests.support.policies import add_hosts, eventually, hosts_of, report, set_policy, spec_of
 from tests.support.rig import running_rig, until
 
@@ -176,7 +177,7 @@ async def test_the_coordinators_scene_gets_the_owners_verdicts(rig):
     screening, again = await asyncio.gather(*(coordinator.chain.screen(spec) for _ in range(2)))
     assert screening.steps[0] is again.steps[0]
     async with coordinator.office.scene() as scene:
-        assert {grant.host for grant in scene.find(spec, screening).grants} == set(IDLEST[1:3])
+        assert {grant.host for grant in place(scene, spec, screening).grants} == set(IDLEST[1:3])
 
 
 async def test_readings_follow_their_hosts_and_the_site_to_a_new_replica(rig):

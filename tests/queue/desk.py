@@ -3,7 +3,6 @@
 import msgspec
 
 from coordinator.office.roster import IDLE, Roster
-from coordinator.office.scene import Scene
 from coordinator.queue.order import Discipline, Shares
 from coordinator.queue.planner import Planner
 from ring import codec
@@ -13,6 +12,8 @@ from ringyard.server.schemas import parse_host
 from scheduler.booking import book
 from scheduler.config import Config, ConfigItem
 from scheduler.hosts import Host, HostRecord
+from scheduler.placement.place import place
+from scheduler.placement.snapshot import Snapshot
 from scheduler.records import Entry
 from scheduler.requests import PENDING, RequestRecord, Route, request_key
 from scheduler.tenants import TENANT, Tenant
@@ -26,7 +27,7 @@ def spec_of(id, cpu=1, **fields):
 class Desk:
     def __init__(self, **discipline):
         self.now, self.config = 1_000_000.0, Config()
-        self.scene, self.roster, self.planner = Scene(), Roster(), Planner(Discipline(**discipline))
+        self.scene, self.roster, self.planner = Snapshot(), Roster(), Planner(Discipline(**discipline))
         self.roster.observers.append(lambda *change: self.planner.observe(*change, self.now))
         self.keys, self.evicted = {}, []
 
@@ -42,7 +43,7 @@ class Desk:
     def run(self, id, cpu=1, on=None, **fields):
         """Placed past the queue."""
         spec = spec_of(id, cpu, **({"where": {"host": on}} if on else {}), **fields)
-        grants = self.scene.find(spec).grants
+        grants = place(self.scene, spec).grants
         assert grants
         self._store(spec.key, RequestRecord(spec, id, grants, Route(), self.now))
 

@@ -5,6 +5,7 @@ from itertools import combinations
 
 import pytest
 
+from scheduler.placement.place import place
 from tests.queue.desk import Desk, spec_of
 
 
@@ -64,7 +65,7 @@ def test_no_smaller_set_of_victims_would_do(seed):
 
     for number in range(30):
         fields = shape(3) | {"preemptible": chance.random() < 0.85, "strategy": "spread"}
-        if desk.scene.find(spec_of("x", **fields)).grants:
+        if place(desk.scene, spec_of("x", **fields)).grants:
             desk.run(f"v{number}", **fields)
             running += [desk.record(f"v{number}")] * fields["preemptible"]
     members = [{"name": f"m{number}", **shape(5)} for number in range(chance.randint(1, 2))]
@@ -74,7 +75,7 @@ def test_no_smaller_set_of_victims_would_do(seed):
         with desk.scene.trial():
             for victim in victims:
                 desk.scene.credit(victim)
-            return desk.scene.find(spec_of("urgent", **fields)).grants
+            return place(desk.scene, spec_of("urgent", **fields)).grants
 
     sizes = (size for size in range(len(running) + 1) if any(map(helps, combinations(running, size))))
     least = next(sizes) if helps(running) else None

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from coordinator.office.scene import Scene
+from coordinator.queue import passes
 from tests.queue.desk import Desk
 
 
@@ -81,8 +81,8 @@ def test_only_waiters_whose_cause_may_have_gone_are_tried(desk, monkeypatch):
     desk.wait("huge", 100)
     desk.run("unrelated", on="plain")
     assert desk.settle() == []
-    tried, find = [], Scene.find
-    monkeypatch.setattr(Scene, "find", lambda scene, spec, *rest: tried.append(spec.id) or find(scene, spec, *rest))
+    tried, find = [], passes.place
+    monkeypatch.setattr(passes, "place", lambda scene, spec, *rest: tried.append(spec.id) or find(scene, spec, *rest))
     desk.release("unrelated")
     assert (desk.settle(), tried) == ([], [])
     desk.release("busy")
@@ -280,8 +280,8 @@ def test_a_release_is_not_tried_on_every_kind_of_waiter(desk, monkeypatch):
     for number in range(300):
         desk.wait(f"w{number}", duration=1 + number)
     desk.settle()
-    tried, find = [], Scene.find
-    monkeypatch.setattr(Scene, "find", lambda scene, spec, *rest: tried.append(spec.id) or find(scene, spec, *rest))
+    tried, find = [], passes.place
+    monkeypatch.setattr(passes, "place", lambda scene, spec, *rest: tried.append(spec.id) or find(scene, spec, *rest))
     assert one_at_a_time(desk, "x", 1) == [] and one_at_a_time(desk, "y", 1) == ["gang"]
     desk.release("gang")
     assert desk.settle() == ["w0", "w1"] and len(set(tried)) < 10

@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from coordinator.office import endings, scene
+from coordinator.commit.applier import Applier
+from coordinator.office import endings
 from coordinator.office.endings import ENDINGS
 from coordinator.office.timers import Due
 from coordinator.queue import searches, signals
-from coordinator.queue.starting import Starter
 from coordinator.resizes import Resize
 from coordinator.solver.problem import OutOfTime
 from coordinator.solver.stages import quick
@@ -155,7 +155,9 @@ async def test_a_set_starts_from_the_queue_though_its_first_searches_find_the_wo
 
     monkeypatch.setattr(WorkerPool, "solve", busy_at_first)
     monkeypatch.setattr(searches, "_FIRST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(scene, "quick", lambda _problem: None)  # So that even this set takes a search.
+    monkeypatch.setattr(
+        "scheduler.placement.place.quick", lambda _problem: None
+    )  # So that even this set takes a search.
     await rig.submit("tight", count=2, constraints=[{"type": "apart", "by": "host"}], wait="1h")
     await rig.add(*({"name": name, "resources": {"cpu": 2}} for name in "ab"))
     await becomes(rig, "tight", "placed")
@@ -260,18 +262,17 @@ async def test_a_matched_set_is_judged_by_the_labels_that_its_hosts_have_at_the_
 
     await rig.submit("pair", count=2, constraints=[{"type": "together", "by": "lab"}], wait="1h")
     await rig.submit("single", wait="1h")
-    commit, relabelled = Starter.commit, []
+    apply_all, relabelled = Applier.apply_all, []
 
-    async def relabel_first(starter, ring, openings, *more, **options):
-        for opening in openings if not relabelled else ():
-            if opening.record.spec.id == "pair":
-                assert opening.finding.market is None
-                relabelled.append(opening.record.hosts[0])
+    async def relabel_first(applier, ring, plans):
+        for record in [record for plan in plans for record in plan.booked] if not relabelled else ():
+            if record.spec.id == "pair":
+                relabelled.append(record.hosts[0])
                 monkeypatch.setattr(signals, "OFFER_SECONDS", 0.01)  # The edit would wait for this very round.
                 await rig.add(machine(relabelled[0], "west"))
-        return await commit(starter, ring, openings, *more, **options)
+        return await apply_all(applier, ring, plans)
 
-    monkeypatch.setattr(Starter, "commit", relabel_first)
+    monkeypatch.setattr(Applier, "apply_all", relabel_first)
     await rig.add(*(machine(f"h{number}", "east") for number in range(4)))
     placed = await becomes(rig, "pair", "placed")
     assert relabelled[0] not in placed.hosts

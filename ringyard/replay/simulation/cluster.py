@@ -3,9 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from coordinator.market import Market
-from coordinator.solver.problem import Solved
-from coordinator.solver.stages import quick
 from coordinator.verdicts import counted_refusal, whole_cluster
 from ring.hashring import Member as RingMember
 from ring.hashring import Ring, RingRecord
@@ -13,11 +10,12 @@ from ringyard.replay.simulation.policies import Policy
 from scheduler import fit
 from scheduler.booking import book, unbook
 from scheduler.digest import Digest, digest_of
-from scheduler.errors import NoRoom, Refusal, TooLarge
+from scheduler.errors import Refusal, TooLarge
 from scheduler.hosts import Host, HostRecord, HostSpec, Usage
 from scheduler.needs import Surroundings
 from scheduler.offers import make_offer
 from scheduler.packing.mix import Shape, shape_of
+from scheduler.placement.place import place_on_offers
 from scheduler.requests import Grant, Member, RequestSpec
 from scheduler.table import HostTable
 
@@ -108,11 +106,11 @@ class Cluster:
         return self._try_in_turn(spec, self._rotated(able), tried)
 
     def _coordinate(self, spec: RequestSpec) -> tuple[Grant, ...]:
-        market = Market(spec, Surroundings(), [make_offer(table, spec, Surroundings()) for table in self.tables])
-        verdict = counted_refusal(spec, market.tallies) or quick(market.problem)  # Exact for identical instances.
-        if not isinstance(verdict, Solved):
-            raise verdict if isinstance(verdict, Refusal) else NoRoom("the coordinator found no room")
-        grants = market.grants(verdict)
+        offers = [make_offer(table, spec, Surroundings()) for table in self.tables]
+        result = place_on_offers(spec, Surroundings(), offers)  # Exact for identical instances.
+        if result.refusal:
+            raise result.refusal
+        grants = result.grants
         self._apply(book(self.hosts, spec, grants))
         self.escalations += 1
         return grants

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coordinator.office.scene import Scene
 from coordinator.queue.order import Discipline
 from coordinator.queue.planner import Planner
 from ring.errors import Fault
@@ -21,6 +20,7 @@ from scheduler.amounts import WHOLE, Amounts
 from scheduler.booking import added
 from scheduler.config import Config
 from scheduler.hosts import Host, HostRecord, HostSpec, Usage
+from scheduler.placement.snapshot import Snapshot
 from scheduler.requests import PENDING, Member, RequestRecord, RequestSpec, Route
 
 ORDERS = {"fair": Discipline(), "easy": Discipline(starving_seconds=0.0, shortest_first=False)}
@@ -48,7 +48,7 @@ class _Machine:
     """Tells the planner of every change, as the coordinator's office does."""
 
     def __init__(self, processors: int, discipline: Discipline) -> None:
-        self._scene, self._planner, self._config = Scene(), Planner(discipline), Config()
+        self._scene, self._planner, self._config = Snapshot(), Planner(discipline), Config()
         self._scene.table.put(Host(HostRecord(HostSpec("machine", {_CPU: processors * WHOLE}), 0), Usage(), 0))
         self._used: dict[str, Amounts] = {}
 

@@ -3,31 +3,31 @@
 `python -m tests.chaos.simulation.mutants [COUNT [--aimed] [NAME...]]` prints the seeds that catch each of them.
 """
 
+import itertools
 import sys
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 from msgspec import structs
 
 from chaos.simulation.run import simulate
-from coordinator import amendments, calls, lifecycle
+from coordinator import calls, lifecycle
 from coordinator.events.service import Events
-from coordinator.holding import Holding
 from coordinator.moves.pulses import Pulses
-from coordinator.office.quotas import Allowance
+from coordinator.office.quotas import Tickets
 from coordinator.office.timers import Timers
 from coordinator.owner import Owner
 from coordinator.policy.chain import Chain
 from coordinator.queue import passes
 from coordinator.queue.freed import Freed
 from coordinator.router import Router
-from ring import journal
+from ring import codec, journal
 from ring.errors import RingMoved, Unreachable
 from ring.membership import RING
-from ring.store import ANY_VERSION, Check, Conflict, Create, Delete, Put, Unknown
+from ring.store import ANY_VERSION, Check, Committed, Conflict, Create, Delete, Put, Unknown
 from ring.writer import Writer
 from scheduler import booking, fit
+from scheduler.plan import validate
 from scheduler.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry
 from scheduler.screening import Screening
 from scheduler.shard import Shard
@@ -96,6 +96,8 @@ def unknown_taken_as_failed(patch):
     def abandon_and_trust_memory(self, draft, jobs, failed=(), error=None):
         if isinstance(error, Unreachable):
             self.slice.stale -= draft.before.keys()
+            for row in draft.rows:
+                row.stale = False
         abandon(self, draft, jobs, failed, error)
 
     patch.setattr(Writer, "commit", commit)
@@ -115,37 +117,21 @@ def no_tombstone(patch):
 
 def gang_in_two_parts(patch):
     """The request and its first host are committed, and then its other hosts."""
-    commit = Holding.commit
+    commit = Writer.commit
 
-    async def commit_twice(self, ops, usages, entry, claim):
-        if not entry.placed or len(usages) < 2:
-            return await commit(self, ops, usages, entry, claim)
-        first, *others = usages.items()
-        await commit(self, ops, dict([first]), entry, claim)
-        try:
-            await commit(self, [], dict(others), Entry(), None)
-            self._written = usages
-        except BaseException:
-            self._in_doubt = True  # The owners find out for themselves, so their copies stay true.
-            raise
-        return None
+    async def commit_twice(self, epoch, ops, entry=None):
+        later = [op for op in ops if isinstance(op, Put) and op.path.startswith(USAGE)][1:]
+        if not (later and len(codec.decode(entry, Entry).placed) == 1):
+            return await commit(self, epoch, ops, entry)
+        outcome = await commit(self, epoch, [op for op in ops if op not in later], entry)
+        return await commit(self, epoch, later, entry) and outcome if isinstance(outcome, Committed) else outcome
 
-    patch.setattr(Holding, "commit", commit_twice)
+    patch.setattr(Writer, "commit", commit_twice)
 
 
-def quota_without_turns(patch):
-    """A quota is judged by what the coordinator last saw, and rivals are not kept apart until the commit."""
-
-    async def nothing():
-        pass
-
-    require = Allowance.require
-
-    async def require_from_memory(self, *amounts):
-        self._office = SimpleNamespace(roster=self._office.roster, catch_up=nothing)
-        await require(self, *amounts)
-
-    patch.setattr(Allowance, "require", require_from_memory)
+def tickets_are_not_counted(patch):
+    """A quota is judged by the use that the leader last saw, so rivals are not kept apart until their commits."""
+    patch.setattr(Tickets, "_issue", lambda _self, ticket, *_: ticket)
 
 
 def release_wakes_nobody(patch):
@@ -175,21 +161,19 @@ def takeover_forgets_timers(patch):
 
 def release_forgets_the_target(patch):
     """A request that goes in mid-move credits only its sources."""
-    rebooked = amendments._rebooked
+    patch.setattr(validate, "unbook", lambda hosts, spec, grants: booking.unbook(hosts, spec, _sources(spec, grants)))
 
-    def without_targets(held, changes):
-        def forget(each):
-            return each._replace(old=structs.replace(each.old, moves=())) if each.old and not each.new else each
 
-        return rebooked(held, [*map(forget, changes)])
-
-    patch.setattr(amendments, "_rebooked", without_targets)
+def _sources(spec, debits):
+    """A request's debits are its grants, and then its moves' targets."""
+    counts = itertools.accumulate(grant.count for grant in debits)
+    return tuple(grant for grant, count in zip(debits, counts, strict=True) if count <= spec.instances)
 
 
 def growth_is_not_checked(patch):
     """A resize is booked whether or not it fits."""
 
-    def rebook(hosts, old, new):
+    def rebook(hosts, old, new, **_):
         usages = {name: hosts[name].usage for name in (*old.hosts, *new.hosts)}
         for record, sign in (old, -1), (new, 1):
             for grant in record.debits:
@@ -197,7 +181,7 @@ def growth_is_not_checked(patch):
                 usages[grant.host] = booking.added(usages[grant.host], member, grant, sign, False)
         return usages
 
-    patch.setattr(amendments, "rebook", rebook)
+    patch.setattr(validate, "rebook", rebook)
     patch.setattr("coordinator.resizes.rebook", rebook)
 
 
@@ -244,7 +228,7 @@ MUTANTS = {
     unknown_taken_as_failed: Aim(["lose-reply"]),
     no_tombstone: Aim(["break-links", "delay"]),
     gang_in_two_parts: Aim(["kill"]),
-    quota_without_turns: Aim(["lose-reply"], ("quotas", "resizes"), "over-quota"),
+    tickets_are_not_counted: Aim(["lose-reply"], ("quotas", "resizes"), "over-quota"),
     release_wakes_nobody: Aim(["lose-reply"], ("queue",), "lost-wake-up"),
     eviction_ignores_priority: Aim(["lose-reply"], ("queue", "preemption"), "wrongly-evicted"),
     renewal_is_not_written: Aim(["lose-reply"], ("leases",), "ended-early"),

@@ -1,0 +1,1 @@
+"""Commit plans whose hosts, pools and groups lie beyond one shard."""

@@ -1,0 +1,1 @@
+"""Plans: changes to requests, and the one function that validates them."""

@@ -1,0 +1,232 @@
+"""The one check of a plan. It is pure, and runs inside the group commit, on the records that the transaction guards.
+
+Invariant: whatever decided a plan, it lands only if its claims are current, and all that it takes fits its hosts and
+pools, keeps its constraints and groups, is covered by its tenant's quota, was judged under the policies in force, and
+leaves reserved room alone.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from coordinator.moves.instances import arrived
+from scheduler.amounts import Amounts
+from scheduler.booking import book, rebook, unbook
+from scheduler.charges import DeviceSize, device_sizes, held
+from scheduler.config import Config
+from scheduler.errors import Conflicted, GroupConflict, NeedsCoordinator, NoFit
+from scheduler.groups import Group, GroupCounts, Sides, groups_in, rule_of, sides_by_host
+from scheduler.hosts import Host
+from scheduler.plan.checker import is_whole, violations
+from scheduler.plan.plan import Plan, by_host_and_member
+from scheduler.records import Claim, Rules
+from scheduler.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
+from scheduler.shared import Pool, book_pools, pool_debits
+from scheduler.tenants import tenant_in
+
+
+class View(Struct, frozen=True, gc=False):
+    """The ledger as the transaction has it so far. Of what a plan names, whatever is missing here does not exist."""
+
+    rules: Rules
+    config: Config
+    hosts: Mapping[str, Host]
+    pools: Mapping[str, Pool] = {}
+    groups: Mapping[str, Group] = {}
+    counts: Mapping[str, GroupCounts] = {}
+    """Needed only of the groups that gain an instance."""
+
+
+class Recounted(NamedTuple):
+    """A change to a group's instances on one host."""
+
+    host: str
+    value: str | None
+    sides: Sides
+
+
+class Effects(Struct, gc=False):
+    """What a valid plan does besides writing its requests."""
+
+    hosts: dict[str, Host] = {}
+    pools: dict[str, Pool] = {}
+    groups: dict[str, Group | None] = {}
+    """None for one that is left empty."""
+    counts: dict[str, list[Recounted]] = {}
+
+
+def validate(plan: Plan, view: View) -> Effects:
+    """Raises `Conflicted` if a record is not as the plan has it, and `NoFit` if it has to be decided again."""
+    effects = Effects()
+    for change in plan.changes:
+        check_claim(view.rules, change.claim)
+        if not change.rebooks:
+            continue
+        old = change.old if change.old and change.old.debits else None
+        new = change.new if change.new and change.new.debits else None
+        _book_hosts(plan, view, effects, old, new)
+        if old and old.spec.shares_records:
+            _credit_shared(view, effects, old)
+        if new:
+            try:
+                _admit(plan, view, effects, old, new, change.arriving)
+            except GroupConflict as conflict:  # The row may be stale, so only a new decision can refuse.
+                raise NoFit(conflict.detail) from None
+    if effects.pools:
+        _check_pools(view, effects)
+    if view.config.items and plan.config is not None and not plan.adopts:  # Without a config, it takes no room.
+        _check_quota(plan, view)
+    return effects
+
+
+def check_claim(rules: Rules, claim: Claim) -> None:
+    # A claim newer than these rules needs no check: the rules' own version will fail the commit.
+    if claim.sweep < rules.sweep:
+        raise Conflicted("tombstones were deleted since the id was looked at")
+
+
+def quota_growth(plan: Plan, quota: Amounts, size: DeviceSize) -> Amounts:
+    """What the plan adds to its tenant's use of the resources that the quota caps."""
+    growth = dict.fromkeys(quota, 0)
+    for change in plan.changes:
+        for record, sign in (change.old, -1), (change.new, 1):
+            charge = held(record, size) if record and record.spec.tenant == plan.tenant else {}
+            for resource in growth.keys() & charge.keys():
+                growth[resource] += sign * charge[resource]
+    return {resource: amount for resource, amount in growth.items() if amount > 0}
+
+
+def _book_hosts(plan: Plan, view: View, effects: Effects, old: RequestRecord | None, new: RequestRecord | None) -> None:
+    hosts = ChainMap(effects.hosts, view.hosts) if effects.hosts else view.hosts  # type: ignore[arg-type]
+    if old:
+        usages = rebook(hosts, old, new, running=plan.adopts) if new else unbook(hosts, old.spec, old.debits)
+    else:
+        assert new
+        usages = book(hosts, new.spec, new.debits, running=plan.adopts)
+    for name, usage in usages.items():
+        host = view.hosts[name]
+        effects.hosts[name] = Host(host.record, usage, host.version)
+
+
+def _admit(
+    plan: Plan, view: View, effects: Effects, old: RequestRecord | None, new: RequestRecord, arriving: tuple[Grant, ...]
+) -> None:
+    """Judge what a request newly takes, and debit its pools and groups."""
+    spec = new.spec
+    if arriving and not is_whole(spec, new.grants):
+        raise NoFit("the set is not whole")
+    if not plan.adopts and (taken := [*arriving, *_growing(old, new)] if old else arriving):
+        if plan.config != view.rules.config or spec.tenant != plan.tenant:
+            raise NoFit("a quota or a policy has changed")
+        if view.rules.reservation:
+            _check_reservation(plan, view.rules, old, new, taken)
+    if spec.plain:
+        return
+    if arriving and not plan.adopts:
+        staying = _staying(new, arriving)
+        standing = [_standing(view, effects, spec, rule, staying) for rule in spec.constraints]
+        for violation in violations(spec, arriving, view.hosts, view.pools, standing, plan.counted):
+            raise NoFit(violation)
+    if spec.shares_records:
+        _book_shared(view, effects, new, 1)
+
+
+def _growing(old: RequestRecord, new: RequestRecord) -> Iterator[Grant]:
+    """The grants of members that ask for more than they did."""
+    for grant in new.debits if old.spec.members != new.spec.members else ():
+        before, after = old.spec.members[grant.member].resources, new.spec.members[grant.member].resources
+        if any(amount > before.get(resource, 0) for resource, amount in after.items()):
+            yield grant
+
+
+def _staying(record: RequestRecord, arriving: Sequence[Grant]) -> list[Grant]:
+    """The request's other instances, where they will be once its move has ended."""
+    if arriving is record.grants:
+        return []
+    others = by_host_and_member(_settled(record)) - by_host_and_member(arriving)
+    return [Grant(host, member, count) for (host, member), count in others.items()]
+
+
+def _settled(record: RequestRecord) -> tuple[Grant, ...]:
+    return (arrived(record, record.moves) if record.moves else record).debits
+
+
+def _check_reservation(
+    plan: Plan, rules: Rules, old: RequestRecord | None, new: RequestRecord, taken: Sequence[Grant]
+) -> None:
+    reservation = rules.reservation
+    assert reservation
+    if plan.ignores_reservation or plan.spare_of == reservation or not reservation.binds(new.spec, plan.starts_at):
+        return
+    if not {grant.host for grant in taken}.isdisjoint(reservation.hosts):
+        raise NoFit("the room has been reserved")
+    # A move within one pool gives back what it takes.
+    before, after = (pool_debits(each.spec, _settled(each)) if each else {} for each in (old, new))
+    for name in after.keys() & reservation.pools:
+        if any(amount > before.get(name, {}).get(resource, 0) for resource, amount in after[name].items()):
+            raise NoFit(f"the pool {name} has been reserved")
+
+
+def _check_quota(plan: Plan, view: View) -> None:
+    if quota := tenant_in(view.config, plan.tenant).quota:
+        ticket = plan.ticket.amounts if plan.ticket and plan.ticket.config == view.rules.config else {}
+        growth = quota_growth(plan, quota, device_sizes(view.hosts))
+        if any(amount > ticket.get(resource, 0) for resource, amount in growth.items()):
+            raise NeedsCoordinator(f"no ticket covers it under the quota of tenant {plan.tenant}")
+
+
+def _check_pools(view: View, effects: Effects) -> None:
+    """A pool that was shrunk below its use may stay as full as it is."""
+    for name, pool in effects.pools.items():
+        before = view.pools[name]
+        for resource, used in pool.used.items():
+            if used > max(before.spec.resources.get(resource, 0), before.used.get(resource, 0)):
+                raise NoFit(f"pool {name} has no room")
+
+
+def _credit_shared(view: View, effects: Effects, record: RequestRecord) -> None:
+    try:
+        _book_shared(view, effects, record, -1)
+    except (NoFit, GroupConflict) as error:
+        raise Conflicted("the request has been released, and its pool or group has gone") from error
+
+
+def _book_shared(view: View, effects: Effects, record: RequestRecord, sign: int) -> None:
+    spec, grants = record.spec, record.debits
+    effects.pools |= book_pools({**view.pools, **effects.pools}, spec, grants, sign, checked=False)
+    for key, constraint in groups_in(spec).items():
+        group = effects.groups.get(key, view.groups.get(key))
+        rule = rule_of(constraint, group.rule if group else None)
+        recounted = _recounted(view, spec, constraint, grants, sign)
+        size = (group.size if group else 0) + sum(sum(each.sides) for each in recounted)
+        effects.groups[key] = Group(rule, size) if size else None
+        effects.counts.setdefault(key, []).extend(recounted)
+
+
+def _recounted(view: View, spec: RequestSpec, rule: Constraint, grants: Sequence[Grant], sign: int) -> list[Recounted]:
+    by_host = sides_by_host(spec, rule, grants, sign)
+    return [Recounted(name, view.hosts[name].spec.label(rule.by), sides) for name, sides in by_host.items()]
+
+
+def _standing(
+    view: View, effects: Effects, spec: RequestSpec, rule: Constraint, staying: Sequence[Grant]
+) -> Sequence[Mapping[str, int]]:
+    """By side, what the rule binds already: the group as the plan leaves it so far, and the instances that stay."""
+    sides: Sequence[dict[str, int]] = {}, {}
+    changes = _recounted(view, spec, rule, staying, 1) if staying else []
+    if rule.group:
+        key = request_key(spec.tenant, rule.group)
+        if group := effects.groups.get(key, view.groups.get(key)):
+            rule_of(rule, group.rule)
+            sides = view.counts[key].standing.ours, view.counts[key].standing.others
+            changes += effects.counts.get(key, ())
+    if not changes:
+        return sides
+    changed = [ChainMap({}, side) for side in sides]
+    for _, value, amounts in changes:
+        for counts, amount in zip(changed, amounts, strict=True):
+            if value is not None:
+                counts[value] = counts.get(value, 0) + amount
+    return changed
