@@ -63,7 +63,7 @@ class Bridge:
         self._has_loaded = False
         await self._attachment.join()
         await self._hosts.check_role()
-        self._cloud_ids = await self._marks.cloud_ids()
+        self._cloud_ids = await self._marks.cloud_ids(self._survey.providers)
 
     async def _step(self) -> None:
         began = time.monotonic()

@@ -2,6 +2,7 @@
 
 import secrets
 import uuid
+from collections.abc import Iterable
 
 from ringyard.bridges.attachment import Memory
 from ringyard.bridges.hosts import digest
@@ -15,10 +16,11 @@ class Marks:
         self._placement = placement
         self._prefix = f"CUSTOM_RINGYARD_{digest(platform).upper()}_"
 
-    async def cloud_ids(self) -> list[str]:
-        """Placement has no id of its own. There are several only if copies of the bridge made one at the same time."""
+    async def cloud_ids(self, providers: Iterable[str]) -> list[str]:
+        """Placement has no id of its own. Copies that start together make the same one, if there is any provider."""
         if not (traits := await self._placement.list_traits(_CLOUD)):
-            await self._placement.create_trait(trait := _CLOUD + secrets.token_hex(8).upper())
+            seed = min(providers, default=secrets.token_hex())
+            await self._placement.create_trait(trait := _CLOUD + digest(seed).upper())
             traits = [trait]
         return sorted(trait.removeprefix(_CLOUD).lower() for trait in traits)
 
