@@ -5,13 +5,13 @@ Every call that passes through here may arrive more than once, so it must be saf
 
 import asyncio
 import os
-import random
 import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from random import Random
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -19,6 +19,7 @@ import aiohttp
 import tenacity
 from yarl import URL
 
+from ring.backoff import Backoff
 from ringyard.client import wire
 from ringyard.client.errors import ApiError, RingyardError, Unavailable, error_from
 from ringyard.client.loopback import OwnerCheckingConnector, PortTaken, ServerOwner
@@ -33,8 +34,7 @@ UNTRUSTED = "its certificate is not trusted"
 
 _CONNECT_SECONDS = 3.0
 _CONNECTIONS = 100
-_FIRST_PAUSE_SECONDS = 0.05
-_LONGEST_PAUSE_SECONDS = 1.0
+_BACKOFF = Backoff(0.1, 1.0)
 _SILENT_REPLICAS_PER_CALL = 3
 
 Query = Mapping[str, str | int | None]
@@ -131,10 +131,7 @@ class Transport:
 
     def _pause_after(self, attempts: int) -> float:
         rounds, tried_in_round = divmod(attempts, len(self._urls))
-        if tried_in_round:
-            return 0.0
-        longest = min(_FIRST_PAUSE_SECONDS * 2.0 ** min(rounds, 16), _LONGEST_PAUSE_SECONDS)
-        return random.uniform(longest / 2, longest)
+        return 0.0 if tried_in_round else _BACKOFF.after(rounds, Random())
 
     def _nobody_home(self, call: _Call) -> bool:
         """If no URL has ever taken a connection, the address is likely wrong, and waiting would hide that."""
