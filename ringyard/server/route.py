@@ -16,7 +16,7 @@ PAGE = ("limit", "cursor")
 
 
 class Lane(Enum):
-    """See ringyard/server/quick_lane.py. A handler outside the common lane does not stream, or use `call.http`."""
+    """See ringyard/server/quick_lane. A handler outside the common lane does not stream, or use `call.http`."""
 
     COMMON = auto()
     QUICK = auto()

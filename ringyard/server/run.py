@@ -29,7 +29,8 @@ from ringyard.server.admission import Admission
 from ringyard.server.app import FrontDoor
 from ringyard.server.connections import Connections, Patience
 from ringyard.server.metrics import logs
-from ringyard.server.quick_lane import QuickLane
+from ringyard.server.quick_lane.connections import QuickConnections
+from ringyard.server.quick_lane.lane import QuickLane
 from ringyard.server.routes import ROUTES
 from ringyard.server.security import Security
 from ringyard.server.settings import Settings
@@ -120,7 +121,7 @@ async def _running(
         await runner.setup()
         assert runner.server
         lane = QuickLane(ROUTES, door.answer)
-        connections = Connections(runner.server, lane, admission, Patience(connections=_room_for_connections()))
+        connections = QuickConnections(runner.server, lane, admission, Patience(connections=_room_for_connections()))
         try:
             # Before joining: a replica that cannot listen must not take a slice.
             with contextlib.closing(await _listen(connections, settings, security)):

@@ -8,8 +8,8 @@ from random import Random
 
 import pytest
 
-from ringyard.server import quick_lane
-from ringyard.server.framing import read_head
+from ringyard.server.quick_lane import lane
+from ringyard.server.quick_lane.framing import read_head
 from tests.support.cluster import host, request
 from tests.support.door import read_reply, running_door
 from tests.support.rig import until
@@ -200,7 +200,7 @@ async def test_a_call_whose_client_left_before_it_was_read_places_nothing(open_d
 
 @pytest.mark.parametrize("seconds", [0.05, 600])
 async def test_reports_wait_for_each_other_only_on_a_busy_replica(open_door, monkeypatch, seconds):
-    monkeypatch.setattr(quick_lane, "_GATHER_SECONDS", seconds)
+    monkeypatch.setattr(lane, "_GATHER_SECONDS", seconds)
     door, report = await open_door(), wire("PUT /v1/metrics/hosts/h1", READINGS)
     await door.rig.add(host("h1"))
     collector_reads, collector = await door.connect(report)

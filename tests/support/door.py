@@ -11,8 +11,9 @@ from ring.link_secret import LinkSecret
 from ring.websocket import WebSockets
 from ringyard.server.admission import Admission
 from ringyard.server.app import FrontDoor
-from ringyard.server.connections import Connections, Patience
-from ringyard.server.quick_lane import QuickLane
+from ringyard.server.connections import Patience
+from ringyard.server.quick_lane.connections import QuickConnections
+from ringyard.server.quick_lane.lane import QuickLane
 from ringyard.server.routes import ROUTES
 from tests.support.http import Reply
 from tests.support.rig import running_rig
@@ -60,7 +61,7 @@ async def running_door(folder, *, gate=None, admission=None, routes=ROUTES, port
         runner = web.AppRunner(front.application(routes), shutdown_timeout=0.1)
         await runner.setup()
         lane = QuickLane(routes, front.answer)
-        connections = Connections(runner.server, lane, admission, Patience(**patience))
+        connections = QuickConnections(runner.server, lane, admission, Patience(**patience))
         patrol = asyncio.create_task(connections.patrol())
         with closing(await asyncio.get_running_loop().create_server(connections, "127.0.0.1", port)) as listener:
             door = Door(rig, session, listener.sockets[0].getsockname()[1], connections, front, runner.server)

@@ -1,4 +1,4 @@
-"""The busiest routes, served without aiohttp's request, router and writer, which take a quarter of a replica's time.
+"""The busiest routes, served without aiohttp's request, router and writer.
 
 Only small, plainly spelt calls take this lane. They pass the same gate, admission and handler as any other.
 """
@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl
 from aiohttp import web
 from multidict import CIMultiDictProxy, MultiDict, MultiDictProxy
 
-from ringyard.server.framing import Head
+from ringyard.server.quick_lane.framing import Head
 from ringyard.server.replies import BareReply
 from ringyard.server.route import Lane, Route
 
@@ -65,6 +65,8 @@ Finish = Callable[[bytes], None]
 
 
 class QuickLane:
+    """Matches calls to the routes outside the common lane, and runs them."""
+
     def __init__(self, table: Iterable[Route], answer: Answer) -> None:
         self._routes = [
             (re.compile(f"{route.method} {_PARAMETER.sub(_PLAIN_NAME, route.path)}{_PLAIN_QUERY}"), route)
@@ -135,9 +137,9 @@ class QuickLane:
             del self._running[request]
 
 
-def on_the_wire(reply: web.StreamResponse | BareReply, extra_headers: bytes = b"") -> bytes:
+def on_the_wire(reply: web.StreamResponse | BareReply) -> bytes:
     """For a reply whose body is at hand."""
-    start = _STATUS_LINES[reply.status] + _date_line(int(time.time())) + extra_headers
+    start = _STATUS_LINES[reply.status] + _date_line(int(time.time()))
     if isinstance(reply, BareReply):
         if reply.body is None:
             return start + b"\r\n"
