@@ -44,7 +44,7 @@ class Cohort:
     """Whether a policy bears on it."""
     searched: PlacementResult | None = None
     """What a worker found for it, on a scene that may have changed since."""
-    search_pause: float = 0.0
+    searches: int = 0
     would_evict: bool = False
     """It could start by evicting, but a search has first to show whether it needs to."""
     searched_in_vain: bool = False

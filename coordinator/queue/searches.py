@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from coordinator.context import Context
 from coordinator.queue.cohorts import Cohort
 from coordinator.solver.problem import Runner
+from ring.backoff import Backoff
 from scheduler.errors import Undecided
 from scheduler.placement.place import PlacementResult, search
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
+_BACKOFF = Backoff(1.0, 600.0)
 
 
 class Searches:
@@ -47,8 +48,8 @@ class Searches:
         try:
             found = await search(finding, self._solver, self._context.solve_seconds)
         finally:
-            cohort.search_pause = min(2 * cohort.search_pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
-            self._again_at[cohort] = self._context.world.now() + cohort.search_pause
+            cohort.searches += 1
+            self._again_at[cohort] = self._context.world.now() + _BACKOFF.after(cohort.searches)
         if found.grants:
             cohort.searched = found
             self._wake(cohort)

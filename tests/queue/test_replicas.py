@@ -14,6 +14,7 @@ from coordinator.resizes import Resize
 from coordinator.solver.problem import OutOfTime
 from coordinator.solver.stages import quick
 from coordinator.solver.worker import WorkerPool
+from ring.backoff import Backoff
 from ring.errors import Unreachable
 from ring.store import Unknown
 from ringyard.server.schemas import parse_host, parse_pool
@@ -154,7 +155,7 @@ async def test_a_set_starts_from_the_queue_though_its_first_searches_find_the_wo
         return busy.pop() if busy else quick(problem)
 
     monkeypatch.setattr(WorkerPool, "solve", busy_at_first)
-    monkeypatch.setattr(searches, "_FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(searches, "_BACKOFF", Backoff(0.01, 600))
     monkeypatch.setattr(
         "scheduler.placement.place.quick", lambda _problem: None
     )  # So that even this set takes a search.
