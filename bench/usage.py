@@ -26,7 +26,8 @@ from scheduler import kernel
 from scheduler.amounts import Amounts, parse_measured
 from scheduler.booking import book
 from scheduler.hosts import Host, HostRecord, HostSpec, Usage
-from scheduler.requests import DEFAULT_TENANT, Member, RequestSpec
+from scheduler.names import DEFAULT_TENANT
+from scheduler.requests import Member, RequestSpec
 from scheduler.table import Counts, HostTable
 
 _PER_POINT = {"cpu": 1, "memory": 2**30}

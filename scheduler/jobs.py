@@ -4,6 +4,8 @@ from msgspec import Struct
 
 WORKER_LABEL, ENGINE_LABEL = "ringyard/worker", "ringyard/engine"
 """An agent sets these on a host that runs jobs, and on one that runs containers too."""
+TENANTS_LABEL = "ringyard/tenants"
+"""The tenants whose jobs a worker runs, joined by commas. A worker without it runs everyone's."""
 
 RUNNING, SUCCEEDED, FAILED = "running", "succeeded", "failed"
 STOPPED = "stopped"

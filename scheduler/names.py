@@ -5,6 +5,8 @@ import re
 from scheduler import limits
 from scheduler.errors import Invalid
 
+DEFAULT_TENANT = "default"
+
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,252}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 

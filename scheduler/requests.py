@@ -10,10 +10,10 @@ from msgspec import Struct, structs
 
 from scheduler.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts
 from scheduler.jobs import RUNNING, JobStatus, Unit
+from scheduler.names import DEFAULT_TENANT
 from scheduler.phases import Phase, covering
 from scheduler.selectors import Selector
 
-DEFAULT_TENANT = "default"
 MAIN = "main"
 PENDING, PLACED, EXPIRED, PREEMPTED = "pending", "placed", "expired", "preempted"
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from scheduler.fit import Needs
+from scheduler.jobs import TENANTS_LABEL
 from scheduler.labels import Mask
 from scheduler.requests import Member
 from scheduler.table import HostTable
 
-TENANTS_LABEL = "ringyard/tenants"
-"""Those tenants, joined by commas. A worker without it runs everyone's jobs."""
 TENANT = "tenant"
-"""Its name among a refusal's reasons."""
+"""This rule's name among a refusal's reasons."""
 
 
 def serving(table: HostTable, tenant: str) -> Mask | None:

@@ -10,11 +10,12 @@ from scheduler import fit
 from scheduler.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE
 from scheduler.errors import NotFound
 from scheduler.hosts import CORDONED, Host
+from scheduler.jobs import TENANTS_LABEL
 from scheduler.needs import Setting
 from scheduler.requests import Member
 from scheduler.screening import is_policy
 from scheduler.selectors import selector_text
-from scheduler.serving import TENANT, TENANTS_LABEL
+from scheduler.serving import TENANT
 from scheduler.taints import TAINT
 
 

@@ -15,8 +15,7 @@ from ringyard.agent.settings import AgentSettings
 from ringyard.agent.troubles import Troubles, log
 from ringyard.inventory.units import MACHINE_ID_LABEL
 from scheduler.amounts import GPU, GPU_MEMORY
-from scheduler.jobs import ENGINE_LABEL, WORKER_LABEL
-from scheduler.serving import TENANTS_LABEL
+from scheduler.jobs import ENGINE_LABEL, TENANTS_LABEL, WORKER_LABEL
 
 
 class Registration:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from scheduler.requests import DEFAULT_TENANT
+from scheduler.names import DEFAULT_TENANT
 
 EVERY_TENANT = "*"
 

@@ -38,7 +38,7 @@ def adopt(
     from ringyard.inventory.adopting import ADOPTED, REFUSED, STANDING, send_work
     from ringyard.inventory.checks import check_work
     from ringyard.inventory.files import read_work
-    from scheduler.requests import DEFAULT_TENANT
+    from scheduler.names import DEFAULT_TENANT
 
     settings = settings_from(url, timeout)
     with output.progress("Reading rows") as advance:

@@ -15,7 +15,7 @@ from ringyard.cli import output, wording
 from ringyard.cli.options import Format
 from ringyard.client import wire
 from scheduler.errors import Invalid
-from scheduler.requests import DEFAULT_TENANT
+from scheduler.names import DEFAULT_TENANT
 
 CLAIMED, CONFIRMED, ABORTED, REFUSED, GONE = "claimed", "confirmed", "aborted", "refused", "gone"
 

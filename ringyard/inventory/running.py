@@ -8,8 +8,8 @@ from ringyard.server.request_schemas import parse_demand
 from scheduler import limits
 from scheduler.amounts import GPU, WHOLE
 from scheduler.errors import Invalid
-from scheduler.names import check_name
-from scheduler.requests import DEFAULT_TENANT, Member, RequestSpec
+from scheduler.names import DEFAULT_TENANT, check_name
+from scheduler.requests import Member, RequestSpec
 
 WORK_IN_CALL = 2_000
 

@@ -13,8 +13,8 @@ from ringyard.server.bodies import read_body
 from ringyard.server.request_schemas import parse_request
 from scheduler import limits
 from scheduler.errors import Invalid
-from scheduler.names import check_name, shown
-from scheduler.requests import DEFAULT_TENANT, RequestSpec, request_key
+from scheduler.names import DEFAULT_TENANT, check_name, shown
+from scheduler.requests import RequestSpec, request_key
 from scheduler.tenants import tenant_in
 
 DEFAULT_PAGE_ITEMS = 100

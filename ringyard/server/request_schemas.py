@@ -17,9 +17,9 @@ from scheduler import limits
 from scheduler.amounts import GPU, WHOLE, Amounts, above_zero, as_demand, parse_amounts
 from scheduler.durations import FOREVER, parse_duration
 from scheduler.errors import Invalid, TooLarge
-from scheduler.names import check_key, check_name
+from scheduler.names import DEFAULT_TENANT, check_key, check_name
 from scheduler.phases import PHASES_IN_MEMBER
-from scheduler.requests import DEFAULT_TENANT, MAIN, Member, RequestSpec, Strategy
+from scheduler.requests import MAIN, Member, RequestSpec, Strategy
 from scheduler.stepping import check_phases, with_phases
 
 _ENCODER = msgspec.json.Encoder(decimal_format="number", order="sorted")
