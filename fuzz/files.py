@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fuzz.refusals import or_none
+from ringyard.api.decoding import decode
+from ringyard.api.hosts import HostBody
 from ringyard.client import wire
 from ringyard.inventory.bundles import read_bundles
 from ringyard.inventory.checks import check_inventory, check_work
@@ -16,8 +18,7 @@ from ringyard.inventory.exporting import exported
 from ringyard.inventory.files import read_inventory, read_request, read_work
 from ringyard.inventory.hints import FileFormat
 from ringyard.inventory.stored import host_document
-from ringyard.server.decoding import decode
-from ringyard.server.schemas import HostBody, host_spec, parse_host
+from ringyard.server.host_parser import host_spec, parse_host
 from scheduler.errors import Invalid
 from scheduler.hosts import HostSpec
 

@@ -17,7 +17,7 @@ from ring.frames import BadFrame, Kind, pack_frame, unpack_failure, unpack_frame
 from ringyard.backup import framing
 from ringyard.backup.contents import read_backup
 from ringyard.server.access.tokens import parse_tokens, tokens_text
-from ringyard.server.request_schemas import parse_request
+from ringyard.server.request_parser import parse_request
 from scheduler import limits
 from scheduler.amounts import parse_amount, parse_ratio, to_text, units_per_whole
 from scheduler.durations import parse_duration

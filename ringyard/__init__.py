@@ -1,11 +1,7 @@
 """Ringyard's Python client. The names exported here are the public interface; all else is internal."""
 
-from ringyard.client.asynchronous import AsyncClient
-from ringyard.client.blocking import Client
-from ringyard.client.bundles import Applied, Change, Probe, ProbeStatus
-from ringyard.client.errors import ApiError, Refused, RingyardError, Unavailable
-from ringyard.client.events import Event
-from ringyard.client.explanations import (
+from ringyard.api.cluster import Cluster, Event, LedgerIdentity, Replica
+from ringyard.api.explain import (
     Capacity,
     Cause,
     Conflict,
@@ -18,13 +14,17 @@ from ringyard.client.explanations import (
     Suggestion,
     Wish,
 )
-from ringyard.client.job_replies import Job, LogPage, LogRead, Recovered, Work
-from ringyard.client.ledgers import LedgerIdentity
-from ringyard.client.move_replies import MovePlan, MoveStep, Stuck
-from ringyard.client.policies import GateStatus, MeasuredHost, Policy, State
-from ringyard.client.profiles import Profile, Usage
-from ringyard.client.queue import Tenant
-from ringyard.client.replies import Cluster, Host, Instance, Move, Pool, Replica, Request, Route, Victim
+from ringyard.api.hosts import Host, Pool
+from ringyard.api.jobs import Job, LogPage, LogRead, Recovered, Work
+from ringyard.api.moves import MovePlan, MoveStep, Stuck
+from ringyard.api.policies import Applied, Change, GateStatus, MeasuredHost, Policy, Probe, ProbeStatus, State
+from ringyard.api.profiles import Profile, Usage
+from ringyard.api.replies import RingyardError
+from ringyard.api.requests import Instance, Move, Request, Route, Victim
+from ringyard.api.tenants import Tenant
+from ringyard.client.asynchronous import AsyncClient
+from ringyard.client.blocking import Client
+from ringyard.client.errors import ApiError, Refused, Unavailable
 
 __all__ = [
     "ApiError",

@@ -5,7 +5,7 @@ from typing import TypeVar
 import msgspec
 
 from coordinator.backup.messages import Begin, CatchUp, Changes, Page, Part, Progress, Start
-from ringyard.client.errors import RingyardError
+from ringyard.api.replies import RingyardError
 from ringyard.client.transport import Answer, Transport
 
 T = TypeVar("T")

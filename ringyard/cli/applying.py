@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from ringyard import ApiError
+from ringyard.api.policies import Change, Probe
 from ringyard.cli import output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
 from ringyard.client import wire
-from ringyard.client.bundles import Change, Probe
 from ringyard.client.errors import Refused
 from scheduler.errors import Invalid
 from scheduler.names import check_name

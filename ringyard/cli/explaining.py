@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from ringyard import Explanation, HostVerdict, MemberRoom, Wish
+from ringyard.api.explain import PolicyStep
 from ringyard.cli import completion, output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
 from ringyard.cli.placing import show_placement, show_victims, showing_problems
 from ringyard.cli.request_flags import File, RequestFlags, with_request_flags
-from ringyard.client.explanations import PolicyStep
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid
 from scheduler.names import check_name, shown

@@ -7,10 +7,10 @@ from typing import Annotated, TypeVar
 import typer
 
 from ringyard import Host, Pool, Replica, Request
+from ringyard.api.replies import Amount
 from ringyard.cli import completion, output, wording
 from ringyard.cli.listings import ListFormat, Listing, ListOutput, Table, Watch
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
-from ringyard.client.replies import Amount
 from scheduler.errors import Invalid
 from scheduler.names import check_name
 from scheduler.selectors import parse_selector

@@ -10,10 +10,10 @@ from typing import Annotated, Generic, NoReturn, TypeVar
 import typer
 
 from ringyard import Unavailable
+from ringyard.api.replies import Document
 from ringyard.cli import output
 from ringyard.cli.options import PANEL
 from ringyard.client import wire
-from ringyard.client.replies import Document
 
 Item = TypeVar("Item", bound=Document)
 

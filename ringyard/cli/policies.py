@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from ringyard.api.policies import Policy
 from ringyard.cli import completion, output, wording
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
 from ringyard.client import wire
 from ringyard.client.errors import Refused
-from ringyard.client.policies import Policy
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid, NotFound
 from scheduler.names import check_name, shown

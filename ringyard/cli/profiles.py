@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from ringyard.api.profiles import Usage
 from ringyard.cli import output, wording
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
-from ringyard.client.profiles import Usage
 from scheduler.errors import Invalid
 
 _FIGURES = ("asked", "mean", "usual", "peak", "booked")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from ringyard.api.roles import Role
 from ringyard.cli import output
 from ringyard.cli.options import Format, Output
-from ringyard.server.access.roles import Role
 from ringyard.server.access.token_file import editing_tokens, read_tokens
 from ringyard.server.access.tokens import Entry, check_entry, hash_token, new_token
 from scheduler.errors import InUse, NotFound

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from ringyard.api.cluster import Event
 from ringyard.cli import output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
 from ringyard.client import wire
-from ringyard.client.events import Event
 from scheduler.names import check_name, check_text
 
 _LOST = "events were lost, as the journal does not reach that far; list again for the present state"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 
-from ringyard.client.replies import Amount
+from ringyard.api.replies import Amount
 from scheduler.amounts import BYTE_RESOURCES
 from scheduler.selectors import value_text
 

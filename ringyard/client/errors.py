@@ -3,11 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-_REFUSAL_CODES = frozenset({"never_fits", "no_room", "undecided", "quota", "gate_closed", "policy_failed"})
-
-
-class RingyardError(Exception):
-    """The base of every failure of a call."""
+from ringyard.api.replies import REFUSALS, RingyardError
 
 
 class ApiError(RingyardError):
@@ -49,5 +45,5 @@ class Unavailable(RingyardError):
 
 def error_from(status: int, problem: Mapping[str, Any]) -> ApiError:
     # `reasons` marks a refusal whose code is newer than this client.
-    is_refusal = status == 409 and (str(problem.get("code")) in _REFUSAL_CODES or "reasons" in problem)
+    is_refusal = status == 409 and (str(problem.get("code")) in REFUSALS or "reasons" in problem)
     return (Refused if is_refusal else ApiError)(status, problem)

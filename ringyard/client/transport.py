@@ -20,8 +20,9 @@ import tenacity
 from yarl import URL
 
 from ring.backoff import Backoff
+from ringyard.api.replies import RingyardError
 from ringyard.client import wire
-from ringyard.client.errors import ApiError, RingyardError, Unavailable, error_from
+from ringyard.client.errors import ApiError, Unavailable, error_from
 from ringyard.client.loopback import OwnerCheckingConnector, PortTaken, ServerOwner
 from ringyard.client.settings import Settings
 

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ringyard.client.replies import Batch, read_reply
+from ringyard.api.requests import WORK_IN_CALL, Batch
+from ringyard.client.core import read_reply
 from ringyard.client.settings import Settings
 from ringyard.client.transport import Transport
 from ringyard.inventory.entries import Entry
-from ringyard.inventory.running import WORK_IN_CALL
 from scheduler.errors import TooLarge
 
 ADOPTED, STANDING, REFUSED = "adopted", "standing", "refused"

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from ringyard.api.decoding import convert
+from ringyard.api.requests import RunningBody
 from ringyard.inventory.entries import Entry, Inventory
-from ringyard.inventory.running import RunningBody, running_spec
-from ringyard.server.decoding import convert
-from ringyard.server.schemas import parse_host, parse_pool
+from ringyard.inventory.running import running_spec
+from ringyard.server.host_parser import parse_host, parse_pool
 from scheduler.errors import Invalid, TooLarge
 from scheduler.hosts import HostSpec
 from scheduler.names import shown

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from ringyard.bridges.hosts import CORDONED
 from ringyard.inventory.entries import Entry
 from ringyard.inventory.stored import StoredHost, host_document, pool_document
-from ringyard.server.schemas import parse_host, parse_pool
+from ringyard.server.host_parser import parse_host, parse_pool
 from scheduler.errors import Invalid, TooLarge
 from scheduler.hosts import HostSpec
 from scheduler.shared import PoolSpec

@@ -1,30 +1,13 @@
 """Work that already runs, as `POST /v1/adoptions` takes it. The command and the server check it alike."""
 
-from typing import Annotated
-
-from ringyard.server.decoding import Body, join
-from ringyard.server.fields import AmountMap, Name, bounded
-from ringyard.server.request_schemas import parse_demand
+from ringyard.api.decoding import join
+from ringyard.api.requests import RunningBody
+from ringyard.server.request_parser import parse_demand
 from scheduler import limits
 from scheduler.amounts import GPU, WHOLE
 from scheduler.errors import Invalid
-from scheduler.names import DEFAULT_TENANT, check_name
+from scheduler.names import check_name
 from scheduler.requests import Member, RequestSpec
-
-WORK_IN_CALL = 2_000
-
-
-class RunningBody(Body, kw_only=True):
-    id: Name
-    tenant: Name = DEFAULT_TENANT
-    host: Name
-    resources: AmountMap
-    gpus: list[int] = []
-    """The numbers of the devices that it uses, if they are known."""
-
-
-class AdoptionsBody(Body):
-    work: Annotated[list[RunningBody], bounded(maxItems=WORK_IN_CALL)]
 
 
 def running_spec(body: RunningBody, field: str = "") -> RequestSpec:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ringyard import Host, Pool
+from ringyard.api.replies import Amount
 from ringyard.bridges.hosts import PLATFORM
-from ringyard.client.replies import Amount
-from ringyard.server.schemas import parse_where
+from ringyard.server.host_parser import parse_where
 from scheduler.amounts import WHOLE, Amounts, from_thousandths, to_text, units_per_whole
 from scheduler.hosts import READY, HostSpec
 from scheduler.selectors import selector_form

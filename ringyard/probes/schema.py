@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from ringyard.api.decoding import Body
+from ringyard.api.fields import DurationOrNone, Name
 from ringyard.probes.sources import ClickHouse, Dns, Http, InfluxDb, Part, Prometheus, Tcp, Zabbix, seconds_between
-from ringyard.server.decoding import Body
-from ringyard.server.fields import DurationOrNone, Name
 from scheduler.errors import Invalid
 from scheduler.names import check_name, shown
 

@@ -4,8 +4,8 @@ import ipaddress
 import re
 from urllib.parse import urlsplit
 
-from ringyard.server.decoding import Body
-from ringyard.server.fields import Refused
+from ringyard.api.decoding import Body
+from ringyard.api.fields import Refused
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid
 from scheduler.names import check_text, shown

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ringyard.client.replies import Amount
+from ringyard.api.replies import Amount
 from ringyard.replay.tables import Record, check_unique, read_lists
 from ringyard.replay.trace import Pod, Trace
 from scheduler.amounts import WHOLE, from_thousandths

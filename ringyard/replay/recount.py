@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from ringyard import Host, Instance, Refused, Request
-from ringyard.client.replies import Amount
+from ringyard.api.replies import Amount
 from ringyard.replay.group_rules import Groups
 from ringyard.replay.outcomes import Ledger, Outcome
 from ringyard.replay.trace import Pod

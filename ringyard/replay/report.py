@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ringyard import Host, Refused, Request
-from ringyard.client.replies import Amount
+from ringyard.api.replies import Amount
 from ringyard.replay.outcomes import Run
 from ringyard.replay.recount import find_faults
 

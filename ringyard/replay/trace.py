@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ringyard.client.replies import Amount
+from ringyard.api.replies import Amount
 
 RACK = "rack"
 FAULT_DOMAINS = 3

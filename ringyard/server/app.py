@@ -10,18 +10,18 @@ from coordinator.replica import Replica
 from ring.errors import Fault, Unavailable
 from ring.tasks import Tasks
 from ring.websocket import LINK_PATH, WebSockets
+from ringyard.api.roles import NOBODY, Access, Caller
 from ringyard.client.wire import INCARNATION_HEADER
 from ringyard.server.access.change_log import is_administrative, log_change
 from ringyard.server.access.gates import BrowserGate, Gate
-from ringyard.server.access.roles import NOBODY, Caller
 from ringyard.server.admission import Admission, Ticket
 from ringyard.server.call import Call
 from ringyard.server.dashboard.lookout import LOOKOUT, Lookout
 from ringyard.server.dashboard.sharing import SHARED, SharedAnswers
-from ringyard.server.identity_routes import check_incarnation
+from ringyard.server.ledger_routes import check_incarnation
 from ringyard.server.metrics.monitor import MONITOR, Monitor
 from ringyard.server.replies import BareReply, problem_reply
-from ringyard.server.route import Access, Route
+from ringyard.server.route import Route
 from ringyard.server.routes import ROUTES
 from scheduler import limits
 from scheduler.errors import Invalid, NotFound

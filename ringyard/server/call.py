@@ -6,18 +6,18 @@ import msgspec
 from aiohttp import web
 
 from coordinator.replica import Replica
+from ringyard.api.endpoints import DEFAULT_PAGE_ITEMS
+from ringyard.api.roles import ANYONE, Access, Caller, Forbidden
 from ringyard.server.access.gates import Gate
-from ringyard.server.access.roles import ANYONE, Access, Caller, Forbidden
 from ringyard.server.admission import Ticket
 from ringyard.server.bodies import read_body
-from ringyard.server.request_schemas import parse_request
+from ringyard.server.request_parser import parse_request
 from scheduler import limits
 from scheduler.errors import Invalid
 from scheduler.names import DEFAULT_TENANT, check_name, shown
 from scheduler.requests import RequestSpec, request_key
 from scheduler.tenants import tenant_in
 
-DEFAULT_PAGE_ITEMS = 100
 _ITEMS_PER_WEIGHT = 10
 _INSTANCES_PER_WEIGHT = 100
 _FLAGS = {"true": True, "1": True, "": True, "false": False, "0": False}

@@ -1,22 +1,43 @@
-"""The four routes that every kind of config document has."""
+"""The handlers that all config documents share, and those of tenants and profiles."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from decimal import Decimal
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from aiohttp import web
 
+from coordinator.profiles import learning
+from coordinator.profiles.learning import Learned, Run, Sample
+from coordinator.profiles.sizing import KIND, Named
+from ringyard.api import profiles as profiles_api
+from ringyard.api import tenants as tenants_api
+from ringyard.api.decoding import decode, whole
+from ringyard.api.profiles import SAMPLES, PhaseBody, ProfileBody, ReportBody
+from ringyard.api.replies import json_of
+from ringyard.api.roles import Access
+from ringyard.api.tenants import HEAVIEST, TenantBody
 from ringyard.server.call import Call
 from ringyard.server.replies import reply
-from ringyard.server.route import PAGE, Access, Route
-from ringyard.server.views import View
+from ringyard.server.request_parser import parse_phases
+from ringyard.server.route import RouteTable
+from ringyard.server.views import View, phase_view
+from scheduler import limits
+from scheduler.amounts import WHOLE, Amounts, above_zero, from_thousandths, parse_amounts, parse_measured, to_numbers
 from scheduler.config import Config, ConfigChange
-from scheduler.errors import NotFound, PolicyFailed
-from scheduler.names import check_name
+from scheduler.durations import parse_duration
+from scheduler.errors import Invalid, NotFound, PolicyFailed, TooLarge
+from scheduler.names import check_key, check_name, shown
+from scheduler.phases import Phase
 from scheduler.spelling import did_you_mean
+from scheduler.tenants import TENANT, Tenant, tenant_in
 
+ROUTES = RouteTable()
 T = TypeVar("T", bound=msgspec.Struct)
+
+_RUN_CHARS = 600
+_SAMPLES_PER_WEIGHT = 100
 
 
 def url_for(call: Call, url: str) -> str:
@@ -33,16 +54,6 @@ class ConfigKind(Generic[T]):
     parse: Callable[[str, bytes], T]
     """From a name and a JSON body."""
     view: Callable[[str, T], View]
-    readers: Access = Access.READ_CLUSTER
-
-    def routes(self) -> tuple[Route, ...]:
-        one = f"/v1/{self.plural}/{{name}}"
-        return (
-            Route("GET", f"/v1/{self.plural}", self.page, self.readers, PAGE),
-            Route("GET", one, self.get, self.readers),
-            Route("PUT", one, self.put, Access.ADMINISTER),
-            Route("DELETE", one, self.delete, Access.ADMINISTER),
-        )
 
     async def page(self, call: Call) -> web.Response:
         cursor, limit = call.page
@@ -85,3 +96,149 @@ class ConfigKind(Generic[T]):
     def _require_stored(self, config: Config, name: str) -> None:
         if not config.has(self.kind, name):
             raise NotFound(f"there is no {self.kind} {name}{did_you_mean(name, self.of(config))}")
+
+
+def parse_tenant(name: str, data: bytes) -> Tenant:
+    body = decode(data, TenantBody)
+    if body.name not in (None, name):
+        raise Invalid(f"name: the body says {shown(body.name)}, but the path says {name}")
+    is_number = isinstance(body.weight, int | Decimal) and not isinstance(body.weight, bool)
+    if not (is_number and 0 < body.weight <= HEAVIEST and body.weight * WHOLE % 1 == 0):
+        raise Invalid(f"weight: must be a number from 0.001 to {HEAVIEST}, exact to a thousandth")
+    if not 0 <= body.max_priority <= limits.PRIORITY:
+        raise Invalid(f"max_priority: must be from 0 to {limits.PRIORITY}")
+    return Tenant(
+        parse_amounts(body.quota, "quota"), int(body.weight * WHOLE), whole(body.max_priority, "max_priority")
+    )
+
+
+def tenant_view(name: str, tenant: Tenant) -> View:
+    return json_of(tenants_api.Tenant)(
+        name=name,
+        quota=to_numbers(tenant.quota),
+        weight=from_thousandths(tenant.weight),
+        max_priority=tenant.max_priority,
+    )
+
+
+TENANTS = ConfigKind(TENANT, "tenants", Tenant, parse_tenant, tenant_view)
+
+
+@ROUTES.serve(tenants_api.LIST_TENANTS)
+async def list_tenants(call: Call) -> web.Response:
+    cursor, limit = call.page
+    config = await call.replica.config.current()
+    after, tenants = check_name(cursor, "cursor") if cursor else "", TENANTS.of(config)
+    names = [name for name in tenants if name > after and call.caller.tenant in (None, name)]
+    items = await _with_use(call, {name: tenants[name] for name in names[:limit]})
+    unreadable = {} if call.caller.tenant else TENANTS.unreadable_view(config)
+    return reply({"items": items, "next": names[limit - 1] if len(names) > limit else None, **unreadable})
+
+
+@ROUTES.serve(tenants_api.GET_TENANT)
+async def get_tenant(call: Call) -> web.Response:
+    """Any name is a tenant. One that was never described has no quota, and the weight 1."""
+    name = call.name("name")
+    call.caller.require_tenant(name)
+    TENANTS.require_readable(config := await call.replica.config.current(), name)
+    (view,) = await _with_use(call, {name: tenant_in(config, name)})
+    return reply(view)
+
+
+async def _with_use(call: Call, tenants: dict[str, Tenant]) -> list[View]:
+    use = await call.replica.reports.use(list(tenants))
+    return [
+        tenant_view(name, tenant) | {"used": to_numbers(dict.fromkeys(tenant.quota, 0) | use[name])}
+        for name, tenant in tenants.items()
+    ]
+
+
+ROUTES.add(tenants_api.PUT_TENANT, TENANTS.put)
+ROUTES.add(tenants_api.DELETE_TENANT, TENANTS.delete)
+
+
+def parse_profile(name: str, data: bytes) -> Named:
+    body = decode(data, ProfileBody)
+    if body.name not in (None, name):
+        raise Invalid(f"name: the body says {shown(body.name)}, but the path says {name}")
+    phases = parse_phases([PhaseBody()] if body.phases is None else body.phases, body.resources, body.shared, "")
+    if not any(phase.resources or phase.shared for phase in phases):
+        raise Invalid("resources: a profile needs at least one amount above 0")
+    return Named(phases)
+
+
+def parse_report(body: ReportBody) -> Run:
+    if not body.samples:
+        raise Invalid("samples: the list is empty")
+    if len(body.samples) > SAMPLES:
+        raise TooLarge(f"samples: {len(body.samples)} samples; the limit is {SAMPLES} in a report")
+    samples = [
+        Sample(parse_duration(sample.at, f"samples[{index}].at"), _measured(sample.used, f"samples[{index}].used"))
+        for index, sample in enumerate(body.samples)
+    ]
+    if not any(sample.used for sample in samples):
+        raise Invalid("samples: none of them names a resource")
+    return learning.summarise(check_key(body.run, "run", _RUN_CHARS), _measured(body.asked, "asked"), samples)
+
+
+def profile_view(name: str, profile: Named) -> dict[str, Any]:
+    phases = [phase_view(phase, Phase({})) for phase in profile.phases]
+    return {"name": name, **phases[0]} if len(phases) == 1 else {"name": name, "phases": phases}
+
+
+def learned_view(profile: Learned) -> dict[str, Any]:
+    uses = profile.uses
+    asked = above_zero({resource: use.asked for resource, use in uses.items()})
+    return json_of(profiles_api.Usage)(
+        name=profile.name,
+        tenant=profile.tenant,
+        runs=profile.runs,
+        ready=profile.runs >= learning.LEAST_RUNS,
+        asked=to_numbers(asked),
+        mean=to_numbers({resource: use.mean for resource, use in uses.items()}),
+        usual=to_numbers({resource: use.usual for resource, use in uses.items()}),
+        peak=to_numbers({resource: use.peak for resource, use in uses.items()}),
+        booked=to_numbers(asked | learning.booking(profile, asked)),
+    )
+
+
+def _measured(values: dict[str, Any], field: str) -> Amounts:
+    if len(values) > limits.RESOURCES:
+        raise TooLarge(f"{field}: {len(values)} resources; the limit is {limits.RESOURCES}")
+    return {
+        check_key(name, field, limits.RESOURCE_NAME_CHARS): parse_measured(name, value, f"{field}.{name}")
+        for name, value in values.items()
+    }
+
+
+PROFILES = ConfigKind(KIND, "profiles", Named, parse_profile, profile_view)
+
+
+@ROUTES.serve(profiles_api.REPORT_USAGE)
+async def report_usage(call: Call, body: ReportBody) -> web.Response:
+    call.weigh(len(body.samples) // _SAMPLES_PER_WEIGHT)
+    await call.replica.profiles.learned.report(call.tenant, call.name("name"), parse_report(body))
+    return web.Response(status=204)
+
+
+@ROUTES.serve(profiles_api.GET_USAGE)
+async def get_usage(call: Call) -> web.Response:
+    return reply(learned_view(await call.replica.profiles.learned.get(call.tenant, call.name("name"))))
+
+
+@ROUTES.serve(profiles_api.LIST_USAGE)
+async def list_usage(call: Call) -> web.Response:
+    page = await call.replica.profiles.learned.page(*call.page, call.option("tenant"))
+    return reply({"items": [learned_view(profile) for profile in page.items], "next": page.next})
+
+
+@ROUTES.serve(profiles_api.FORGET_USAGE)
+async def forget_usage(call: Call) -> web.Response:
+    await call.replica.profiles.learned.forget(call.tenant, call.name("name"))
+    return web.Response(status=204)
+
+
+ROUTES.add(profiles_api.LIST_PROFILES, PROFILES.page)
+ROUTES.add(profiles_api.GET_PROFILE, PROFILES.get)
+ROUTES.add(profiles_api.PUT_PROFILE, PROFILES.put)
+ROUTES.add(profiles_api.DELETE_PROFILE, PROFILES.delete)

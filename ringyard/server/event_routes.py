@@ -9,19 +9,19 @@ from aiohttp import web
 
 from coordinator.events.entries import KINDS, Cursor, Event, Filter, parse_cursor
 from ring.errors import Unavailable
-from ringyard.server.access.roles import Forbidden, Unauthenticated
+from ringyard.api import cluster as cluster_api
+from ringyard.api.endpoints import LONGEST_POLL_SECONDS
+from ringyard.api.roles import Forbidden, Unauthenticated
 from ringyard.server.call import Call
-from ringyard.server.route import Access, Route
+from ringyard.server.route import RouteTable
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid
 from scheduler.names import shown
 from scheduler.requests import PENDING, RequestRecord, request_key
 from scheduler.spelling import did_you_mean
 
+ROUTES = RouteTable()
 T = TypeVar("T")
-
-LONGEST_POLL_SECONDS = 50.0
-"""Below the 60 s for which proxies commonly wait."""
 STREAM_SECONDS = 300.0
 HEARTBEAT_SECONDS = 10.0
 
@@ -30,6 +30,7 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X
 _encode = msgspec.json.Encoder().encode
 
 
+@ROUTES.serve(cluster_api.STREAM_EVENTS)
 async def stream_events(call: Call) -> web.StreamResponse:
     wanted, after = Filter(_kinds(call), call.option("tenant"), call.option("name")), _after(call)
     response = web.StreamResponse(headers=_HEADERS)
@@ -110,6 +111,3 @@ def _after(call: Call) -> Cursor | None:
     if last := call.http.headers.get(_LAST_EVENT_ID):
         return parse_cursor(last, _LAST_EVENT_ID)
     return parse_cursor(call.http.query["after"], "after") if "after" in call.http.query else None
-
-
-ROUTES = (Route("GET", "/v1/events", stream_events, Access.READ_REQUESTS, ("kind", "tenant", "name", "after")),)

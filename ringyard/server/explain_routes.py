@@ -1,35 +1,42 @@
-"""The routes that explain an answer. They take a request as /v1/requests does, and change nothing."""
+"""The handlers that explain an answer. They take a request as a submit does, and change nothing."""
 
 from aiohttp import web
 
 from coordinator.explain.explainer import BUDGET_SECONDS, FITS, LONGEST_BUDGET_SECONDS, Explainer, Explanation
+from ringyard.api import explain as explain_api
 from ringyard.server.call import Call
 from ringyard.server.replies import reply
-from ringyard.server.route import Access, Route
+from ringyard.server.route import RouteTable
 from ringyard.server.views import View, evictions_view, request_view, spec_view
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid
 from scheduler.requests import RequestRecord, RequestSpec
 
+ROUTES = RouteTable()
+
 _WEIGHT = 20  # Each of these calls may make many dry runs.
 
 
+@ROUTES.serve(explain_api.PLAN)
 async def plan(call: Call) -> web.Response:
     spec = await _booked(call)
     record, wishes = await _explainer(call).plan(spec)
     return reply(_placement_view(record) | {"wishes": wishes, "evicts": evictions_view(record, call.caller.tenant)})
 
 
+@ROUTES.serve(explain_api.EXPLAIN)
 async def explain(call: Call) -> web.Response:
     spec = await _booked(call)
     return reply(_explanation_view(call, await _explainer(call).explain(spec, call.option("host"))))
 
 
+@ROUTES.serve(explain_api.EXPLAIN_REQUEST)
 async def explain_stored(call: Call) -> web.Response:
     record = await call.replica.reads.request(call.tenant, call.name("id"))
     return reply(_explanation_view(call, await _explainer(call).explain_stored(record, call.option("host"))))
 
 
+@ROUTES.serve(explain_api.CAPACITY)
 async def capacity(call: Call) -> web.Response:
     spec = await _booked(call)
     return reply(await _explainer(call).capacity(spec))
@@ -72,11 +79,3 @@ def _explanation_view(call: Call, found: Explanation) -> View:
         "evicts": evictions_view(found.record, call.caller.tenant) if found.record and found.outcome == FITS else [],
         "cut_short": found.cut_short,
     }
-
-
-ROUTES = (
-    Route("POST", "/v1/plan", plan, Access.READ_REQUESTS, ("tenant",)),
-    Route("POST", "/v1/explain", explain, Access.READ_REQUESTS, ("tenant", "host", "budget")),
-    Route("GET", "/v1/requests/{id}/explain", explain_stored, Access.READ_REQUESTS, ("tenant", "host", "budget")),
-    Route("POST", "/v1/capacity", capacity, Access.READ_REQUESTS, ("tenant", "budget")),
-)

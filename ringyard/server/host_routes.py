@@ -1,4 +1,4 @@
-"""The routes under /v1/hosts."""
+"""The handlers of hosts and pools."""
 
 import asyncio
 
@@ -6,39 +6,38 @@ from aiohttp import web
 
 from coordinator.host_search import HostFilter
 from coordinator.moves.pace import GRACE_SECONDS
+from ringyard.api import hosts as hosts_api
+from ringyard.api.decoding import decode
+from ringyard.api.hosts import HOST_STATES, HeartbeatBody, HostBody, HostsBody, PoolBody
 from ringyard.server.call import Call
-from ringyard.server.decoding import Body, decode
-from ringyard.server.fields import DurationOrNone
+from ringyard.server.host_parser import host_spec, pool_spec
 from ringyard.server.replies import NO_CONTENT, BareReply, reply
-from ringyard.server.route import PAGE, Access, Lane, Route
-from ringyard.server.schemas import HostBody, HostsBody, host_spec
-from ringyard.server.views import View, host_view
+from ringyard.server.route import Lane, RouteTable
+from ringyard.server.views import View, host_view, pool_view
 from scheduler import limits
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid, TooLarge
-from scheduler.hosts import CORDONED, DRAINING, LOST, READY, Host, HostSpec
+from scheduler.hosts import CORDONED, READY, Host, HostSpec
+from scheduler.names import check_name
 from scheduler.selectors import parse_selector
 
-HOST_STATES = (READY, CORDONED, DRAINING, LOST)
+ROUTES = RouteTable()
 
 _HOSTS_PER_TURN = 250
 _HOSTS_PER_WEIGHT = 10
 _HOSTS_IN_LOG = 20
 
 
-class HeartbeatBody(Body):
-    grace: DurationOrNone = None
-    """The host is lost after so long without one."""
-
-
-async def put_host(call: Call) -> web.Response:
-    spec = host_spec(decode(await call.body(), HostBody), name_in_path=call.name("name"))
+@ROUTES.serve(hosts_api.PUT_HOST)
+async def put_host(call: Call, body: HostBody) -> web.Response:
+    spec = host_spec(body, name_in_path=call.name("name"))
     host, created = await call.replica.host_edits.describe(spec, call.option("if_revision"))
     return reply(_view(call, host), 201 if created else 200)
 
 
-async def put_hosts(call: Call) -> web.Response:
-    entries = decode(await call.body(), HostsBody).hosts
+@ROUTES.serve(hosts_api.PUT_HOSTS)
+async def put_hosts(call: Call, body: HostsBody) -> web.Response:
+    entries = body.hosts
     if len(entries) > limits.HOSTS_IN_CALL:
         raise TooLarge(f"hosts: {len(entries)} hosts; the limit is {limits.HOSTS_IN_CALL} in a call")
     call.weigh(len(entries) // _HOSTS_PER_WEIGHT)
@@ -53,13 +52,15 @@ async def put_hosts(call: Call) -> web.Response:
     names = ", ".join(list(specs)[:_HOSTS_IN_LOG])
     call.notes = (names if len(specs) <= _HOSTS_IN_LOG else f"{names} and {len(specs) - _HOSTS_IN_LOG} more",)
     created = await call.replica.host_edits.describe_many(list(specs.values()))
-    return reply({"created": created, "updated": len(specs) - created})
+    return reply(hosts_api.HostCounts(created=created, updated=len(specs) - created))
 
 
+@ROUTES.serve(hosts_api.GET_HOST)
 async def get_host(call: Call) -> web.Response:
     return reply(_view(call, await call.replica.reads.host(call.name("name"))))
 
 
+@ROUTES.serve(hosts_api.LIST_HOSTS)
 async def list_hosts(call: Call) -> web.Response:
     selector = parse_selector(call.http.query.get("selector", ""), "selector")
     wanted, reads = HostFilter(selector, call.choice("state", HOST_STATES)), call.replica.reads
@@ -67,21 +68,25 @@ async def list_hosts(call: Call) -> web.Response:
     return reply({"items": [_view(call, host) for host in page.items], "next": page.next})
 
 
+@ROUTES.serve(hosts_api.DELETE_HOST)
 async def delete_host(call: Call) -> web.Response:
     await call.replica.host_edits.delete(call.name("name"))
     return web.Response(status=204)
 
 
+@ROUTES.serve(hosts_api.CORDON)
 async def cordon(call: Call) -> web.Response:
     return reply(_view(call, await call.replica.host_edits.set_state(call.name("name"), CORDONED)))
 
 
+@ROUTES.serve(hosts_api.UNCORDON)
 async def uncordon(call: Call) -> web.Response:
     return reply(_view(call, await call.replica.host_edits.set_state(call.name("name"), READY)))
 
 
-async def heartbeat(call: Call) -> BareReply:
-    given = decode(await call.body() or b"{}", HeartbeatBody).grace
+@ROUTES.serve(hosts_api.SEND_HEARTBEAT, Lane.UNHURRIED)
+async def heartbeat(call: Call, body: HeartbeatBody) -> BareReply:
+    given = body.grace
     grace, (least, most) = None if given is None else parse_duration(given, "grace"), GRACE_SECONDS
     if grace is not None and not least <= grace <= most:
         raise Invalid(f"grace: must be from {least:g} to {most:g} seconds")
@@ -89,6 +94,7 @@ async def heartbeat(call: Call) -> BareReply:
     return NO_CONTENT
 
 
+@ROUTES.serve(hosts_api.STOP_HEARTBEATS)
 async def stop_heartbeats(call: Call) -> web.Response:
     await call.replica.moves.heartbeats.send(call.name("name"), 0.0)
     return web.Response(status=204)
@@ -98,14 +104,26 @@ def _view(call: Call, host: Host) -> View:
     return host_view(host, call.replica.context.membership.ring)
 
 
-ROUTES = (
-    Route("GET", "/v1/hosts", list_hosts, Access.READ_CLUSTER, (*PAGE, "selector", "state")),
-    Route("POST", "/v1/hosts", put_hosts, Access.ADMINISTER),
-    Route("GET", "/v1/hosts/{name}", get_host, Access.READ_HOST),
-    Route("PUT", "/v1/hosts/{name}", put_host, Access.DESCRIBE_HOST, ("if_revision",)),
-    Route("DELETE", "/v1/hosts/{name}", delete_host, Access.ADMINISTER),
-    Route("POST", "/v1/hosts/{name}/cordon", cordon, Access.ADMINISTER),
-    Route("POST", "/v1/hosts/{name}/uncordon", uncordon, Access.ADMINISTER),
-    Route("POST", "/v1/hosts/{name}/heartbeat", heartbeat, Access.REPORT_HOST, lane=Lane.UNHURRIED),
-    Route("DELETE", "/v1/hosts/{name}/heartbeat", stop_heartbeats, Access.DESCRIBE_HOST),
-)
+@ROUTES.serve(hosts_api.PUT_POOL)
+async def put_pool(call: Call, body: PoolBody) -> web.Response:
+    spec = pool_spec(body, name_in_path=call.name("name"))
+    pool, created = await call.replica.pools.describe(spec)
+    return reply(pool_view(pool), 201 if created else 200)
+
+
+@ROUTES.serve(hosts_api.GET_POOL)
+async def get_pool(call: Call) -> web.Response:
+    return reply(pool_view(await call.replica.pools.get(call.name("name"))))
+
+
+@ROUTES.serve(hosts_api.LIST_POOLS)
+async def list_pools(call: Call) -> web.Response:
+    cursor, limit = call.page
+    page = await call.replica.pools.page(cursor and check_name(cursor, "cursor"), limit)
+    return reply({"items": [pool_view(pool) for pool in page.items], "next": page.next})
+
+
+@ROUTES.serve(hosts_api.DELETE_POOL)
+async def delete_pool(call: Call) -> web.Response:
+    await call.replica.pools.delete(call.name("name"))
+    return web.Response(status=204)

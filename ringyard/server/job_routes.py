@@ -1,22 +1,22 @@
-"""The routes by which a worker takes and reports its host's jobs, and by which their logs are read."""
+"""The handlers by which a worker takes and reports its host's jobs, and by which their logs are read."""
 
 import asyncio
 from collections.abc import Coroutine
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta
 
 from coordinator.jobs import calls
 from ring.errors import Unavailable
+from ringyard.api import jobs as jobs_api
+from ringyard.api.jobs import JobRecoveryBody, JobReportBody, LogBody
+from ringyard.api.profiles import ReportBody
 from ringyard.server.call import Call
-from ringyard.server.decoding import Body, decode
-from ringyard.server.fields import Name, bounded
-from ringyard.server.profile_schemas import ReportBody, SampleBody, parse_report
+from ringyard.server.config_routes import parse_report
 from ringyard.server.replies import reply
-from ringyard.server.route import Access, Route
+from ringyard.server.route import RouteTable
 from ringyard.server.views import View
 from scheduler import jobs
 from scheduler.amounts import to_numbers
@@ -25,40 +25,13 @@ from scheduler.errors import Invalid, NotFound, TooLarge
 from scheduler.names import check_name, shown
 from scheduler.requests import RequestRecord, request_key
 
+ROUTES = RouteTable()
+
 _LONGEST_WAIT_SECONDS = 50.0
 _LOG_WEIGHT = 10
 
-_Offset = Annotated[int, Meta(ge=0, le=2**53)]
-_Attempt = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9-]{1,32}\Z")]
-_ExitStatus = Annotated[int, Meta(ge=0, le=255)]
 
-
-class JobReportBody(Body, kw_only=True):
-    tenant: Name
-    request: Name
-    attempt: _Attempt
-    """Chosen by the worker. A claim of the same job under another is refused."""
-    state: Literal["running", "succeeded", "failed"]
-    exit_status: _ExitStatus | None = None
-    detail: str = ""
-    samples: list[SampleBody] = []
-
-
-class JobRecoveryBody(Body, kw_only=True):
-    receipt: bytes
-    attempt: _Attempt
-    state: Literal["running", "succeeded", "failed", "stopped"]
-    exit_status: _ExitStatus | None = None
-    detail: str = ""
-
-
-class LogBody(Body, kw_only=True):
-    text: Annotated[str, bounded(maxLength=jobs.LOG_PAGE_BYTES)]
-    offset: _Offset
-    next: _Offset
-    ended: bool
-
-
+@ROUTES.serve(jobs_api.PULL_JOBS)
 async def pull(call: Call) -> web.Response:
     seconds = min(parse_duration(call.http.query.get("wait", "0"), "wait"), _LONGEST_WAIT_SECONDS)
     host, after = call.name("name"), call.option("after") or ""
@@ -68,8 +41,9 @@ async def pull(call: Call) -> web.Response:
     return reply({"version": work.version, "incarnation": work.incarnation, "jobs": views, "log_reads": work.log_reads})
 
 
-async def report(call: Call) -> web.Response:
-    body, job = decode(await call.body(), JobReportBody), call.name("job")
+@ROUTES.serve(jobs_api.REPORT_JOB)
+async def report(call: Call, body: JobReportBody) -> web.Response:
+    job = call.name("job")
     key = request_key(check_name(body.tenant, "tenant"), check_name(body.request, "request"))
     if body.state == jobs.RUNNING and body.samples:
         raise Invalid("samples: are sent once, with the job's end")
@@ -84,14 +58,15 @@ async def report(call: Call) -> web.Response:
     return web.Response(status=204)
 
 
-async def recover(call: Call) -> web.Response:
-    body, host, job = decode(await call.body(), JobRecoveryBody), call.name("name"), call.name("job")
+@ROUTES.serve(jobs_api.RECOVER_JOB)
+async def recover(call: Call, body: JobRecoveryBody) -> web.Response:
+    host, job = call.name("name"), call.name("job")
     recalled = calls.Recalled(host, job, body.receipt, body.attempt, body.state, body.exit_status, body.detail[:1000])
     return reply(await call.replica.jobs.recover(recalled))
 
 
-async def send_log(call: Call) -> web.Response:
-    body = decode(await call.body(), LogBody)
+@ROUTES.serve(jobs_api.SEND_LOG)
+async def send_log(call: Call, body: LogBody) -> web.Response:
     if len(body.text) > jobs.LOG_PAGE_BYTES:
         raise TooLarge(f"text: the limit is {jobs.LOG_PAGE_BYTES} characters")
     page = calls.LogPage(body.text, body.offset, body.next, body.ended)
@@ -99,6 +74,7 @@ async def send_log(call: Call) -> web.Response:
     return web.Response(status=204)
 
 
+@ROUTES.serve(jobs_api.READ_LOG)
 async def read_log(call: Call) -> web.Response:
     index, offset = _number(call, "index"), _number(call, "offset")
     record = await call.replica.reads.request(call.tenant, call.name("id"))
@@ -160,12 +136,3 @@ def _job_view(assignment: calls.Assignment, seat: calls.Seat) -> View:
         "receipt": assignment.receipt,
         "held": assignment.held and not seat.attempt,
     }
-
-
-ROUTES: tuple[Route, ...] = (
-    Route("GET", "/v1/hosts/{name}/jobs", pull, Access.REPORT_HOST, ("after", "wait")),
-    Route("PUT", "/v1/hosts/{name}/jobs/{job}", report, Access.REPORT_HOST),
-    Route("PUT", "/v1/hosts/{name}/jobs/{job}/recovery", recover, Access.REPORT_HOST),
-    Route("PUT", "/v1/hosts/{name}/log-reads/{read}", send_log, Access.REPORT_HOST),
-    Route("GET", "/v1/requests/{id}/log", read_log, Access.READ_REQUESTS, ("tenant", "member", "index", "offset")),
-)

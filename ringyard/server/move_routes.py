@@ -1,66 +1,35 @@
-"""The routes that move instances, and those that plan moves: drain and defrag."""
+"""The handlers that move instances, and those that plan moves: drain and defrag."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from coordinator.moves.desk import Goal, Wanted
 from coordinator.moves.plans import Hop, MovePlan
+from ringyard.api import moves as moves_api
+from ringyard.api.decoding import Body, decode, whole
+from ringyard.api.moves import DefragBody, MoveBody, SettleBody
+from ringyard.api.roles import Access
 from ringyard.server.call import Call
-from ringyard.server.decoding import Body, decode, whole
-from ringyard.server.fields import Name, Where, bounded, like
+from ringyard.server.host_parser import parse_where
 from ringyard.server.replies import reply
-from ringyard.server.route import Access, Route
-from ringyard.server.schemas import parse_where
+from ringyard.server.route import RouteTable
 from ringyard.server.views import View, request_view
-from scheduler import limits
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid
 from scheduler.hosts import DRAINING
 from scheduler.names import check_name
-from scheduler.requests import MAIN, PENDING, RequestSpec
+from scheduler.requests import PENDING, RequestSpec
+
+ROUTES = RouteTable()
 
 _BUDGET_SECONDS, _LONGEST_BUDGET_SECONDS = 5.0, 30.0
 _PLAN_WEIGHT = 20
-_DEFAULT_MOST_MOVES = 100
-
-Count = Annotated[float, msgspec.Meta(ge=1, le=limits.INSTANCES), bounded(multipleOf=1)]
 
 
-class HopBody(Body, kw_only=True):
-    member: Name = MAIN
-    index: Annotated[float, msgspec.Meta(ge=0, le=limits.INSTANCES), bounded(multipleOf=1)]
-    source: Name | None = None
-    target: Name | None = None
-
-
-class SettleBody(Body, kw_only=True):
-    moves: Annotated[list[HopBody], msgspec.Meta(min_length=1, max_length=limits.INSTANCES)] | None = None
-
-
-class MoveBody(SettleBody, kw_only=True):
-    """The instances in `moves`, or else those on `source`, or else all. Without a `target`, one is chosen."""
-
-    source: Name | None = None
-    target: Name | None = None
-
-
-class DefragBody(Body, kw_only=True):
-    hosts: Count | None = None
-    """How many to free."""
-    where: Where | None = None
-    """Which may be freed."""
-    admit: Annotated[msgspec.Raw, like("RequestOrId", or_null=True)] = msgspec.field(default_factory=msgspec.Raw)
-    max_moves: Count = _DEFAULT_MOST_MOVES
-    worsen_wishes: bool = False
-    """Allow moves that leave a soft constraint, `prefer` or `image` worse off."""
-    restart_jobs: bool = False
-    """Allow moves of running jobs that are neither `preemptible` nor ask for `reschedule`."""
-
-
-async def move(call: Call) -> web.Response:
-    body = decode(await call.body() or b"{}", MoveBody)
+@ROUTES.serve(moves_api.MOVE)
+async def move(call: Call, body: MoveBody) -> web.Response:
     hops = _hops(body)
     if hops and (body.source, body.target) != (None, None):
         raise Invalid("moves: with a list of instances, `source` and `target` belong in each entry")
@@ -76,26 +45,29 @@ async def move(call: Call) -> web.Response:
     return reply(request_view(claimed.record), 201 if claimed.created else 200)
 
 
-async def confirm(call: Call) -> web.Response:
-    hops = await _settled(call)
+@ROUTES.serve(moves_api.CONFIRM_MOVE)
+async def confirm(call: Call, body: SettleBody) -> web.Response:
+    hops = _settled(body)
     return reply(request_view(await call.replica.moves.confirm(call.key, await call.uid_to_reshape(), hops)))
 
 
-async def abort(call: Call) -> web.Response:
-    hops = await _settled(call)
+@ROUTES.serve(moves_api.ABORT_MOVE)
+async def abort(call: Call, body: SettleBody) -> web.Response:
+    hops = _settled(body)
     return reply(request_view(await call.replica.moves.abort(call.key, await call.uid_to_reshape(), hops)))
 
 
-async def drain(call: Call) -> web.Response:
+@ROUTES.serve(moves_api.DRAIN)
+async def drain(call: Call, _body: Body) -> web.Response:
+    """The body must be empty, so that a `dry_run` in it does not pass unnoticed."""
     goal = Goal(_budget(call), drain=call.name("name"))
-    decode(await call.body() or b"{}", Body)  # A `dry_run` in the body must not pass unnoticed.
     if not call.flag("dry_run"):
         await call.replica.host_edits.set_state(call.name("name"), DRAINING)
     return reply(_plan_view(await call.replica.moves.plan(goal)))
 
 
-async def defrag(call: Call) -> web.Response:
-    body = decode(await call.body() or b"{}", DefragBody)
+@ROUTES.serve(moves_api.DEFRAG)
+async def defrag(call: Call, body: DefragBody) -> web.Response:
     admit = await _blocked(call, body.admit)
     if admit and (body.hosts, body.where) != (None, None):
         raise Invalid("admit: `hosts` and `where` are for freeing hosts; give one goal or the other")
@@ -129,8 +101,8 @@ async def _blocked(call: Call, admit: msgspec.Raw) -> RequestSpec | None:
     return record.spec
 
 
-async def _settled(call: Call) -> list[Hop]:
-    hops = _hops(decode(await call.body() or b"{}", SettleBody))
+def _settled(body: SettleBody) -> list[Hop]:
+    hops = _hops(body)
     for place, hop in enumerate(hops):
         if hop.target is None:
             raise Invalid(f"moves[{place}].target: this field is required")
@@ -177,15 +149,3 @@ def _plan_view(plan: MovePlan) -> View:
         for step in plan.steps
     ]
     return {"steps": steps, "stuck": plan.stuck, "freed": plan.freed, "cut_short": plan.cut_short}
-
-
-_HOLDER = ("tenant", "uid")
-ROUTES = (
-    Route(
-        "POST", "/v1/requests/{id}/move", move, Access.WRITE_REQUESTS, (*_HOLDER, "despite_reservation", "keep_wishes")
-    ),
-    Route("POST", "/v1/requests/{id}/move/confirm", confirm, Access.WRITE_REQUESTS, _HOLDER),
-    Route("POST", "/v1/requests/{id}/move/abort", abort, Access.WRITE_REQUESTS, _HOLDER),
-    Route("POST", "/v1/hosts/{name}/drain", drain, Access.ADMINISTER, ("dry_run", "budget")),
-    Route("POST", "/v1/defrag", defrag, Access.ADMINISTER, ("tenant", "budget")),
-)

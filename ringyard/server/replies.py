@@ -7,28 +7,10 @@ import msgspec
 from aiohttp import web
 
 from ring.errors import Fault
+from ringyard.api.replies import STATUS
 from scheduler.errors import Invalid, Refusal
 
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
-_STATUS = {
-    "invalid": 400,
-    "unauthenticated": 401,
-    "forbidden": 403,
-    "not_found": 404,
-    "id_conflict": 409,
-    "group_conflict": 409,
-    "in_use": 409,
-    "changed": 409,
-    "other_ledger": 409,
-    "worker_silent": 409,
-    "not_placed": 409,
-    "move_conflict": 409,
-    "too_large": 413,
-    "busy": 429,
-    "unavailable": 503,
-}
-REFUSALS = ("never_fits", "no_room", "undecided", "quota", "gate_closed", "policy_failed")
-CODES = (*_STATUS, *REFUSALS, Fault.code)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
@@ -88,4 +70,4 @@ def problem_reply(fault: Fault, status: int | None = None) -> web.Response:
 def _status(fault: Fault) -> int:
     if isinstance(fault, WrongMediaType):
         return 415
-    return 409 if isinstance(fault, Refusal) else _STATUS.get(fault.code, 500)
+    return 409 if isinstance(fault, Refusal) else STATUS.get(fault.code, 500)

@@ -1,34 +1,47 @@
-"""The routes under /v1/requests, and /v1/batch."""
+"""The handlers of requests: submitting, adopting, reading, the queue, leases, resizing and releasing."""
 
 import asyncio
+import contextlib
+from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from aiohttp import web
 
-from ring.errors import Fault
+from coordinator.adoption import Outcome, adopt
+from coordinator.queue.reports import Outlook
+from coordinator.resizes import Resize
+from ring.errors import Fault, GaveUp
+from ringyard.api import requests as requests_api
+from ringyard.api.requests import STATES, WORK_IN_CALL, AdoptionsBody, BatchBody, ResizeBody
+from ringyard.inventory.running import running_spec
 from ringyard.server.access.change_log import log_execution
 from ringyard.server.call import Call
-from ringyard.server.decoding import decode
 from ringyard.server.event_routes import polled_request
 from ringyard.server.metrics.submissions import counted
-from ringyard.server.queue_routes import with_outlooks
 from ringyard.server.replies import NO_CONTENT, BareReply, bare_reply, failed_entry, reply
-from ringyard.server.request_schemas import BatchBody
-from ringyard.server.route import PAGE, Access, Lane, Route
-from ringyard.server.views import View, evictions_view, request_view
+from ringyard.server.route import Lane, RouteTable
+from ringyard.server.views import View, evictions_view, hindrance_view, request_view
 from scheduler import limits
-from scheduler.errors import TooLarge
-from scheduler.requests import PENDING, RequestSpec
+from scheduler.adoption import Running
+from scheduler.amounts import parse_amounts
+from scheduler.errors import Invalid, TooLarge
+from scheduler.names import check_name
+from scheduler.requests import PENDING, RequestRecord, RequestSpec
 
-STATES = ("pending", "placed", "expired", "preempted", "succeeded", "failed")
+ROUTES = RouteTable()
+
+_OUTLOOK_SECONDS = 1.0
 
 
+@ROUTES.serve(requests_api.SUBMIT, Lane.QUICK)
 async def submit(call: Call) -> BareReply:
     status, view = await _submit(call, await call.request_spec(await call.body()), call.flag("dry_run"))
     return bare_reply(view, status)
 
 
-async def submit_batch(call: Call) -> web.Response:
-    entries, dry_run = decode(await call.body(), BatchBody).requests, call.flag("dry_run")
+@ROUTES.serve(requests_api.SUBMIT_BATCH)
+async def submit_batch(call: Call, body: BatchBody) -> web.Response:
+    entries, dry_run = body.requests, call.flag("dry_run")
     if len(entries) > limits.REQUESTS_IN_BATCH:
         raise TooLarge(f"requests: {len(entries)} requests; the limit is {limits.REQUESTS_IN_BATCH} in a batch")
     results: list[View] = [{}] * len(entries)
@@ -53,11 +66,13 @@ async def submit_batch(call: Call) -> web.Response:
     return reply({"results": results})
 
 
+@ROUTES.serve(requests_api.GET_REQUEST)
 async def get_request(call: Call) -> web.Response:
     (view,) = await with_outlooks(call, [await polled_request(call, call.choice("state", STATES))])
     return reply(view)
 
 
+@ROUTES.serve(requests_api.LIST_REQUESTS)
 async def list_requests(call: Call) -> web.Response:
     page = await call.replica.reads.requests(
         *call.page, tenant=call.option("tenant"), state=call.choice("state", STATES)
@@ -65,6 +80,7 @@ async def list_requests(call: Call) -> web.Response:
     return reply({"items": await with_outlooks(call, page.items), "next": page.next})
 
 
+@ROUTES.serve(requests_api.RELEASE, Lane.QUICK)
 async def release(call: Call) -> BareReply:
     await call.replica.releases.release(call.key, call.option("uid"), call.is_open)
     return NO_CONTENT
@@ -85,10 +101,90 @@ async def _submit(call: Call, spec: RequestSpec, dry_run: bool) -> tuple[int, Vi
     return (202 if record.state == PENDING else 201) if created else 200, view
 
 
-ROUTES = (
-    Route("GET", "/v1/requests", list_requests, Access.READ_REQUESTS, (*PAGE, "state", "tenant")),
-    Route("POST", "/v1/requests", submit, Access.WRITE_REQUESTS, ("dry_run", "tenant"), Lane.QUICK),
-    Route("GET", "/v1/requests/{id}", get_request, Access.READ_REQUESTS, ("tenant", "wait", "state")),
-    Route("DELETE", "/v1/requests/{id}", release, Access.WRITE_REQUESTS, ("tenant", "uid"), Lane.QUICK),
-    Route("POST", "/v1/batch", submit_batch, Access.WRITE_REQUESTS, ("dry_run", "tenant")),
-)
+@ROUTES.serve(requests_api.ADOPT)
+async def adopt_work(call: Call, body: AdoptionsBody) -> web.Response:
+    bodies, dry_run = body.work, call.flag("dry_run")
+    if len(bodies) > WORK_IN_CALL:
+        raise TooLarge(f"work: {len(bodies)} entries; the limit is {WORK_IN_CALL} in a call")
+    call.weigh(len(bodies))
+    works: dict[str, Running] = {}
+    for index, entry in enumerate(bodies):
+        work = Running(running_spec(entry, f"work[{index}]"), entry.host, tuple(sorted(entry.gpus)))
+        if works.setdefault(work.spec.key, work) is not work:
+            raise Invalid(f"work[{index}].id: {entry.id} is listed twice")
+    outcomes = await adopt(call.replica.context, call.replica.applier, list(works.values()), dry_run=dry_run)
+    return reply({"results": [_adoption_result(outcome) for outcome in outcomes]})
+
+
+def _adoption_result(outcome: Outcome) -> View:
+    if isinstance(outcome, Fault):
+        return failed_entry(outcome)
+    return {"status": 201 if outcome.created else 200, "body": request_view(outcome.record)}
+
+
+async def with_outlooks(call: Call, records: Sequence[RequestRecord]) -> list[View]:
+    """While the coordinator is silent, a waiter shows the reasons that it was queued with, and no position."""
+    outlooks: dict[str, Outlook] = {}
+    if keys := [record.spec.key for record in records if record.state == PENDING]:
+        with contextlib.suppress(GaveUp):
+            outlooks = await call.replica.reports.outlooks(keys, _OUTLOOK_SECONDS)
+    return [_waiter_view(record, outlooks.get(record.spec.key)) for record in records]
+
+
+@ROUTES.serve(requests_api.LIST_QUEUE)
+async def list_queue(call: Call) -> web.Response:
+    after, limit = _window(call)
+    waiters = await call.replica.reports.waiters(call.option("tenant"), after, limit)
+    items = [_waiter_view(*each) for each in waiters.items]
+    return reply({"items": items, "next": str(after + limit) if waiters.more else None, "total": waiters.total})
+
+
+@ROUTES.serve(requests_api.LIST_INSTANCES)
+async def list_instances(call: Call) -> web.Response:
+    name, tenant, (after, limit) = call.name("name"), call.option("tenant"), _window(call)
+    await call.replica.reads.host(name)
+    records = [each for each in await call.replica.reports.on_host(name) if tenant in (None, each.spec.tenant)]
+    items = [
+        {"request": record.spec.id, "tenant": record.spec.tenant, "uid": record.uid, **instance}
+        for record in sorted(records, key=lambda record: record.uid)
+        for instance in request_view(record)["instances"]
+        if instance["host"] == name
+    ]
+    return reply(
+        {"items": items[after : after + limit], "next": str(after + limit) if len(items) > after + limit else None}
+    )
+
+
+@ROUTES.serve(requests_api.RENEW)
+async def renew(call: Call) -> web.Response:
+    return reply(request_view(await call.replica.lifecycle.renew(call.key, call.option("uid"))))
+
+
+@ROUTES.serve(requests_api.RESIZE)
+async def resize(call: Call, body: ResizeBody) -> web.Response:
+    if not body.resources:
+        raise Invalid("resources: name at least one; those left out stay as they are, and 0 drops one")
+    member = None if body.member is None else check_name(body.member, "member")
+    amounts = parse_amounts(body.resources, "resources")
+    wanted = Resize(call.key, await call.uid_to_reshape(), member, amounts)
+    return reply(request_view(await call.replica.resizes.resize(wanted)))
+
+
+def _window(call: Call) -> tuple[int, int]:
+    cursor, limit = call.page
+    if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
+        raise Invalid("cursor: use the `next` of an earlier page, unchanged")
+    return int(cursor or 0), limit
+
+
+def _waiter_view(record: RequestRecord, outlook: Outlook | None) -> View:
+    view = request_view(record)
+    if outlook and outlook.uid == record.uid:
+        view["position"] = outlook.position
+        if outlook.hindrance:
+            view |= hindrance_view(outlook.hindrance)
+        if outlook.starts_at is not None:
+            view["expected_start"] = datetime.fromtimestamp(outlook.starts_at, UTC)
+        if outlook.reserved:
+            view["reserved"] = outlook.reserved
+    return view

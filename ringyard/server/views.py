@@ -1,8 +1,11 @@
-"""Records as users see them."""
+"""The JSON of stored hosts, pools and requests, as `ringyard/api` declares it.
+
+A request's view is built key by key, because every submit makes one and most of its fields are left out.
+"""
 
 import math
-from collections.abc import Mapping
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -10,13 +13,15 @@ from msgspec import structs
 
 from coordinator.moves.plans import hops_of
 from ring.hashring import Ring
-from ringyard.server.job_schemas import jobs_view, unit_view
-from ringyard.server.profile_schemas import usage_fields
+from ringyard.api import hosts as hosts_api
+from ringyard.api.replies import json_of
+from scheduler import jobs
 from scheduler.amounts import CELL_RESOURCES, from_thousandths, to_numbers
-from scheduler.digest import Digest
 from scheduler.durations import FOREVER
 from scheduler.hosts import LOST, Host
-from scheduler.requests import Constraint, Grant, Hindrance, Member, RequestRecord, RequestSpec
+from scheduler.jobs import JobStatus, Unit
+from scheduler.phases import Phase
+from scheduler.requests import PLACED, Constraint, Grant, Hindrance, Member, RequestRecord, RequestSpec
 from scheduler.selectors import selector_form
 from scheduler.shared import Pool
 
@@ -27,35 +32,35 @@ _TERMS = ("priority", "preemptible", "reschedule", "wait", "duration", "max_runt
 
 def host_view(host: Host, ring: Ring) -> View:
     spec = host.spec
-    return {
-        "name": spec.name,
-        "resources": to_numbers(spec.resources),
-        "reserved": to_numbers(spec.reserved),
-        "overcommit": {resource: from_thousandths(ratio) for resource, ratio in spec.overcommit.items()},
-        "labels": spec.labels,
-        "images": spec.images,
-        "cells": [to_numbers(cell) for cell in spec.cells],
-        "capacity": to_numbers(spec.capacity),
-        "used": to_numbers(dict.fromkeys(spec.resources, 0) | host.usage.amounts),
-        "cells_used": [_cell_use(host, index) for index in range(len(spec.cells))],
-        "instances": host.usage.instances,
-        "owner": ring.owner(spec.name),
-        "state": host.record.state,
-        "revision": host.record.tag,
-        "resumes": host.record.resumes if host.record.state == LOST else None,
-        "grace": host.record.grace or None,
-    }
+    return json_of(hosts_api.Host)(
+        name=spec.name,
+        resources=to_numbers(spec.resources),
+        reserved=to_numbers(spec.reserved),
+        overcommit={resource: from_thousandths(ratio) for resource, ratio in spec.overcommit.items()},
+        labels=spec.labels,
+        images=spec.images,
+        cells=tuple(map(to_numbers, spec.cells)),
+        capacity=to_numbers(spec.capacity),
+        used=to_numbers(dict.fromkeys(spec.resources, 0) | host.usage.amounts),
+        cells_used=tuple(_cell_use(host, index) for index in range(len(spec.cells))),
+        instances=host.usage.instances,
+        owner=ring.owner(spec.name),
+        state=host.record.state,
+        revision=host.record.tag,
+        resumes=host.record.resumes if host.record.state == LOST else None,
+        grace=host.record.grace or None,
+    )
 
 
 def pool_view(pool: Pool) -> View:
     resources = to_numbers(pool.spec.resources)
-    return {
-        "name": pool.spec.name,
-        "resources": resources,
-        "where": selector_form(pool.spec.where),
-        "capacity": resources,
-        "used": to_numbers(dict.fromkeys(resources, 0) | pool.used),
-    }
+    return json_of(hosts_api.Pool)(
+        name=pool.spec.name,
+        resources=resources,
+        where=selector_form(pool.spec.where),
+        capacity=resources,
+        used=to_numbers(dict.fromkeys(resources, 0) | pool.used),
+    )
 
 
 def spec_view(spec: RequestSpec) -> View:
@@ -113,11 +118,6 @@ def evictions_view(record: RequestRecord, only_tenant: str | None) -> list[View]
 
 def hindrance_view(hindrance: Hindrance) -> View:
     return {"code": hindrance.code, "detail": hindrance.detail, "reasons": hindrance.reasons}
-
-
-def cluster_view(ring: Ring, digests: Mapping[str, Digest]) -> View:
-    replicas = [{"name": name, "url": each.url, "hosts": digests[name].hosts} for name, each in ring.members.items()]
-    return {"epoch": ring.epoch, "coordinator": ring.coordinator, "replicas": replicas}
 
 
 def _cell_use(host: Host, cell: int) -> View:
@@ -191,3 +191,45 @@ def _seat(member: Member, grant: Grant, number: int) -> View:
     if grant.pools:
         view["pools"] = dict(zip(member.shared, grant.pools[number], strict=True))
     return view
+
+
+def usage_fields(member: Member) -> dict[str, Any]:
+    """A member's part of a request's document."""
+    view: dict[str, Any] = {"profile": member.profile} if member.profile else {}
+    if member.margin is not None:
+        view |= {"book": "learned", "margin": from_thousandths(member.margin)}
+    if member.phases:
+        # A phase that left out what the member books now would inherit it, were the document sent again.
+        zeros = Phase(dict.fromkeys(member.resources, 0), dict.fromkeys(member.shared, 0))
+        view["phases"] = [phase_view(phase, zeros) for phase in member.phases]
+    return view
+
+
+def phase_view(phase: Phase, under: Phase) -> dict[str, Any]:
+    view: dict[str, Any] = {"duration": Decimal(str(phase.seconds))} if phase.seconds else {}
+    view["resources"] = to_numbers(under.resources | phase.resources)
+    if shared := under.shared | phase.shared:
+        view["shared"] = to_numbers(shared)
+    return view
+
+
+def unit_view(unit: Unit) -> dict[str, Any]:
+    return {"machine_of": unit.machine_of, "conflicts": unit.conflicts, "global": unit.everywhere}
+
+
+def jobs_view(record: RequestRecord) -> list[dict[str, Any]]:
+    return [_status_view(record, status) for status in record.jobs]
+
+
+def _status_view(record: RequestRecord, status: JobStatus) -> dict[str, Any]:
+    cut_short = status.state == jobs.RUNNING and record.state != PLACED
+    view: dict[str, Any] = {
+        "member": record.spec.members[status.member].name,
+        "index": status.index,
+        "host": status.host,
+        "state": "stopped" if cut_short else status.state,
+        "started_at": datetime.fromtimestamp(status.started_at, UTC),
+    }
+    if status.ended_at:
+        view |= {"ended_at": datetime.fromtimestamp(status.ended_at, UTC), "exit_status": status.exit_status}
+    return view | {"detail": status.detail} if status.detail else view

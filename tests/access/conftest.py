@@ -3,8 +3,8 @@ from contextlib import AsyncExitStack
 import pytest
 import trustme
 
+from ringyard.api.roles import Role
 from ringyard.server.access.gates import TokenGate
-from ringyard.server.access.roles import Role
 from ringyard.server.access.tokens import Entry, Keyring, hash_token
 from tests.support.door import running_door
 

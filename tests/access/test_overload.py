@@ -12,9 +12,10 @@ import pytest
 from aiohttp import web
 
 from ringyard import AsyncClient, Unavailable
+from ringyard.api.roles import Access
 from ringyard.cli.failures import explain
 from ringyard.server.admission import BODIES_BYTES, Admission
-from ringyard.server.route import Access, Route
+from ringyard.server.route import Route
 from scheduler import limits
 from scheduler.errors import Invalid
 from tests.support.cluster import host, request

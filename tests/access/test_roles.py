@@ -7,8 +7,9 @@ import re
 import pytest
 
 from ring.websocket import LINK_PATH
+from ringyard.api.roles import Access
 from ringyard.server.app import FrontDoor
-from ringyard.server.route import Access, Route
+from ringyard.server.route import Route
 from ringyard.server.routes import ROUTES, healthz
 from tests.support.cluster import host, request
 

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ringyard.api.roles import Role
 from ringyard.cli import tokens as commands
 from ringyard.cli.main import run
-from ringyard.server.access.roles import Role
 from ringyard.server.access.token_file import read_tokens
 from ringyard.server.access.tokens import Keyring, parse_tokens
 from scheduler.errors import Invalid

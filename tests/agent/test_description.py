@@ -10,7 +10,7 @@ from ringyard.agent.description import Findings, findings_of, merge
 from ringyard.agent.engines import parse_images, parse_stats
 from ringyard.agent.hardware import Cell, Gpu, Hardware, find_cells, find_gpus, in_order_of_gpus
 from ringyard.agent.programs import SourceFailed
-from ringyard.server.schemas import parse_host
+from ringyard.server.host_parser import parse_host
 
 GIB = 2**30
 

@@ -11,7 +11,7 @@ from ringyard.agent.job_folder import JobFolder
 from ringyard.agent.job_plan import Limits
 from ringyard.agent.planning import Planner
 from ringyard.agent.settings import AgentSettings
-from ringyard.client.job_replies import Job
+from ringyard.api.jobs import Job
 from scheduler.errors import Invalid
 from tests.support.jobs import log_of, soon, submit
 

@@ -10,7 +10,7 @@ from coordinator.backup.walking import walk
 from ring import codec
 from ringyard.backup.contents import read_backup, write_backup
 from ringyard.backup.documents import CHECKS
-from ringyard.server.schemas import parse_pool
+from ringyard.server.host_parser import parse_pool
 from scheduler.records import TOMBSTONE
 from tests.support.waiting import eventually
 

@@ -10,7 +10,7 @@ from ringyard.bridges.ledger import Ledger, key_of, seat_of
 from ringyard.bridges.openstack import planner
 from ringyard.bridges.openstack.claims import GRACE_SECONDS, Claims
 from ringyard.bridges.openstack.providers import Inventory, Provider, cloud_of
-from ringyard.server.schemas import parse_host
+from ringyard.server.host_parser import parse_host
 from scheduler.names import check_name
 from tests.bridges.yard import stored
 

@@ -2,7 +2,7 @@ import pytest
 
 from ringyard.bridges.hosts import CORDONED
 from ringyard.bridges.ledger import key_of
-from ringyard.server.schemas import parse_host
+from ringyard.server.host_parser import parse_host
 from tests.bridges.yard import REQUIRED, Yard
 
 APART = {"podAntiAffinity": {REQUIRED: [{"topologyKey": "zone", "labelSelector": {}}]}}

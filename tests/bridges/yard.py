@@ -12,9 +12,9 @@ from ringyard.bridges.kubernetes.planner import Planner
 from ringyard.bridges.kubernetes.requests import KIND, Settings
 from ringyard.bridges.ledger import Ledger, key_of
 from ringyard.client import wire
-from ringyard.client.replies import read_reply
-from ringyard.server.request_schemas import parse_request
-from ringyard.server.schemas import parse_host
+from ringyard.client.core import read_reply
+from ringyard.server.host_parser import parse_host
+from ringyard.server.request_parser import parse_request
 from scheduler.amounts import to_numbers
 from scheduler.selectors import parse_selector
 

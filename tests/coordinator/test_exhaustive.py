@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from coordinator.solver.worker import InlineRunner
-from ringyard.server.schemas import parse_pool
+from ringyard.server.host_parser import parse_pool
 from scheduler.errors import NeverFits, NoRoom
 from tests.support import exhaustive
 from tests.support.exhaustive import Seat

@@ -10,8 +10,8 @@ import pytest
 from coordinator.janitor import Janitor
 from coordinator.solver.problem import OutOfTime
 from coordinator.solver.worker import InlineRunner
-from ringyard.server.request_schemas import parse_request
-from ringyard.server.schemas import parse_host, parse_pool
+from ringyard.server.host_parser import parse_host, parse_pool
+from ringyard.server.request_parser import parse_request
 from scheduler.errors import TooLarge, Undecided
 from scheduler.hosts import Host, HostRecord, Usage
 from scheduler.needs import Surroundings

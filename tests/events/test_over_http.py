@@ -7,9 +7,9 @@ import pytest
 
 from coordinator.events import service
 from ringyard import ApiError, AsyncClient
+from ringyard.api.roles import Role
 from ringyard.server import event_routes
 from ringyard.server.access.gates import TokenGate
-from ringyard.server.access.roles import Role
 from ringyard.server.access.tokens import Entry, Keyring, hash_token
 from ringyard.server.admission import Admission
 from tests.support.door import running_door

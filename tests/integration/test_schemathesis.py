@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from ringyard.server.access.roles import Role
+from ringyard.api.roles import Role
 from ringyard.server.access.tokens import Entry, hash_token, new_token, tokens_text
 from tests.server.fuzzing import SEED, fuzz, running_mock
 from tests.support import http

@@ -13,7 +13,7 @@ from ringyard.inventory.exporting import exported
 from ringyard.inventory.files import read_inventory
 from ringyard.inventory.hints import FileFormat
 from ringyard.inventory.stored import host_document, pool_document
-from ringyard.server.schemas import parse_host, parse_pool
+from ringyard.server.host_parser import parse_host, parse_pool
 
 TEXTS = ["=1+1", "+1", "-1", "@SUM(A1)", "'=x", "''+", "'", '="010"', "a;=b", " =x", "x ", "", "010", "1.10", "1E+15"]
 TEXTS += ["#N/A", "# x", "no", "null", "~", "<<", "u\u0308", "é", "a\xa0b", "\ufeffx", "\u2028", "_x000D_", "x005F_"]

@@ -7,7 +7,7 @@ import pytest
 from ringyard.inventory import text
 from ringyard.inventory.files import read_inventory
 from ringyard.inventory.hints import Hints
-from ringyard.server.schemas import parse_host
+from ringyard.server.host_parser import parse_host
 from scheduler.errors import Invalid, TooLarge
 
 CLEAN = "name,cpu,memory,site\nh1,1.5,256Gi,Zürich\nh2,64,1024Gi,010\n"

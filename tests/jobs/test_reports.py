@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from ringyard import ApiError, AsyncClient
-from ringyard.server.request_schemas import parse_request
+from ringyard.server.request_parser import parse_request
 from scheduler.errors import Invalid, TooLarge
 from tests.support.jobs import assert_audit_passes, get, in_state, machine, worker
 

@@ -9,8 +9,9 @@ from coordinator.jobs.calls import Report
 from coordinator.jobs.progress import job_key, with_reports
 from coordinator.moves import rescheduling
 from coordinator.moves.plans import Hop
-from ringyard.server.decoding import convert
-from ringyard.server.policy_schemas import PolicyBody, policy_of
+from ringyard.api.decoding import convert
+from ringyard.api.policies import PolicyBody
+from ringyard.server.policy_routes import policy_of
 from scheduler.config import ConfigChange
 from scheduler.errors import GateClosed, NoRoom
 from tests.moves.yard import hops, key, soon, where

@@ -9,7 +9,7 @@ import msgspec
 from coordinator.moves.desk import Goal, Wanted
 from coordinator.moves.instances import seats
 from coordinator.moves.pace import Pace
-from ringyard.server.request_schemas import parse_request
+from ringyard.server.request_parser import parse_request
 from scheduler.requests import request_key
 from tests.backup.ledgers import differences, put_pool
 from tests.support.rig import running_rig

@@ -11,9 +11,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from msgspec import structs
 
+from ringyard.api.roles import Role
 from ringyard.plugin import make_server
 from ringyard.server.access.gates import TokenGate
-from ringyard.server.access.roles import Role
 from ringyard.server.access.tokens import Entry, Keyring, hash_token
 from ringyard.server.plugin_calls import PluginCalls
 from scheduler.policy import limits

@@ -5,12 +5,12 @@ import time
 
 import pytest
 
+from ringyard.api.decoding import convert
 from ringyard.probes.answers import ProbeFailed
 from ringyard.probes.asking import ask
 from ringyard.probes.schema import ProbeBody, probe_from
 from ringyard.probes.secrets import Secrets
 from ringyard.probes.web import open_session
-from ringyard.server.decoding import convert
 
 
 def parse(name="probe", **body):

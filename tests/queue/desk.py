@@ -7,8 +7,8 @@ from coordinator.queue.order import Discipline, Shares
 from coordinator.queue.planner import Planner
 from ring import codec
 from ring.store import Node
-from ringyard.server.request_schemas import parse_request
-from ringyard.server.schemas import parse_host
+from ringyard.server.host_parser import parse_host
+from ringyard.server.request_parser import parse_request
 from scheduler.booking import book
 from scheduler.config import Config, ConfigItem
 from scheduler.hosts import Host, HostRecord

@@ -17,7 +17,7 @@ from coordinator.solver.worker import WorkerPool
 from ring.backoff import Backoff
 from ring.errors import Unreachable
 from ring.store import Unknown
-from ringyard.server.schemas import parse_host, parse_pool
+from ringyard.server.host_parser import parse_host, parse_pool
 from scheduler import limits
 from scheduler.config import ConfigChange
 from scheduler.errors import Busy, NoRoom, NotFound, NotPlaced, OverQuota

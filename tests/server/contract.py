@@ -6,9 +6,8 @@ from functools import cache
 
 import jsonschema
 
-from ringyard.server.openapi.document import document
-from ringyard.server.openapi.reply_types import KNOWN_VALUES
-from ringyard.server.routes import ROUTES
+from ringyard.api.openapi import document
+from ringyard.api.replies import KNOWN_VALUES
 
 
 def _closed(schema):
@@ -22,7 +21,7 @@ def _closed(schema):
 
 @cache
 def strict_document():
-    strict = json.loads(json.dumps(document(ROUTES)))
+    strict = json.loads(json.dumps(document()))
     strict["components"]["schemas"] = _closed(strict["components"]["schemas"])
     for path in strict["paths"].values():
         for conflict in filter(None, (operation["responses"].get("409") for operation in path.values())):

@@ -17,7 +17,7 @@ import schemathesis
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from ringyard.server.openapi.values import reference
+from ringyard.api.fields import like
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid
 from tests.server.contract import strict_document
@@ -64,7 +64,7 @@ def steered_document():
     schemas = steered["components"]["schemas"]
     for name, values in _LIKELY.items():
         schemas[name] = {"anyOf": [{"enum": values}, schemas[name]]}
-    schemas["Amounts"]["properties"] = dict.fromkeys(("cpu", "gpu", "ip"), reference("Amount"))
+    schemas["Amounts"]["properties"] = dict.fromkeys(("cpu", "gpu", "ip"), like("Amount").extra_json_schema)
     for role in ("when", "filter", "score", "gate"):
         schemas["PolicyBody"]["properties"][role]["anyOf"].append({"enum": _RULES})
     entries = schemas["BatchBody"]["properties"]["requests"]

@@ -1,7 +1,7 @@
 import pytest
 
+from ringyard.api.roles import Role
 from ringyard.server.access.gates import TokenGate
-from ringyard.server.access.roles import Role
 from ringyard.server.access.tokens import Entry, Keyring, hash_token
 from tests.server.fuzzing import SEED, fuzz, running_mock
 from tests.support.door import running_door

@@ -8,12 +8,12 @@ from urllib.parse import urlencode
 import pytest
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
-from ringyard.server.openapi.document import document
-from ringyard.server.openapi.operations import SECTIONS
-from ringyard.server.replies import CODES
-from ringyard.server.request_schemas import RequestBody
-from ringyard.server.route import Access, Route
-from ringyard.server.routes import ROUTES, healthz
+from ringyard.api.hosts import PUT_HOST, PoolBody
+from ringyard.api.openapi import ENDPOINTS, SECTIONS
+from ringyard.api.replies import CODES
+from ringyard.api.requests import RequestBody
+from ringyard.server.route import RouteTable
+from ringyard.server.routes import ROUTES
 from tests.server.contract import Contract
 from tests.support.cluster import host, request
 from tests.support.door import running_door
@@ -73,16 +73,22 @@ async def test_the_served_document_is_valid(api):
             api.contract.check(schema, example)
 
 
-def test_a_route_or_a_parameter_without_a_description_is_an_error():
-    with pytest.raises(LookupError, match="GET /new"):
-        document([*ROUTES, Route("GET", "/new", healthz, Access.OPEN)])
-    with pytest.raises(LookupError, match="colour"):
-        document([ROUTES[0]._replace(options=("colour",)), *ROUTES[1:]])
+def test_every_endpoint_has_one_handler():
+    assert sorted((each.method, each.path) for each in ROUTES) == sorted((each.method, each.path) for each in ENDPOINTS)
+
+
+def test_a_handler_takes_the_body_that_its_endpoint_declares():
+    async def handler(_call, _body: PoolBody): ...
+
+    with pytest.raises(TypeError, match="does not take a PoolBody"):
+        RouteTable().add(PUT_HOST, handler)
 
 
 def test_the_reference_names_every_public_route_and_code():
     text = (Path(__file__).parents[2] / "docs/api.md").read_text()
-    public = {name for section in SECTIONS.values() if not section.internal for name in section.operations}
+    public = {
+        f"{each.method} {each.path}" for section in SECTIONS if not section.internal for each in section.endpoints
+    }
     assert set(re.findall(r"`((?:GET|PUT|POST|DELETE) /[^`?]*)", text)) == public
     assert [name for name in (*CODES, *RequestBody.__struct_fields__) if f"`{name}`" not in text] == []
 

@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 
 from ringyard.server.policy_routes import POLICIES
-from ringyard.server.request_schemas import parse_request
+from ringyard.server.request_parser import parse_request
 from scheduler.config import ConfigChange
 
 

@@ -8,8 +8,8 @@ import msgspec
 from coordinator.replica import Replica, Tuning
 from ring.sqlite import open_database
 from ring.world import World
-from ringyard.server.request_schemas import parse_request
-from ringyard.server.schemas import parse_host
+from ringyard.server.host_parser import parse_host
+from ringyard.server.request_parser import parse_request
 from scheduler.requests import request_key
 
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from coordinator.profiles.learning import Learned, Sample, summarise, with_run
 from coordinator.profiles.sizing import entitled, sized
 from ringyard.client import wire
-from ringyard.server.profile_schemas import parse_profile, profile_view
+from ringyard.server.config_routes import parse_profile, profile_view
+from ringyard.server.host_parser import parse_host
 from ringyard.server.replies import reply
-from ringyard.server.request_schemas import parse_request
-from ringyard.server.schemas import parse_host
+from ringyard.server.request_parser import parse_request
 from ringyard.server.views import spec_view
 from scheduler import kernel, stepping
 from scheduler.booking import book, unbook

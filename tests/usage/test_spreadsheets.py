@@ -1,7 +1,7 @@
 import pytest
 
 from ringyard.inventory.files import read_inventory
-from ringyard.server.schemas import parse_host
+from ringyard.server.host_parser import parse_host
 from scheduler.amounts import to_numbers
 from scheduler.errors import Invalid
 

@@ -9,7 +9,7 @@ from ringyard.inventory.files import read_inventory
 from ringyard.inventory.rows import Table, find_table
 from ringyard.inventory.text import STANDARD_INPUT, read_text, source_name
 from ringyard.replay.tables import Record, records_of
-from ringyard.server.schemas import parse_host
+from ringyard.server.host_parser import parse_host
 from scheduler.errors import Invalid
 from scheduler.hosts import HostSpec
 from scheduler.names import shown

@@ -13,7 +13,7 @@ from ringyard.inventory.columns import Column
 from ringyard.replay.simulation.inventory import RequestTable, split_off_hosts
 from ringyard.replay.simulation.workload import Arrival, Workload
 from ringyard.replay.tables import Record, check_unique
-from ringyard.server.request_schemas import parse_request
+from ringyard.server.request_parser import parse_request
 from scheduler.amounts import parse_amount
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid, TooLarge

@@ -9,7 +9,7 @@ from ringyard.replay.simulation.inventory import split_off_hosts
 from ringyard.replay.simulation.workload import Arrival, Workload
 from ringyard.replay.tables import Record, check_unique
 from ringyard.replay.trace import Pod
-from ringyard.server.schemas import parse_host
+from ringyard.server.host_parser import parse_host
 from scheduler.amounts import WHOLE, units_per_whole
 from scheduler.durations import parse_duration
 from scheduler.errors import Invalid

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ringyard.client.replies import Amount
+from ringyard.api.replies import Amount
 from ringyard.replay.simulation.cluster import Cluster, Placement
 from ringyard.replay.simulation.policies import Policy
 from ringyard.replay.simulation.workload import Workload

@@ -2,7 +2,7 @@
 
 import logging
 
-from ringyard.server.access.roles import Access, Role
+from ringyard.api.roles import Access, Role
 from ringyard.server.call import Call
 from ringyard.server.route import Route
 from scheduler.requests import RequestSpec

@@ -11,7 +11,7 @@ from weakref import WeakSet
 from aiohttp import hdrs, web
 
 from ring.socket_owners import peer_uid
-from ringyard.server.access.roles import ANYONE, Caller, Forbidden, Unauthenticated
+from ringyard.api.roles import ANYONE, Caller, Forbidden, Unauthenticated
 from ringyard.server.access.tokens import Keyring
 from ringyard.server.replies import WrongMediaType
 from scheduler.names import shown

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ringyard.server.access.roles import Caller, Role
-from ringyard.server.decoding import decode
+from ringyard.api.decoding import decode
+from ringyard.api.roles import Caller, Role
 from scheduler.errors import Invalid
 from scheduler.names import check_name
 

@@ -5,32 +5,39 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
+from ringyard.api import internal as internal_api
+from ringyard.api.requests import STATES
+from ringyard.api.roles import Access
 from ringyard.server.call import Call
 from ringyard.server.dashboard.assets import asset_reply
 from ringyard.server.dashboard.heat import HeatQuestion
 from ringyard.server.dashboard.lookout import LOOKOUT
 from ringyard.server.dashboard.sharing import SHARED
 from ringyard.server.replies import reply
-from ringyard.server.request_routes import STATES
-from ringyard.server.route import PAGE, Access, Route
+from ringyard.server.route import RouteTable
 from ringyard.server.views import View, host_view
 from scheduler.amounts import WHOLE, to_numbers
 from scheduler.errors import Invalid
 from scheduler.requests import RequestRecord
 from scheduler.selectors import parse_selector
 
+ROUTES = RouteTable()
+
 _SPANS_SECONDS = {"5m": 300, "15m": 900, "1h": 3600}
 _MAP_WEIGHT = 50
 
 
+@ROUTES.serve(internal_api.GET_PAGE)
 async def page(call: Call) -> web.Response:
     return asset_reply("index.html", call.http)
 
 
+@ROUTES.serve(internal_api.GET_ASSET)
 async def asset(call: Call) -> web.Response:
     return asset_reply(call.http.match_info["file"], call.http)
 
 
+@ROUTES.serve(internal_api.GET_SESSION)
 async def session(call: Call) -> web.Response:
     caller = call.caller
     return reply(
@@ -46,10 +53,12 @@ async def session(call: Call) -> web.Response:
     )
 
 
+@ROUTES.serve(internal_api.GET_PULSE)
 async def pulse(call: Call) -> web.Response:
     return await _shared(call, call.http.app[LOOKOUT].pulse)
 
 
+@ROUTES.serve(internal_api.GET_HISTORY)
 async def history(call: Call) -> web.Response:
     seconds = _SPANS_SECONDS.get(call.http.query.get("span", "5m"))
     if seconds is None:
@@ -57,6 +66,7 @@ async def history(call: Call) -> web.Response:
     return await _shared(call, lambda: call.http.app[LOOKOUT].series(seconds))
 
 
+@ROUTES.serve(internal_api.GET_MAP)
 async def heat_map(call: Call) -> web.Response:
     resource, by, where, known = (call.http.query.get(name, "") for name in ("resource", "by", "where", "known"))
     if not f"{resource}{by}{where}{known}".isprintable():
@@ -66,6 +76,7 @@ async def heat_map(call: Call) -> web.Response:
     return await _shared(call, lambda: call.http.app[LOOKOUT].heat_map(question))
 
 
+@ROUTES.serve(internal_api.GET_HOST_PAGE)
 async def host(call: Call) -> web.Response:
     """As GET /v1/hosts/{name}, with each device."""
     found = await call.replica.reads.host(call.name("name"))
@@ -77,6 +88,7 @@ async def host(call: Call) -> web.Response:
     return reply(host_view(found, call.replica.context.membership.ring) | {"devices": devices})
 
 
+@ROUTES.serve(internal_api.LIST_SUMMARIES)
 async def requests(call: Call) -> web.Response:
     """As GET /v1/requests, but without the instances, of which a page can have 50,000."""
     state = call.http.query.get("state")
@@ -102,15 +114,3 @@ def _summary(record: RequestRecord) -> View:
         "route": {"shards": record.route.shards, "coordinated": record.route.coordinated},
         "submitted_at": datetime.fromtimestamp(record.submitted_at, UTC),
     }
-
-
-ROUTES = (
-    Route("GET", "/", page, Access.OPEN),
-    Route("GET", "/assets/{file}", asset, Access.OPEN),
-    Route("GET", "/dashboard/session", session, Access.READ_CLUSTER),
-    Route("GET", "/dashboard/pulse", pulse, Access.READ_CLUSTER),
-    Route("GET", "/dashboard/history", history, Access.READ_CLUSTER, ("span",)),
-    Route("GET", "/dashboard/map", heat_map, Access.READ_CLUSTER, ("resource", "by", "where", "known")),
-    Route("GET", "/dashboard/hosts/{name}", host, Access.READ_CLUSTER),
-    Route("GET", "/dashboard/requests", requests, Access.READ_REQUESTS, (*PAGE, "state", "tenant")),
-)

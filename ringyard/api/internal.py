@@ -1,0 +1,114 @@
+"""The endpoints that only Ringyard's own commands and dashboard call. The client does not load them."""
+
+from typing import Any
+
+from coordinator.backup import messages
+from ringyard.api.endpoints import CURSOR, PAGING, TENANT, Media, Parameter, Section, SelectorText, Takes
+from ringyard.api.replies import NoContent
+from ringyard.api.requests import STATE
+from ringyard.api.roles import Access
+
+_SPAN = Parameter("span", str, "How far back, such as 5m.")
+_RESOURCE = Parameter("resource", str, "By default each host's fullest.")
+_BY = Parameter("by", str, "The label to group by.")
+_WHERE = Parameter("where", SelectorText, "Only hosts with these labels.", "zone=a")
+_KNOWN = Parameter("known", str, "The stamps of layouts that the page has.")
+_CHECKSUM = "0" * 64
+
+
+LEDGER = Section("ledger", "For `ringyard backup`, `restore` and `audit` only.", internal=True)
+START_EXPORT = LEDGER.add(
+    "start_export",
+    "GET /v1/ledger",
+    Access.ADMINISTER,
+    "Mark the start of a copy",
+    messages.Start,
+    conflicts=("in_use",),
+)
+LIST_RECORDS = LEDGER.add(
+    "list_records", "GET /v1/ledger/records", Access.ADMINISTER, "Read stored records", messages.Page, query=(CURSOR,)
+)
+READ_CHANGES = LEDGER.add(
+    "read_changes",
+    "POST /v1/ledger/changes",
+    Access.ADMINISTER,
+    "Read the records written since a mark",
+    messages.Changes,
+    Takes(messages.CatchUp, {"since": {"epoch": 1, "sequence": 0, "restores": 0}}),
+    conflicts=("in_use",),
+    misses=True,
+)
+BEGIN_RESTORE = LEDGER.add(
+    "begin_restore",
+    "PUT /v1/ledger/restore",
+    Access.ADMINISTER,
+    "Begin to restore into an empty cluster",
+    messages.Progress,
+    Takes(messages.Begin, {"backup": _CHECKSUM, "format": 1, "total": 0}),
+    conflicts=("in_use",),
+)
+WRITE_RESTORE = LEDGER.add(
+    "write_restore",
+    "POST /v1/ledger/restore",
+    Access.ADMINISTER,
+    "Write records of a restore",
+    messages.Progress,
+    Takes(messages.Part, {"backup": _CHECKSUM, "first": 0, "records": []}),
+    conflicts=("in_use",),
+)
+ABANDON_RESTORE = LEDGER.add(
+    "abandon_restore", "DELETE /v1/ledger/restore", Access.ADMINISTER, "Undo an unfinished restore", messages.Progress
+)
+
+DASHBOARD = Section("dashboard", "For the dashboard only. These may change with any release.", internal=True)
+GET_PAGE = DASHBOARD.add(
+    "get_page",
+    "GET /",
+    Access.OPEN,
+    "Open the dashboard",
+    NoContent,
+    statuses=(200, 304),
+    media=Media(("text/html",), "The page."),
+)
+GET_ASSET = DASHBOARD.add(
+    "get_asset",
+    "GET /assets/{file}",
+    Access.OPEN,
+    "Fetch a file of the page",
+    NoContent,
+    statuses=(200, 304),
+    media=Media(("text/html", "text/css", "text/javascript", "image/svg+xml"), "The file."),
+)
+GET_SESSION = DASHBOARD.add(
+    "get_session", "GET /dashboard/session", Access.READ_CLUSTER, "See what the token may do", dict[str, Any]
+)
+GET_PULSE = DASHBOARD.add(
+    "get_pulse", "GET /dashboard/pulse", Access.READ_CLUSTER, "Read each replica's state and stock", dict[str, Any]
+)
+GET_HISTORY = DASHBOARD.add(
+    "get_history",
+    "GET /dashboard/history",
+    Access.READ_CLUSTER,
+    "Read rates and latencies over time",
+    dict[str, Any],
+    query=(_SPAN,),
+)
+GET_MAP = DASHBOARD.add(
+    "get_map",
+    "GET /dashboard/map",
+    Access.READ_CLUSTER,
+    "Read the heat map",
+    dict[str, Any],
+    query=(_RESOURCE, _BY, _WHERE, _KNOWN),
+)
+GET_HOST_PAGE = DASHBOARD.add(
+    "get_host_page", "GET /dashboard/hosts/{name}", Access.READ_CLUSTER, "Read a host with each device", dict[str, Any]
+)
+LIST_SUMMARIES = DASHBOARD.add(
+    "list_summaries",
+    "GET /dashboard/requests",
+    Access.READ_REQUESTS,
+    "List requests without their instances",
+    dict[str, Any],
+    query=(*PAGING, STATE, TENANT),
+)

@@ -1,0 +1,149 @@
+"""The API of moves, and of the plans that drain and defrag make."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import msgspec
+
+from ringyard.api.decoding import Body
+from ringyard.api.endpoints import BUDGET, DRY_RUN, PLACING, TENANT, UID, Flag, Parameter, Section, Takes
+from ringyard.api.fields import Name, Where, bounded, like
+from ringyard.api.replies import Document, Reasons
+from ringyard.api.requests import Move, Request
+from ringyard.api.roles import Access
+from scheduler import limits
+from scheduler.requests import MAIN
+
+_DEFAULT_MOST_MOVES = 100
+Count = Annotated[float, msgspec.Meta(ge=1, le=limits.INSTANCES), bounded(multipleOf=1)]
+
+
+class HopBody(Body, kw_only=True):
+    member: Name = MAIN
+    index: Annotated[float, msgspec.Meta(ge=0, le=limits.INSTANCES), bounded(multipleOf=1)]
+    source: Name | None = None
+    target: Name | None = None
+
+
+class SettleBody(Body, kw_only=True):
+    moves: Annotated[list[HopBody], msgspec.Meta(min_length=1, max_length=limits.INSTANCES)] | None = None
+
+
+class MoveBody(SettleBody, kw_only=True):
+    """The instances in `moves`, or else those on `source`, or else all. Without a `target`, one is chosen."""
+
+    source: Name | None = None
+    target: Name | None = None
+
+
+class DefragBody(Body, kw_only=True):
+    hosts: Count | None = None
+    """How many to free."""
+    where: Where | None = None
+    """Which may be freed."""
+    admit: Annotated[msgspec.Raw, like("RequestOrId", or_null=True)] = msgspec.field(default_factory=msgspec.Raw)
+    max_moves: Count = _DEFAULT_MOST_MOVES
+    worsen_wishes: bool = False
+    """Allow moves that leave a soft constraint, `prefer` or `image` worse off."""
+    restart_jobs: bool = False
+    """Allow moves of running jobs that are neither `preemptible` nor ask for `reschedule`."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class MoveStep:
+    """Instances of one request that move together. It is `claimed` if that move is under way already."""
+
+    id: str
+    tenant: str
+    uid: str
+    moves: tuple[Move, ...]
+    claimed: bool = False
+    despite_reservation: bool = False
+    keep_wishes: bool = False
+    worsens: tuple[str, ...] = ()
+    """The wishes that it leaves worse off."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Stuck:
+    """A request with instances that have nowhere to go, and the refusal that says why."""
+
+    id: str
+    tenant: str
+    host: str
+    instances: int
+    code: str
+    detail: str
+    reasons: Reasons = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class MovePlan(Document):
+    """Steps to take in order, and the hosts that they leave empty. It holds nothing."""
+
+    steps: tuple[MoveStep, ...] = ()
+    stuck: tuple[Stuck, ...] = ()
+    freed: tuple[str, ...] = ()
+    cut_short: bool = False
+
+
+_DESPITE_RESERVATION = Parameter(
+    "despite_reservation", Flag, "For admins: take room that is kept for a waiting request."
+)
+_KEEP_WISHES = Parameter("keep_wishes", Flag, "Refuse a move that worsens a soft constraint, `prefer` or `image`.")
+_MOVING = ("not_placed", "move_conflict")
+
+
+MOVES = Section("moves", "Moving instances, and plans for doing so.")
+MOVE = MOVES.add(
+    "move",
+    "POST /v1/requests/{id}/move",
+    Access.WRITE_REQUESTS,
+    "Claim room for instances on other hosts",
+    Request,
+    Takes(MoveBody, {"moves": [{"member": "main", "index": 0}]}, required=False),
+    query=(TENANT, UID, _DESPITE_RESERVATION, _KEEP_WISHES),
+    statuses=(200, 201),
+    conflicts=(*_MOVING, *PLACING),
+    detail="They hold room on both sides until the move is confirmed or aborted. 200: it was already under way.",
+)
+CONFIRM_MOVE = MOVES.add(
+    "confirm_move",
+    "POST /v1/requests/{id}/move/confirm",
+    Access.WRITE_REQUESTS,
+    "End a move, and free its sources",
+    Request,
+    Takes(SettleBody, {}, required=False),
+    query=(TENANT, UID),
+    conflicts=_MOVING,
+)
+ABORT_MOVE = MOVES.add(
+    "abort_move",
+    "POST /v1/requests/{id}/move/abort",
+    Access.WRITE_REQUESTS,
+    "Give a move up, and free its targets",
+    Request,
+    Takes(SettleBody, {}, required=False),
+    query=(TENANT, UID),
+    conflicts=_MOVING,
+)
+DRAIN = MOVES.add(
+    "drain",
+    "POST /v1/hosts/{name}/drain",
+    Access.ADMINISTER,
+    "Close a host, and plan the moves that empty it",
+    MovePlan,
+    Takes(Body, {}, required=False),
+    query=(DRY_RUN, BUDGET),
+)
+DEFRAG = MOVES.add(
+    "defrag",
+    "POST /v1/defrag",
+    Access.ADMINISTER,
+    "Plan moves that free hosts, or admit a request",
+    MovePlan,
+    Takes(DefragBody, {"hosts": 1}, required=False),
+    query=(TENANT, BUDGET),
+    conflicts=PLACING,
+    misses=True,
+)

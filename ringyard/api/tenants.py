@@ -1,0 +1,54 @@
+"""The API of tenants: quotas, weights and highest priorities."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from ringyard.api.decoding import Body
+from ringyard.api.endpoints import PAGING, Section, Takes
+from ringyard.api.fields import AmountMap, Name, bounded, whole_from
+from ringyard.api.replies import Amount, ConfigListing, Document, NoContent, Numbers, Omitted
+from ringyard.api.roles import Access
+from scheduler import limits
+
+HEAVIEST = 1_000_000
+
+
+class TenantBody(Body):
+    name: Name | None = None
+    quota: AmountMap = {}
+    """Caps the sum over its placed requests."""
+    weight: Annotated[Any, bounded(type="number", minimum=0.001, maximum=HEAVIEST)] = 1
+    """Its share, among tenants that wait."""
+    max_priority: Annotated[int | float, whole_from(0, limits.PRIORITY)] = 0
+    """The highest `priority` that a token bound to it may give."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Tenant(Document):
+    """A tenant's caps, its weight in the queue, its highest priority, and what its placed requests hold."""
+
+    name: str
+    quota: Numbers = field(default_factory=dict)
+    weight: Amount = 1
+    max_priority: int = 0
+    used: Omitted[Numbers] = field(default_factory=dict)
+    """In reads."""
+
+
+TENANTS = Section("tenants", "Quotas and weights. Any name is a tenant, described or not.")
+PUT_TENANT = TENANTS.add(
+    "put_tenant",
+    "PUT /v1/tenants/{name}",
+    Access.ADMINISTER,
+    "Create or replace a tenant",
+    Tenant,
+    Takes(TenantBody, {"quota": {"cpu": 100}}),
+    statuses=(200, 201),
+)
+LIST_TENANTS = TENANTS.add(
+    "list_tenants", "GET /v1/tenants", Access.READ_REQUESTS, "List tenants", ConfigListing[Tenant], query=PAGING
+)
+GET_TENANT = TENANTS.add("get_tenant", "GET /v1/tenants/{name}", Access.READ_REQUESTS, "Read a tenant", Tenant)
+DELETE_TENANT = TENANTS.add(
+    "delete_tenant", "DELETE /v1/tenants/{name}", Access.ADMINISTER, "Delete a tenant", NoContent
+)

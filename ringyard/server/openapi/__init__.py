@@ -1,1 +1,0 @@
-"""The OpenAPI document. Loaded only when someone asks for it."""
