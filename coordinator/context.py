@@ -14,7 +14,7 @@ from ring.membership import Membership
 from ring.meter import Meter
 from ring.reader import Reader
 from ring.store import Node, Store
-from ring.tasks import Tasks
+from ring.tasks import Controllers, Tasks
 from ring.world import World
 from scheduler.records import Claim, request_path
 from scheduler.shard import Shard
@@ -43,6 +43,7 @@ class Context:
     reader: Reader
     solve_seconds: float
     meter: Meter
+    controllers: Controllers
 
     @property
     def coordinates(self) -> bool:

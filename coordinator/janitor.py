@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections import deque
 from functools import partial
+from itertools import islice
 
 from msgspec import structs
 
@@ -15,9 +16,11 @@ from coordinator.context import Context
 from ring import codec, journal
 from ring.errors import Fault
 from ring.journal import Position
-from ring.store import Delete, Op, Put
+from ring.store import TRANSACTION_BYTES, Delete, Op, op_bytes
 from scheduler import decisions
-from scheduler.records import RULES, TOMBSTONE, Entry, Rules, group_path, pool_path, request_path
+from scheduler.draft import Draft
+from scheduler.errors import Conflicted
+from scheduler.records import TOMBSTONE, Entry, group_path, pool_path, request_path
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +28,8 @@ PASS_SECONDS = 30.0
 _PASSES_KEPT = 10
 _ENTRIES_KEPT = 100_000
 _DELETES_PER_TRANSACTION = 1_000
+_TOMBSTONES_PER_TRANSACTION = 5_000
+_SWEEP_BYTES = TRANSACTION_BYTES * 3 // 4
 
 
 class Janitor:
@@ -57,19 +62,26 @@ class Janitor:
         self._seen, self._read_to = await self._find_tombstones(self._read_to or await journal.oldest(self._store))
 
     async def _sweep(self, epoch: int) -> None:
-        paths = list(self._seen)
-        for first in range(0, len(paths), _DELETES_PER_TRANSACTION):
-            (rules,) = await self._store.read([RULES])
-            part = paths[first : first + _DELETES_PER_TRANSACTION]
-            deletes = [
-                Delete(path, version)
-                for path, version in (await self._tombstones(part)).items()
-                if self._seen[path] == version
-            ]
-            if rules and deletes:
-                record = codec.decode(rules.data, Rules)
-                raised = Put(RULES, codec.encode(structs.replace(record, sweep=record.sweep + 1)), rules.version)
-                await self._write([raised, *deletes], epoch)
+        """In few and large transactions, since each voids every claim."""
+        most = _TOMBSTONES_PER_TRANSACTION
+        while batch := self._next_batch(most):
+            try:
+                await self._context.shard.submit(partial(_delete_tombstones, batch), epoch)
+                done, most = batch, min(2 * most, _TOMBSTONES_PER_TRANSACTION)
+            except Conflicted:  # An id is in use again. A smaller batch is less likely to meet the next such.
+                standing = await self._tombstones([each.path for each in batch])
+                done = [each for each in batch if standing.get(each.path) != each.version]
+                most = max(len(batch) // 2, 1)
+            for each in done:
+                del self._seen[each.path]
+
+    def _next_batch(self, most: int) -> list[Delete]:
+        batch, size = [], 0
+        for path, version in islice(self._seen.items(), most):
+            if (size := size + op_bytes(len(path.encode()), 0)) > _SWEEP_BYTES:
+                break
+            batch.append(Delete(path, version))
+        return batch
 
     async def _find_tombstones(self, start: Position) -> tuple[dict[str, int], Position]:
         found: dict[str, int] = {}
@@ -77,7 +89,9 @@ class Janitor:
         while start < end:
             page, following = await journal.read_entries(self._store, start)
             entries = [codec.decode(data, Entry) for _, data in page]
-            found |= await self._tombstones([path for entry in entries for path in _may_have_ended(entry)])
+            paths = list(dict.fromkeys(path for entry in entries for path in _may_have_ended(entry)))
+            for first in range(0, len(paths), _DELETES_PER_TRANSACTION):
+                found |= await self._tombstones(paths[first : first + _DELETES_PER_TRANSACTION])
             start = following if page else end
         return found, start
 
@@ -94,6 +108,11 @@ class Janitor:
 
     async def _write(self, ops: list[Op], epoch: int) -> None:
         await self._context.shard.submit(partial(decisions.write, ops=ops, entry=Entry()), epoch)
+
+
+def _delete_tombstones(deletes: list[Delete], draft: Draft) -> None:
+    """From the draft's own rules: any that were read before it would be stale while the queue moves its reservation."""
+    draft.change_rules(structs.replace(draft.rules, sweep=draft.rules.sweep + 1), deletes)
 
 
 def _may_have_ended(entry: Entry) -> list[str]:

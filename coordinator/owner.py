@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from coordinator import calls
+from coordinator.backup.repairs import Repairs
 from coordinator.context import Context
 from coordinator.policy.judge import Judge
 from ring.tasks import gather_all
@@ -11,6 +12,7 @@ from scheduler import decisions
 from scheduler.bars import bars
 from scheduler.digest import Digest, digest_of
 from scheduler.draft import Draft
+from scheduler.hosts import HostSpec
 from scheduler.lending import HoldRequest, Lender
 from scheduler.offers import Offer, make_offer
 from scheduler.placement.place import tallies
@@ -18,8 +20,9 @@ from scheduler.slice import Settlement
 
 
 class Owner:
-    def __init__(self, context: Context, judge: Judge) -> None:
+    def __init__(self, context: Context, judge: Judge, repairs: Repairs) -> None:
         self._judge = judge
+        self._repairs = repairs
         self._shard = context.shard
         self._holds = context.shard.slice.holds
         self._wall_time = context.world.wall_time
@@ -65,6 +68,8 @@ class Owner:
         return calls.Done()
 
     async def _describe_hosts(self, call: calls.Descriptions) -> calls.Hosts:
+        for spec in call.specs if call.if_tag is None else ():
+            await self._make_readable(call.epoch, spec.name, spec)
         jobs = (
             partial(decisions.describe_host, spec=spec, fresh_key=self._random.getrandbits(63), if_tag=call.if_tag)
             for spec in call.specs
@@ -74,10 +79,15 @@ class Owner:
 
     async def _change_host(self, change: calls.HostChange) -> calls.Hosts:
         if change.state is None:
+            await self._make_readable(change.epoch, change.name, None)
             await self._shard.submit(partial(decisions.delete_host, name=change.name), change.epoch)
             return calls.Hosts([])
         decide = partial(decisions.set_host_state, name=change.name, state=change.state)
         return calls.Hosts([await self._shard.submit(decide, change.epoch)])
+
+    async def _make_readable(self, epoch: int, name: str, spec: HostSpec | None) -> None:
+        if (host := self._shard.slice.table.hosts.get(name)) and host.record.unreadable:
+            await self._repairs.rewrite_host(epoch, name, spec)
 
     async def _digest(self, _: calls.Done) -> Digest:
         return await self._shard.submit(lambda draft: digest_of(draft.table), None, fenced=False)

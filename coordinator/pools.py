@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from coordinator import calls
+from coordinator.backup.repairs import Repairs
 from coordinator.commit.shared import SharedRows
 from coordinator.context import Context
 from coordinator.paging import Page
@@ -14,17 +15,19 @@ from scheduler import limits
 from scheduler.draft import Draft
 from scheduler.errors import InUse, NotFound, TooLarge
 from scheduler.loading import pool_names, read_pools
-from scheduler.records import Entry
+from scheduler.records import Entry, pool_path
 from scheduler.rows import Row, StaleRow
 from scheduler.shared import Pool, PoolSpec
 from scheduler.spelling import did_you_mean
 
 
 class Pools:
-    def __init__(self, context: Context, shared: SharedRows) -> None:
+    def __init__(self, context: Context, shared: SharedRows, repairs: Repairs) -> None:
         self._context = context
         self._store = context.store
         self._shared = shared
+        self._repairs = repairs
+        self._aside = context.shard.slice.aside
         self._editing = asyncio.Lock()
         """Keeps the number of pools within its limit."""
         context.link.serve(calls.CHANGE_POOL, self._apply)
@@ -42,7 +45,9 @@ class Pools:
     async def get(self, name: str) -> Pool:
         async def read(_ring: Ring) -> Pool:
             await self._context.shard.barrier()
-            return (await read_pools(self._store, [name])).get(name) or await self._not_found(name)
+            found = await read_pools(self._store, [name], self._aside)
+            self._aside.check(pool_path(name))
+            return found.get(name) or await self._not_found(name)
 
         return await self._context.persist(read)
 
@@ -52,7 +57,7 @@ class Pools:
         async def read(_ring: Ring) -> Page[Pool]:
             await self._context.shard.barrier()
             names = [name for name in await pool_names(self._store) if name > (after or "")]
-            pools = list((await read_pools(self._store, names)).values())
+            pools = list((await read_pools(self._store, names, self._aside)).values())
             return Page(pools[:limit], pools[limit - 1].spec.name if len(pools) > limit else None)
 
         return await self._context.persist(read)
@@ -71,6 +76,9 @@ class Pools:
         async with self._editing:
             try:
                 row = await self._shared.pool(change.name)
+                if row.unreadable:
+                    await self._repairs.rewrite_pool(change.epoch, change.name, change.spec)
+                    row = await self._shared.pool(change.name)
                 if row.value is None:
                     await self._admit(change)
             except Unavailable as error:

@@ -9,7 +9,7 @@ from coordinator.context import Context, IsOpen
 from coordinator.queue.signals import offer_room_of
 from ring.errors import GaveUp, Unavailable, Unreachable
 from ring.hashring import Ring
-from scheduler.errors import Conflicted
+from scheduler.errors import Conflicted, Unreadable
 from scheduler.plan.plan import Change, Plan
 from scheduler.records import Claim, live_request
 from scheduler.requests import RequestRecord
@@ -40,7 +40,12 @@ class Releases:
             # The first read may be stale: the write that follows is conditional on it.
             fresh, call.fresh = call.fresh, True
             node, claim = await self._context.look_up(call.key, fresh=fresh)
-            record = live_request(node)
+            try:
+                record = live_request(node)
+            except Unreadable:
+                if call.uid is not None:
+                    raise
+                record = None  # Its room stays booked until the counters are repaired.
             holder = record.uid if record else None
             if call.uid is not None and holder != call.uid:
                 if fresh:

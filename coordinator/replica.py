@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from coordinator.backup.identity import Identities
+from coordinator.backup.repairs import Repairs
 from coordinator.backup.service import Backups
 from coordinator.commit.applier import Applier
 from coordinator.commit.shared import SharedRows
@@ -13,6 +15,7 @@ from coordinator.context import Context
 from coordinator.events.service import Events
 from coordinator.explain import service as explain
 from coordinator.gangs import Coordinator
+from coordinator.health import Health
 from coordinator.hints import Hints
 from coordinator.host_edits import HostEdits
 from coordinator.janitor import PASS_SECONDS, Janitor
@@ -44,7 +47,7 @@ from ring.membership import Membership
 from ring.meter import Meter
 from ring.reader import Reader
 from ring.store import Store
-from ring.tasks import Tasks
+from ring.tasks import Controllers, Tasks
 from ring.world import World
 from scheduler.records import skeleton
 from scheduler.shard import Shard
@@ -69,8 +72,9 @@ class Replica:
         membership = Membership(store, world, name, url, skeleton(), tuning.name_wait_seconds, self._ring_changed)
         link, shard = Link(name, dial, tasks), Shard(store, membership, meter)
         self._clock_sync = ClockSync(clock, store, membership, link)
+        reader, controllers = Reader(store, tasks), Controllers(name, world)
         self.context = context = Context(
-            name, store, world, clock, tasks, membership, link, shard, Reader(store, tasks), tuning.solve_seconds, meter
+            name, store, world, clock, tasks, membership, link, shard, reader, tuning.solve_seconds, meter, controllers
         )
         self._solver = solver or WorkerPool()
         self.turns = Turns(context)
@@ -93,26 +97,48 @@ class Replica:
         self.profiles = Profiles(context, office)
         self.identities = Identities(context)
         self.jobs = Jobs(context, office, self.lifecycle, applier, self.chain, self.identities)
-        self.pools = Pools(context, shared)
+        self.repairs = Repairs(context, office, shared)
+        self.pools = Pools(context, shared, self.repairs)
         self.host_edits = HostEdits(context)
         self.backups = Backups(context)
         self.reads = Reads(context, self.turns)
+        self.health = Health(context)
+        self._timers = TimerController(context, office, applier)
         # These act only when the link or the leader calls them.
-        Owner(context, chain.judge)
+        Owner(context, chain.judge, self.repairs)
         explain.serve(context, chain.judge)
         Coordinator(context, office, applier, tickets, self._solver, chain.in_force)
-        TimerController(context, office, applier)
 
     @property
     def ready(self) -> bool:
         return self.context.shard.ready and self.context.clock.aligned
 
     async def run(self) -> None:
-        """Serve until cancelled, or until a part fails. Closing the store then hands the slice over at once."""
+        """Serve until cancelled. Closing the store then hands the slice over at once.
+
+        Only a failure of the membership or of the shard's writer ends it: the slice is then safer with another replica.
+        """
         context = self.context
-        parts = (self._janitor, self.office, self.queue, self.chain, self.events, self.moves, self.profiles, self.jobs)
-        timed = (context.shard.run, self.turns.gossip, *(part.run for part in parts))
-        loops = (context.membership.run(), self._clock_sync.run(), *map(self._once_aligned, timed))
+        controllers = {
+            "gossip": self.turns.gossip,
+            "cleanup": self._janitor.run,
+            "leader_state": self.office.run,
+            "queue": self.queue.run,
+            "policy": self.chain.run,
+            "events": self.events.run,
+            "heartbeats": self.moves.heartbeats.run,
+            "moves": self.moves.rescheduler.run,
+            "units": self.jobs.run,
+            "timers": self._timers.run,
+            "unreadable_records": self.health.run,
+        }
+        supervise = context.controllers.supervise
+        loops = (
+            context.membership.run(),
+            supervise("clock", self._clock_sync.run),
+            self._once_aligned(context.shard.run),
+            *(supervise(name, partial(self._once_aligned, loop)) for name, loop in controllers.items()),
+        )
         running = [context.tasks.start(loop) for loop in loops]
         try:
             done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)

@@ -14,6 +14,9 @@ FIRST_FORMAT = 1
 FORMAT = 2
 """The format that this release writes; it reads every earlier one too. docs/upgrades.md says how to raise it."""
 
+DECODE_ERRORS = (ValueError, TypeError, RecursionError, zlib.error)
+"""What decoding a damaged record raises."""
+
 _COMPRESS_ABOVE = 4096
 _PACKER = msgpack.Packer()  # `packb` makes one, with a large buffer, for every call.
 

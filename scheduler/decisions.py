@@ -12,7 +12,7 @@ from ring.store import Op
 from scheduler.bars import bars
 from scheduler.booking import usage_allowance
 from scheduler.draft import Draft
-from scheduler.errors import Changed, InUse, NoFit, NotFound
+from scheduler.errors import Changed, InUse, NoFit, NotFound, Unreadable
 from scheduler.holds import Blocked
 from scheduler.hosts import Host, HostRecord, HostSpec, Usage
 from scheduler.placement import place as placement
@@ -99,6 +99,7 @@ def set_host_state(draft: Draft, name: str, state: str) -> Host:
 
 def delete_host(draft: Draft, name: str) -> None:
     draft.holds.require_free([name])
+    require_readable(existing_host(draft, name))
     if instances := existing_host(draft, name).usage.instances:
         raise InUse(f"host {name} still has {instances} instances; release them first")
     draft.stage([], Entry(hosts=[name]), {name: None})
@@ -110,8 +111,15 @@ def existing_host(draft: Draft, name: str) -> Host:
     return draft.table.hosts[name]
 
 
+def require_readable(host: Host) -> Host:
+    if host.record.unreadable:
+        raise Unreadable(f"host {host.name}: its stored record cannot be read; describe it again, or delete it")
+    return host
+
+
 def revise_host(draft: Draft, old: Host, record: HostRecord) -> Host:
     draft.holds.require_free([old.name])
+    require_readable(old)
     if record == old.record:
         return old
     revision = old.record.revision + 1

@@ -10,10 +10,10 @@ from typing import Any
 from msgspec import UNSET, structs
 
 from ring import codec
-from ring.store import ANY_VERSION, Create, Delete, Op, Put, op_bytes, transaction_bytes
+from ring.store import ANY_VERSION, Check, Create, Delete, Op, Put, op_bytes, transaction_bytes
 from scheduler.booking import usage_allowance
 from scheduler.config import Config
-from scheduler.groups import GroupCounts
+from scheduler.groups import GroupCounts, groups_in
 from scheduler.holds import Holds
 from scheduler.hosts import Host, Usage
 from scheduler.placement.snapshot import Snapshot
@@ -21,6 +21,7 @@ from scheduler.plan.plan import Plan
 from scheduler.plan.validate import Effects, Recounted, View, validate
 from scheduler.records import RULES, Entry, Rules, host_path, usage_path
 from scheduler.rows import Row, Rows, StaleRow, held_host
+from scheduler.shared import pools_of
 from scheduler.table import HostTable
 
 _GROUP_BYTES = 400_000  # One job may be larger, and then travels alone.
@@ -55,11 +56,16 @@ class Draft:
         """Validate a plan, and add it. Raises what `validate` does, `StaleRow`, and `Blocked` for a host on hold."""
         if rows.hosts is None and self.holds.held:
             self.holds.require_free(name for record in plan.booked for name in record.hosts)
+        unreadable = [] if rows is _NO_ROWS else _unreadable_rows(plan, rows)
         effects = validate(plan, self._view if rows is _NO_ROWS else self._view_with(rows))
         if dry_run:
             return
         entry = Entry()
         ops = [change.write(entry) for change in plan.changes]
+        if unreadable:  # Once it has been recounted, it must be credited.
+            ops += (Check(row.path, row.version or 0) for row in unreadable)
+            effects.pools = {name: pool for name, pool in effects.pools.items() if not rows.pools[name].unreadable}
+            effects.groups = {key: group for key, group in effects.groups.items() if not rows.groups[key].unreadable}
         if reserves := plan.reserves is not UNSET and plan.reserves != self.rules.reservation:
             ops.append(_rules_op(structs.replace(self.rules, reservation=plan.reserves)))
         if rows is _NO_ROWS:
@@ -174,6 +180,18 @@ class Draft:
             return 0 if name in self.before else usage_allowance(host.spec, host.usage)
         description = Create(host_path(name), codec.encode(host.record))
         return transaction_bytes([description]) + usage_allowance(host.spec, host.usage)
+
+
+def _unreadable_rows(plan: Plan, rows: Rows) -> list[Row[Any]]:
+    """Raises `Unreadable` if the plan would add an instance to one."""
+    unreadable = [row for row in rows if row.unreadable]
+    for change in plan.changes if unreadable else ():
+        if change.new and (arriving := change.arriving):
+            pools, groups = map(rows.pools.get, pools_of(arriving)), map(rows.groups.get, groups_in(change.new.spec))
+            for row in (*pools, *groups):
+                if row and row.unreadable:
+                    raise row.unreadable
+    return unreadable
 
 
 def _rules_op(rules: Rules) -> Put:

@@ -59,6 +59,20 @@ class PolicyFailed(Refusal):
     code = "policy_failed"
 
 
+class PlacementFailed(Refusal):
+    """A pending reason: the work on this one request failed. It holds no other up, and is tried again."""
+
+    code = "internal"
+
+    @classmethod
+    def of_a_bug(cls) -> "PlacementFailed":
+        return cls("the scheduler failed on this request; `ringyard doctor` shows the error", reasons={})
+
+
+class Unreadable(Fault):
+    """A stored record cannot be decoded."""
+
+
 class NotPlaced(Fault):
     """The call is for a placed request, and this one is pending or has ended."""
 

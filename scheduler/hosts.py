@@ -9,6 +9,8 @@ from scheduler.taints import taints_in, tolerates
 HOST_LABEL = "host"
 READY, CORDONED, DRAINING, LOST = "ready", "cordoned", "draining", "lost"
 
+_NO_KEY = -1
+
 
 class CellLimits(Struct, frozen=True, gc=False):
     """Of cpu and memory. A cell that does not list one is bounded only by its host."""
@@ -111,6 +113,16 @@ class HostRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """The seconds of silence after which it is lost; 0 if it sends no heartbeats."""
     resumes: str = READY
     """The state that a lost host returns to."""
+
+    @classmethod
+    def placeholder(cls, name: str, labels: dict[str, str]) -> "HostRecord":
+        """Stands in memory for a host whose description or usage cannot be read. It takes no work."""
+        return cls(HostSpec(name, {}, labels=labels), _NO_KEY, state=CORDONED)
+
+    @property
+    def unreadable(self) -> bool:
+        """Whether it is a placeholder, which is never stored."""
+        return self.key == _NO_KEY
 
     def ordered(self, state: str) -> "HostRecord":
         """An operator's order does not bring a lost host back, but outlasts the loss."""

@@ -71,5 +71,5 @@ class Lender:
 
 def _touch(hold: Hold, name: str, draft: Draft) -> None:
     """Raise the host's version. Then the holder's write can no longer land; if it has, the conflict reveals it."""
-    if not hold.ended.is_set() and (host := draft.table.hosts.get(name)):
+    if not hold.ended.is_set() and (host := draft.table.hosts.get(name)) and not host.record.unreadable:
         draft.stage([], Entry(), {name: host})

@@ -1,21 +1,28 @@
-"""Read hosts, pools, the rules and the config from the store."""
+"""Read hosts, pools, the rules and the config from the store, and set aside the records that cannot be decoded."""
 
-import zlib
+import logging
 from collections.abc import AsyncIterator, Sequence
+from typing import TypeVar
 
+from msgspec import Struct
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from ring import codec
 from ring.errors import Unavailable
-from ring.store import Store
+from ring.store import Node, Store
 from scheduler.config import Config, ConfigItem
+from scheduler.errors import Unreadable
 from scheduler.hosts import Host, HostRecord, Usage
 from scheduler.records import (
     BUCKETS,
     CONFIG,
+    GROUPS,
     HOSTS,
     POOLS,
+    PROFILES,
+    REQUESTS,
     RULES,
+    USAGE,
     Rules,
     bucket_path,
     config_path,
@@ -26,12 +33,64 @@ from scheduler.records import (
 )
 from scheduler.shared import Pool
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_NOUNS = {HOSTS: "host", USAGE: "host", REQUESTS: "request", POOLS: "pool", GROUPS: "group", PROFILES: "profile"}
 _HOSTS_PER_READ = 500
 _BUCKETS_PER_READ = 32
 
 
+class UnreadableRecord(Struct, frozen=True):
+    kind: str
+    name: str
+    detail: str
+    version: int
+
+    @property
+    def subject(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
 class _TornRead(Unavailable):
     """A host was edited between the read of its description and that of its usage."""
+
+
+class SetAside:
+    """The unreadable records that this replica has met."""
+
+    def __init__(self) -> None:
+        self.records: dict[str, UnreadableRecord] = {}
+        """By path."""
+
+    def decode(self, path: str, node: Node | None, kind: type[T], name: str = "") -> T | None:
+        """As `live`, but an unreadable record is noted and taken as None."""
+        try:
+            record = live(node, kind)
+        except Unreadable as error:
+            assert node
+            self.note(path, node, error.detail, name)
+            return None
+        if self.records:
+            self.records.pop(path, None)
+        return record
+
+    def note(self, path: str, node: Node, detail: str, name: str = "") -> None:
+        """`name` is for a usage record, which goes by its host's."""
+        noun = _NOUNS[path[: path.index("/", 1)]]
+        record = UnreadableRecord(noun, name or path.rpartition("/")[2], detail, node.version)
+        if self.records.get(path) != record:
+            log.warning("%s is set aside: %s", record.subject, detail)
+        self.records[path] = record
+
+    def error(self, path: str) -> Unreadable | None:
+        record = self.records.get(path)
+        return Unreadable(f"{record.subject}: {record.detail}") if record else None
+
+    def check(self, path: str) -> None:
+        if error := self.error(path):
+            raise error
 
 
 async def read_rules(store: Store) -> tuple[Rules, int]:
@@ -53,15 +112,15 @@ def _config_item(key: str, data: bytes) -> ConfigItem:
     kind, _, name = key.partition("+")
     try:
         return ConfigItem(kind, name, codec.decode(data, ConfigItem).body)
-    except (ValueError, TypeError, RecursionError, zlib.error):
+    except codec.DECODE_ERRORS:
         return ConfigItem(kind, name, b"")
 
 
-async def read_hosts(store: Store, names: Sequence[str]) -> dict[str, Host]:
-    """Those of the named hosts that exist."""
+async def read_hosts(store: Store, names: Sequence[str], aside: SetAside | None = None) -> dict[str, Host]:
+    """Those of the named hosts that exist, with a placeholder for each that cannot be read."""
     found: dict[str, Host] = {}
     for first in range(0, len(names), _HOSTS_PER_READ):
-        await _read_into(found, store, names[first : first + _HOSTS_PER_READ])
+        await _read_into(found, store, names[first : first + _HOSTS_PER_READ], aside or SetAside())
     return {name: found[name] for name in names if name in found}
 
 
@@ -70,11 +129,15 @@ async def pool_names(store: Store) -> list[str]:
     return (await store.children([POOLS]))[0]
 
 
-async def read_pools(store: Store, names: Sequence[str] | None = None) -> dict[str, Pool]:
-    """Those of the named pools that exist; by default all."""
+async def read_pools(
+    store: Store, names: Sequence[str] | None = None, aside: SetAside | None = None
+) -> dict[str, Pool]:
+    """Those of the named pools that exist and can be read; by default all."""
     names = await pool_names(store) if names is None else names
     nodes = await store.read([pool_path(name) for name in names])
-    return {name: pool for name, node in zip(names, nodes, strict=True) if (pool := live(node, Pool))}
+    aside = aside or SetAside()
+    pools = ((name, aside.decode(pool_path(name), node, Pool)) for name, node in zip(names, nodes, strict=True))
+    return {name: pool for name, pool in pools if pool}
 
 
 async def host_names(store: Store) -> AsyncIterator[list[str]]:
@@ -85,14 +148,22 @@ async def host_names(store: Store) -> AsyncIterator[list[str]]:
 
 
 @retry(retry=retry_if_exception_type(_TornRead), stop=stop_after_attempt(20), reraise=True)
-async def _read_into(found: dict[str, Host], store: Store, names: Sequence[str]) -> None:
-    nodes = await store.read([host_path(name) for name in names if name not in found])
-    records = [codec.decode(node.data, HostRecord) for node in nodes if node]
-    torn = None
-    for record, node in zip(records, await store.read([usage_path(record.key) for record in records]), strict=True):
-        if node and (usage := codec.decode(node.data, Usage)).revision == record.revision:
-            found[record.spec.name] = Host(record, usage, node.version)
+async def _read_into(found: dict[str, Host], store: Store, names: Sequence[str], aside: SetAside) -> None:
+    paths, records, torn = {name: host_path(name) for name in names if name not in found}, [], None
+    for (name, path), node in zip(paths.items(), await store.read(list(paths.values())), strict=True):
+        if record := aside.decode(path, node, HostRecord):
+            records.append(record)
+        elif node:
+            found[name] = Host(HostRecord.placeholder(name, {}), Usage(), 0)
+    usage_paths = [usage_path(record.key) for record in records]
+    for record, path, node in zip(records, usage_paths, await store.read(usage_paths), strict=True):
+        name = record.spec.name
+        usage = aside.decode(path, node, Usage, name)
+        if node and usage is None:
+            found[name] = Host(HostRecord.placeholder(name, record.spec.labels), Usage(), 0)
+        elif node and usage and usage.revision == record.revision:
+            found[name] = Host(record, usage, node.version)
         else:
-            torn = record.spec.name
+            torn = name
     if torn:
         raise _TornRead(f"the description and the usage of host {torn} do not match")

@@ -9,7 +9,9 @@ from typing import TypeVar
 from msgspec import Struct, structs
 
 from ring import codec
+from ring.errors import FormatTooNew
 from ring.store import Node, Op
+from scheduler.errors import Unreadable
 from scheduler.requests import RequestRecord, RequestSpec
 
 T = TypeVar("T")
@@ -176,8 +178,12 @@ def config_path(key: str) -> str:
 
 
 def live(node: Node | None, kind: type[T]) -> T | None:
-    """The record in a node; None for a tombstone or no node."""
-    return None if node is None or node.data == TOMBSTONE else codec.decode(node.data, kind)
+    """The record in a node; None for a tombstone or no node. Raises `Unreadable`."""
+    try:
+        return None if node is None or node.data == TOMBSTONE else codec.decode(node.data, kind)
+    except (FormatTooNew, *codec.DECODE_ERRORS) as error:
+        cause = str(error)[:200] or type(error).__name__
+        raise Unreadable(f"its stored record cannot be read ({cause}); `ringyard audit` names it") from None
 
 
 def live_request(node: Node | None) -> RequestRecord | None:

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from ring import codec
 from ring.store import Op, put_or_create
+from scheduler.errors import Unreadable
 from scheduler.groups import Group, GroupCounts
 from scheduler.hosts import Host, HostRecord, Usage
 from scheduler.records import TOMBSTONE, Rules
@@ -34,6 +35,8 @@ class Row(Generic[T]):
     """For a record that can be deleted, and so can come back at the same version."""
     counts: GroupCounts | None = None
     stale: bool = False
+    unreadable: Unreadable | None = None
+    """Set if the record cannot be decoded. Nothing can then join it, and what leaves it is not credited."""
 
     def write(self) -> Op:
         data = TOMBSTONE if self.value is None else codec.encode(self.value, compress=False)

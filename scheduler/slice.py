@@ -14,7 +14,7 @@ from ring.store import Store
 from scheduler.config import Config
 from scheduler.holds import Holds
 from scheduler.hosts import Host, Usage
-from scheduler.loading import host_names, read_config, read_hosts, read_rules
+from scheduler.loading import SetAside, host_names, read_config, read_hosts, read_rules
 from scheduler.pauses import Pauses
 from scheduler.records import Rules
 from scheduler.table import HostTable
@@ -45,6 +45,7 @@ class Slice:
         self.stale: set[str] = set()
         self.settlements: list[Settlement] = []
         self.pauses = Pauses()
+        self.aside = SetAside()
         self._restores = 0
         """How many restores had ended when the table was loaded."""
         self._store = store
@@ -60,7 +61,8 @@ class Slice:
         owned: dict[str, None] = {}
         async for names in host_names(self._store):
             owned |= dict.fromkeys(name for name in names if ring.owner(name) == self._name)
-        loaded = await read_hosts(self._store, [name for name in owned if not unbroken or name not in self.table.hosts])
+        unknown = [name for name in owned if not unbroken or name not in self.table.hosts]
+        loaded = await read_hosts(self._store, unknown, self.aside)
         await self._replace([name for name in self.table.hosts if name not in owned], loaded)
         self.stale &= owned.keys()
         self.ring, self._restores = ring, rules.restores
@@ -78,7 +80,7 @@ class Slice:
             elif self.stale:
                 names = sorted(self.stale)
                 await self._store.sync()  # Holders write through other sessions, so a follower may be behind the table.
-                loaded = await read_hosts(self._store, names)
+                loaded = await read_hosts(self._store, names, self.aside)
                 await self._replace([name for name in names if name not in loaded], loaded)
                 self.stale.difference_update(names)
             else:

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from coordinator.backup import kinds, lives
 from coordinator.backup.documents import CHECKS, Checks, check_document
-from coordinator.backup.kinds import CONFIG, GROUPS, HOSTS, POOLS, PROFILES, REQUESTS, UNREADABLE, USAGE, Kind, name_at
+from coordinator.backup.kinds import CONFIG, GROUPS, HOSTS, POOLS, PROFILES, REQUESTS, USAGE, Kind, name_at
 from coordinator.backup.ranges import check_ranges
 from coordinator.backup.recount import Counters, Recount, counters_of
 from coordinator.backup.snapshot import Snapshot
@@ -56,6 +56,7 @@ class _Auditor:
         self._snapshot = snapshot
         self._advance = advance
         self._recount = Recount()
+        self._unreadable: set[tuple[str, str]] = set()
 
     def requests(self) -> None:
         rules = self._snapshot.rules
@@ -87,7 +88,8 @@ class _Auditor:
                 self._report(HOSTS, name, f"its description has revision {revision}, but its usage {usage.revision}")
             self._compare(HOSTS, name, stored, counted.get(name, {}))
         for key, (name, _) in unmatched.items():
-            self._report(HOSTS, name, f"its usage record {key} is missing")
+            state = "cannot be read" if (USAGE.noun, key) in self._unreadable else "is missing"
+            self._report(HOSTS, name, f"its usage record {key} {state}")
         for name, counters in counted.items():
             for (field, number), share in counters.items():
                 if field == "device_shares" and share > WHOLE:
@@ -134,7 +136,8 @@ class _Auditor:
             try:
                 record = codec.decode(data, kind.record)
                 due = kind.path(kind.name_of(record) if kind.name_of else name)
-            except (FormatTooNew, *UNREADABLE) as error:
+            except (FormatTooNew, *codec.DECODE_ERRORS) as error:
+                self._unreadable.add((kind.noun, name))
                 self._report(kind, name, f"its record cannot be read: {error or type(error).__name__}")
                 continue
             if due != path:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 
 from msgspec import msgpack
 
-from coordinator.backup.kinds import UNREADABLE
 from coordinator.backup.ranges import check_numbers
 from coordinator.profiles import sizing
 from coordinator.profiles.soundness import phase_faults
+from ring import codec
 from scheduler.config import ConfigItem
 from scheduler.errors import Invalid
 from scheduler.names import check_name, shown
@@ -63,5 +63,5 @@ def check_document(item: ConfigItem, checks: Checks = CHECKS) -> None:
         raise Invalid(f"there is no kind of document {shown(item.kind)}")
     try:
         checks[item.kind](item.body)
-    except UNREADABLE as error:
+    except codec.DECODE_ERRORS as error:
         raise Invalid(f"it cannot be read: {shown(str(error))}") from None

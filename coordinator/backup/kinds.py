@@ -1,6 +1,5 @@
 """Every kind of record in the ledger, as backup, restore and audit see it. A new kind is one more entry in `KINDS`."""
 
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -103,10 +102,6 @@ SKIPPED = {
 """The store's other top-level nodes, and why no backup holds them."""
 
 _BY_FOLDER = {kind.folder: kind for kind in KINDS}
-
-
-UNREADABLE = (ValueError, TypeError, RecursionError, zlib.error)
-"""What decoding a damaged record raises."""
 
 
 def kind_at(path: str) -> Kind[Any] | None:

@@ -1,7 +1,8 @@
 """What the commands and a replica say to each other. A replica keeps nothing between calls, so any one can answer."""
 
+import re
 from collections.abc import Awaitable
-from typing import Annotated, Protocol
+from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
@@ -61,6 +62,22 @@ class Source(Protocol):
     def page(self, cursor: str | None) -> Awaitable[Page]: ...
 
     def changes(self, question: CatchUp) -> Awaitable[Changes]: ...
+
+
+class Repair(Struct, frozen=True, forbid_unknown_fields=True):
+    """A record to count again, as an audit names it."""
+
+    kind: Literal["host", "pool", "group", "usage"]
+    name: Annotated[str, Meta(min_length=1, max_length=1_024)]
+
+    def __post_init__(self) -> None:
+        pattern = r"[0-9a-f]{16}" if self.kind == "usage" else r"(?!\.\.?\Z)[!-.0-~]+"
+        if not re.fullmatch(pattern, self.name):
+            raise ValueError(f"name: no {self.kind} record can have this name")
+
+
+class Repaired(Struct, frozen=True):
+    changed: bool
 
 
 class Begin(Struct, frozen=True, forbid_unknown_fields=True):

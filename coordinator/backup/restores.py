@@ -16,7 +16,7 @@ from msgspec import structs
 
 from coordinator.backup.documents import check_document
 from coordinator.backup.identity import new_identity, restored_identity
-from coordinator.backup.kinds import BY_NOUN, HOSTS, KINDS, REQUESTS, UNREADABLE, entry_for, name_at
+from coordinator.backup.kinds import BY_NOUN, HOSTS, KINDS, REQUESTS, entry_for, name_at
 from coordinator.backup.messages import RECORDS_PER_PART, STORED_BYTES, Begin, Part, Progress
 from coordinator.backup.ranges import check_ranges
 from coordinator.backup.shards import Shards
@@ -231,7 +231,7 @@ def _checked(noun: str, name: str, data: bytes) -> _Write:
         raise TooLarge(f"{what} has {len(data)} bytes; the limit is {STORED_BYTES}")
     try:
         record, path = codec.decode(data, kind.record), kind.path(name)
-    except (FormatTooNew, *UNREADABLE) as error:
+    except (FormatTooNew, *codec.DECODE_ERRORS) as error:
         raise Invalid(f"{what} cannot be read: {shown(str(error))}") from None
     if kind.name_of and kind.name_of(record) != name:
         raise Invalid(f"{what} names {shown(kind.name_of(record))}")
@@ -249,5 +249,5 @@ def _part_of_rules(field: str, data: bytes, kind: type[T]) -> T | None:
         raise TooLarge(f"{field}: {len(data)} bytes; the limit is {STORED_BYTES}")
     try:
         return codec.decode(data, kind) if data else None
-    except (FormatTooNew, *UNREADABLE) as error:
+    except (FormatTooNew, *codec.DECODE_ERRORS) as error:
         raise Invalid(f"{field}: it cannot be read: {shown(str(error))}") from None

@@ -111,6 +111,8 @@ class Applier:
         for rows, result in zip(shared, results, strict=True):
             if isinstance(result, NoFit | Conflicted) and "path" not in result.facts:
                 self._shared.doubt(rows)
+            elif isinstance(result, Conflicted):
+                self._shared.doubt_request(result.facts["path"])
         return results
 
 

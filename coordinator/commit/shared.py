@@ -5,7 +5,8 @@ leader makes nearly every write.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 from coordinator.context import Context
@@ -14,10 +15,10 @@ from ring.store import Node
 from scheduler.booking import SHARED_ALLOWANCE
 from scheduler.groups import Group, GroupCounts, groups_in, rule_of
 from scheduler.plan.plan import Change, Plan
-from scheduler.records import Entry, group_path, live, pool_path
+from scheduler.records import Entry, group_path, pool_path
 from scheduler.requests import Constraint, RequestRecord
 from scheduler.rows import Row, Rows, generation_of
-from scheduler.shared import Pool, pools_of
+from scheduler.shared import Pool, PoolSpec, pools_of
 
 _MOST_ROWS = 4_096
 
@@ -55,6 +56,18 @@ class SharedRows:
         async with self._loading:
             return (await self._read({pool_path(name): Pool}, {}))[pool_path(name)]
 
+    @asynccontextmanager
+    async def excluding(self, path: str) -> AsyncIterator[None]:
+        """Meanwhile no plan of this replica's writes that record."""
+        async with self._loading:
+            if row := self._rows.pop(path, None):
+                row.stale = True
+            yield
+
+    def doubt_request(self, path: str) -> None:
+        """After a conflict. If the record was changed from outside, no journal entry would ever show it."""
+        self._office.read_again(path.rpartition("/")[2])
+
     def doubt(self, rows: Rows) -> None:
         """After a plan was turned down. No conflict would ever show that it went by a stale row."""
         for row in (*rows.pools.values(), *rows.groups.values()):
@@ -74,17 +87,24 @@ class SharedRows:
         await self._context.shard.barrier()
         generation = generation_of(self._context.shard.slice.rules)
         nodes = await self._context.store.read(list(kinds))
-        rows = {path: _row(path, kinds[path], node, generation) for path, node in zip(kinds, nodes, strict=True)}
+        rows = {path: self._row(path, kinds[path], node, generation) for path, node in zip(kinds, nodes, strict=True)}
         if counted := rows.keys() & joined.keys():
             # After the records. If the counts are newer than those, the commit conflicts.
             async with self._office.scene() as snapshot:
                 for path in counted:
                     key, rule = joined[path]
                     rows[path].counts = snapshot.groups[key].copy() if key in snapshot.groups else GroupCounts(rule)
-        self._rows |= rows
+        self._rows |= {path: row for path, row in rows.items() if not row.unreadable}
         while len(self._rows) > _MOST_ROWS:
             del self._rows[next(iter(self._rows))]
         return rows
+
+    def _row(self, path: str, kind: type, node: Node | None, generation: tuple[int, int]) -> Row[Any]:
+        aside = self._context.shard.slice.aside
+        value: object = aside.decode(path, node, kind)
+        if (error := aside.error(path)) and kind is Pool:
+            value = Pool(PoolSpec(path.rpartition("/")[2], {}))
+        return Row(path, value, node.version if node else None, SHARED_ALLOWANCE, generation, unreadable=error)
 
     def _note(self, entry: Entry) -> None:
         """A host that is described anew may have other labels."""
@@ -100,7 +120,3 @@ def _joined_groups(changes: Sequence[Change]) -> dict[str, tuple[str, Constraint
         if change.new and change.new.spec.constraints and change.arriving:
             joined |= {group_path(key): (key, rule_of(rule)) for key, rule in groups_in(change.new.spec).items()}
     return joined
-
-
-def _row(path: str, kind: type, node: Node | None, generation: tuple[int, int]) -> Row[Any]:
-    return Row(path, live(node, kind), node.version if node else None, SHARED_ALLOWANCE, generation)

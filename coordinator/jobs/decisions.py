@@ -54,7 +54,7 @@ def _single(siting: Siting, record: RequestRecord, terms: Terms) -> Decision:
         return Decision(anew.started(finding.grants, terms.now), finding)
     if record.grants and (cause := siting.must_leave(record.spec, record.grants[0].host)):
         record = record.evicted(cause, terms.now, terms.age_seconds)
-    return Decision(_hindered(record, finding), finding)
+    return Decision(hindered(record, finding.refusal), finding)
 
 
 def _global(siting: Siting, record: RequestRecord, terms: Terms) -> Decision:
@@ -68,7 +68,7 @@ def _global(siting: Siting, record: RequestRecord, terms: Terms) -> Decision:
     grants = (*kept, *finding.grants)
     if not grants:
         record = record.evicted("it has left its last host", terms.now, terms.age_seconds) if record.grants else record
-        return Decision(_hindered(record, finding), finding)
+        return Decision(hindered(record, finding.refusal), finding)
     placed = record if record.grants else record.started(grants, terms.now)
     return Decision(_spanning(placed, grants[:JOBS_IN_REQUEST]), finding, len(grants) > JOBS_IN_REQUEST)
 
@@ -91,8 +91,9 @@ def _headroom(siting: Siting, record: RequestRecord, terms: Terms) -> Headroom:
     return Headroom(record.spec.tenant, terms.quota, siting.roster.used.get(record.spec.tenant, {}))
 
 
-def _hindered(record: RequestRecord, finding: PlacementResult) -> RequestRecord:
-    if record.state != PENDING or (refusal := finding.refusal) is None:
+def hindered(record: RequestRecord, refusal: Refusal | None) -> RequestRecord:
+    """The record with that as its pending reason."""
+    if record.state != PENDING or refusal is None:
         return record
     hindrance, old = Hindrance(refusal.code, refusal.detail, refusal.facts.get("reasons", {})), record.hindrance
     same_causes = old and (old.code, old.reasons.keys()) == (hindrance.code, hindrance.reasons.keys())

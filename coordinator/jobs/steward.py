@@ -14,7 +14,7 @@ from coordinator.calls import Attempt
 from coordinator.commit.applier import Applier
 from coordinator.context import Context
 from coordinator.jobs import calls
-from coordinator.jobs.decisions import Decision, Terms, decide
+from coordinator.jobs.decisions import Decision, Terms, decide, hindered
 from coordinator.jobs.neighbours import Neighbours
 from coordinator.jobs.siting import Siting, with_count
 from coordinator.office.service import Office
@@ -25,7 +25,7 @@ from ring.errors import Fault, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.tasks import wait_at_most
 from scheduler.bars import bars
-from scheduler.errors import Invalid, NoFit, Refusal, TooLarge
+from scheduler.errors import Invalid, NoFit, PlacementFailed, Refusal, TooLarge
 from scheduler.jobs import JOBS_IN_REQUEST
 from scheduler.plan.plan import Change, Plan
 from scheduler.requests import PENDING, RequestRecord, RequestSpec
@@ -96,19 +96,29 @@ class Steward:
             return []
         async with self._office.scene() as scene:
             siting, units = Siting(scene, self._office.roster, self._neighbours), self._neighbours.units
-            keys = [key for key, record in units.items() if not siting.is_settled(record)]
+            keys = []
+            for key, record in units.items():
+                with self._context.controllers.isolating("units", key):
+                    keys += () if siting.is_settled(record) else (key,)
             return sorted(keys, key=lambda key: (-units[key].spec.priority, units[key].submitted_at))
 
     async def _revisit_alone(self, key: str) -> None:
-        """One unit's trouble must not hold up the rest, nor end this replica and each that takes over."""
+        """One unit's trouble must not hold up the rest."""
         try:
-            await self._revisit(key)
+            with self._context.controllers.isolating("units", key):
+                return await self._revisit(key)
+            await self._note_failure(key)
         except Unavailable:
             raise
         except Fault as fault:
             log.debug("%s: the unit %s is put off: %s", self._context.name, key, fault.detail)
-        except Exception:
-            log.exception("%s: placing the unit %s failed", self._context.name, key)
+
+    async def _note_failure(self, key: str) -> None:
+        """Make the failure the reason why the unit is pending."""
+        failure = PlacementFailed.of_a_bug()
+        if (seen := self._neighbours.units.get(key)) and (new := hindered(seen, failure)) != seen:
+            change = Change(key, self._office.roster.claim(key), seen, new)
+            await self._write(self._context.membership.ring, change, failure)
 
     async def _revisit(self, key: str) -> None:
         if (seen := self._neighbours.units.get(key)) is None:

@@ -94,14 +94,12 @@ class Rescheduler:
         for key in self._leavers(stranded)[:_TRIES_PER_ROUND]:
             if not self._throttle.open:
                 break
+            moved = False
             try:
-                moved = await self._reschedule(key, stranded, max(patient_until - context.world.now(), 0))
+                with context.controllers.isolating("moves", key):
+                    moved = await self._reschedule(key, stranded, max(patient_until - context.world.now(), 0))
             except Fault as fault:  # One request's trouble must not hold up the rest.
                 log.info("%s: rescheduling %s put off: %s", context.name, key, fault.detail)
-                moved = False
-            except Exception:  # It would end this replica, and then each that takes over the request.
-                log.exception("%s: rescheduling %s failed", context.name, key)
-                moved = False
             if moved:
                 self._throttle.spend()
             else:

@@ -1,6 +1,5 @@
 """Lost hosts, moves, draining and defragmenting, as any replica offers them."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 
 from msgspec import structs
@@ -38,12 +37,7 @@ class Moves:
         self.heartbeats = Heartbeats(context, pace)
         self._context = context
         self._lifecycle = lifecycle
-        self._rescheduler = Rescheduler(context, office, Desk(context, office, applier, tickets, chain, solver), pace)
-
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as parts:
-            parts.create_task(self.heartbeats.run())
-            parts.create_task(self._rescheduler.run())
+        self.rescheduler = Rescheduler(context, office, Desk(context, office, applier, tickets, chain, solver), pace)
 
     async def claim(self, wanted: Wanted) -> Claimed:
         context = self._context

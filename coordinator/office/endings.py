@@ -16,7 +16,7 @@ from scheduler.requests import EXPIRED, PENDING, PLACED, RequestRecord
 
 KEPT_SECONDS = 3_600.0
 _MOST_ACTING = 200
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS, _RETRY_FAILED_SECONDS = 0.1, 10.0
 
 
 def _lease(record: RequestRecord) -> Due | None:
@@ -54,17 +54,27 @@ class TimerController:
         self._office = office
         self._applier = applier
         self._acting = 0
+        self._due = asyncio.Queue[list[Change]]()
         office.timers.rules += ENDINGS
-        office.on_caught_up.append(self._start_due)
+        office.on_caught_up.append(self._take_due)
 
-    def _start_due(self, _epoch: int, _rules: Rules) -> None:
-        changes, now = [], self._context.world.wall_time()
-        for key, rule in self._office.timers.take_due(_MOST_ACTING - self._acting):
-            if filed := self._office.roster.get(key):
-                changes.append(Change(key, filed.claim, filed.record, rule.change(filed.record, now)))
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as batches:  # One that waits for a silent owner must not hold up the next.
+            while True:
+                batches.create_task(self._act(await self._due.get()))
+
+    def _take_due(self, _epoch: int, _rules: Rules) -> None:
+        context, timers = self._context, self._office.timers
+        changes, now = [], context.world.wall_time()
+        for key, rule in timers.take_due(_MOST_ACTING - self._acting):
+            with context.controllers.isolating("timers", key):
+                if filed := self._office.roster.get(key):
+                    changes.append(Change(key, filed.claim, filed.record, rule.change(filed.record, now)))
+                continue
+            timers.postpone(key, _RETRY_FAILED_SECONDS)
         if changes:
             self._acting += len(changes)
-            self._context.tasks.start(self._act(changes))
+            self._due.put_nowait(changes)
 
     async def _act(self, changes: Sequence[Change]) -> None:
         context, office = self._context, self._office

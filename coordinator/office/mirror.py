@@ -1,28 +1,34 @@
 """Cache sync: keeps the leader's snapshot like the real cluster. Changes are only noted until somebody looks.
 
-Invariant: hosts' usage and groups come from the cached requests, not from stored counters, so the two always agree.
+Invariant: hosts' usage and groups come from the cached requests, so the two always agree. Only where a host's stored
+counters are higher, as with a request that cannot be read, do they count too: a commit would go by them.
 """
 
 import asyncio
+from itertools import zip_longest
+
+from msgspec import structs
 
 from coordinator.office.roster import IDLE, Roster
-from ring import codec
 from ring.store import Store
 from scheduler.errors import GroupConflict
-from scheduler.hosts import Host, HostRecord
-from scheduler.loading import host_names, pool_names, read_pools
+from scheduler.hosts import Host, HostRecord, Usage
+from scheduler.loading import SetAside, host_names, pool_names, read_hosts, read_pools
 from scheduler.placement.snapshot import Snapshot
-from scheduler.records import Entry, host_path
+from scheduler.records import Entry
 from scheduler.requests import RequestRecord
 
 _PER_READ = 500
 
 
 class Mirror:
-    def __init__(self, store: Store, roster: Roster) -> None:
+    def __init__(self, store: Store, roster: Roster, aside: SetAside) -> None:
         self.scene = Snapshot()
         self._store = store
         self._roster = roster
+        self._aside = aside
+        self._surplus: dict[int, Host] = {}
+        """By the key of their usage records: hosts as stored, where that was more than the cached requests take."""
         self._listed = self._noting = False
         self._hosts: dict[str, None] = {}
         self._pools: dict[str, None] = {}
@@ -44,6 +50,11 @@ class Mirror:
             self._hosts |= dict.fromkeys(entry.hosts)
             self._pools |= dict.fromkeys(entry.pools)
 
+    def with_surplus(self, entry: Entry) -> list[str]:
+        """The hosts that go by their stored counters, and whose counters that transaction wrote."""
+        keys = (int(name, 16) for name in entry.usage) if self._surplus else ()
+        return [self._surplus[key].name for key in keys if key in self._surplus]
+
     async def sync(self) -> Snapshot:
         """Nothing is awaited after the last look at the roster."""
         if not self._listed:
@@ -58,7 +69,7 @@ class Mirror:
         table = self.scene.table
         for name in self._rebooked:
             if host := table.hosts.get(name):
-                table.put(Host(host.record, self._roster.usage.get(name, IDLE), 0))
+                table.put(self._booked(host.record))
         self._rebooked.clear()
         self._regroup()
         self.scene.keep()
@@ -75,16 +86,26 @@ class Mirror:
     async def _read(self, hosts: list[str], pools: list[str]) -> None:
         scene = self.scene
         if hosts:
-            for name, node in zip(hosts, await self._store.read([host_path(name) for name in hosts]), strict=True):
-                if node:
-                    scene.table.put(Host(codec.decode(node.data, HostRecord), self._roster.usage.get(name, IDLE), 0))
+            stored = await read_hosts(self._store, hosts, self._aside)
+            for name in hosts:
+                if former := scene.table.hosts.get(name):
+                    self._surplus.pop(former.record.key, None)
+                if host := stored.get(name):
+                    counted = self._roster.usage.get(name, IDLE)
+                    if host.usage.instances and _greater(counted, host.usage) != counted:
+                        self._surplus[host.record.key] = host
+                    scene.table.put(self._booked(host.record))
                 else:
                     scene.table.remove(name)
             scene.relabelled(hosts)
             await asyncio.sleep(0)
         if pools:
-            found = await read_pools(self._store, pools)
+            found = await read_pools(self._store, pools, self._aside)
             scene.pools = {name: pool for name, pool in scene.pools.items() if name not in pools} | found
+
+    def _booked(self, record: HostRecord) -> Host:
+        usage, stored = self._roster.usage.get(record.spec.name, IDLE), self._surplus.get(record.key)
+        return Host(record, _greater(usage, stored.usage) if stored else usage, 0)
 
     def _regroup(self) -> None:
         keys, self._regrouped = self._regrouped, {}
@@ -102,3 +123,13 @@ class Mirror:
 
 def _take(stale: dict[str, None]) -> list[str]:
     return [stale.popitem()[0] for _ in range(min(len(stale), _PER_READ))]
+
+
+def _greater(counted: Usage, stored: Usage) -> Usage:
+    """The higher of each counter."""
+    amounts = counted.amounts | {name: max(n, counted.amounts.get(name, 0)) for name, n in stored.amounts.items()}
+    lists = {
+        field: tuple(map(max, zip_longest(getattr(counted, field), getattr(stored, field), fillvalue=0)))
+        for field in ("device_shares", "device_memory", "cell_cpu", "cell_memory")
+    }
+    return structs.replace(counted, instances=max(counted.instances, stored.instances), amounts=amounts, **lists)

@@ -8,10 +8,12 @@ from ring.store import Node
 from scheduler.amounts import GPU, Amounts
 from scheduler.booking import added
 from scheduler.charges import held
+from scheduler.errors import Unreadable
 from scheduler.groups import groups_in
 from scheduler.hosts import Usage
-from scheduler.records import TOMBSTONE, Claim
+from scheduler.records import TOMBSTONE, Claim, live_request
 from scheduler.requests import RequestRecord
+from scheduler.shared import pools_of
 
 Observer = Callable[[str, RequestRecord | None, RequestRecord | None], None]
 """Hears a request's key, and its record before and after. The two may be different holders of the id."""
@@ -24,8 +26,13 @@ class Filed(NamedTuple):
     claim: Claim
 
 
+def _reraise(_key: str, error: Exception) -> None:
+    raise error
+
+
 class Roster:
-    def __init__(self) -> None:
+    def __init__(self, on_error: Callable[[str, Exception], None] = _reraise) -> None:
+        self._on_error = on_error
         self.observers: list[Observer] = []
         self.sweep = 0
         """As it was before the roster was last brought up to date."""
@@ -41,6 +48,10 @@ class Roster:
         """Kept encoded, which takes a fifth of the memory."""
         self.grouped: dict[str, RequestRecord] = {}
         """The placed requests that are in a group."""
+        self.pooled: set[str] = set()
+        """The placed requests that draw on a pool."""
+        self.unreadable: set[str] = set()
+        """The requests that are left out, as they cannot be decoded."""
         self._by_host: dict[str, dict[str, None]] = {}
 
     def get(self, key: str) -> Filed | None:
@@ -58,10 +69,19 @@ class Roster:
         return [filed for key in self.keys_on(host) if (filed := self.get(key))]
 
     def put(self, key: str, node: Node | None) -> None:
+        """Raises `Unreadable`, and leaves the request out, if it cannot be decoded."""
         before, after = self.nodes.get(key), None if node is None or node.data == TOMBSTONE else node
         if before == after:
+            self.unreadable.discard(key)
             return
-        old, new = (codec.decode(each.data, RequestRecord) if each else None for each in (before, after))
+        old = codec.decode(before.data, RequestRecord) if before else None
+        try:
+            new = _countable(live_request(after), key)
+        except Unreadable:
+            self.put(key, None)
+            self.unreadable.add(key)
+            raise
+        self.unreadable.discard(key)
         if after:
             self.nodes[key] = after
         else:
@@ -70,7 +90,10 @@ class Roster:
             if record and record.grants:
                 self._count(key, record, sign)
         for observer in self.observers:
-            observer(key, old, new)
+            try:
+                observer(key, old, new)
+            except Exception as error:  # The other observers must still hear of it.
+                self._on_error(key, error)
 
     def set_device_sizes(self, sizes: Mapping[str, int]) -> None:
         """Take in these hosts' sizes, and count the work on them anew."""
@@ -107,6 +130,8 @@ class Roster:
                 self.grouped[key] = record
             else:
                 del self.grouped[key]
+        if spec.shares_records and pools_of(record.debits):
+            (self.pooled.add if sign > 0 else self.pooled.discard)(key)
         self._charge(record, sign)
 
     def _charge(self, record: RequestRecord, sign: int) -> None:
@@ -117,3 +142,9 @@ class Roster:
                 del used[resource]
         if not used:
             del self.used[record.spec.tenant]
+
+
+def _countable(record: RequestRecord | None, key: str) -> RequestRecord | None:
+    if record and (record.spec.key != key or any(each.member >= len(record.spec.members) for each in record.debits)):
+        raise Unreadable("its stored record contradicts itself; `ringyard audit` says how")
+    return record

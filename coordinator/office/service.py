@@ -6,6 +6,7 @@ Invariant: all of it can be rebuilt from the store, and it is loaded only once s
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
 
 from coordinator.context import Context
 from coordinator.office.mirror import Mirror
@@ -17,9 +18,10 @@ from ring.journal import Position
 from ring.store import Node
 from ring.tasks import wait_at_most
 from scheduler.charges import DeviceSize, device_sizes
+from scheduler.errors import Unreadable
 from scheduler.loading import read_hosts
 from scheduler.placement.snapshot import Snapshot
-from scheduler.records import BUCKETS, REQUESTS, Entry, Rules, bucket_path, request_path
+from scheduler.records import BUCKETS, REQUESTS, Entry, Rules, bucket_path, live_request, request_path
 
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.1, 1.0
 _KEEP_OPEN_SECONDS = 600.0
@@ -30,7 +32,7 @@ _BUCKETS_PER_READ = 8
 
 class Office:
     def __init__(self, context: Context) -> None:
-        self.roster = Roster()
+        self.roster = Roster(partial(context.controllers.item_failed, "leader_state"))
         self.timers = Timers(context.world, context.clock)
         self.entry_observers: list[Callable[[Entry], None]] = []
         self.on_reopen: list[Callable[[], None]] = []
@@ -40,7 +42,9 @@ class Office:
         self.on_caught_up: list[Callable[[int, Rules], None]] = []
         """Each hears the epoch and the rules. All that landed before they took effect has been counted."""
         self._context = context
-        self._mirror = Mirror(context.store, self.roster)
+        self._aside = context.shard.slice.aside
+        self._mirror = self._new_mirror()
+        self._doubted: dict[str, None] = {}
         self.roster.observers += [self.timers.observe, lambda *change: self._mirror.observe(*change)]
         self._position: Position | None = None
         self._callers: list[asyncio.Future[None]] = []
@@ -73,6 +77,11 @@ class Office:
             await self.catch_up()
         return lambda name: roster.device_sizes.get(name, 0)
 
+    def read_again(self, key: str) -> None:
+        """At the next catch-up, whether or not the journal names that request."""
+        if key in self.roster.nodes or key in self.roster.unreadable:
+            self._doubted[key] = None
+
     async def catch_up(self) -> None:
         """Afterwards the roster has every write that was acknowledged before the call. Raises only `Unreachable`."""
         self._callers.append(caller := asyncio.get_running_loop().create_future())
@@ -100,18 +109,20 @@ class Office:
         while True:
             await wait_at_most(self._asked, _POLL_SECONDS if self.open else _IDLE_POLL_SECONDS)
             self._asked.clear()
-            callers, self._callers, failure = self._callers, [], None
+            callers, self._callers = self._callers, []
+            failure: Unreachable | None = Unreachable("the coordinator failed; `ringyard doctor` shows the error")
             try:
                 await self._follow()
+                failure = None
             except Unavailable as error:
                 failure = error if isinstance(error, Unreachable) else Unreachable(error.detail)
             except journal.Trimmed:
-                self._position, self._callers = None, callers + self._callers
+                self._position, self._callers, callers = None, callers + self._callers, []
                 self._asked.set()
-                continue
-            for caller in callers:
-                if not caller.done():
-                    caller.set_exception(failure) if failure else caller.set_result(None)
+            finally:
+                for caller in callers:
+                    if not caller.done():
+                        caller.set_exception(failure) if failure else caller.set_result(None)
 
     async def _follow(self) -> None:
         context = self._context
@@ -144,9 +155,12 @@ class Office:
         for caught_up in self.on_caught_up:
             caught_up(epoch, rules)
 
+    def _new_mirror(self) -> Mirror:
+        return Mirror(self._context.store, self.roster, self._aside)
+
     async def _load(self) -> Position:
-        store, unseen = self._context.store, dict.fromkeys(self.roster.nodes)
-        self._mirror = Mirror(store, self.roster)
+        store, unseen = self._context.store, dict.fromkeys([*self.roster.nodes, *sorted(self.roster.unreadable)])
+        self._mirror = self._new_mirror()
         self.roster.unsized.update(self.roster.device_sizes)
         head = await journal.head(store)
         for first in range(0, BUCKETS, _BUCKETS_PER_READ):
@@ -160,7 +174,7 @@ class Office:
 
     async def _close(self) -> None:
         if self.open:
-            self._position, self._mirror = None, Mirror(self._context.store, self.roster)
+            self._position, self._mirror = None, self._new_mirror()
         for number, key in enumerate(list(self.roster.nodes), start=1):
             self.roster.put(key, None)
             if number % _PER_READ == 0:
@@ -168,8 +182,14 @@ class Office:
 
     async def _take_in(self, entries: Sequence[Entry]) -> None:
         keys = (key for entry in entries for key in (*entry.released, *entry.changed, *entry.placed))
-        await self._read(list(dict.fromkeys(keys)))
+        for key in (key for entry in entries for key in entry.buried):  # So an unreadable request is deleted.
+            self.read_again(key)
+        doubted = list(self._doubted)
+        await self._read(list(dict.fromkeys((*keys, *doubted))))
+        for key in doubted:
+            del self._doubted[key]
         for entry in entries:
+            entry.hosts += self._mirror.with_surplus(entry)
             if entry.hosts or entry.pools or entry.groups or entry.config:
                 self._mirror.note(entry)
                 self.roster.unsized |= self.roster.device_sizes.keys() & entry.hosts
@@ -182,7 +202,15 @@ class Office:
             for key, node in zip(
                 part, await self._context.store.read([request_path(key) for key in part]), strict=True
             ):
-                self.roster.put(key, node)
+                cached = self.roster.nodes.get(key)
+                try:
+                    self.roster.put(key, node)
+                except Unreadable as error:
+                    assert node
+                    self._aside.note(request_path(key), node, error.detail)
+                    if former := live_request(cached):  # Their stored counters keep its room booked.
+                        self._mirror.note(Entry(hosts=list(former.hosts)))
+                    continue
                 for observer in self.node_observers:
                     observer(key, node, self._sweep)
 

@@ -61,6 +61,14 @@ class Timers:
             if (key, number) in self._set:
                 self._push(self._set[key, number][1], key, number)
 
+    def postpone(self, key: str, seconds: float) -> None:
+        """Offer the request's overdue timers again only after so long."""
+        now = self._world.now()
+        for number in range(len(self.rules)):
+            if (timer := self._set.get((key, number))) and timer[1] <= now:
+                self._set[key, number] = timer[0], now + seconds
+        self.again(key)
+
     def _start(self, key: str, number: int, due: Due, latest: float = math.inf) -> None:
         passed = 0.0 if due.since is None else self._clock.elapsed(due.since)
         deadline = min(self._world.now() + due.after - passed, latest)

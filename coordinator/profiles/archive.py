@@ -19,7 +19,7 @@ from ring.link import Method
 from ring.store import Delete, Op, put_or_create
 from scheduler import decisions
 from scheduler.errors import Conflicted, NotFound, TooLarge
-from scheduler.records import BUCKETS, PROFILES, Claim, Entry, bucket_path, live, profile_path
+from scheduler.records import BUCKETS, PROFILES, Claim, Entry, bucket_path, profile_path
 from scheduler.requests import request_key
 
 IN_TENANT = 1_000
@@ -60,6 +60,8 @@ class Archive:
         async def read(_ring: Ring) -> dict[str, Learned]:
             await self._context.shard.barrier()
             found = await self._load([request_key(tenant, name) for name in names])
+            for name in names:
+                self._context.shard.slice.aside.check(profile_path(request_key(tenant, name)))
             return {each.name: each for each in found if each}
 
         return await self._context.persist(read)
@@ -74,7 +76,8 @@ class Archive:
 
     async def _load(self, keys: Sequence[str]) -> list[Learned | None]:
         nodes = await asyncio.gather(*(self._context.reader.read(profile_path(key)) for key in keys))
-        return [live(node, Learned) for node in nodes]
+        aside = self._context.shard.slice.aside
+        return [aside.decode(profile_path(key), node, Learned) for key, node in zip(keys, nodes, strict=True)]
 
     async def _send(self, tenant: str, name: str, run: Run | None, ring: Ring) -> Learned:
         try:
@@ -90,7 +93,9 @@ class Archive:
         await shard.submit(lambda _draft: None, change.epoch)  # A refusal, or a repeat, needs its fence too.
         async with self._writing:
             claim, node = Claim(shard.slice.rules.sweep), await self._context.reader.read(path)
-            new = old = live(node, Learned) or Learned(change.tenant, change.name)
+            new = old = shard.slice.aside.decode(path, node, Learned) or Learned(change.tenant, change.name)
+            if change.run:  # An unreadable one can only be forgotten.
+                shard.slice.aside.check(path)
             op: Op
             if change.run is None:
                 if node is None:

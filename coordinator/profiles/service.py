@@ -1,6 +1,5 @@
 """Size requests by their profiles, and shrink bookings as their phases end."""
 
-import asyncio
 from functools import partial
 
 from coordinator.config_edits import ConfigEdits
@@ -22,9 +21,6 @@ class Profiles:
         self._context = context
         self._config = ConfigEdits(context)
         office.timers.rules.append(TimerRule(_step_due, partial(_step, context.clock)))
-
-    async def run(self) -> None:
-        await asyncio.Event().wait()
 
     async def size(self, spec: RequestSpec) -> RequestSpec:
         """What to book for a request as it was sent."""

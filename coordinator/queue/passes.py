@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from coordinator.queue.backfill import Merge, backfill_rank
@@ -14,7 +15,7 @@ from coordinator.queue.rematch import Start, has_choice, is_matchable, rematch
 from coordinator.queue.running import Running
 from scheduler.bars import RESERVED
 from scheduler.booking import book
-from scheduler.errors import NoFit, Refusal, TooLarge, Undecided
+from scheduler.errors import NoFit, PlacementFailed, Refusal, TooLarge, Undecided
 from scheduler.fit import NO_NEEDS, Needs
 from scheduler.placement.place import PlacementResult, place
 from scheduler.placement.snapshot import Snapshot
@@ -32,6 +33,8 @@ class Outcome:
     """Of the cohorts that were put to sleep."""
     open: dict[Cohort, PlacementResult] = field(default_factory=dict)
     """Those among them that take a search."""
+    errors: dict[Cohort, Exception] = field(default_factory=dict)
+    """Those among them whose try raised."""
     promise: Promise | None = None
     vacated: list[str] = field(default_factory=list)
     """Hosts that starts were moved away from, which those who were refused before may be able to use."""
@@ -109,6 +112,18 @@ class Pass:
             start = self._try(cohort, cohort.waiters[0], promise) or self._evict(cohort, cohort.waiters[0], promise)
         return start or self._out.refusals[cohort]
 
+    @contextmanager
+    def _isolating(self, cohort: Cohort) -> Iterator[None]:
+        """If the work on one cohort raises, take it back and put the cohort to sleep."""
+        mark = self._scene.mark()
+        try:
+            yield
+        except Exception as error:
+            self._scene.undo(mark)
+            cohort.sleep(refusal := PlacementFailed.of_a_bug())
+            self._out.refusals[cohort], self._out.errors[cohort] = refusal, error
+            self._out.open.pop(cohort, None)
+
     def _freed_room(self, promise: Promise | None) -> FreedRoom:
         return FreedRoom(self._scene.table, self._freed, self._running, self._now, promise)
 
@@ -120,7 +135,10 @@ class Pass:
         return bool(self._out.starts and self._out.starts[-1].victims)
 
     def _start_in_turn(self, cohort: Cohort, waiter: RequestRecord) -> bool:
-        start = self._try(cohort, waiter, None) or self._make_way(cohort, waiter) or self._evict(cohort, waiter, None)
+        start = None
+        with self._isolating(cohort):
+            start = self._try(cohort, waiter, None) or self._make_way(cohort, waiter)
+            start = start or self._evict(cohort, waiter, None)
         if start:
             self._keep(start)
         return start is not None
@@ -208,7 +226,9 @@ class Pass:
         just_started = (each.waiter.started(each.finding.grants, self._now) for each in self._out.starts)
         timed = (each for each in just_started if each.spec.duration or each.spec.max_runtime)
         ending, bars = [*self._running.ending.values(), *timed], self._shares.bars(waiter.spec)
-        return forecast(self._scene, waiter.spec, cohort.screening, ending, self._now, bars)
+        with self._isolating(cohort):
+            return forecast(self._scene, waiter.spec, cohort.screening, ending, self._now, bars)
+        return None
 
     def _movable(self, starts: Sequence[Start]) -> list[Start]:
         return [each for each in starts if not each.pinned and is_matchable(each.cohort)]
@@ -294,7 +314,10 @@ class Pass:
 
     def _start_early(self, cohort: Cohort) -> bool:
         promise, waiter = self._out.promise, cohort.waiters[self._started.get(cohort, 0)]
-        if start := self._try(cohort, waiter, promise) or self._evict(cohort, waiter, promise):
+        start = None
+        with self._isolating(cohort):
+            start = self._try(cohort, waiter, promise) or self._evict(cohort, waiter, promise)
+        if start:
             self._keep_early(start)
         return start is not None
 

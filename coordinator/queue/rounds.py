@@ -22,7 +22,7 @@ from ring.errors import Fault, RingMoved, Unavailable
 from ring.hashring import Ring
 from ring.tasks import gather_all
 from scheduler import limits
-from scheduler.errors import Busy, Conflicted, NoRoom, Refusal, TooLarge
+from scheduler.errors import Busy, Conflicted, NoRoom, PlacementFailed, Refusal, TooLarge, Unreadable
 from scheduler.placement.snapshot import Snapshot
 from scheduler.plan.plan import Change, Plan
 from scheduler.requests import Hindrance
@@ -45,6 +45,8 @@ class Round:
     def __init__(self, desk: Desk, arrivals: Sequence[Arrival]) -> None:
         self.outcome = Outcome()
         self.failed = False
+        self.set_aside = False
+        """Whether the work on some waiter failed, so that it has to be woken later."""
         self._desk = desk
         self._arrivals = arrivals
         self._cohorts: dict[str, tuple[Arrival, Cohort]] = {}
@@ -91,9 +93,16 @@ class Round:
             woken = not cohort.screened
             self._desk.planner.refuse(cohort, refusal)
             cohort.awake = woken
-        except BaseException:
+        except (Fault, asyncio.CancelledError):
             cohort.screened = False
             raise
+        except Exception as error:
+            self._report(cohort, error)
+            self._desk.planner.refuse(cohort, PlacementFailed.of_a_bug())
+
+    def _report(self, cohort: Cohort, error: Exception) -> None:
+        self.set_aside = True
+        self._desk.context.controllers.item_failed("queue", cohort.spec.key, error)
 
     def _plan(self, scene: Snapshot) -> list[Plan]:
         desk, planner = self._desk, self._desk.planner
@@ -110,6 +119,8 @@ class Round:
         finally:
             for key in self._cohorts:  # They come back through the roster, once they are stored.
                 planner.room.remove(key)
+        for cohort, error in self.outcome.errors.items():
+            self._report(cohort, error)
         for arrival in self._arrivals:
             if arrival.attempt.order.dry_run and not arrival.answer.done():
                 verdict = planner.judge(scene, used, books.config, now, arrival.alone())
@@ -188,11 +199,14 @@ class Round:
             assert placed
             if key in self._cohorts:
                 arrival, _ = self._cohorts.pop(key)
-                if isinstance(fault, Conflicted | TooLarge | Unavailable | None):
+                if isinstance(fault, Conflicted | TooLarge | Unavailable | None) or _is_failure(fault):
                     arrival.settle(fault or placed)
             elif isinstance(fault, TooLarge):
                 self._desk.planner.refuse(start.cohort, NoRoom(fault.detail, reasons={}))
                 start.cohort.hopeless = True
+            elif fault and _is_failure(fault):
+                self._desk.planner.refuse(start.cohort, PlacementFailed(fault.detail, reasons={}))
+                self.set_aside = True
             if not fault:
                 self._desk.context.meter.count("queue_start")
                 for _ in start.victims:
@@ -201,7 +215,8 @@ class Round:
             if arrival.waits:
                 self._pending.append((arrival, cohort.hindrance or _NOT_YET_TRIED))
             elif cohort in self.outcome.refusals and not self.failed:
-                arrival.settle(self.outcome.refusals[cohort])
+                refusal = self.outcome.refusals[cohort]
+                arrival.settle(Fault(refusal.detail) if isinstance(refusal, PlacementFailed) else refusal)
 
     async def _store_pending(self, ring: Ring) -> None:
         records = [structs.replace(arrival.record, hindrance=hindrance) for arrival, hindrance in self._pending]
@@ -211,6 +226,11 @@ class Round:
             arrival.settle(fault or record)
             if fault:
                 self._desk.planner.retract(Outcome())
+
+
+def _is_failure(fault: Fault) -> bool:
+    """Whether a commit met a bug or an unreadable record, which the next round would meet again."""
+    return type(fault) in (Fault, Unreadable)
 
 
 _NOT_YET_TRIED = Hindrance(NoRoom.code, "others are ahead of it in the queue")

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import logging
+import math
 from collections import deque
 from collections.abc import Iterable
 
@@ -23,14 +23,13 @@ from coordinator.queue.searches import Searches
 from coordinator.solver.problem import Runner
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.tasks import wait_at_most
-from scheduler.errors import Refusal
+from scheduler.errors import PlacementFailed, Refusal
 from scheduler.records import Entry
 from scheduler.requests import RequestRecord
 from scheduler.screening import Screening
 
-log = logging.getLogger(__name__)
-
 _CHECK_SECONDS = 1.0
+_RETRY_FAILED_SECONDS = 10.0
 _REST_SECONDS = 0.05  # After a round in vain. Unrelated releases must not keep the coordinator busy.
 _BREATH_SECONDS = 0.005  # Between passes that wait for nothing, so that the replica serves other calls too.
 _VAIN_OFFERS_PER_SECOND = 10  # Beyond these, freed room waits for the office's next look at the journal.
@@ -61,7 +60,7 @@ class Queue:
         self._called = asyncio.Event()
         self._in_round = asyncio.Lock()
         self._behind = self._failed = False
-        self._recheck_at = 0.0
+        self._recheck_at, self._retry_failed_at = 0.0, math.inf
         office.roster.observers.append(self._observe)
         office.entry_observers.append(self._note)
         office.on_reopen.append(self._reopen)
@@ -82,6 +81,9 @@ class Queue:
             if (now := self._context.world.now()) >= self._recheck_at:
                 self._recheck_at = now + _CHECK_SECONDS
                 self.planner.recheck_reservation()
+            if now >= self._retry_failed_at:
+                self._retry_failed_at = math.inf
+                self.planner.wake([PlacementFailed.code])
             self._due.clear()
             async with self._in_round:
                 if not self._has_work():
@@ -97,19 +99,25 @@ class Queue:
         arrivals, self._arrivals, offers, self._offers = self._arrivals, [], self._offers, []
         try:
             return await self._round(arrivals, offers)
-        except Exception as error:
-            if not isinstance(error, Fault):
-                log.exception("%s: a round of the queue failed", self._context.name)
-            for arrival in arrivals:  # Those that may have been written have their answers already.
-                arrival.settle(Unreachable(error.detail) if isinstance(error, Fault) else Fault("the queue failed"))
-            _answer(offers)
-            self.planner.retract(Outcome())
-            self._behind = True
+        except Fault as fault:
+            self._abandon(arrivals, offers, Unreachable(fault.detail))
             await asyncio.sleep(_REST_SECONDS)
             return True
+        except Exception:
+            self._abandon(arrivals, offers, Fault("the queue failed; `ringyard doctor` shows the error"))
+            raise
         finally:
             self._arrivals[:0] = [arrival for arrival in arrivals if not arrival.answer.done()]
             self._offers += (each for each in offers if not each.done())
+
+    def _abandon(self, arrivals: list[Arrival], offers: list[asyncio.Future[None]], fault: Fault) -> None:
+        """Answer the callers of a round that broke off. Those that may have been written have their answers already."""
+        for arrival in arrivals:
+            arrival.settle(fault)
+        _answer(offers)
+        self.planner.retract(Outcome())
+        self._behind = True
+        self._due.set()
 
     def _has_work(self) -> bool:
         context, planner, now = self._context, self.planner, self._context.world.now()
@@ -129,7 +137,11 @@ class Queue:
             self._behind = False
             await self._office.catch_up()
         one = Round(self._desk, arrivals)
-        await one.run()
+        try:
+            await one.run()
+        finally:
+            if one.set_aside:
+                self._retry_failed_at = min(self._retry_failed_at, self._context.world.now() + _RETRY_FAILED_SECONDS)
         failed_again, self._failed = one.failed and self._failed, one.failed
         if failed_again or not (one.failed or one.outcome.unfinished):
             _answer(offers)

@@ -9,7 +9,7 @@ import msgpack
 import msgspec
 
 from coordinator.backup.documents import check_document
-from coordinator.backup.kinds import GROUPS, HOSTS, KINDS, POOLS, SAVED, UNREADABLE, USAGE, Kind, name_at, subject
+from coordinator.backup.kinds import GROUPS, HOSTS, KINDS, POOLS, SAVED, USAGE, Kind, name_at, subject
 from coordinator.backup.messages import STORED_BYTES
 from coordinator.backup.ranges import LARGEST, LAST_SECOND, check_ranges
 from coordinator.backup.recount import Recount
@@ -74,7 +74,7 @@ def write_backup(file: IO[bytes], snapshot: Snapshot, taken_at: int, advance: Ad
             for number, (path, data) in enumerate(snapshot.records(kind), start=1):
                 try:
                     yield msgpack.packb((kind.noun, codec.unpack(data)))
-                except UNREADABLE:
+                except codec.DECODE_ERRORS:
                     raise Damaged(f"the {kind.noun} {name_at(path)} cannot be read") from None
                 if number % _RECORDS_PER_ADVANCE == 0:
                     advance(_RECORDS_PER_ADVANCE)
@@ -92,7 +92,7 @@ def _waits(snapshot: Snapshot, key: str) -> bool:
     data = snapshot.get(request_path(key))
     try:
         return data is not None and codec.decode(data, RequestRecord).state == PENDING
-    except UNREADABLE:
+    except codec.DECODE_ERRORS:
         return False
 
 
@@ -161,7 +161,7 @@ def _records(file: IO[bytes], header: Header, only: Kind[Any] | None = None) -> 
             if only not in (None, kind):
                 continue
             record = decoder.decode(body)
-        except UNREADABLE as error:
+        except codec.DECODE_ERRORS as error:
             raise Damaged(f"record {number} cannot be read: {shown(str(error))}") from None
         assert kind.name_of
         name = kind.name_of(record)

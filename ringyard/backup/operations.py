@@ -5,12 +5,13 @@ import contextlib
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from coordinator.backup.audit import Difference, audit
 from coordinator.backup.kinds import CONFIG, KINDS, SAVED, name_at, subject
+from coordinator.backup.messages import Repair
 from coordinator.backup.snapshot import Snapshot, fill
 from ring.errors import Fault
 from ringyard.backup import restoring
@@ -24,6 +25,8 @@ from ringyard.client.transport import Transport
 from scheduler.errors import Invalid, TooLarge
 
 T = TypeVar("T")
+
+_RECOUNTED: Final = ("host", "pool", "group", "usage")
 
 Bar = Callable[[str, int | None], contextlib.AbstractContextManager[Advance]]
 
@@ -69,6 +72,23 @@ def audit_cluster(settings: Settings, bar: Bar) -> tuple[dict[str, int], list[Di
         documents = Counter(subject(CONFIG, name_at(path))[0] for path, _ in snapshot.records(CONFIG))
         with bar("Recounting", sum(counts.values())) as advance:
             return census(counts, documents), audit(snapshot, advance, CHECKS)
+
+
+def repair_cluster(differences: Sequence[Difference], settings: Settings, bar: Bar) -> list[Repair]:
+    """Have the cluster count again the records that an audit named. Returns those that it changed."""
+    named = dict.fromkeys((each.kind, each.name) for each in differences)
+    repairs = [Repair(kind, name) for kind in _RECOUNTED for noun, name in named if noun == kind]
+
+    async def repair(ledger: RemoteLedger) -> list[Repair]:
+        changed = []
+        for each in repairs:
+            if (await ledger.repair(each)).changed:
+                changed.append(each)
+            advance(1)
+        return changed
+
+    with bar("Repairing", len(repairs)) as advance:
+        return _on_cluster(settings, repair)
 
 
 def census(records: Mapping[str, int], documents: Counter[str]) -> dict[str, int]:

@@ -4,8 +4,8 @@ from typing import TypeVar
 
 import msgspec
 
-from coordinator.backup.messages import Begin, CatchUp, Changes, Page, Part, Progress, Start
 from ringyard.api.replies import RingyardError
+from coordinator.backup.messages import Begin, CatchUp, Changes, Page, Part, Progress, Repair, Repaired, Start
 from ringyard.client.transport import Answer, Transport
 
 T = TypeVar("T")
@@ -27,6 +27,9 @@ class RemoteLedger:
 
     async def changes(self, question: CatchUp) -> Changes:
         return _as(Changes, await self._call("POST", "ledger", "changes", body=question))
+
+    async def repair(self, repair: Repair) -> Repaired:
+        return _as(Repaired, await self._call("POST", "ledger", "repairs", body=repair))
 
     async def begin(self, begin: Begin) -> Progress:
         return _as(Progress, await self._call("PUT", "ledger", "restore", body=begin))

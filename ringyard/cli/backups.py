@@ -86,17 +86,30 @@ def accept_ledger(
         output.say(f"The agents and bridges of the ledger {lost} may now work under {identity.ledger}.")
 
 
-def audit(url: Url = DEFAULT_URL, timeout: Timeout = DEFAULT_TIMEOUT, form: Output = Format.TABLE) -> None:
-    """Recount everything from the requests, and exit with 1 if a stored counter differs. Changes nothing.
+def audit(
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Set hosts', pools' and groups' counters to what the requests add up to.")
+    ] = False,
+    url: Url = DEFAULT_URL,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    form: Output = Format.TABLE,
+) -> None:
+    """Recount everything from the requests, and exit with 1 if a stored counter differs.
 
     Example: ringyard audit
     """
     from ringyard.backup import operations
 
-    counts, differences = operations.audit_cluster(settings_from(url, timeout), output.progress)
+    settings, repaired = settings_from(url, timeout), []
+    counts, differences = operations.audit_cluster(settings, output.progress)
+    if repair and differences:
+        repaired = operations.repair_cluster(differences, settings, output.progress)
+        counts, differences = operations.audit_cluster(settings, output.progress)
     if form is Format.JSON:
-        output.print_json({**counts, "differences": differences})
+        output.print_json({**counts, "differences": differences} | ({"repaired": repaired} if repair else {}))
     else:
+        for each in repaired:
+            output.say(f"Repaired {each.kind} {each.name}.")
         for difference in differences:
             output.say(str(difference))
         output.say(f"Audited {_in_words(counts)}: {wording.counted(len(differences), 'difference')}.")

@@ -19,6 +19,7 @@ _PATHS = {
     "health": "/healthz",
     "readiness": "/readyz",
     "cluster": "/v1/cluster",
+    "failures": "/v1/cluster/health",
     "hosts": f"/v1/hosts?limit={SAMPLE}",
     "policies": f"/v1/policies?limit={SAMPLE}",
     "probes": f"/v1/probes?limit={SAMPLE}",
@@ -55,6 +56,7 @@ class Visit:
     probes: Reply = Reply()
     tenants: Reply = Reply()
     profiles: Reply = Reply()
+    failures: Reply = Reply()
 
     @property
     def is_replica(self) -> bool:

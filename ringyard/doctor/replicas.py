@@ -12,6 +12,12 @@ from ringyard.server.settings import is_loopback
 
 _CLOCK_SECONDS = 10
 _REPLACE = "Set it again, or delete it. Until then, the requests that depend on it are held back."
+_RECENT_SECONDS = 60
+_REMEDIES = {
+    "request": "Stop its work and release it; `ringyard audit --repair` then frees its room.",
+    "group": "Run `ringyard audit --repair`.",
+    "profile": "Forget it; it is learned anew.",
+}
 _EMBEDDED = "the embedded store"
 
 
@@ -23,6 +29,8 @@ def judge_replicas(visits: Sequence[Visit], has_token: bool) -> Iterator[Finding
         yield from _ring(serving, only_url=len(visits) == 1)
         yield from _hosts(serving[0])
         yield from _rules(serving[0])
+        yield from _controllers(serving[0])
+        yield from _unreadable(serving[0])
 
 
 def _reach(visit: Visit, has_token: bool) -> Finding:
@@ -133,6 +141,24 @@ def _rules(visit: Visit) -> Iterator[Finding]:
         if (status := probe.get("status") or {}).get("state") == "failed":
             detail = f"fails: {status.get('error')}"
             yield warning(f"probe {probe['name']}", detail, "Its reading is missing until it works again.")
+
+
+def _controllers(visit: Visit) -> Iterator[Finding]:
+    health = visit.failures.document
+    for replica in health.get("replicas", ()):
+        for name, status in replica["controllers"].items():
+            if status["last_error"]:
+                ago = max(health["at"] - status["failed_at"], 0)
+                counts = f"restarts: {status['restarts']:,}; items passed over: {status['item_failures']:,}"
+                detail = f"failed {ago:,.0f} s ago with {status['last_error']} ({counts})"
+                judge = problem if ago < _RECENT_SECONDS else warning
+                yield judge(f"controller {name} on {replica['name']}", detail, "That replica's log has the traceback.")
+
+
+def _unreadable(visit: Visit) -> Iterator[Finding]:
+    records = (record for replica in visit.failures.document.get("replicas", ()) for record in replica["unreadable"])
+    for (kind, name), detail in {(each["kind"], each["name"]): each["detail"] for each in records}.items():
+        yield problem(f"{kind} {name}", detail, _REMEDIES.get(kind, "Describe it again, or delete it."))
 
 
 def _is_local(url: str) -> bool:

@@ -18,7 +18,7 @@ class ManagedPlugins:
     def __init__(self, replica: Replica, duties: Duties, terms: Terms) -> None:
         self._context, self._duties, self._terms = replica.context, duties, terms
         self._copies: dict[tuple[str, tuple[str, ...]], Copy] = {}
-        self.duty = Duty(_commands, self._keep_running)
+        self.duty = Duty("plugins", _commands, self._keep_running)
         replica.chain.plugins.locate, replica.chain.plugins.vet = self._locate, self._vet
 
     def _vet(self, policy: Policy) -> None:

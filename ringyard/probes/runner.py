@@ -26,7 +26,7 @@ class ProbeRunner:
         self._last: dict[str, tuple[Probe, Status]] = {}
         self._feeds: dict[str, Feed] = {}
         """A feed outlasts an edit, so that a gate does not close between the old probe and the new."""
-        self.duty = Duty(lambda config: config.of(KIND, Probe), self._keep_asking)
+        self.duty = Duty("probes", lambda config: config.of(KIND, Probe), self._keep_asking)
         replica.context.link.serve(STATUSES, self._statuses)
 
     async def _statuses(self, question: Names) -> Statuses:

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from coordinator.replica import Replica
 from ring.errors import Fault
-from ring.tasks import Signal, Tasks
+from ring.tasks import Controllers, Signal, Tasks
 from scheduler.config import Config
 
 T = TypeVar("T")
@@ -19,11 +20,13 @@ _READ_SECONDS = 0.5
 
 @dataclass
 class Duty(Generic[T]):
+    name: str
+    """Of the controller that its tasks are supervised as."""
     wanted: Callable[[Config], Mapping[str, T]]
     perform: Callable[[str, T], Coroutine[Any, Any, None]]
     running: dict[str, tuple[T, asyncio.Task[None]]] = field(default_factory=dict)
 
-    async def align(self, wanted: Mapping[str, T], tasks: Tasks) -> None:
+    async def align(self, wanted: Mapping[str, T], tasks: Tasks, controllers: Controllers) -> None:
         """An old task has ended before the one for its new document starts."""
         stale = [name for name, (document, task) in self.running.items() if task.done() or wanted.get(name) != document]
         ending = [self.running.pop(name)[1] for name in stale]
@@ -33,7 +36,8 @@ class Duty(Generic[T]):
             await asyncio.wait(ending)
         for name, document in wanted.items():
             if name not in self.running:
-                self.running[name] = document, tasks.start(self.perform(name, document))
+                work = controllers.supervise(self.name, partial(self.perform, name, document))
+                self.running[name] = document, tasks.start(work)
 
 
 class Duties:
@@ -55,9 +59,10 @@ class Duties:
     async def run(self, *duties: Duty[Any]) -> None:
         """Until cancelled. By then every task has ended."""
         following = Tasks()
-        following.start(self._keep_reading())
+        supervise = self._replica.context.controllers.supervise
+        following.start(supervise("leader_tasks", self._keep_reading))
         for duty in duties:
-            following.start(self._follow(duty))
+            following.start(supervise(duty.name, partial(self._follow, duty)))
         try:
             await asyncio.Future()
         finally:
@@ -77,5 +82,6 @@ class Duties:
         while True:
             if not self._replica.context.coordinates:
                 self._config = None
-            await duty.align(duty.wanted(self._config) if self._config else {}, self._tasks)
+            wanted = duty.wanted(self._config) if self._config else {}
+            await duty.align(wanted, self._tasks, self._replica.context.controllers)
             await self._read.wait(_LOOK_SECONDS)

@@ -107,7 +107,8 @@ def _book_hosts(plan: Plan, view: View, effects: Effects, old: RequestRecord | N
         usages = book(hosts, new.spec, new.debits, running=plan.adopts)
     for name, usage in usages.items():
         host = view.hosts[name]
-        effects.hosts[name] = Host(host.record, usage, host.version)
+        if not host.record.unreadable:  # It takes nothing, and is credited when it is recounted.
+            effects.hosts[name] = Host(host.record, usage, host.version)
 
 
 def _admit(

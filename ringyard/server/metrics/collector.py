@@ -1,5 +1,6 @@
 """One replica's numbers as Prometheus metrics, read when it is scraped."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from itertools import accumulate
@@ -19,6 +20,7 @@ _PROCESS = ProcessCollector("ringyard", registry=None)
 _PATHS = ("shard", "coordinator", "queue")
 _REFUSALS = ("no_room", "never_fits", "undecided", "quota", "gate_closed", "policy_failed", "unavailable")
 _ERRORS = ("invalid", "unauthenticated", "forbidden", "busy", "unavailable", "internal")
+_RECORDS = ("request", "host", "pool", "group", "profile")
 _ENDINGS = ("expired", "preempted")
 
 
@@ -29,7 +31,15 @@ class ReplicaCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         self._monitor.look()
-        for part in (self._requests, self._queue, self._hosts, self._ring, self._health, _PROCESS.collect):
+        for part in (
+            self._requests,
+            self._queue,
+            self._hosts,
+            self._ring,
+            self._health,
+            self._failures,
+            _PROCESS.collect,
+        ):
             yield from part()
 
     def _requests(self) -> Iterator[Metric]:
@@ -93,6 +103,25 @@ class ReplicaCollector(Collector):
         yield _histogram("event_loop_lag_seconds", "How late a timer fires.", meter.timings["loop_lag"])
         yield _gauge("work_in_flight", "The weight of the open calls.", admission.weight)
         yield _gauge("work_in_flight_limit", "The weight at which calls get 429.", admission.limit)
+
+    def _failures(self) -> Iterator[Metric]:
+        controllers = self._context.controllers.status
+        restarts = {name: status.restarts for name, status in controllers.items()}
+        passed_over = {name: status.item_failures for name, status in controllers.items()}
+        yield _counter("controller_restarts", "Background loops that failed and started again.", restarts, "controller")
+        yield _counter("controller_item_failures", "Items that a loop failed on and passed.", passed_over, "controller")
+        last = GaugeMetricFamily(
+            "ringyard_controller_last_error_timestamp_seconds",
+            "When a loop last failed, and with which class of exception.",
+            labels=("controller", "error"),
+        )
+        for name, status in controllers.items():
+            if status.last_error:
+                last.add_metric((name, status.last_error.partition(":")[0]), status.failed_at)
+        yield last
+        kinds = Counter(record.kind for record in self._context.shard.slice.aside.records.values())
+        unreadable = {kind: kinds[kind] for kind in _RECORDS}
+        yield _gauge("unreadable_records", "Stored records that this replica has set aside.", unreadable, "kind")
 
 
 def _counter(name: str, meaning: str, value: float | Mapping[str, float], label: str = "") -> Metric:

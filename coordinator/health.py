@@ -1,0 +1,88 @@
+"""A replica's health: how its controllers fare, and which stored records it has set aside as unreadable."""
+
+import asyncio
+import contextlib
+from functools import partial
+
+from msgspec import Struct
+
+from coordinator.calls import Done
+from coordinator.context import Context
+from ring.errors import Fault, Unavailable
+from ring.link import Method
+from ring.tasks import ControllerStatus
+from scheduler import decisions
+from scheduler.loading import UnreadableRecord
+from scheduler.records import Entry
+
+_CHECK_SECONDS = 1.0
+_ANSWER_SECONDS = 2.0
+_MOST_NAMED = 100
+
+
+class ReplicaHealth(Struct, frozen=True):
+    name: str
+    controllers: dict[str, ControllerStatus]
+    unreadable: list[UnreadableRecord]
+    """The first hundred."""
+
+
+class ClusterHealth(Struct, frozen=True):
+    at: float
+    replicas: list[ReplicaHealth]
+    """Those that answered in time."""
+
+
+_HEALTH = Method("health", Done, ReplicaHealth)
+
+
+class Health:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._records = context.shard.slice.aside.records
+        self._announced: set[UnreadableRecord] = set()
+        context.link.serve(_HEALTH, self._own)
+
+    async def of_cluster(self) -> ClusterHealth:
+        context = self._context
+        answers = await asyncio.gather(*map(self._ask, context.membership.ring.members))
+        return ClusterHealth(context.world.wall_time(), [answer for answer in answers if answer])
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            if self._records:
+                with contextlib.suppress(Fault):
+                    await self._forget_mended()
+                    await self._announce()
+
+    async def _ask(self, name: str) -> ReplicaHealth | None:
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                return await self._context.link.call(name, _HEALTH, Done())
+        return None
+
+    async def _own(self, _: Done) -> ReplicaHealth:
+        context = self._context
+        if self._records:
+            with contextlib.suppress(Fault):
+                await context.store.sync()
+                await self._forget_mended()
+        return ReplicaHealth(context.name, dict(context.controllers.status), [*self._records.values()][:_MOST_NAMED])
+
+    async def _forget_mended(self) -> None:
+        """Those that were deleted or written anew, perhaps through another replica."""
+        noted = dict(self._records)
+        for (path, record), node in zip(noted.items(), await self._context.store.read(list(noted)), strict=True):
+            if (node is None or node.version != record.version) and self._records.get(path) == record:
+                del self._records[path]
+
+    async def _announce(self) -> None:
+        """Name hosts and pools in the journal, so that the leader stops planning on the copies that it has."""
+        noted = set(self._records.values())
+        hosts, pools = (sorted(r.name for r in noted - self._announced if r.kind == kind) for kind in ("host", "pool"))
+        if hosts or pools:
+            await self._context.shard.submit(
+                partial(decisions.write, ops=[], entry=Entry(hosts=hosts, pools=pools)), None
+            )
+        self._announced = noted
