@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from coordinator.calls import Done
 from coordinator.context import Context
 from ring.errors import Fault, Unavailable
 from ring.link import Method
@@ -33,7 +32,11 @@ class ClusterHealth(Struct, frozen=True):
     """Those that answered in time."""
 
 
-_HEALTH = Method("health", Done, ReplicaHealth)
+class _Question(Struct, frozen=True):
+    error_texts: bool
+
+
+_HEALTH = Method("health", _Question, ReplicaHealth)
 
 
 class Health:
@@ -43,9 +46,10 @@ class Health:
         self._announced: set[UnreadableRecord] = set()
         context.link.serve(_HEALTH, self._own)
 
-    async def of_cluster(self) -> ClusterHealth:
-        context = self._context
-        answers = await asyncio.gather(*map(self._ask, context.membership.ring.members))
+    async def of_cluster(self, *, error_texts: bool = True) -> ClusterHealth:
+        """Without `error_texts`, a last error is only its class."""
+        context, ask = self._context, partial(self._ask, _Question(error_texts))
+        answers = await asyncio.gather(*map(ask, context.membership.ring.members))
         return ClusterHealth(context.world.wall_time(), [answer for answer in answers if answer])
 
     async def run(self) -> None:
@@ -56,19 +60,23 @@ class Health:
                     await self._forget_mended()
                     await self._announce()
 
-    async def _ask(self, name: str) -> ReplicaHealth | None:
+    async def _ask(self, question: _Question, name: str) -> ReplicaHealth | None:
         with contextlib.suppress(TimeoutError, Unavailable):
             async with asyncio.timeout(_ANSWER_SECONDS):
-                return await self._context.link.call(name, _HEALTH, Done())
+                return await self._context.link.call(name, _HEALTH, question)
         return None
 
-    async def _own(self, _: Done) -> ReplicaHealth:
+    async def _own(self, question: _Question) -> ReplicaHealth:
         context = self._context
         if self._records:
             with contextlib.suppress(Fault):
                 await context.store.sync()
                 await self._forget_mended()
-        return ReplicaHealth(context.name, dict(context.controllers.status), [*self._records.values()][:_MOST_NAMED])
+        controllers = {
+            name: status if question.error_texts else structs.replace(status, last_error=status.error_class)
+            for name, status in context.controllers.status.items()
+        }
+        return ReplicaHealth(context.name, controllers, [*self._records.values()][:_MOST_NAMED])
 
     async def _forget_mended(self) -> None:
         """Those that were deleted or written anew, perhaps through another replica."""

@@ -60,6 +60,10 @@ class ControllerStatus(Struct):
     """The exception's class, then its text."""
     failed_at: float = 0.0
 
+    @property
+    def error_class(self) -> str:
+        return self.last_error.partition(":")[0]
+
 
 class Controllers:
     """The supervisor of a replica's background loops. One that raises starts again, and the others never notice.

@@ -30,7 +30,7 @@ LET_IN = {
     **only(READERS, *(f"GET /dashboard/{name}" for name in ("session", "pulse", "history", "map", "hosts/{name}"))),
     **only(READERS, "GET /metrics", "GET /v1/cluster", "GET /v1/hosts", "GET /v1/state", "POST /v1/state"),
     **only(READERS, *(f"GET /v1/{kind}{one}" for kind in ("pools", "policies", "profiles") for one in ("", "/{name}"))),
-    **only({"reader", "admin"}, "GET /v1/probes", "GET /v1/probes/{name}"),
+    **only({"reader", "admin"}, "GET /v1/probes", "GET /v1/probes/{name}", "GET /v1/cluster/health"),
     **only(READERS, "GET /v1/identity"),
     # Narrowed to the token's tenant.
     **only(READERS, "GET /v1/requests", "GET /dashboard/requests", "GET /v1/queue", "GET /v1/events"),

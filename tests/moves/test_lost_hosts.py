@@ -19,7 +19,7 @@ async def listened(replica, seconds):
 
 
 async def rounds(yard, count=5):
-    rescheduler = yard.rig[yard.coordinator].moves._rescheduler
+    rescheduler = yard.rig[yard.coordinator].moves.rescheduler
     end = rescheduler._round + count
     await until(lambda: rescheduler._round >= end)
 
@@ -180,7 +180,7 @@ async def test_a_flapping_host_stays_lost_for_a_while_but_keeps_its_work(small):
 
     await small.beat("a", 3600)
     # A round that is under way has heard of the silence alone, and would take the room.
-    await until(lambda: not small.moves._rescheduler._alarmed.is_set())
+    await until(lambda: not small.moves.rescheduler._alarmed.is_set())
     await small.rig.release("filler")
     await listened(small.rig.any, 10 * QUICK.round_seconds)
     assert (await small.state("a"), await small.where("web")) == ("lost", ["a"])
@@ -191,7 +191,7 @@ async def test_a_refused_request_is_tried_again_as_soon_as_room_comes(small, mon
     await small.hosts(a="1")
     await small.put("web", "a", reschedule=True)
     await small.lose("a")
-    rescheduler = small.moves._rescheduler
+    rescheduler = small.moves.rescheduler
     await until(lambda: rescheduler._refused)
     rescheduler._refused[key("web")] = 10**9, 10**9
     await rounds(small)
