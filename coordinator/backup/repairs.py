@@ -6,7 +6,7 @@ busy record still for that long.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -76,6 +76,7 @@ class Repairs:
         await self._pool(epoch, name, spec or PoolSpec(name, {}), deleting=spec is None)
 
     async def _recount(self, call: _Recounting) -> Repaired:
+        mend: dict[str, Callable[[int, str], Awaitable[bool]]]
         mend = {"host": self._host, "pool": self._pool, "group": self._group, "usage": self._orphaned_usage}
         return Repaired(await mend[call.repair.kind](call.epoch, call.repair.name))
 

@@ -70,7 +70,8 @@ class SharedRows:
 
     def doubt(self, rows: Rows) -> None:
         """After a plan was turned down. No conflict would ever show that it went by a stale row."""
-        for row in (*rows.pools.values(), *rows.groups.values()):
+        shared: list[Row[Any]] = [*rows.pools.values(), *rows.groups.values()]
+        for row in shared:
             if self._rows.get(row.path) is row:
                 del self._rows[row.path]
 

@@ -96,7 +96,7 @@ class Steward:
             return []
         async with self._office.scene() as scene:
             siting, units = Siting(scene, self._office.roster, self._neighbours), self._neighbours.units
-            keys = []
+            keys: list[str] = []
             for key, record in units.items():
                 with self._context.controllers.isolating("units", key):
                     keys += () if siting.is_settled(record) else (key,)
