@@ -179,3 +179,5 @@ async def test_a_unit_that_cannot_be_judged_holds_up_no_other(rig, monkeypatch, 
     monkeypatch.setattr(steward, "decide", failing)
     await rig.add(machine("a"))
     await arrives(rig, "sound", "a")
+    reason = (await rig.any.reads.request("default", "odd")).hindrance
+    assert (reason.code == "internal") == isinstance(trouble, ArithmeticError)

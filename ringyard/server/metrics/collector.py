@@ -116,8 +116,7 @@ class ReplicaCollector(Collector):
             labels=("controller", "error"),
         )
         for name, status in controllers.items():
-            if status.last_error:
-                last.add_metric((name, status.error_class), status.failed_at)
+            last.add_metric((name, status.error_class), status.failed_at)
         yield last
         kinds = Counter(record.kind for record in self._context.shard.slice.aside.records.values())
         unreadable = {kind: kinds[kind] for kind in _RECORDS}
