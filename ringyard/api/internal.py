@@ -16,7 +16,7 @@ _KNOWN = Parameter("known", str, "The stamps of layouts that the page has.")
 _CHECKSUM = "0" * 64
 
 
-LEDGER = Section("ledger", "For `ringyard backup`, `restore` and `audit` only.", internal=True)
+LEDGER = Section("ledger", "For `ringyard backup`, `restore`, `audit` and `doctor` only.", internal=True)
 START_EXPORT = LEDGER.add(
     "start_export",
     "GET /v1/ledger",
@@ -37,6 +37,22 @@ READ_CHANGES = LEDGER.add(
     Takes(messages.CatchUp, {"since": {"epoch": 1, "sequence": 0, "restores": 0}}),
     conflicts=("in_use",),
     misses=True,
+)
+REPAIR_RECORD = LEDGER.add(
+    "repair_record",
+    "POST /v1/ledger/repairs",
+    Access.ADMINISTER,
+    "Count a host, a pool or a group again from its requests",
+    messages.Repaired,
+    Takes(messages.Repair, {"kind": "host", "name": "web-1"}),
+    conflicts=("in_use",),
+)
+GET_CLUSTER_HEALTH = LEDGER.add(
+    "get_cluster_health",
+    "GET /v1/cluster/health",
+    Access.READ_PROBES,
+    "List each replica's failed loops and unreadable records",
+    dict[str, Any],
 )
 BEGIN_RESTORE = LEDGER.add(
     "begin_restore",

@@ -4,8 +4,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ringyard.api.replies import RingyardError
 from coordinator.backup.messages import Begin, CatchUp, Changes, Page, Part, Progress, Repair, Repaired, Start
+from ringyard.api.replies import RingyardError
 from ringyard.client.transport import Answer, Transport
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from coordinator.backup.messages import Begin, CatchUp, Part
+from coordinator.backup.messages import Begin, CatchUp, Part, Repair
 from coordinator.backup.ranges import check_ledger_id
 from ringyard.api import cluster as cluster_api
 from ringyard.api import internal as internal_api
@@ -51,6 +51,17 @@ async def get_ledger(call: Call) -> web.Response:
 @ROUTES.serve(internal_api.LIST_RECORDS)
 async def list_records(call: Call) -> web.Response:
     return reply(await call.replica.backups.exports.page(call.http.query.get("cursor")))
+
+
+@ROUTES.serve(internal_api.REPAIR_RECORD)
+async def repair_record(call: Call, body: Repair) -> web.Response:
+    return reply(await call.replica.repairs.repair(body))
+
+
+@ROUTES.serve(internal_api.GET_CLUSTER_HEALTH)
+async def cluster_health(call: Call) -> web.Response:
+    """It names every tenant's records. An exception's text could quote anything, so only admins see it."""
+    return reply(await call.replica.health.of_cluster(error_texts=call.caller.may(Access.ADMINISTER)))
 
 
 @ROUTES.serve(internal_api.READ_CHANGES)
