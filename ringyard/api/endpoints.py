@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, NamedTuple, TypedDict, TypeVar, Unpa
 from msgspec import Meta
 
 from ringyard.api.fields import Duration, Name, bounded, like
-from ringyard.api.replies import REFUSALS
+from ringyard.api.replies import REFUSALS, NoContent
 from ringyard.api.roles import Access
 from scheduler import limits
 
@@ -106,6 +106,27 @@ class Section:
         method, path = target.split()
         self.endpoints.append(endpoint := Endpoint(id, method, path, access, summary, reply, takes, details))
         return endpoint
+
+    def add_collection(
+        self,
+        noun: str,
+        plural: str,
+        item: type[R],
+        page: type,
+        takes: Takes,
+        readers: Access = Access.READ_CLUSTER,
+        conflicts: tuple[str, ...] = (),
+    ) -> tuple[Endpoint[R], Endpoint[Any], Endpoint[R], Endpoint[NoContent]]:
+        """Put, list, get and delete, for what admins keep by name. `conflicts` are those of the delete."""
+        one, admin = f"/v1/{plural}/{{name}}", Access.ADMINISTER
+        return (
+            self.add(
+                f"put_{noun}", f"PUT {one}", admin, f"Create or replace a {noun}", item, takes, statuses=(200, 201)
+            ),
+            self.add(f"list_{plural}", f"GET /v1/{plural}", readers, f"List {plural}", page, query=PAGING),
+            self.add(f"get_{noun}", f"GET {one}", readers, f"Read a {noun}", item),
+            self.add(f"delete_{noun}", f"DELETE {one}", admin, f"Delete a {noun}", NoContent, conflicts=conflicts),
+        )
 
 
 def one_of(values: tuple[str, ...]) -> Any:

@@ -145,17 +145,11 @@ DELETE_HOST = HOSTS.add(
 )
 
 POOLS = Section("pools", "What hosts share: addresses, volume space, a link, licences.")
-PUT_POOL = POOLS.add(
-    "put_pool",
-    "PUT /v1/pools/{name}",
-    Access.ADMINISTER,
-    "Create or replace a pool",
+PUT_POOL, LIST_POOLS, GET_POOL, DELETE_POOL = POOLS.add_collection(
+    "pool",
+    "pools",
     Pool,
+    Listing[Pool],
     Takes(PoolBody, {"resources": {"ip": 254}, "where": {"zone": "a"}}),
-    statuses=(200, 201),
-)
-LIST_POOLS = POOLS.add("list_pools", "GET /v1/pools", Access.READ_CLUSTER, "List pools", Listing[Pool], query=PAGING)
-GET_POOL = POOLS.add("get_pool", "GET /v1/pools/{name}", Access.READ_CLUSTER, "Read a pool", Pool)
-DELETE_POOL = POOLS.add(
-    "delete_pool", "DELETE /v1/pools/{name}", Access.ADMINISTER, "Delete a pool", NoContent, conflicts=("in_use",)
+    conflicts=("in_use",),
 )

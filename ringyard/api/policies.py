@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ringyard.api.decoding import Body
-from ringyard.api.endpoints import DRY_RUN, PAGING, Flag, Parameter, Section, Takes
+from ringyard.api.endpoints import DRY_RUN, Flag, Parameter, Section, Takes
 from ringyard.api.fields import DurationOrNone, Name, bounded, like, whole_from
 from ringyard.api.hosts import Host
 from ringyard.api.replies import Amount, ConfigListing, Document, NoContent, Nullable, Omitted, Readings, Time, so_far
@@ -165,36 +165,17 @@ _HOSTS = Parameter("hosts", str, "Names, with commas between them.", "h1,h2")
 
 
 POLICIES = Section("policies", "The policy chain, and the probes that feed it.")
-PUT_POLICY = POLICIES.add(
-    "put_policy",
-    "PUT /v1/policies/{name}",
-    Access.ADMINISTER,
-    "Create or replace a policy",
-    Policy,
-    Takes(PolicyBody, {"score": "-host.instances"}),
-    statuses=(200, 201),
+PUT_POLICY, LIST_POLICIES, GET_POLICY, DELETE_POLICY = POLICIES.add_collection(
+    "policy", "policies", Policy, ConfigListing[Policy], Takes(PolicyBody, {"score": "-host.instances"})
 )
-LIST_POLICIES = POLICIES.add(
-    "list_policies", "GET /v1/policies", Access.READ_CLUSTER, "List policies", ConfigListing[Policy], query=PAGING
-)
-GET_POLICY = POLICIES.add("get_policy", "GET /v1/policies/{name}", Access.READ_CLUSTER, "Read a policy", Policy)
-DELETE_POLICY = POLICIES.add(
-    "delete_policy", "DELETE /v1/policies/{name}", Access.ADMINISTER, "Delete a policy", NoContent
-)
-PUT_PROBE = POLICIES.add(
-    "put_probe",
-    "PUT /v1/probes/{name}",
-    Access.ADMINISTER,
-    "Create or replace a probe",
+PUT_PROBE, LIST_PROBES, GET_PROBE, DELETE_PROBE = POLICIES.add_collection(
+    "probe",
+    "probes",
     Probe,
+    ConfigListing[Probe],
     Takes(ProbeBody, {"tcp": {"address": "db.example:5432"}}),
-    statuses=(200, 201),
+    readers=Access.READ_PROBES,
 )
-LIST_PROBES = POLICIES.add(
-    "list_probes", "GET /v1/probes", Access.READ_PROBES, "List probes", ConfigListing[Probe], query=PAGING
-)
-GET_PROBE = POLICIES.add("get_probe", "GET /v1/probes/{name}", Access.READ_PROBES, "Read a probe", Probe)
-DELETE_PROBE = POLICIES.add("delete_probe", "DELETE /v1/probes/{name}", Access.ADMINISTER, "Delete a probe", NoContent)
 APPLY = POLICIES.add(
     "apply",
     "POST /v1/apply",

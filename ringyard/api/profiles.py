@@ -76,21 +76,8 @@ class Usage(Document):
 
 
 PROFILES = Section("profiles", "Named sizes, and learned usage.")
-PUT_PROFILE = PROFILES.add(
-    "put_profile",
-    "PUT /v1/profiles/{name}",
-    Access.ADMINISTER,
-    "Create or replace a profile",
-    Profile,
-    Takes(ProfileBody, {"resources": {"cpu": 2}}),
-    statuses=(200, 201),
-)
-LIST_PROFILES = PROFILES.add(
-    "list_profiles", "GET /v1/profiles", Access.READ_CLUSTER, "List profiles", ConfigListing[Profile], query=PAGING
-)
-GET_PROFILE = PROFILES.add("get_profile", "GET /v1/profiles/{name}", Access.READ_CLUSTER, "Read a profile", Profile)
-DELETE_PROFILE = PROFILES.add(
-    "delete_profile", "DELETE /v1/profiles/{name}", Access.ADMINISTER, "Delete a profile", NoContent
+PUT_PROFILE, LIST_PROFILES, GET_PROFILE, DELETE_PROFILE = PROFILES.add_collection(
+    "profile", "profiles", Profile, ConfigListing[Profile], Takes(ProfileBody, {"resources": {"cpu": 2}})
 )
 REPORT_USAGE = PROFILES.add(
     "report_usage",

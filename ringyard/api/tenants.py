@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from ringyard.api.decoding import Body
-from ringyard.api.endpoints import PAGING, Section, Takes
+from ringyard.api.endpoints import Section, Takes
 from ringyard.api.fields import AmountMap, Name, bounded, whole_from
-from ringyard.api.replies import Amount, ConfigListing, Document, NoContent, Numbers, Omitted
+from ringyard.api.replies import Amount, ConfigListing, Document, Numbers, Omitted
 from ringyard.api.roles import Access
 from scheduler import limits
 
@@ -36,19 +36,11 @@ class Tenant(Document):
 
 
 TENANTS = Section("tenants", "Quotas and weights. Any name is a tenant, described or not.")
-PUT_TENANT = TENANTS.add(
-    "put_tenant",
-    "PUT /v1/tenants/{name}",
-    Access.ADMINISTER,
-    "Create or replace a tenant",
+PUT_TENANT, LIST_TENANTS, GET_TENANT, DELETE_TENANT = TENANTS.add_collection(
+    "tenant",
+    "tenants",
     Tenant,
+    ConfigListing[Tenant],
     Takes(TenantBody, {"quota": {"cpu": 100}}),
-    statuses=(200, 201),
-)
-LIST_TENANTS = TENANTS.add(
-    "list_tenants", "GET /v1/tenants", Access.READ_REQUESTS, "List tenants", ConfigListing[Tenant], query=PAGING
-)
-GET_TENANT = TENANTS.add("get_tenant", "GET /v1/tenants/{name}", Access.READ_REQUESTS, "Read a tenant", Tenant)
-DELETE_TENANT = TENANTS.add(
-    "delete_tenant", "DELETE /v1/tenants/{name}", Access.ADMINISTER, "Delete a tenant", NoContent
+    readers=Access.READ_REQUESTS,
 )
