@@ -106,3 +106,21 @@ async def test_a_job_without_room_goes_on_and_is_booked_when_there_is_some(door,
     await client.release("gone")
     await soon(booked)
     assert not has_ended(process)
+
+
+async def test_a_job_is_booked_again_on_a_host_that_the_backup_has_cordoned(door, client, tmp_path):
+    await client.cordon("h1")
+    await door.back_up()
+    await client.uncordon("h1")
+    await submit(door, "a", lasting(tmp_path))
+    process, uid = await started(tmp_path), (await get(door, "a"))["uid"]
+    await door.lose()
+    await door.restore()
+
+    async def booked():
+        return (await get(door, "a")).get("uid") == uid
+
+    await soon(booked)
+    assert (await client.get_host("h1")).state == "cordoned" and await door.rig.cores_used() == 0.1
+    assert not has_ended(process)
+    await assert_audit_passes(door)
