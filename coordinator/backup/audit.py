@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from coordinator.backup import kinds, lives
-from coordinator.backup.documents import CHECKS, Checks, check_document
+from coordinator.backup.documents import CHECKS, Checks, audit_document
 from coordinator.backup.kinds import CONFIG, GROUPS, HOSTS, POOLS, PROFILES, REQUESTS, USAGE, Kind, name_at
 from coordinator.backup.ranges import check_ranges
 from coordinator.backup.recount import Counters, Recount, counters_of
@@ -122,7 +122,7 @@ class _Auditor:
     def documents(self, checks: Checks) -> None:
         for key, item in self._read(CONFIG):
             try:
-                check_document(item, checks)
+                audit_document(item, checks)
             except Invalid as error:
                 self._report(CONFIG, key, error.detail)
 

@@ -1,5 +1,6 @@
-"""Config documents that no cluster could have stored."""
+"""The checks on config documents, for audits and restores."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 
 from msgspec import msgpack
@@ -22,6 +23,10 @@ Checks = Mapping[str, Callable[[bytes], object]]
 """By kind of document: what raises for a body that is unfit."""
 
 
+class _Broken(Invalid):
+    """A document that cannot be read or compiled. Replicas load it, and refuse the requests that depend on it."""
+
+
 def _check_tenant(body: bytes) -> None:
     tenant = msgpack.decode(body, type=Tenant)
     check_numbers("quota", tenant.quota.values())
@@ -35,10 +40,13 @@ def _check_policy(body: bytes) -> None:
         raise Invalid("it must have one of filter, score, gate, url and command")
     check_numbers("seconds", [policy.open_after, policy.close_after, policy.timeout or 0.0])
     check_numbers("wake_rate", [policy.wake_rate])
-    if policy.when:
-        compile_rule(policy.when, "when")
-    if (kind := policy.kind) != "plugin":
-        compile_rule(policy.rule, kind)
+    try:
+        if policy.when:
+            compile_rule(policy.when, "when")
+        if (kind := policy.kind) != "plugin":
+            compile_rule(policy.rule, kind)
+    except Invalid as error:
+        raise _Broken(error.detail) from None
 
 
 def _check_profile(body: bytes) -> None:
@@ -58,10 +66,17 @@ CHECKS: Checks = {
 
 
 def check_document(item: ConfigItem, checks: Checks = CHECKS) -> None:
+    """Raises unless it may be restored. A broken one may: to leave it out would lift its limits."""
+    with contextlib.suppress(_Broken):
+        audit_document(item, checks)
+
+
+def audit_document(item: ConfigItem, checks: Checks) -> None:
+    """Raises for any fault."""
     check_name(item.name, "name")
     if item.kind not in checks:
         raise Invalid(f"there is no kind of document {shown(item.kind)}")
     try:
         checks[item.kind](item.body)
     except codec.DECODE_ERRORS as error:
-        raise Invalid(f"it cannot be read: {shown(str(error))}") from None
+        raise _Broken(f"it cannot be read: {shown(str(error))}") from None

@@ -93,7 +93,7 @@ def of(records, noun):
         (lambda records: of(records, "request")[-1]["spec"]["constraints"][0].update(by="x"), "another rule"),
         (lambda records: of(records, "request")[0].update(state="asleep"), "state: 'asleep' is not one of"),
         (lambda records: of(records, "config")[0].update(body=b"\x80"), "the policy 'ask': it must have one of"),
-        (lambda records: of(records, "config")[3].update(body=b"\x80"), "the probe 'db': it cannot be read"),
+        (lambda records: of(records, "config")[3].update(kind="probf"), "there is no kind of document 'probf'"),
         (lambda records: records[-1][1].update(starts_at=float("nan")), "starts_at: nan"),
         (lambda records: records.append(records[-1]), "the reservation .* there twice"),
     ],

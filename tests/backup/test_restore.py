@@ -230,7 +230,7 @@ async def test_a_replica_refuses_records_that_it_could_not_load(rig, original):
         ("host", "../ring", host),
         ("host", "another-name", host),
         ("host", "h0", b"\x92\x01"),
-        ("config", "policy+x", codec.encode(ConfigItem("policy", "x", msgpack.packb({"gate": "("})))),
+        ("config", "policy+x", codec.encode(ConfigItem("policy", "x", msgpack.packb({"wake_rate": -1})))),
         ("usage", "not-a-number", codec.encode([])),
     ]:
         with pytest.raises(Invalid):

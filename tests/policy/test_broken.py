@@ -13,6 +13,7 @@ from scheduler.config import ConfigChange, ConfigItem
 from scheduler.records import config_path
 from scheduler.tenants import Tenant
 from tests.support.door import running_door
+from tests.support.losable import losable_door
 from tests.support.policies import eventually
 
 DOCUMENTS = {
@@ -114,3 +115,19 @@ async def test_leaving_an_annotation_out_or_mistyping_it_passes_no_gate(door):
     await door.call("PUT", "/v1/policies/freeze", {"when": when, "gate": "false"})
     for annotations, status in [({}, 409), ({"team": "ops", "cost": "500"}, 409), ({"team": "ops"}, 201)]:
         assert (await submit(door, "it", annotations=annotations)).status == status
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [("policy", lambda data: data.replace(b"instances", b"instancez")), ("tenant", body_cut_short)],
+)
+async def test_it_is_backed_up_and_restored_and_still_stops_its_requests(tmp_path, kind, change):
+    async with losable_door(tmp_path) as door:
+        await door.rig.add({"name": "h1", "resources": {"cpu": 100}})
+        await damage(door, kind, change)
+        await door.back_up()
+        await door.lose()
+        await door.restore()
+        assert (await submit(door, "it")).body["code"] == "policy_failed"
+        assert (await submit(door, "free")).status == 201
+        assert await problems(door) == [f"{kind} it"]
