@@ -83,7 +83,7 @@ class Recalled(Struct, frozen=True):
 
 class Recovered(Struct, frozen=True):
     booked: bool
-    hindrance: str = ""
+    reason: str = ""
     """Why it cannot be booked yet. Without one, a job that is not booked never will be."""
 
 

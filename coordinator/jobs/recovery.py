@@ -104,8 +104,8 @@ class Recovery:
         new, _ = with_reports(record, [*self._ends.get(record.uid, {}).values(), report], now)
         if new != stored:
             await self._context.shard.submit(partial(_expect, new), None)
-            if hindrance := await self._write(ring, Change(report.request, claim, stored, new), identity):
-                return Recovered(booked=False, hindrance=hindrance)
+            if reason := await self._write(ring, Change(report.request, claim, stored, new), identity):
+                return Recovered(booked=False, reason=reason)
         return Recovered(booked=True)
 
     async def _write(self, ring: Ring, change: Change, identity: Identity) -> str:

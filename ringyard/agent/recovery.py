@@ -45,8 +45,8 @@ class Recovery:
             receipt, ticket = load(folder.receipt, _Receipt), load(folder.ticket, Ticket)
             if receipt is None or ticket is None or receipt.incarnation == incarnation:
                 continue
-            if hindrance := await self._tell_of(folder, ticket, receipt):
-                unbooked[folder.path.name] = hindrance
+            if reason := await self._tell_of(folder, ticket, receipt):
+                unbooked[folder.path.name] = reason
             else:
                 changed = True
                 save(folder.receipt, _Receipt(incarnation, receipt.text))
@@ -69,12 +69,12 @@ class Recovery:
             exit_status=result.exit_status if result else None,
             detail=result.detail if result else "",
         )
-        if answer.hindrance and state == RUNNING and job.key not in self.unbooked:
+        if answer.reason and state == RUNNING and job.key not in self.unbooked:
             log.warning(
                 "job %s/%s goes on, but is not booked: %s. No other job starts here until it is, or has ended",
-                *(job.tenant, job.request, answer.hindrance),
+                *(job.tenant, job.request, answer.reason),
             )
-        return answer.hindrance
+        return answer.reason
 
 
 def _state(folder: JobFolder, result: Result | None) -> str:

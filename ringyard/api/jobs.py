@@ -132,10 +132,10 @@ class Work(Document):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Recovered(Document):
-    """What a restored ledger makes of an earlier job. With a `hindrance`, ask again."""
+    """What a restored ledger makes of an earlier job. With a `reason`, ask again."""
 
     booked: bool
-    hindrance: str = ""
+    reason: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

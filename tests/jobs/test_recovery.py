@@ -90,7 +90,7 @@ async def test_a_request_is_booked_once_the_ends_on_its_other_hosts_are_known(do
     jobs = {host: await claim(client, host) for host in ("w1", "w2", "w3")}
     await lose_and_restore(door)
     await client.submit(count=2, resources={"cpu": 1}, where="host!=w3")
-    assert "no room" in (await recover(client, "w1", jobs["w1"], "succeeded")).hindrance
+    assert "no room" in (await recover(client, "w1", jobs["w1"], "succeeded")).reason
     assert (await recover(client, "w2", jobs["w2"], "succeeded")).booked
     assert [each["host"] for each in (await get(door, "wide"))["instances"]] == ["w3"]
     await assert_audit_passes(door)
