@@ -1,5 +1,5 @@
 # Each target sets up what it needs. VENV names another environment; UP, TESTS, BENCH and CHAOS pass on arguments:
-#   make run UP="--port 8400"    make test TESTS="tests/cluster -x"    make bench BENCH="--kube path/to/kube.py"
+#   make run UP="--port 8400"    make test TESTS="tests/e2e -x"    make bench BENCH="--kube path/to/kube.py"
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

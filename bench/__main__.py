@@ -12,13 +12,11 @@ import psutil
 
 from bench.load import LoadFailed
 from bench.near_full import measure_near_full
-from bench.peers import measure_peer
-from bench.plot import plot
 from bench.replicas import measure_replicas
 from bench.scale import Filling, measure_scale
 from bench.site import CLIENTS, progress
 from bench.speed import measure_gangs, measure_speed
-from bench.targets import targets
+from bench.targets import measure_peer, plot, targets
 from ring.errors import Fault
 from ringyard import RingyardError
 

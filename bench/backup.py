@@ -22,10 +22,10 @@ import psutil
 from coordinator.backup.kinds import HOSTS, REQUESTS
 from ring import codec
 from ringyard import AsyncClient
-from ringyard.backup.framing import write_frames
+from ringyard.backup.file_format import write_frames
 from ringyard.local.cluster import LocalCluster
-from scheduler.hosts import HostRecord, HostSpec
-from scheduler.requests import Grant, Member, RequestRecord, RequestSpec, Route
+from scheduler.model.hosts import HostRecord, HostSpec
+from scheduler.model.requests import Grant, Member, RequestRecord, RequestSpec, Route
 
 _CLIENTS = 8
 _MOST_GROWTH = 2.0

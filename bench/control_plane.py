@@ -14,10 +14,9 @@ from typing import Any
 
 import aiohttp
 
-from ringyard.bridges.following import for_each
+from ringyard.bridges.ledger import for_each
 from ringyard.local.errors import LaunchFailed
-from ringyard.local.ports import LOOPBACK, PortClaims
-from ringyard.local.process import Process, wait_until
+from ringyard.local.process import LOOPBACK, PortClaims, Process, wait_until
 
 TOOLS = Path(os.environ.get("RINGYARD_BRIDGE_TOOLS", Path.home() / ".cache/ringyard-bridges"))
 MANIFESTS = Path(__file__).parents[1] / "deploy/bridges"

@@ -1,4 +1,4 @@
-"""How much of its rate a cluster keeps while the dashboard is open on it.
+"""The dashboard benchmark: the rate that a cluster keeps while simulated viewers watch it.
 
 Two like clusters get rounds of placements, in the order closed, open, open, closed, so that drift cancels. Nobody ever
 looks at the first. On the second, the overview, the heat map by rack and the list of requests are all watched at once,
@@ -12,14 +12,89 @@ import argparse
 import json
 import statistics
 import sys
-from contextlib import nullcontext
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.request import ProxyHandler, build_opener
 
-from bench import workload
 from bench.load import LoadFailed
-from bench.site import Site, progress, running_site
-from bench.viewer import Tab, pages, watching
+from bench.site import Site, check_instances, placing_calls, progress, running_site, standard_hosts
 from ring.errors import Fault
 from ringyard import RingyardError
+
+# The calls that the dashboard's pages make, at their pace, without a browser to compete for the cores.
+#
+# tests/integration/test_dashboard.py checks them against what Chromium sends.
+
+_REST_PER_CALL = 20
+_OPENER = build_opener(ProxyHandler({}))
+
+
+class Page(NamedTuple):
+    address: str
+    calls: tuple[str, ...]
+    rest_seconds: float
+    longest_rest_seconds: float = 30
+
+
+def pages(host: str) -> dict[str, Page]:
+    of_host = (f"dashboard/hosts/{host}", f"v1/hosts/{host}/instances?limit=200", f"v1/state?hosts={host}")
+    return {
+        "overview": Page("", ("dashboard/pulse", "dashboard/history?span=5m"), 2, 4),
+        "hosts": Page("hosts?by=rack", ("dashboard/map?by=rack",), 2, 10),
+        "requests": Page("requests", ("dashboard/requests?limit=100",), 3),
+        "queue": Page("queue", ("v1/queue?limit=100",), 2),
+        "quotas": Page("quotas", ("v1/tenants?limit=120",), 3),
+        "host": Page(f"hosts/{host}", of_host, 3),
+    }
+
+
+@dataclass
+class Tab:
+    url: str
+    page: Page
+    loads: int = 0
+    received_bytes: int = 0
+    known: str = ""
+
+    def watch(self, closed: threading.Event) -> None:
+        while not closed.is_set():
+            began = time.perf_counter()
+            asked = max(map(self._call, self.page.calls))
+            self.loads += 1
+            earned = min((time.perf_counter() - began) * _REST_PER_CALL, self.page.longest_rest_seconds)
+            closed.wait(max(asked, earned))
+
+    def _call(self, target: str) -> float:
+        """Returns how long to rest at least."""
+        with _OPENER.open(f"{self.url}/{target}{self.known}", timeout=60) as response:
+            body = response.read()
+        self.received_bytes += len(body)
+        if not target.startswith("dashboard/map"):
+            return self.page.rest_seconds
+        answer = json.loads(body)
+        self.known = "&known=" + ",".join(shard["stamp"] for shard in answer["shards"])
+        return float(answer["rest_seconds"])
+
+
+@contextmanager
+def watching(tabs: Sequence[Tab]) -> Iterator[None]:
+    closed = threading.Event()
+    with ThreadPoolExecutor(len(tabs)) as pool:
+        running = [pool.submit(tab.watch, closed) for tab in tabs]
+        try:
+            yield
+        finally:
+            closed.set()
+    for each in running:
+        each.result()
+
+
+# How much of its rate a cluster keeps while the dashboard is open on it.
 
 _HOSTS_IN_RACK = 40
 _FIRST_PAGES = ("overview", "hosts", "requests")
@@ -31,14 +106,14 @@ def measure(hosts: int, requests: int, rounds: int) -> dict[str, dict[str, float
         for site in (closed, shown):
             site.client.put_hosts(
                 host | {"labels": {"rack": f"rack-{number // _HOSTS_IN_RACK}"}}
-                for number, host in enumerate(workload.hosts(hosts))
+                for number, host in enumerate(standard_hosts(hosts))
             )
             site.place(site.new_ids(requests))
         tabs = {name: Tab(shown.cluster.urls[0], page) for name, page in pages("n0").items()}
         watched = {"open": [tabs[name] for name in _FIRST_PAGES], "every page": list(tabs.values())}
         figures = {kind: _compare(closed, shown, kind, each, requests, rounds) for kind, each in watched.items()}
         for site in (closed, shown):
-            workload.check_instances(site.client, 0, requests * (1 + 2 * rounds * len(watched)))
+            check_instances(site.client, 0, requests * (1 + 2 * rounds * len(watched)))
     return figures | {"kib_per_load": {name: tab.received_bytes / tab.loads / 1024 for name, tab in tabs.items()}}
 
 
@@ -58,7 +133,7 @@ def _compare(closed: Site, shown: Site, kind: str, tabs: list[Tab], requests: in
 
 
 def _round(site: Site, kind: str, tabs: list[Tab], requests: int) -> tuple[float, float]:
-    calls = workload.placing_calls(site.new_ids(requests))
+    calls = placing_calls(site.new_ids(requests))
     with watching(tabs) if tabs else nullcontext():
         measured = site.send(calls, expect=201)
     progress(f"{kind}: {measured.outcome.per_second:,.0f}/s for {measured.outcome.seconds:.1f} s")

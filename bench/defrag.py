@@ -20,24 +20,23 @@ from random import Random
 import numpy as np
 from ortools.sat.python import cp_model
 
-from coordinator.moves.admitting import plan_admitting
-from coordinator.moves.board import Board
-from coordinator.moves.freeing import plan_freeing
+from coordinator.leader.request_cache import IDLE, RequestCache
+from coordinator.moves.planning import plan_admitting, plan_freeing
 from coordinator.moves.plans import MovePlan
-from coordinator.moves.seeker import Seeker
-from coordinator.office.roster import IDLE, Roster
-from coordinator.solver.problem import Problem, Verdict
-from coordinator.solver.stages import solve
+from coordinator.moves.target_finder import TargetFinder
+from coordinator.moves.trial import MoveTrial
 from ring import codec
 from ring.store import Node
 from ring.world import World
-from scheduler.errors import Refusal
-from scheduler.hosts import Host, HostRecord, HostSpec
+from scheduler.model.errors import Refusal
+from scheduler.model.hosts import Host, HostRecord, HostSpec
+from scheduler.model.records import Rules
+from scheduler.model.requests import Constraint, Grant, Member, RequestRecord, RequestSpec, Route
+from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import Snapshot
-from scheduler.records import Rules
-from scheduler.requests import Constraint, Grant, Member, RequestRecord, RequestSpec, Route
-from scheduler.screening import Screening
-from scheduler.table import Counts
+from scheduler.placement.table import Counts
+from scheduler.solver.problem import Problem, Verdict
+from scheduler.solver.stages import solve
 
 _TARGET_RATIO = 1.25
 _MOST_MOVES = 100
@@ -115,26 +114,26 @@ def amounts(row: Counts) -> dict[str, int]:
 
 async def plan(site: Site, hosts: int, wanted: Counts | None) -> MovePlan:
     """Free so many `hosts`, or admit so many instances of the shape `wanted`."""
-    roster, scene, by_service = Roster(), Snapshot(), defaultdict(list)
+    requests, snapshot, by_service = RequestCache(), Snapshot(), defaultdict(list)
     for number, service in enumerate(site.services):
         by_service[service].append(number)
     for service, numbers in by_service.items():
         members = tuple(Member(amounts(site.demand[number]), str(number)) for number in numbers)
         spec = RequestSpec(str(service), members, constraints=(Constraint("apart", "host"),))
         grants = tuple(Grant(str(site.homes[number]), place, 1) for place, number in enumerate(numbers))
-        roster.put(spec.key, Node(codec.encode(RequestRecord(spec, spec.id, grants, Route(), 0.0)), 0))
+        requests.put(spec.key, Node(codec.encode(RequestRecord(spec, spec.id, grants, Route(), 0.0)), 0))
     for number, row in enumerate(site.capacity):
         record = HostRecord(HostSpec(str(number), amounts(row)), number)
-        scene.table.put(Host(record, roster.usage.get(str(number), IDLE), 0))
+        snapshot.table.put(Host(record, requests.usage.get(str(number), IDLE), 0))
 
-    async def unscreened(_: RequestSpec) -> Screening:
-        return Screening()
+    async def unscreened(_: RequestSpec) -> PolicyResult:
+        return PolicyResult()
 
-    with Board(Seeker(scene, World(), Rules(), unscreened, InPlace(), _PLAN_SECONDS), roster) as board:
+    with MoveTrial(TargetFinder(snapshot, World(), Rules(), unscreened, InPlace(), _PLAN_SECONDS), requests) as trial:
         if wanted is None:
-            return await plan_freeing(board, (), hosts, _MOST_MOVES)
+            return await plan_freeing(trial, (), hosts, _MOST_MOVES)
         try:
-            return await plan_admitting(board, RequestSpec("big", (Member(amounts(wanted), count=hosts),)), _MOST_MOVES)
+            return await plan_admitting(trial, RequestSpec("big", (Member(amounts(wanted), count=hosts),)), _MOST_MOVES)
         except Refusal:
             return MovePlan([], cut_short=True)
 

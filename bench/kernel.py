@@ -6,11 +6,11 @@ import time
 from collections.abc import Mapping
 from random import Random
 
-from scheduler import kernel
-from scheduler.booking import book, unbook
-from scheduler.hosts import Host, HostRecord, HostSpec, Usage
-from scheduler.requests import Grant, Member, RequestSpec
-from scheduler.table import HostTable
+from scheduler.model.booking import book, unbook
+from scheduler.model.hosts import Host, HostRecord, HostSpec, Usage
+from scheduler.model.requests import Grant, Member, RequestSpec
+from scheduler.placement import kernel
+from scheduler.placement.table import HostTable
 
 _GIB = 2**30
 _HOST = {"cpu": 64_000, "memory": 256 * _GIB}

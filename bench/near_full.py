@@ -6,9 +6,8 @@ Calls alternate: one places a request of a random shape, the next releases a ran
 from random import Random
 from typing import Any
 
-from bench import workload
 from bench.load import LoadFailed, encode_call
-from bench.site import Site, release_call, running_site
+from bench.site import HOST_RESOURCES, Site, release_call, running_site
 
 _SHAPES = [(cpu, cpu * ratio) for cpu in (1, 2, 4, 8, 16) for ratio in (1, 2, 4)]
 _OCCUPANCY = 0.95
@@ -28,7 +27,7 @@ def _churn(hosts: int, requests: int, occupancy: float) -> dict[str, float]:
             cpu, gibibytes = random.choice(_SHAPES)
             return {"id": site.new_ids(1)[0], "resources": {"cpu": cpu, "memory": gibibytes * 2**30}}
 
-        standing, cores = list[dict[str, Any]](), occupancy * hosts * workload.HOST_RESOURCES["cpu"]
+        standing, cores = list[dict[str, Any]](), occupancy * hosts * HOST_RESOURCES["cpu"]
         while cores > 0 or len(standing) < _LEAST_STANDING:
             standing.append(new_request())
             cores -= standing[-1]["resources"]["cpu"]

@@ -29,14 +29,12 @@ from pathlib import Path
 
 import psutil
 
-from bench.arrivals import SERIAL, offer
-from bench.cpu import cpu_seconds
-from bench.load import LoadFailed, encode_call, send_all
-from bench.workload import HOST_RESOURCES, REQUEST_RESOURCES, placing_calls
+from bench.load import SERIAL, LoadFailed, encode_call, offer, send_all
+from bench.site import HOST_RESOURCES, REQUEST_RESOURCES, cpu_seconds, placing_calls
 from ring.errors import Fault
 from ringyard import Client, RingyardError
 from ringyard.local.cluster import LocalCluster
-from ringyard.local.ports import LOOPBACK
+from ringyard.local.process import LOOPBACK
 
 _MIB = 2**20
 _HOST_SCALE = 100  # Room never runs out, so that no refusal is cheaper for want of it.

@@ -14,15 +14,14 @@ from random import Random
 
 import numpy as np
 
+from ringyard.replay.simulation.cluster import POLICIES, Heuristic
 from ringyard.replay.simulation.formats import read_workload
-from ringyard.replay.simulation.policies import POLICIES, Policy
-from ringyard.replay.simulation.run import simulate
-from ringyard.replay.simulation.workload import Arrival, Workload
-from scheduler import fit
-from scheduler.amounts import GPU
-from scheduler.requests import Grant, RequestSpec
-from scheduler.seating import grant_on
-from scheduler.table import HostTable
+from ringyard.replay.simulation.run import TraceArrival, TraceWorkload, simulate
+from scheduler.model.amounts import GPU
+from scheduler.model.requests import Grant, RequestSpec
+from scheduler.placement import fit
+from scheduler.placement.devices import grant_on
+from scheduler.placement.table import HostTable
 
 _SEEDS = range(42, 52)
 _DEMAND = 1.3
@@ -60,7 +59,13 @@ def _alibaba(folder: Path) -> bool:
             met &= allocated >= fgd and first_refusal >= _EARLIEST_REFUSAL
             for shards in (1, 16):
                 _row(f"{name} | pack", workloads, shards, POLICIES["pack"], fgd)
-            _row(f"{name} | best fit on cpu and gpu", workloads, 1, Policy(_paper_best_fit), published[name, "BestFit"])
+            _row(
+                f"{name} | best fit on cpu and gpu",
+                workloads,
+                1,
+                Heuristic(_paper_best_fit),
+                published[name, "BestFit"],
+            )
             _row(f"{name} | best-fit", workloads, _SHARDS, POLICIES["best-fit"], published[name, "BestFit"])
     return met
 
@@ -75,10 +80,10 @@ def _published(folder: Path) -> dict[tuple[str, str], float]:
     return {key: statistics.fmean(values) for key, values in runs.items()}
 
 
-def _inflated(listed: Workload, random: Random) -> Workload:
+def _inflated(listed: TraceWorkload, random: Random) -> TraceWorkload:
     """Shuffled, then cut, or lengthened by draws from the list, to 130% of the GPUs. Nothing departs."""
 
-    def gpu(arrival: Arrival) -> int:
+    def gpu(arrival: TraceArrival) -> int:
         return arrival.member.resources.get(GPU, 0)
 
     pods = random.sample(listed.arrivals, len(listed.arrivals))
@@ -89,10 +94,14 @@ def _inflated(listed: Workload, random: Random) -> Workload:
     else:
         while (excess := excess + gpu(drawn := random.choice(listed.arrivals))) <= 0:
             pods.append(drawn)
-    return replace(listed, arrivals=[Arrival(pod.id, pod.member, n * _SECONDS_APART) for n, pod in enumerate(pods)])
+    return replace(
+        listed, arrivals=[TraceArrival(pod.id, pod.member, n * _SECONDS_APART) for n, pod in enumerate(pods)]
+    )
 
 
-def _row(title: str, workloads: list[Workload], shards: int, policy: Policy, published: float) -> tuple[float, float]:
+def _row(
+    title: str, workloads: list[TraceWorkload], shards: int, policy: Heuristic, published: float
+) -> tuple[float, float]:
     shares = [simulate(workload, shards, policy).summary.allocation[GPU] for workload in workloads]
     finals, firsts = [share.final for share in shares], [share.at_first_refusal or 0 for share in shares]
     figures = statistics.fmean(finals), statistics.stdev(finals), statistics.fmean(firsts), min(firsts), published
@@ -122,7 +131,7 @@ def _huawei(folder: Path, cores: int, gib: int) -> bool:
     return fewest["pack"] == min(fewest.values())
 
 
-def _fewest_hosts(workload: Workload, bound: int, policy: Policy) -> int:
+def _fewest_hosts(workload: TraceWorkload, bound: int, policy: Heuristic) -> int:
     """Every count is tried in turn, since one more host does not always help."""
     for count in range(bound, len(workload.hosts) + 1):
         fewer = replace(workload, hosts=workload.hosts[:count])
@@ -131,7 +140,7 @@ def _fewest_hosts(workload: Workload, bound: int, policy: Policy) -> int:
     sys.exit("No number of such hosts serves the trace; is the largest VM larger than one?")
 
 
-def _lower_bound(workload: Workload) -> int:
+def _lower_bound(workload: TraceWorkload) -> int:
     """The hosts that the peak demand for one resource would fill, if nothing were stranded."""
     arrivals, bound = workload.arrivals, 0
     events = [(each.at, 1, each.member) for each in arrivals]

@@ -13,10 +13,9 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from bench import workload
 from bench.load import LoadFailed
 from bench.reporting import JITTER, report_call, reporting
-from bench.site import Measured, Site, progress, running_site
+from bench.site import REQUESTS_IN_HOST, Measured, Site, progress, recount, running_site, standard_hosts
 from bench.targets import Target
 
 POLICIES = {
@@ -32,7 +31,7 @@ _LEAST_SHARE_ON_BEST = 0.95
 
 def measure(hosts: int, requests: int, turns: int, report_seconds: float) -> tuple[list[Measured], list[Measured]]:
     chance = random.Random(1)
-    loads = {host["name"]: chance.uniform(JITTER, 1) for host in workload.hosts(hosts)}
+    loads = {host["name"]: chance.uniform(JITTER, 1) for host in standard_hosts(hosts)}
     plain, ruled = [], []
     with running_site(hosts) as site:
         ports = [replica.port for replica in site.cluster.replicas.values()]
@@ -61,7 +60,7 @@ def measure(hosts: int, requests: int, turns: int, report_seconds: float) -> tup
             progress(f"{rates}; {share:.1%} on the hosts that one caller at a time could have got")
             if share < _LEAST_SHARE_ON_BEST:
                 raise LoadFailed("too many requests missed the best hosts")
-        workload.recount(site.client, acknowledged)
+        recount(site.client, acknowledged)
     return plain, ruled
 
 
@@ -75,7 +74,7 @@ def _share_on_best(before: Counter[str], placed: Counter[str], loads: Mapping[st
         raise LoadFailed(f"the filter rules out {overloaded[0]}, which got instances")
     left = placed.total()
     for host in sorted(loads, key=loads.__getitem__):
-        if (left := left - (workload.REQUESTS_IN_HOST - before[host])) <= 0:
+        if (left := left - (REQUESTS_IN_HOST - before[host])) <= 0:
             break
     return sum(count for name, count in placed.items() if loads[name] <= loads[host] + 2 * JITTER) / placed.total()
 

@@ -17,14 +17,14 @@ from ringyard.cli.replaying import show_report
 from ringyard.client.settings import DEFAULT_TIMEOUT_SECONDS, read_settings
 from ringyard.local.cluster import LocalCluster, replica_names
 from ringyard.replay.formats import DEFAULT_FORMAT, FORMATS, read_trace
-from ringyard.replay.report import Report, summarize
+from ringyard.replay.report import ReplayReport, summarize
 from ringyard.replay.sending import PLACING, Advance, send_trace
 from ringyard.replay.trace import Trace
 
 _REPLICAS = 3
 
 
-def replay_with_kill(cluster: LocalCluster, trace: Trace, victim: str, clients: int) -> Report:
+def replay_with_kill(cluster: LocalCluster, trace: Trace, victim: str, clients: int) -> ReplayReport:
     answered = 0
 
     @contextmanager

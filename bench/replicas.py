@@ -6,7 +6,7 @@ from pathlib import Path
 from bench.site import Site, running_site
 from ring import codec, journal
 from ring.zookeeper import ZooKeeperStore
-from scheduler.records import Entry
+from scheduler.model.records import Entry
 
 CLIENTS_PER_REPLICA = 11
 _FIXED_OPERATIONS = 4  # The fence, the epoch, the rules and the journal entry.

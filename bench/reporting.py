@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from bench.load import LoadFailed, encode_call, whole_reply
-from ringyard.local.ports import LOOPBACK
+from ringyard.local.process import LOOPBACK
 
 JITTER = 0.002
 """How far a reported load is from the host's own."""

@@ -10,9 +10,8 @@ from typing import Literal
 
 import psutil
 
-from bench import workload
 from bench.load import LoadFailed, encode_call
-from bench.site import Site, progress, running_site
+from bench.site import SMALL_RESOURCES, Site, check_instances, progress, running_site
 from bench.speed import place_gangs
 
 Filling = Literal["gangs", "singles"]
@@ -31,14 +30,14 @@ def measure_scale(hosts: int, filling: Filling, requests: int, empty_hosts: int 
             place_gangs(site, instances // 1000)
         for first in range(0, instances * (filling == "singles"), _SINGLES_PER_STEP):
             ids = site.new_ids(min(_SINGLES_PER_STEP, instances - first))
-            site.place_in_batches([{"id": id, "resources": workload.SMALL_RESOURCES} for id in ids])
+            site.place_in_batches([{"id": id, "resources": SMALL_RESOURCES} for id in ids])
             progress(f"  {first + len(ids):,} placed")
         turn = max(requests // _TURNS, 1)
         with running_site(empty_hosts) if empty_hosts else nullcontext() as empty:
             figures = _costs({"cpu_us": site} | ({"empty_cpu_us": empty} if empty else {}), turn)
         figures |= {f"{kind}_page_ms": _page_ms(site, kind) for kind in ("hosts", "requests")}
         figures["backup_seconds"] = _seconds(lambda: _back_up(site))
-        workload.check_instances(site.client, instances, (_TURNS + 1) * turn)
+        check_instances(site.client, instances, (_TURNS + 1) * turn)
         figures["replica_mb"] = _largest_replica_mb(site)
         if site.client.get_cluster().epoch != epoch:
             raise LoadFailed("a replica lost its place in the ring")

@@ -12,7 +12,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from bench import workload
+from bench import site
 from bench.load import LoadFailed, encode_call, send_all
 from ringyard import Client
 from ringyard.local.cluster import LocalCluster
@@ -20,12 +20,12 @@ from ringyard.local.cluster import LocalCluster
 _HOSTS_IN_RACK, _ZONES = 20, 4
 _WARM_UP = 5
 _REQUESTS: dict[str, dict[str, Any]] = {
-    "plain": {"count": 500, "resources": workload.REQUEST_RESOURCES},
+    "plain": {"count": 500, "resources": site.REQUEST_RESOURCES},
     "set": {
         "members": [
             {"name": "db", "count": 20, "resources": {"cpu": 8, "memory": "32Gi"}},
             {"name": "cache", "count": 80, "resources": {"cpu": 4, "memory": "16Gi"}},
-            {"name": "web", "count": 400, "resources": workload.REQUEST_RESOURCES},
+            {"name": "web", "count": 400, "resources": site.REQUEST_RESOURCES},
         ],
         "constraints": [
             {"type": "apart", "by": "rack", "members": ["db"]},
@@ -37,7 +37,7 @@ _REQUESTS: dict[str, dict[str, Any]] = {
 
 
 def measure(cluster: LocalCluster, client: Client, hosts: int, rounds: int) -> dict[str, list[float]]:
-    described = workload.hosts(hosts)
+    described = site.standard_hosts(hosts)
     for number, host in enumerate(described):
         rack = number // _HOSTS_IN_RACK
         host["labels"] = {"rack": f"r{rack}", "zone": f"z{rack % _ZONES}"}

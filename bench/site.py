@@ -1,19 +1,83 @@
-"""A cluster under measurement: replicas with default settings, on a real ZooKeeper with fsync on."""
+"""A cluster under measurement, its standard workload, and its use of processor time."""
 
 import itertools
+import os
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench import workload
-from bench.cpu import cpu_seconds
-from bench.load import Outcome, encode_call, send_all
+import psutil
+
+from bench.load import LoadFailed, Outcome, encode_call, send_all
 from ringyard import Client
 from ringyard.local.cluster import LocalCluster
+
+# Where the processor time of a run went.
+
+
+@contextmanager
+def cpu_seconds(cluster: LocalCluster) -> Iterator[dict[str, float]]:
+    """Yield a map, filled on leaving, from each process's name to the seconds that it ran meanwhile."""
+    pids = {each.name: each.pid for each in cluster.processes if each.running} | {"load generator": os.getpid()}
+    before = {name: _seconds_so_far(pid) for name, pid in pids.items()}
+    spent: dict[str, float] = {}
+    yield spent
+    spent.update({name: _seconds_so_far(pid) - before[name] for name, pid in pids.items()})
+
+
+def _seconds_so_far(pid: int) -> float:
+    times = psutil.Process(pid).cpu_times()
+    return times.user + times.system
+
+
+# The hosts and requests that Ringyard and its peers are all given, and the check that they were really placed.
+
+HOST_RESOURCES = {"cpu": 64, "memory": 256 * 2**30}
+REQUEST_RESOURCES = {"cpu": 2, "memory": 4 * 2**30}
+SMALL_RESOURCES = {"cpu": "250m", "memory": 2**29}
+REQUESTS_IN_HOST = min(HOST_RESOURCES[name] // amount for name, amount in REQUEST_RESOURCES.items())
+
+
+def standard_hosts(count: int) -> list[dict[str, Any]]:
+    return [{"name": f"n{number}", "resources": HOST_RESOURCES} for number in range(count)]
+
+
+def placing_calls(ids: Iterable[str]) -> list[bytes]:
+    return [encode_call("POST", "/v1/requests", {"id": id, "resources": REQUEST_RESOURCES}) for id in ids]
+
+
+def recount(client: Client, acknowledged_ids: Sequence[str]) -> None:
+    """Each acknowledged request is stored once and no other is; the hosts report just that, within capacity."""
+    requests = list(client.list_requests())
+    if sorted(request.id for request in requests if len(request.instances) == 1) != sorted(acknowledged_ids):
+        raise LoadFailed(f"the {len(requests)} stored requests are not the {len(acknowledged_ids)} acknowledged")
+    instances = Counter(instance.host for request in requests for instance in request.instances)
+    for host in client.list_hosts():
+        count = instances.pop(host.name, 0)
+        if count > REQUESTS_IN_HOST or any(
+            host.used.get(name, 0) != count * n for name, n in REQUEST_RESOURCES.items()
+        ):
+            raise LoadFailed(f"{host.name} has {count} instances, and reports {host.used} in use")
+    if instances:
+        raise LoadFailed(f"instances are on unknown hosts: {sorted(instances)[:5]}")
+
+
+def check_instances(client: Client, small: int, ordinary: int = 0) -> None:
+    """The hosts report the memory of just so many instances, and none is past its capacity."""
+    hosts = list(client.list_hosts())
+    expected = small * 2**29 + ordinary * REQUEST_RESOURCES["memory"]
+    if (used := sum(host.used["memory"] for host in hosts)) != expected:
+        raise LoadFailed(f"the hosts report {used} bytes in use, not {expected}")
+    if any(amount > host.capacity[name] for host in hosts for name, amount in host.used.items()):
+        raise LoadFailed("a host is past its capacity")
+
+
+# A cluster under measurement: replicas with default settings, on a real ZooKeeper with fsync on.
 
 CLIENTS = 32
 BATCH, BATCH_CLIENTS = 250, 6
@@ -47,7 +111,7 @@ class Site:
         return Measured(outcome, spent)
 
     def place(self, ids: Iterable[str], clients: int = CLIENTS) -> Measured:
-        return self.send(workload.placing_calls(ids), clients, expect=201)
+        return self.send(placing_calls(ids), clients, expect=201)
 
     def place_in_batches(self, requests: Sequence[dict[str, Any]]) -> Measured:
         """Only the batches' own status is checked here, so the caller must recount."""
@@ -65,7 +129,7 @@ def running_site(hosts: int, replicas: int = 3) -> Iterator[Site]:
         Client(cluster.urls) as client,
     ):
         progress(f"{hosts:,} hosts; " + ", ".join(f"{each.name} is pid {each.pid}" for each in cluster.processes))
-        client.put_hosts(workload.hosts(hosts))
+        client.put_hosts(standard_hosts(hosts))
         yield Site(cluster, client, Path(folder))
 
 

@@ -2,9 +2,8 @@
 
 import time
 
-from bench import workload
 from bench.load import encode_call
-from bench.site import Site, release_call, running_site
+from bench.site import REQUEST_RESOURCES, SMALL_RESOURCES, Site, check_instances, recount, release_call, running_site
 
 _GANG = 1_000
 
@@ -15,9 +14,9 @@ def measure_speed(hosts: int, requests: int) -> dict[str, float]:
         site.place(warm)
         loaded = site.place(timed)
         single = site.place(singles, clients=1).outcome
-        batches = site.place_in_batches([{"id": id, "resources": workload.REQUEST_RESOURCES} for id in batched])
+        batches = site.place_in_batches([{"id": id, "resources": REQUEST_RESOURCES} for id in batched])
         releases = site.send([release_call(id) for id in warm], expect=204).outcome
-        workload.recount(site.client, [*timed, *singles, *batched])
+        recount(site.client, [*timed, *singles, *batched])
         return {
             "per_second": loaded.outcome.per_second,
             "loaded_p99_ms": loaded.outcome.percentile_ms(99),
@@ -34,13 +33,13 @@ def measure_gangs(hosts: int, gangs: int) -> dict[str, float]:
     """The shape of Nomad's million-container run: requests of 1,000 small instances."""
     with running_site(hosts) as site:
         outcome = place_gangs(site, gangs)
-        workload.check_instances(site.client, gangs * _GANG)
+        check_instances(site.client, gangs * _GANG)
         return {"instances_per_second": gangs * _GANG / outcome}
 
 
 def place_gangs(site: Site, gangs: int) -> float:
     """Returns the seconds taken."""
-    bodies = ({"id": id, "count": _GANG, "resources": workload.SMALL_RESOURCES} for id in site.new_ids(gangs))
+    bodies = ({"id": id, "count": _GANG, "resources": SMALL_RESOURCES} for id in site.new_ids(gangs))
     return site.send([encode_call("POST", "/v1/requests", body) for body in bodies], 8, expect=201).outcome.seconds
 
 
@@ -48,7 +47,7 @@ def _failover(site: Site) -> float:
     """From `kill -9` of the coordinator to a placement on a host that it owned."""
     victim = str(site.client.get_cluster().coordinator)
     host = next(each.name for each in site.client.list_hosts() if each.owner == victim and not any(each.used.values()))
-    body = {"id": "after-kill", "resources": workload.REQUEST_RESOURCES, "where": {"host": host}}
+    body = {"id": "after-kill", "resources": REQUEST_RESOURCES, "where": {"host": host}}
     began = time.perf_counter()
     site.cluster.kill(victim)
     site.send([encode_call("POST", "/v1/requests", body)], 1, expect=201)

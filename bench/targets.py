@@ -1,7 +1,17 @@
-"""The ratios that Ringyard is held to, each taken within one run."""
+"""The benchmark targets, the peers that they compare with, and the plot of both."""
 
+import json
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from bench.load import LoadFailed
+from ringyard.local.process import PortClaims
+
+# The ratios that Ringyard is held to, each taken within one run.
 
 Results = Mapping[str, Mapping[str, Any]]
 
@@ -48,3 +58,60 @@ def targets(results: Results) -> Iterator[Target]:
             yield Target(
                 f"MB in a replica at full scale ({filling})", max(large["replica_mb"], large["survivor_mb"]), 600, False
             )
+
+
+# Run the scripts that measure the peers, which are kept outside this repository with the peers' binaries.
+#
+# Each takes --hosts, --requests, --clients, --port (the first of three) and --timeout, and ends with a line of JSON.
+
+_LIMIT_SECONDS = 900
+
+
+def measure_peer(script: Path, **flags: int) -> dict[str, Any]:
+    with closing(PortClaims()) as ports:
+        flags |= {"port": ports.claim(3), "timeout": _LIMIT_SECONDS}
+        arguments = [f"--{name}={value}" for name, value in flags.items()]
+        with subprocess.Popen([sys.executable, script, *arguments], stdout=subprocess.PIPE, text=True) as peer:
+            try:
+                output, _ = peer.communicate()
+            finally:
+                peer.terminate()  # Not a kill: the script has servers of its own to stop.
+    if peer.returncode != 0:
+        raise LoadFailed(f"{script} exited with status {peer.returncode}")
+    figures: dict[str, Any] = json.loads(output.splitlines()[-1])
+    return figures
+
+
+# Ringyard beside kube-scheduler, as a small SVG of paired bars.
+
+_WIDTH, _LEFT, _LONGEST, _ROW = 720, 250, 370, 58
+_FONT = 'font-family="sans-serif" font-size="13"'
+_COLOURS = {"Ringyard": "#1f6feb", "kube-scheduler": "#9aa4b2"}
+
+
+def plot(results: Results) -> str:
+    speed, kube = results["speed"], results["kube-scheduler"]
+    rows = [
+        ("Placements/s, one per call", speed["per_second"], kube["end_to_end_per_s"]),
+        ("Placements/s, in batches", speed["batch_per_second"], kube["end_to_end_per_s"]),
+        ("Median latency, ms (less is better)", speed["single_p50_ms"], kube["single_p50_ms"]),
+        ("Failover, s (less is better)", speed["failover_seconds"], kube["failover_s"]),
+    ]
+    height = 44 + _ROW * len(rows)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" {_FONT}>',
+        f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/>',
+    ]
+    for number, (name, colour) in enumerate(_COLOURS.items()):
+        left = _LEFT + 100 * number
+        parts.append(f'<rect x="{left}" y="12" width="12" height="12" fill="{colour}"/>')
+        parts.append(f'<text x="{left + 17}" y="23">{name}</text>')
+    for row, (title, *values) in enumerate(rows):
+        top = 42 + _ROW * row
+        parts.append(f'<text x="{_LEFT - 12}" y="{top + 25}" text-anchor="end">{title}</text>')
+        for number, (value, colour) in enumerate(zip(values, _COLOURS.values(), strict=True)):
+            y, width = top + 21 * number, _LONGEST * value / max(values)
+            label = f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+            parts.append(f'<rect x="{_LEFT}" y="{y}" width="{width:.1f}" height="19" fill="{colour}"/>')
+            parts.append(f'<text x="{_LEFT + width + 6:.1f}" y="{y + 14}">{label}</text>')
+    return "\n".join([*parts, "</svg>\n"])

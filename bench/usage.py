@@ -20,15 +20,14 @@ from typing import NamedTuple
 import numpy as np
 
 from coordinator.profiles import learning
-from coordinator.profiles.learning import Learned, Sample
-from coordinator.profiles.sizing import sized
-from scheduler import kernel
-from scheduler.amounts import Amounts, parse_measured
-from scheduler.booking import book
-from scheduler.hosts import Host, HostRecord, HostSpec, Usage
-from scheduler.names import DEFAULT_TENANT
-from scheduler.requests import Member, RequestSpec
-from scheduler.table import Counts, HostTable
+from coordinator.profiles.learning import Learned, UsageSample, sized
+from scheduler.model.amounts import Amounts, parse_measured
+from scheduler.model.booking import book
+from scheduler.model.hosts import Host, HostRecord, HostSpec, Usage
+from scheduler.model.names import DEFAULT_TENANT
+from scheduler.model.requests import Member, RequestSpec
+from scheduler.placement import kernel
+from scheduler.placement.table import Counts, HostTable
 
 _PER_POINT = {"cpu": 1, "memory": 2**30}
 """The trace is in percent. A point of it is taken as a core, or a GiB."""
@@ -111,7 +110,9 @@ def judged_days(runs: dict[int, dict[str, Series]], peak: Peak) -> list[list[Tas
             asked = _amounts(np.concatenate(peak(earlier[job], used)).max(axis=0).tolist())
             profile = profiles.get(job, Learned(DEFAULT_TENANT, job))
             tasks.append(Task(asked, _booked(asked, profile), used))
-            samples = [Sample(n * _INTERVAL_SECONDS, _amounts(row)) for n, row in enumerate(used.tolist(), start=1)]
+            samples = [
+                UsageSample(n * _INTERVAL_SECONDS, _amounts(row)) for n, row in enumerate(used.tolist(), start=1)
+            ]
             profiles[job] = learning.with_run(profile, learning.summarise(str(day), asked, samples))
             earlier[job].append(used)
         if day > _LEARNING_DAYS:

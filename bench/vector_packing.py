@@ -21,11 +21,11 @@ from pathlib import Path
 
 import numpy as np
 
-from coordinator.solver.problem import Impossible, Problem, Solved
-from coordinator.solver.stages import solve
 from ringyard import Client, Refused
 from ringyard.local.cluster import LocalCluster
-from scheduler.table import Counts
+from scheduler.placement.table import Counts
+from scheduler.solver.problem import Impossible, Problem, Solved
+from scheduler.solver.stages import solve
 
 _MOST_DIMENSIONS = 5
 _MOST_ITEMS = 120

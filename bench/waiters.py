@@ -11,9 +11,8 @@ import time
 from contextlib import closing
 
 from bench.load import LoadFailed
-from bench.site import Site, release_call, running_site
+from bench.site import HOST_RESOURCES, REQUEST_RESOURCES, Site, release_call, running_site
 from bench.targets import Target
-from bench.workload import HOST_RESOURCES, REQUEST_RESOURCES
 from ringyard import Request
 
 _LAB_HOSTS = 50

@@ -13,8 +13,8 @@ from typer.core import TyperGroup
 from chaos.plan import SCENARIOS, make_plan
 from chaos.simulation import command as simulation
 from ringyard.cli import output
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid
+from scheduler.model.amounts import parse_duration
+from scheduler.model.errors import Invalid
 
 if TYPE_CHECKING:
     from chaos.history import History

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from scheduler.errors import Invalid
-from scheduler.names import shown
+from scheduler.model.errors import Invalid
+from scheduler.model.names import shown
 
 PROCESS_FAULTS = {
     "kill-shard": "kill -9 a replica that is not the coordinator",
@@ -33,7 +33,7 @@ class Scenario:
     faults: tuple[str, ...]
     seconds: float = 20
     min_faults: int = 1
-    annex_pace: float = 0.5
+    lifecycle_pace: float = 0.5
     """The calls on requests that wait and change, for each plain one."""
 
 
@@ -45,13 +45,13 @@ SCENARIOS = {
         "mostly waiters, leases and moves, while the coordinator is killed or paused and commits are lost",
         ("kill-coordinator", "pause", "drop-commit"),
         30,
-        annex_pace=2,
+        lifecycle_pace=2,
     ),
     "outage": Scenario(
         "mostly waiters, leases and heartbeats, through outages of the whole scheduler",
         ("kill-all", "zookeeper-quorum", "cut-zookeeper"),
         30,
-        annex_pace=2,
+        lifecycle_pace=2,
     ),
     **{name: Scenario(about, (name,)) for name, about in FAULTS.items()},
 }
@@ -60,7 +60,7 @@ _NEED_PEERS = ("kill-coordinator", "cut-peers")
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunOptions:
     scenario: str
     seed: int
     seconds: float
@@ -91,7 +91,7 @@ def make_plan(
     min_faults: int | None = None,
     nodes: int | None = None,
     faults: str | None = None,
-) -> Plan:
+) -> RunOptions:
     """What is None is left to the scenario."""
     _require_known("scenario", [scenario], SCENARIOS)
     chosen = SCENARIOS[scenario].faults
@@ -114,7 +114,7 @@ def make_plan(
         raise Invalid(f"the fault {name} needs {obstacles[name]}")
     nodes = nodes or (3 if any(name.startswith("zookeeper-") for name in possible) else 1)
     seconds, min_faults = seconds or SCENARIOS[scenario].seconds, min_faults or SCENARIOS[scenario].min_faults
-    return Plan(scenario, seed, seconds, min_faults, replicas, nodes, possible, rate)
+    return RunOptions(scenario, seed, seconds, min_faults, replicas, nodes, possible, rate)
 
 
 def _require_known(what: str, names: Iterable[str], known: Iterable[str]) -> None:

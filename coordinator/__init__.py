@@ -1,1 +1,1 @@
-"""Everything that involves more than one shard. Internal."""
+"""All that involves more than one shard. `replica` wires it together. Internal."""

@@ -3,17 +3,17 @@
 from msgspec import Struct, field
 
 from ring.link import Method
-from scheduler.decisions import Order
-from scheduler.digest import Digest
-from scheduler.fit import Tally
-from scheduler.hosts import Host, HostSpec
-from scheduler.lending import HoldRequest
-from scheduler.needs import Surroundings
-from scheduler.offers import Offer
-from scheduler.records import Claim
-from scheduler.requests import Grant, Member, RequestRecord, RequestSpec
-from scheduler.shared import Pool, PoolSpec
-from scheduler.slice import Settlement
+from scheduler.model.hosts import Host, HostSpec
+from scheduler.model.pools import Pool, PoolSpec
+from scheduler.model.records import Claim
+from scheduler.model.requests import Grant, Member, RequestRecord, RequestSpec
+from scheduler.placement.constraints import PlacementContext
+from scheduler.placement.fit import Tally
+from scheduler.placement.offers import Offer
+from scheduler.shard.decisions import Order
+from scheduler.shard.digest import Digest
+from scheduler.shard.lending import HoldRequest
+from scheduler.shard.slice import Settlement
 
 
 class Done(Struct, frozen=True):
@@ -49,7 +49,7 @@ class Inquiry(Struct, frozen=True):
     dry_run: bool = False
     within: str = ""
     """A hold, to whose hosts an offer is confined."""
-    around: Surroundings = field(default_factory=Surroundings)
+    placement_context: PlacementContext = field(default_factory=PlacementContext)
 
 
 class Survey(Struct, frozen=True):
@@ -57,7 +57,7 @@ class Survey(Struct, frozen=True):
     """One for each member."""
 
 
-class Words(Struct, frozen=True):
+class NameQuestion(Struct, frozen=True):
     member: Member
     labels: list[str]
 
@@ -120,8 +120,8 @@ HOLD = Method("hold", HoldRequest, Hosts)
 SETTLE = Method("settle", Settlement, Done)
 RELEASE = Method("release", Release, Done)
 RELEASE_SHARED = Method("release_shared", Release, Done)
-SURROUNDINGS = Method("surroundings", Inquiry, Surroundings)
-VOCABULARY = Method("vocabulary", Words, Vocabulary)
+PLACEMENT_CONTEXT = Method("surroundings", Inquiry, PlacementContext)
+VOCABULARY = Method("vocabulary", NameQuestion, Vocabulary)
 CHANGE_POOL = Method("change_pool", PoolChange, PoolChanged)
 DESCRIBE_HOSTS = Method("describe_hosts", Descriptions, Hosts)
 CHANGE_HOST = Method("change_host", HostChange, Hosts)

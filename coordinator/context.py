@@ -12,12 +12,11 @@ from ring.hashring import Ring
 from ring.link import Link, Method
 from ring.membership import Membership
 from ring.meter import Meter
-from ring.reader import Reader
-from ring.store import Node, Store
+from ring.store import Node, Reader, Store
 from ring.tasks import Controllers, Tasks
 from ring.world import World
-from scheduler.records import Claim, request_path
-from scheduler.shard import Shard
+from scheduler.model.records import Claim, request_path
+from scheduler.shard.shard import Shard
 
 T = TypeVar("T")
 Q = TypeVar("Q")

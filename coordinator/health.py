@@ -10,9 +10,9 @@ from coordinator.context import Context
 from ring.errors import Fault, Unavailable
 from ring.link import Method
 from ring.tasks import ControllerStatus
-from scheduler import decisions
-from scheduler.loading import UnreadableRecord
-from scheduler.records import Entry
+from scheduler.model.records import Entry
+from scheduler.shard import decisions
+from scheduler.shard.slice import UnreadableRecord
 
 _CHECK_SECONDS = 1.0
 _ANSWER_SECONDS = 2.0

@@ -5,52 +5,49 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from coordinator.backup.identity import Identities
 from coordinator.backup.repairs import Repairs
 from coordinator.backup.service import Backups
 from coordinator.commit.applier import Applier
-from coordinator.commit.shared import SharedRows
-from coordinator.config_edits import ConfigEdits
+from coordinator.commit.lifecycle import Lifecycle
+from coordinator.commit.shared_rows import SharedRows
 from coordinator.context import Context
 from coordinator.events.service import Events
 from coordinator.explain import service as explain
-from coordinator.gangs import Coordinator
 from coordinator.health import Health
-from coordinator.hints import Hints
-from coordinator.host_edits import HostEdits
-from coordinator.janitor import PASS_SECONDS, Janitor
+from coordinator.identity import Identities
 from coordinator.jobs.service import Jobs
-from coordinator.lifecycle import Lifecycle
-from coordinator.moves.pace import Pace
+from coordinator.leader.cross_shard import CrossShardScheduler
+from coordinator.leader.garbage_collector import PASS_SECONDS, GarbageCollector
+from coordinator.leader.quotas import Tickets
+from coordinator.leader.state import LeaderState
+from coordinator.leader.timer_controller import TimerController
+from coordinator.moves.failure_detector import FailoverSettings
 from coordinator.moves.service import Moves
-from coordinator.office.endings import TimerController
-from coordinator.office.quotas import Tickets
-from coordinator.office.service import Office
-from coordinator.owner import Owner
 from coordinator.policy.chain import Chain
-from coordinator.pools import Pools
 from coordinator.profiles.service import Profiles
-from coordinator.queue.order import STARVING_SECONDS, Discipline
-from coordinator.queue.reports import Reports
+from coordinator.queue.order import STARVING_SECONDS, QueuePolicy
+from coordinator.queue.reports import QueueReports
 from coordinator.queue.service import Queue
-from coordinator.reads import Reads
-from coordinator.releases import Releases
 from coordinator.resizes import Resizes
-from coordinator.router import Router
-from coordinator.solver.problem import Runner
-from coordinator.solver.worker import WorkerPool
-from coordinator.turns import Turns
+from coordinator.routing.edits import ConfigEdits, HostEdits, PoolEdits
+from coordinator.routing.hints import RefusalHints
+from coordinator.routing.owner import HostOwner
+from coordinator.routing.reads import Reads
+from coordinator.routing.releases import Releases
+from coordinator.routing.router import Router
+from coordinator.routing.shard_picker import ShardPicker
 from ring.clock import Clock
 from ring.clock_sync import ClockSync
 from ring.link import Dial, Link
 from ring.membership import Membership
 from ring.meter import Meter
-from ring.reader import Reader
-from ring.store import Store
+from ring.store import Reader, Store
 from ring.tasks import Controllers, Tasks
 from ring.world import World
-from scheduler.records import skeleton
-from scheduler.shard import Shard
+from scheduler.model.records import skeleton
+from scheduler.shard.shard import Shard
+from scheduler.solver.problem import Runner
+from scheduler.solver.worker import WorkerPool
 
 
 @dataclass(frozen=True)
@@ -58,9 +55,9 @@ class Tuning:
     name_wait_seconds: float = 60.0
     """How long to wait for an earlier replica of the same name to expire."""
     solve_seconds: float = 5.0
-    janitor_seconds: float = PASS_SECONDS
+    gc_seconds: float = PASS_SECONDS
     starving_seconds: float = STARVING_SECONDS
-    pace: Pace = field(default_factory=Pace)
+    pace: FailoverSettings = field(default_factory=FailoverSettings)
 
 
 class Replica:
@@ -77,37 +74,37 @@ class Replica:
             name, store, world, clock, tasks, membership, link, shard, reader, tuning.solve_seconds, meter, controllers
         )
         self._solver = solver or WorkerPool()
-        self.turns = Turns(context)
-        self._janitor = Janitor(context, tuning.janitor_seconds)
+        self.shard_picker = ShardPicker(context)
+        self._garbage_collector = GarbageCollector(context, tuning.gc_seconds)
         self.chain = chain = Chain(context)
-        self.router = Router(context, self.turns, Hints(context), chain)
-        self.office = office = Office(context)
-        shared, tickets = SharedRows(context, office), Tickets(context, office)
+        self.router = Router(context, self.shard_picker, RefusalHints(context), chain)
+        self.leader = leader = LeaderState(context)
+        shared, tickets = SharedRows(context, leader), Tickets(context, leader)
         self.applier = applier = Applier(context, shared, tickets)
         self.releases = Releases(context, applier)
         self.lifecycle = Lifecycle(context, applier)
         self.config = ConfigEdits(context)
-        office.roster.observers.append(chain.observe)
-        self.queue = Queue(context, office, self.chain, applier, self._solver, Discipline(tuning.starving_seconds))
-        self.reports = Reports(context, office, self.queue.planner)
-        self.resizes = Resizes(context, office, applier, self.queue.planner)
+        leader.requests.observers.append(chain.observe)
+        self.queue = Queue(context, leader, self.chain, applier, self._solver, QueuePolicy(tuning.starving_seconds))
+        self.reports = QueueReports(context, leader, self.queue.planner)
+        self.resizes = Resizes(context, leader, applier, self.queue.planner)
         self.chain.wake = self.queue.wake
         self.events = Events(context)
-        self.moves = Moves(context, office, applier, tickets, self.lifecycle, self.chain, self._solver, tuning.pace)
-        self.profiles = Profiles(context, office)
+        self.moves = Moves(context, leader, applier, tickets, self.lifecycle, self.chain, self._solver, tuning.pace)
+        self.profiles = Profiles(context, leader)
         self.identities = Identities(context)
-        self.jobs = Jobs(context, office, self.lifecycle, applier, self.chain, self.identities)
-        self.repairs = Repairs(context, office, shared)
-        self.pools = Pools(context, shared, self.repairs)
+        self.jobs = Jobs(context, leader, self.lifecycle, applier, self.chain, self.identities)
+        self.repairs = Repairs(context, leader, shared)
+        self.pools = PoolEdits(context, shared, self.repairs)
         self.host_edits = HostEdits(context)
         self.backups = Backups(context)
-        self.reads = Reads(context, self.turns)
+        self.reads = Reads(context, self.shard_picker)
         self.health = Health(context)
-        self._timers = TimerController(context, office, applier)
+        self._timers = TimerController(context, leader, applier)
         # These act only when the link or the leader calls them.
-        Owner(context, chain.judge, self.repairs)
+        HostOwner(context, chain.judge, self.repairs)
         explain.serve(context, chain.judge)
-        Coordinator(context, office, applier, tickets, self._solver, chain.in_force)
+        CrossShardScheduler(context, leader, applier, tickets, self._solver, chain.in_force)
 
     @property
     def ready(self) -> bool:
@@ -120,9 +117,9 @@ class Replica:
         """
         context = self.context
         controllers = {
-            "gossip": self.turns.gossip,
-            "cleanup": self._janitor.run,
-            "leader_state": self.office.run,
+            "gossip": self.shard_picker.gossip,
+            "cleanup": self._garbage_collector.run,
+            "leader_state": self.leader.run,
             "queue": self.queue.run,
             "policy": self.chain.run,
             "events": self.events.run,

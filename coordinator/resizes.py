@@ -5,26 +5,25 @@ from collections.abc import Mapping
 from msgspec import Struct, structs
 
 from coordinator.commit.applier import Applier
+from coordinator.commit.lifecycle import holder, require_placed
 from coordinator.context import Context
-from coordinator.lifecycle import holder, require_placed
-from coordinator.office.service import Office
-from coordinator.policy.growth import permit_growth
-from coordinator.queue.entrance import Entered
-from coordinator.queue.planner import Planner
-from coordinator.queue.signals import offer_room_of
+from coordinator.leader.state import LeaderState
+from coordinator.policy.evaluation import permit_growth
+from coordinator.queue.planner import QueuePlanner
+from coordinator.queue_signals import Entered, offer_room_of
 from ring.errors import GaveUp, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.link import Method
-from scheduler.amounts import Amounts
-from scheduler.bars import RESERVED
-from scheduler.booking import added, rebook
-from scheduler.errors import Conflicted, NoFit, NoRoom
-from scheduler.hosts import Host, Usage
-from scheduler.loading import read_hosts
+from scheduler.model.amounts import Amounts
+from scheduler.model.booking import added, rebook
+from scheduler.model.errors import Conflicted, NoFit, NoRoom
+from scheduler.model.hosts import Host, Usage
+from scheduler.model.records import Reservation, live_request
+from scheduler.model.requests import RequestRecord
+from scheduler.placement.resizing import member_index, resized, shortages
 from scheduler.plan.plan import Change, Plan
-from scheduler.records import Reservation, live_request
-from scheduler.requests import RequestRecord
-from scheduler.resizing import member_index, resized, shortages
+from scheduler.shard.reservations import RESERVED
+from scheduler.shard.slice import read_hosts
 
 
 class Resize(Struct, frozen=True):
@@ -39,9 +38,9 @@ _RESIZE = Method("resize", Resize, Entered)
 
 
 class Resizes:
-    def __init__(self, context: Context, office: Office, applier: Applier, planner: Planner) -> None:
+    def __init__(self, context: Context, leader: LeaderState, applier: Applier, planner: QueuePlanner) -> None:
         self._context = context
-        self._office = office
+        self._leader = leader
         self._applier = applier
         self._planner = planner
         context.link.serve(_RESIZE, self._resize)
@@ -93,11 +92,14 @@ class Resizes:
         reservation = self._context.shard.slice.rules.binding(new.spec, old.started_at)
         if reservation is None or set(old.hosts).isdisjoint(reservation.hosts):
             return None
-        async with self._office.scene() as scene:
+        async with self._leader.snapshot() as snapshot:
             if promise := self._planner.promise:
-                promise.hide_hosts(scene)
-                for name, usage in _rebooked(scene.table.hosts, old, new).items():
-                    before, capacity = scene.table.hosts[name].usage.amounts, scene.table.hosts[name].spec.capacity
+                promise.hide_hosts(snapshot)
+                for name, usage in _rebooked(snapshot.table.hosts, old, new).items():
+                    before, capacity = (
+                        snapshot.table.hosts[name].usage.amounts,
+                        snapshot.table.hosts[name].spec.capacity,
+                    )
                     if any(used > max(before.get(r, 0), capacity.get(r, 0)) for r, used in usage.amounts.items()):
                         detail = f"the room on host {name} is reserved for a waiting request; the old size stands"
                         raise NoRoom(detail, reasons={RESERVED: 1})

@@ -12,15 +12,14 @@ from fuzz.refusals import or_none
 from ringyard.api.decoding import decode
 from ringyard.api.hosts import HostBody
 from ringyard.client import wire
-from ringyard.inventory.bundles import read_bundles
-from ringyard.inventory.checks import check_inventory, check_work
+from ringyard.inventory.documents import read_bundles
 from ringyard.inventory.exporting import exported
-from ringyard.inventory.files import read_inventory, read_request, read_work
-from ringyard.inventory.hints import FileFormat
-from ringyard.inventory.stored import host_document
+from ringyard.inventory.files import check_inventory, check_work, read_inventory, read_request, read_work
+from ringyard.inventory.importing import host_document
+from ringyard.inventory.text import FileFormat
 from ringyard.server.host_parser import host_spec, parse_host
-from scheduler.errors import Invalid
-from scheduler.hosts import HostSpec
+from scheduler.model.errors import Invalid
+from scheduler.model.hosts import HostSpec
 
 _SHEET = "xl/worksheets/sheet1.xml"
 _EXPORTS = (FileFormat.CSV, FileFormat.TSV, FileFormat.YAML, FileFormat.JSON)

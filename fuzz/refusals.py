@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ringyard.server.replies import problem_reply
-from scheduler.errors import Invalid, TooLarge
+from scheduler.model.errors import Invalid, TooLarge
 
 
 def or_none(parse: Callable[..., object], *arguments: object) -> object:

@@ -13,15 +13,14 @@ from fuzz import files
 from fuzz.refusals import or_none
 from ring import codec
 from ring.errors import rebuild_fault
-from ring.frames import BadFrame, Kind, pack_frame, unpack_failure, unpack_frame
-from ringyard.backup import framing
-from ringyard.backup.contents import read_backup
+from ring.link import BadFrame, MessageKind, pack_frame, unpack_failure, unpack_frame
+from ringyard.backup import file_format
+from ringyard.backup.file_format import read_backup
 from ringyard.server.access.tokens import parse_tokens, tokens_text
 from ringyard.server.request_parser import parse_request
-from scheduler import limits
-from scheduler.amounts import parse_amount, parse_ratio, to_text, units_per_whole
-from scheduler.durations import parse_duration
-from scheduler.selectors import parse_selector, selector_form
+from scheduler.model import limits
+from scheduler.model.amounts import parse_amount, parse_duration, parse_ratio, to_text, units_per_whole
+from scheduler.model.selectors import parse_selector, selector_form
 
 _STORED_BACKUP = Path(__file__).parents[1] / "tests/formats/1/backup.tar.xz"
 _BETWEEN_RECORDS = b"\xc1\xc1\xc1"  # msgpack gives this byte no meaning.
@@ -70,7 +69,7 @@ def selectors(data: bytes) -> None:
 def frames(data: bytes) -> None:
     try:
         messages = unpack_frame(data)
-        failures = [(each.name, *unpack_failure(each)) for each in messages if each.kind == Kind.FAILURE]
+        failures = [(each.name, *unpack_failure(each)) for each in messages if each.kind == MessageKind.FAILURE]
     except BadFrame:
         return
     assert unpack_frame(pack_frame(messages)) == messages
@@ -90,11 +89,11 @@ def tokens(data: bytes) -> None:
 
 def backup_files(data: bytes) -> None:
     _read_whole(io.BytesIO(data))
-    _read_whole(io.BytesIO(framing.sealed(data)))
+    _read_whole(io.BytesIO(file_format.sealed(data)))
 
 
 def backup_records(data: bytes) -> None:
-    framing.write_frames(file := io.BytesIO(), codec.FIRST_FORMAT, 0, data.split(_BETWEEN_RECORDS))
+    file_format.write_frames(file := io.BytesIO(), codec.FIRST_FORMAT, 0, data.split(_BETWEEN_RECORDS))
     _read_whole(file)
 
 
@@ -108,18 +107,20 @@ def _read_whole(file: io.BytesIO) -> None:
 def _stored_backup() -> bytes:
     with tarfile.open(_STORED_BACKUP) as archive:
         files = (archive.extractfile(member) for member in archive)
-        return next(data for file in files if file and (data := file.read()).startswith(framing.MAGIC))
+        return next(data for file in files if file and (data := file.read()).startswith(file_format.MAGIC))
 
 
 def _backup_records() -> list[bytes]:
     file = io.BytesIO(_stored_backup())
-    records = [record for record in framing.read_frames(file, framing.read_header(file)[0]) if len(record) < 2000]
+    records = [
+        record for record in file_format.read_frames(file, file_format.read_header(file)[0]) if len(record) < 2000
+    ]
     return [_BETWEEN_RECORDS.join(records), *records]
 
 
 def _frames() -> list[bytes]:
-    failure = (Kind.FAILURE, 1, "NoRoom", ("full", {"reasons": {"where": 1}}))
-    return [pack_frame([(Kind.CALL, 1, "place", [7, b"x", None]), failure])]
+    failure = (MessageKind.FAILURE, 1, "NoRoom", ("full", {"reasons": {"where": 1}}))
+    return [pack_frame([(MessageKind.CALL, 1, "place", [7, b"x", None]), failure])]
 
 
 _REQUEST = {

@@ -8,7 +8,7 @@ from uhashring import HashRing
 from ring.codec import FORMAT
 
 
-class Member(Struct, frozen=True):
+class RingMember(Struct, frozen=True):
     name: str
     url: str
     incarnation: str
@@ -17,14 +17,14 @@ class Member(Struct, frozen=True):
 
 
 class RingRecord(Struct, frozen=True):
-    members: tuple[Member, ...] = ()
+    members: tuple[RingMember, ...] = ()
     coordinator: str = ""
     vnodes: int = 256
     format: int = FORMAT
     """The level: the format that members write. It rises when a newer release joins, and never falls."""
 
 
-def successor(record: RingRecord, live: Iterable[Member]) -> RingRecord:
+def successor(record: RingRecord, live: Iterable[RingMember]) -> RingRecord:
     """The record for these live members. A coordinator keeps its office for as long as it stays."""
     members = tuple(sorted(live, key=lambda member: member.name))
     staying = [member.name for member in members if member in record.members]

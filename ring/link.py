@@ -1,21 +1,89 @@
-"""Typed calls between replicas, over persistent connections with many calls to a frame."""
+"""The RPC link between replicas: typed calls, their wire format and the shared secret."""
 
 import asyncio
+import hmac
 import itertools
 import logging
+import secrets
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property, partial
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
+import msgpack
 import msgspec
 
 from ring.codec import to_plain
 from ring.errors import Fault, Unavailable, Unreachable, rebuild_fault
-from ring.frames import FRAME_BYTES, BadFrame, Kind, Message, join_frame, pack_message, unpack_failure, unpack_frame
-from ring.hashring import Member
+from ring.hashring import RingMember
+from ring.store import Create, Store
 from ring.tasks import Tasks
+
+# The link's wire format: each frame is a msgpack list of messages, each `[kind, number, name, body]`.
+
+FRAME_BYTES = 64 * 2**20
+_HEADERS = msgpack.Packer()
+
+
+class MessageKind(IntEnum):
+    CALL = 0
+    NOTICE = 1
+    ANSWER = 2
+    FAILURE = 3
+
+
+class Message(NamedTuple):
+    kind: MessageKind
+    number: int
+    """Pairs an answer or a failure with its call."""
+    name: str
+    """The method that is called, or the class of a failure."""
+    body: msgspec.Raw
+    """Left packed until its type is known, so that it is read in one pass."""
+
+
+class BadFrame(ValueError):
+    pass
+
+
+_pack = msgspec.msgpack.Encoder().encode
+_MESSAGES = msgspec.msgpack.Decoder(list[Message])
+_FAILURE = msgspec.msgpack.Decoder(tuple[str, dict[str, Any]])
+
+
+def pack_message(kind: MessageKind, number: int, name: str, body: object) -> bytes:
+    return _pack((kind, number, name, body))
+
+
+def join_frame(packed: Sequence[bytes]) -> bytes:
+    return b"".join((_HEADERS.pack_array_header(len(packed)), *packed))
+
+
+def pack_frame(messages: Sequence[tuple[MessageKind, int, str, object]]) -> bytes:
+    return join_frame([pack_message(*message) for message in messages])
+
+
+def unpack_frame(frame: bytes) -> list[Message]:
+    try:
+        return _MESSAGES.decode(frame)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise BadFrame(f"not a list of messages: {type(error).__name__}") from None
+
+
+def unpack_failure(message: Message) -> tuple[str, dict[str, Any]]:
+    """Its sentence and its facts."""
+    try:
+        detail, facts = _FAILURE.decode(message.body)
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError):
+        raise BadFrame("a failure is not a sentence with its facts") from None
+    if "self" in facts or "detail" in facts:
+        raise BadFrame("a failure has a fact with a reserved name")
+    return detail, facts
+
+
+# Typed calls between replicas, over persistent connections with many calls to a frame.
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +127,7 @@ class Channel(Protocol):
     async def close(self) -> None: ...
 
 
-Dial = Callable[[Member], Awaitable[Channel]]
+Dial = Callable[[RingMember], Awaitable[Channel]]
 """Opens a channel to that very incarnation of a member, or raises `ConnectionError`."""
 
 
@@ -137,7 +205,7 @@ class Link:
         self._dial = dial
         self._tasks = tasks
         self._handlers: dict[str, tuple[Method[Any, Any], Callable[[Any], Awaitable[Any]]]] = {}
-        self._keepers: dict[Member, asyncio.Task[None]] = {}
+        self._keepers: dict[RingMember, asyncio.Task[None]] = {}
         self._connections: dict[str, _Connection] = {}
         self._numbers = itertools.count(1)
         self._answering = 0
@@ -151,7 +219,7 @@ class Link:
         for name, (method, handler) in list(self._handlers.items()):
             self.serve(method, partial(around, name, handler))
 
-    def follow(self, members: Mapping[str, Member]) -> None:
+    def follow(self, members: Mapping[str, RingMember]) -> None:
         """Keep a connection to each of these. Calls to anyone else fail now, rather than at their deadline."""
         for member in list(self._keepers):
             if members.get(member.name) != member:
@@ -175,7 +243,9 @@ class Link:
         if connection is None:
             raise Unreachable(f"replica {peer} cannot be reached")
         number = next(self._numbers)
-        if not connection.post(pack_message(Kind.CALL, number, method.name, question), unhurried=method.unhurried):
+        if not connection.post(
+            pack_message(MessageKind.CALL, number, method.name, question), unhurried=method.unhurried
+        ):
             raise Unreachable(f"replica {peer} is not reading its calls")
         connection.calls[number] = future = connection.loop.create_future()
         try:
@@ -186,13 +256,13 @@ class Link:
     def notify(self, peer: str, method: Method[Q, Any], question: Q) -> None:
         """Send to another replica without waiting for an answer, or for a connection."""
         if connection := self._connections.get(peer):
-            connection.post(pack_message(Kind.NOTICE, 0, method.name, question), notice=True)
+            connection.post(pack_message(MessageKind.NOTICE, 0, method.name, question), notice=True)
 
     async def accept(self, channel: Channel) -> None:
         """Answer the calls on a channel that a peer opened, until it ends."""
         await _Connection(channel).run(self._on_message)
 
-    async def _keep_connected(self, member: Member) -> None:
+    async def _keep_connected(self, member: RingMember) -> None:
         while True:
             try:
                 await self._use(member, await self._dial(member))
@@ -202,7 +272,7 @@ class Link:
                 log.exception("%s: the link to %s failed", self._name, member.name)
             await asyncio.sleep(_REDIAL_SECONDS)
 
-    async def _use(self, member: Member, channel: Channel) -> None:
+    async def _use(self, member: RingMember, channel: Channel) -> None:
         self._connections[member.name] = connection = _Connection(channel)
         try:
             await connection.run(self._on_message)
@@ -216,10 +286,10 @@ class Link:
 
     def _on_message(self, connection: _Connection, message: Message) -> None:
         kind, number, name, body = message
-        if kind <= Kind.NOTICE:
+        if kind <= MessageKind.NOTICE:
             self._answer(connection, message)
         elif (future := connection.calls.get(number)) and not future.done():
-            if kind is Kind.ANSWER:
+            if kind is MessageKind.ANSWER:
                 future.set_result(body)
             else:
                 future.set_exception(rebuild_fault(name, *unpack_failure(message)))
@@ -227,7 +297,7 @@ class Link:
     def _answer(self, connection: _Connection, call: Message) -> None:
         try:
             # A notice waits for nothing, and may end a hold that the calls are waiting for.
-            if self._answering >= CALLS_FROM_PEERS and call.kind is Kind.CALL:
+            if self._answering >= CALLS_FROM_PEERS and call.kind is MessageKind.CALL:
                 raise Unreachable(f"replica {self._name} is at its limit of {CALLS_FROM_PEERS} calls from peers")
             if call.name not in self._handlers:
                 raise Unreachable(f"replica {self._name} runs a release without the call {call.name!r}")
@@ -247,17 +317,57 @@ class Link:
         if outcome.cancelled():
             return
         try:
-            reply = pack_message(Kind.ANSWER, call.number, "", outcome.result())
+            reply = pack_message(MessageKind.ANSWER, call.number, "", outcome.result())
         except Exception as error:
             reply = self._failure(call, error)
         self._reply(connection, call, reply, unhurried=method.unhurried)
 
     def _failure(self, call: Message, error: Exception) -> bytes:
         if isinstance(error, Fault):
-            return pack_message(Kind.FAILURE, call.number, type(error).__name__, (error.detail, to_plain(error.facts)))
+            return pack_message(
+                MessageKind.FAILURE, call.number, type(error).__name__, (error.detail, to_plain(error.facts))
+            )
         log.error("%s: the call %r failed", self._name, call.name, exc_info=error)
-        return pack_message(Kind.FAILURE, call.number, "Unavailable", (f"replica {self._name} failed; see its log", {}))
+        return pack_message(
+            MessageKind.FAILURE, call.number, "Unavailable", (f"replica {self._name} failed; see its log", {})
+        )
 
     def _reply(self, connection: _Connection, call: Message, reply: bytes, *, unhurried: bool) -> None:
-        if call.kind is Kind.CALL and not connection.post(reply, unhurried=unhurried):
+        if call.kind is MessageKind.CALL and not connection.post(reply, unhurried=unhurried):
             self._tasks.start(connection.close())  # Which tells the caller that no answer will come.
+
+
+# The secret by which replicas know each other. It lies in the store, so whoever may write the ledger has it.
+
+SECRET_PATH = "/link-secret"
+
+
+class LinkSecret:
+    def __init__(self, store: Store, make: Callable[[], bytes] = secrets.token_bytes) -> None:
+        self._store = store
+        self._make = make
+        self._secret: bytes | None = None
+
+    async def sign(self, claim: str) -> bytes:
+        secret = self._secret or await self._read()
+        return hmac.digest(secret, claim.encode(errors="replace"), "sha256").hex().encode()
+
+    async def verify(self, claim: str, proof: bytes) -> bool:
+        if hmac.compare_digest(await self.sign(claim), proof):
+            return True
+        await self._read()  # It may have been replaced.
+        return hmac.compare_digest(await self.sign(claim), proof)
+
+    def forget(self) -> None:
+        self._secret = None
+
+    async def _read(self) -> bytes:
+        await self._store.sync()
+        (node,) = await self._store.read([SECRET_PATH])
+        if node is None:
+            await self._store.commit([Create(SECRET_PATH, self._make())])  # Of rivals one wins, and all read that.
+            (node,) = await self._store.read([SECRET_PATH])
+        if node is None or not node.data:
+            raise Unavailable("the link's secret is missing from the store")
+        self._secret = node.data
+        return node.data

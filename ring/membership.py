@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 from ring import codec, journal
 from ring.errors import Fault, Unavailable
-from ring.hashring import Member, Ring, RingRecord, successor
+from ring.hashring import Ring, RingMember, RingRecord, successor
 from ring.store import ANY_VERSION, Check, Committed, Create, Delete, Node, Op, Put, Store
 from ring.tasks import Signal, wait_at_most
 from ring.world import World
@@ -32,7 +32,7 @@ class OlderMembers(Fault):
     """Replicas of an earlier format are alive. They and this one cannot talk to each other."""
 
 
-def fence_path(member: Member) -> str:
+def fence_path(member: RingMember) -> str:
     return f"{_FENCES}/{member.incarnation}"
 
 
@@ -55,7 +55,7 @@ class Membership:
         self.newest_format = codec.FORMAT
         self.changed = Signal()
         self.ring = Ring(-1, RingRecord())
-        self.seat: Member | None = None
+        self.seat: RingMember | None = None
         self._store = store
         self._world = world
         self._url = url
@@ -69,7 +69,7 @@ class Membership:
         self._name_taken_since: float | None = None
         self._older_since: float | None = None
         self._session: int | None = None
-        self._resigned: Member | None = None
+        self._resigned: RingMember | None = None
         self._stale = asyncio.Event()
 
     @property
@@ -81,7 +81,7 @@ class Membership:
     def mark_stale(self) -> None:
         self._stale.set()
 
-    def resign(self, seat: Member) -> None:
+    def resign(self, seat: RingMember) -> None:
         """Give up a seat that can no longer write, and take a new one."""
         self._resigned = seat
         if self.seat == seat:
@@ -139,7 +139,7 @@ class Membership:
             log.info("%s: ring %d is %s", self.name, epoch, ", ".join(self.ring.members))
         return True
 
-    async def _take_seat(self) -> Member | None:
+    async def _take_seat(self) -> RingMember | None:
         path, session = f"{_MEMBERS}/{self.name}", self._store.session
         ring, node = await self._store.read([RING, path])
         if ring is not None:
@@ -148,14 +148,14 @@ class Membership:
                 return None
         if node is not None and node.session != session:
             self.seat = None
-            self._wait_for_name(codec.decode(node.data, Member))
+            self._wait_for_name(codec.decode(node.data, RingMember))
             return None
         self._name_taken_since = None
-        seat = codec.decode(node.data, Member) if node else None
+        seat = codec.decode(node.data, RingMember) if node else None
         if seat is None or seat == self._resigned:
             self.seat = None
             ops = await self._missing_skeleton() if seat is None else await self._vacate(path, seat)
-            seat = Member(self.name, self._url, self._world.token(), self.newest_format)
+            seat = RingMember(self.name, self._url, self._world.token(), self.newest_format)
             if ring is not None:  # If the format has risen since it was read, not even the seat is written.
                 ops.append(Check(RING, ring.version))
             ops += [Create(path, codec.encode(seat), ephemeral=True), Create(fence_path(seat), ephemeral=True)]
@@ -164,12 +164,12 @@ class Membership:
         self.seat, self._session = seat, session
         return seat
 
-    async def _live(self) -> list[Member]:
+    async def _live(self) -> list[RingMember]:
         (names,) = await self._store.children([_MEMBERS])
         nodes = await self._store.read([f"{_MEMBERS}/{name}" for name in names])
-        return [codec.decode(node.data, Member) for node in nodes if node]
+        return [codec.decode(node.data, RingMember) for node in nodes if node]
 
-    def _waits_for_older(self, record: RingRecord, live: list[Member]) -> bool:
+    def _waits_for_older(self, record: RingRecord, live: list[RingMember]) -> bool:
         """One that was killed looks alive until its session expires, so the refusal comes only after that long."""
         older = [member for member in live if record.format <= member.newest_format < self.newest_format]
         if not older:
@@ -199,11 +199,11 @@ class Membership:
         ops: list[Op] = [Create(path, self._skeleton[path]) for path in missing]
         return [*ops, Create(journal.segment(0))] if RING in missing else ops
 
-    async def _vacate(self, path: str, seat: Member) -> list[Op]:
+    async def _vacate(self, path: str, seat: RingMember) -> list[Op]:
         (fence,) = await self._store.read([fence_path(seat)])
         return [Delete(each, ANY_VERSION) for each in ([path, fence_path(seat)] if fence else [path])]
 
-    def _wait_for_name(self, holder: Member) -> None:
+    def _wait_for_name(self, holder: RingMember) -> None:
         now = self._world.now()
         if self._name_taken_since is None:
             self._name_taken_since = now

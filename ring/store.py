@@ -1,13 +1,19 @@
-"""The store: a tree of versioned nodes, changed only by all-or-nothing transactions.
+"""The store interface: a tree of versioned nodes, changed only by all-or-nothing transactions.
 
 Paths start with "/". A node is created at version 0, and each `Put` adds 1. A node that is deleted and created
 again is back at 0, so a version alone does not identify what a reader saw.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
+
+from ring.errors import Unavailable
+from ring.tasks import Tasks
+
+# The store: a tree of versioned nodes, changed only by all-or-nothing transactions.
 
 ANY_VERSION = -1
 
@@ -139,3 +145,40 @@ def transaction_bytes(ops: Iterable[Op]) -> int:
 def check_size(ops: Iterable[Op]) -> None:
     if (size := transaction_bytes(ops)) > TRANSACTION_BYTES:
         raise TransactionTooLarge(f"a transaction of {size} bytes is past the limit of {TRANSACTION_BYTES}")
+
+
+# Single reads, gathered into one call to the store.
+
+
+class Reader:
+    def __init__(self, store: Store, tasks: Tasks) -> None:
+        self._store = store
+        self._tasks = tasks
+        self._waiting: list[tuple[str, asyncio.Future[Node | None]]] = []
+        self._reading = False
+
+    async def read(self, path: str) -> Node | None:
+        """The read is sent after this call begins, so it is as fresh as one of its own."""
+        future: asyncio.Future[Node | None] = asyncio.get_running_loop().create_future()
+        self._waiting.append((path, future))
+        if not self._reading:
+            self._reading = True
+            self._tasks.start(self._drain())
+        return await future
+
+    async def _drain(self) -> None:
+        try:
+            while self._waiting:
+                batch, self._waiting = self._waiting, []
+                try:
+                    nodes = await self._store.read([path for path, _ in batch])
+                except Unavailable as error:
+                    for _, future in batch:
+                        if not future.done():
+                            future.set_exception(error)
+                    continue
+                for (_, future), node in zip(batch, nodes, strict=True):
+                    if not future.done():
+                        future.set_result(node)
+        finally:
+            self._reading = False

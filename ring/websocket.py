@@ -12,10 +12,8 @@ import aiohttp
 from aiohttp import web
 
 from ring.errors import Fault
-from ring.frames import FRAME_BYTES
-from ring.hashring import Member
-from ring.link import Channel, Link
-from ring.link_secret import LinkSecret
+from ring.hashring import RingMember
+from ring.link import FRAME_BYTES, Channel, Link, LinkSecret
 from ring.membership import Membership
 
 log = logging.getLogger(__name__)
@@ -59,7 +57,7 @@ class WebSockets:
         self._session = session
         self._heartbeat = heartbeat
 
-    async def dial(self, member: Member) -> Channel:
+    async def dial(self, member: RingMember) -> Channel:
         try:
             async with asyncio.timeout(_DIAL_SECONDS):
                 channel = await self._open(member)
@@ -98,7 +96,7 @@ class WebSockets:
         await channel.close()
         return socket
 
-    async def _open(self, member: Member) -> Channel:
+    async def _open(self, member: RingMember) -> Channel:
         nonce = secrets.token_hex(16)
         subject = f"{member.incarnation} {nonce}"
         proof = await self._secret.sign(f"dial {subject}")
@@ -117,7 +115,7 @@ class WebSockets:
             raise
         return channel
 
-    def _complain(self, member: Member, cause: str) -> None:
+    def _complain(self, member: RingMember, cause: str) -> None:
         """Once, and not at every attempt."""
         if self._complaints.get(member.name) != cause:
             self._complaints[member.name] = cause

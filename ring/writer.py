@@ -11,7 +11,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt,
 
 from ring import journal
 from ring.errors import RingMoved, Unavailable
-from ring.hashring import Member
+from ring.hashring import RingMember
 from ring.membership import RING, Membership, fence_path
 from ring.store import Check, Committed, Conflict, Op, Put, Store, Unknown
 
@@ -24,7 +24,7 @@ _COUNTER_LIMIT = 2**30  # Versions and journal numbers have 31 bits. A new seat 
 class Writer:
     """One per seat. The caller keeps one transaction in flight at a time."""
 
-    def __init__(self, store: Store, membership: Membership, seat: Member) -> None:
+    def __init__(self, store: Store, membership: Membership, seat: RingMember) -> None:
         self.seat = seat
         self._store = store
         self._membership = membership

@@ -15,7 +15,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from scheduler.policy.limits import HOSTS_IN_STATE, PLUGIN_CALLS_WITHOUT_TIMEOUT
+from scheduler.policy.documents import HOSTS_IN_STATE, PLUGIN_CALLS_WITHOUT_TIMEOUT
 
 __all__ = ["Call", "State", "make_server", "serve"]
 

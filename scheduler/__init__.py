@@ -1,1 +1,1 @@
-"""One shard: hosts, requests, the placement kernel and the ledger. Internal."""
+"""One shard, and all pure placement logic. Internal."""

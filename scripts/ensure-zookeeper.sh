@@ -7,7 +7,7 @@ find_zookeeper() {
     "$python" - <<'PYTHON'
 import sys
 from ringyard.local.errors import LaunchFailed
-from ringyard.local.zookeeper_install import find_installation
+from ringyard.local.zookeeper import find_installation
 
 try:
     find_installation()

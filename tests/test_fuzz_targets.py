@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from fuzz.targets import TARGETS
-from ring.frames import BadFrame, Kind, pack_frame, unpack_failure, unpack_frame
+from ring.link import BadFrame, MessageKind, pack_frame, unpack_failure, unpack_frame
 
 MUTATIONS = 300
 
@@ -29,4 +29,4 @@ def test_a_parser_gives_a_sound_value_or_a_clear_refusal(name):
 @pytest.mark.parametrize("body", [None, ["no facts"], [1, {}], ["why", {"detail": 1}], ["why", {b"bytes": 1}]])
 def test_a_malformed_failure_is_a_bad_frame(body):
     with pytest.raises(BadFrame):
-        unpack_failure(*unpack_frame(pack_frame([(Kind.FAILURE, 1, "NoRoom", body)])))
+        unpack_failure(*unpack_frame(pack_frame([(MessageKind.FAILURE, 1, "NoRoom", body)])))

@@ -1,13 +1,18 @@
-"""Sort operations by what they say about each id. No two tenants may use the same one."""
+"""The checker's inputs and outputs: operations sorted by id, and verdicts."""
 
 import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
+from msgspec import structs
+
 from chaos.history import Operation
+
+# Sort operations by what they say about each id. No two tenants may use the same one.
 
 Document = dict[str, Any]
 
@@ -160,3 +165,101 @@ def _add_absences(all_evidence: Iterable[Evidence], lists: Timeline) -> None:
         listed = {operation.invoked for operation, _ in evidence.sightings}
         since = min(send.invoked for send in evidence.sends)
         evidence.absences += [each for each in lists.begun_between(since, until) if each.invoked not in listed]
+
+
+# A history has two halves that share no host, pool or tenant.
+#
+# Plain requests stay as they were placed, so much is certain about them. In the lifecycle workload they wait, change
+# and end.
+
+
+def split(operations: Sequence[Operation]) -> tuple[list[Operation], list[Operation]]:
+    """The plain half, and the lifecycle workload. A list is in both, each time with that half's items."""
+    plain: list[Operation] = []
+    lifecycle: list[Operation] = []
+    for operation in operations:
+        named = target(operation)
+        if named.collection not in ("requests", "hosts", "pools"):
+            lifecycle.append(operation)
+        elif named.name or operation.method != "GET":
+            (lifecycle if _is_lifecycle_call(operation) else plain).append(operation)
+        elif operation.status == 200:
+            for half in plain, lifecycle:
+                items = [each for each in operation.reply["items"] if is_lifecycle(each) == (half is lifecycle)]
+                half.append(structs.replace(operation, reply=operation.reply | {"items": items}))
+        else:
+            plain.append(operation)
+    return plain, lifecycle
+
+
+def is_lifecycle(document: Document) -> bool:
+    """For a request, a host or a pool."""
+    return bool(document.get("tenant", "default") != "default" or document.get("name", "").startswith("annex-"))
+
+
+def _is_lifecycle_call(operation: Operation) -> bool:
+    named = target(operation)
+    if named.collection == "requests":
+        return is_lifecycle(named.query if named.name else operation.body)
+    return is_lifecycle({"name": named.name}) if named.name else any(map(is_lifecycle, operation.body["hosts"]))
+
+
+# What the checker finds.
+
+
+class Verdict(StrEnum):
+    VALID = "valid"
+    INVALID = "invalid"
+    UNKNOWN = "unknown"
+
+
+class ViolationKind(StrEnum):
+    OVERBOOKED = "overbooked"
+    LOST = "lost"
+    DOUBLED = "doubled"
+    PARTIAL = "partial"
+    RESURRECTED = "resurrected"
+    BROKEN_CONSTRAINT = "broken-constraint"
+    OVER_QUOTA = "over-quota"
+    BROKEN_POLICY = "broken-policy"
+    WRONGLY_EVICTED = "wrongly-evicted"
+    ENDED_EARLY = "ended-early"
+    LOST_WAKE_UP = "lost-wake-up"
+    OVERDUE = "overdue"
+    WRONGLY_LOST_HOST = "wrongly-lost-host"
+    BROKEN_STREAM = "broken-stream"
+    FAILED_AUDIT = "failed-audit"
+    STALE_READ = "stale-read"
+    FALSE_REFUSAL = "false-refusal"
+    LEAK = "leak"
+    NO_PROGRESS = "no-progress"
+    UNEXPECTED_REPLY = "unexpected-reply"
+
+
+@dataclass(frozen=True)
+class Violation:
+    kind: ViolationKind
+    summary: str
+    proof: tuple[Operation, ...]
+    """The few operations that show it, in the order in which they began."""
+
+    @property
+    def at(self) -> int:
+        return max(operation.completed for operation in self.proof)
+
+
+def violation(kind: ViolationKind, summary: str, *proof: Operation | None) -> Violation:
+    distinct = {operation.invoked: operation for operation in proof if operation}
+    return Violation(kind, summary, tuple(distinct[invoked] for invoked in sorted(distinct)))
+
+
+@dataclass(frozen=True)
+class Judgement:
+    violations: list[Violation] = field(default_factory=list)
+    """The earliest first."""
+    doubts: list[str] = field(default_factory=list)
+    """Why a history without violations still proves nothing."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.INVALID if self.violations else Verdict.UNKNOWN if self.doubts else Verdict.VALID

@@ -3,13 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from chaos.checker import annex, progress, readings, refusals, safety
-from chaos.checker.evidence import NEVER, gather, is_dry_run, is_whole_list, target
-from chaos.checker.halves import split
-from chaos.checker.inventory import Inventory
-from chaos.checker.ledger import moments
-from chaos.checker.lives import Lives, trace
-from chaos.checker.verdict import Judgement, Violation
+from chaos.checker import lifecycle, reads, refusals, safety
+from chaos.checker.evidence import NEVER, Judgement, Violation, gather, is_dry_run, is_whole_list, split, target
+from chaos.checker.inventory import InventoryModel
+from chaos.checker.placements import Lives, moments, trace
 from chaos.history import UNPLANNED_EXIT, Fault, History, Operation
 
 _MOST_FALSE_REFUSALS = 100  # One leak can make every later refusal false, and each proof takes a search.
@@ -22,29 +19,29 @@ def check(history: History, *, least_placements: int = 10) -> Judgement:
     try:
         plain, others = split(operations)
         lives = trace(gather(plain))
-        of_annex = annex.check(others, lives, phases)
-        found = [*_violations(plain, lives), *of_annex.violations]
+        of_lifecycle = lifecycle.check(others, lives, phases)
+        found = [*_violations(plain, lives), *of_lifecycle.violations]
         if "healed" in phases:
-            found += progress.check_progress(operations, phases["healed"], phases.get("stalled"))
-        doubts = [*_doubts(history, lives, least_placements), *of_annex.doubts]
+            found += reads.check_progress(operations, phases["healed"], phases.get("stalled"))
+        doubts = [*_doubts(history, lives, least_placements), *of_lifecycle.doubts]
     except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
         return Judgement(doubts=[f"a call or reply has a shape that the checker does not know ({error!r})"])
     return Judgement(sorted(found, key=lambda each: each.at), doubts)
 
 
 def _violations(operations: Sequence[Operation], lives: Lives) -> Iterator[Violation]:
-    inventory = Inventory(operations)
+    inventory = InventoryModel(operations)
     yield from lives.violations
     yield from safety.check_each(lives.placements, inventory)
     yield from safety.check_together(lives.placements, inventory)
     for dry in (each for each in operations if is_dry_run(each) and each.status == 200):
         yield from safety.check_instances(dry.body, dry.reply["instances"], dry, dry.invoked, inventory)
-    for moment in moments(filter(readings.is_reading, operations), lives, inventory):
-        yield from readings.check_reading(moment)
+    for moment in moments(filter(reads.is_reading, operations), lives, inventory):
+        yield from reads.check_reading(moment)
     refused = moments(filter(refusals.is_refusal, operations), lives, inventory)
     false_refusals = (each for moment in refused for each in refusals.check_refusal(moment, lives.placements))
     yield from itertools.islice(false_refusals, _MOST_FALSE_REFUSALS)
-    yield from progress.check_replies(operations, annex=False)
+    yield from reads.check_replies(operations, lifecycle=False)
 
 
 def _doubts(history: History, lives: Lives, least_placements: int) -> Iterator[str]:

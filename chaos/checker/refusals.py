@@ -10,13 +10,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from chaos.checker import rules
-from chaos.checker.counters import WHOLE, Key, capacities, cells_of, instance_claims, members_of, thousandths
-from chaos.checker.evidence import Document
-from chaos.checker.inventory import matches
-from chaos.checker.ledger import Moment, total_claims
-from chaos.checker.lives import Placement
-from chaos.checker.verdict import Kind, Violation, violation
+from chaos.checker import safety
+from chaos.checker.evidence import Document, Violation, ViolationKind, violation
+from chaos.checker.inventory import WHOLE, Key, capacities, cells_of, instance_claims, matches, members_of, thousandths
+from chaos.checker.placements import Moment, ObservedPlacement, total_claims
 from chaos.history import Operation
 
 _RELEASES_SHOWN = 3
@@ -26,7 +23,7 @@ def is_refusal(operation: Operation) -> bool:
     return operation.code in ("no_room", "never_fits")
 
 
-def check_refusal(moment: Moment, all_placements: list[Placement]) -> Iterator[Violation]:
+def check_refusal(moment: Moment, all_placements: list[ObservedPlacement]) -> Iterator[Violation]:
     operation = moment.operation
     if operation.code == "never_fits":  # That speaks of empty hosts.
         moment = replace(moment, placements=[], phantoms=[])
@@ -35,10 +32,12 @@ def check_refusal(moment: Moment, all_placements: list[Placement]) -> Iterator[V
         summary = (
             f"{operation.body['id']} got {operation.code}, but it fitted on {', '.join(hosts)} throughout the call"
         )
-        yield violation(Kind.FALSE_REFUSAL, summary, *_last_releases(operation, hosts, all_placements), operation)
+        yield violation(
+            ViolationKind.FALSE_REFUSAL, summary, *_last_releases(operation, hosts, all_placements), operation
+        )
 
 
-def _last_releases(refusal: Operation, hosts: list[str], placements: list[Placement]) -> list[Operation | None]:
+def _last_releases(refusal: Operation, hosts: list[str], placements: list[ObservedPlacement]) -> list[Operation | None]:
     ended = sorted((each for each in placements if each.end < refusal.invoked), key=lambda each: -each.end)
     last = (next((p for p in ended if any(each["host"] == host for each in p.instances)), None) for host in hosts)
     return [placement.ended_by for placement in last if placement][:_RELEASES_SHOWN]
@@ -50,7 +49,7 @@ class _Search:
         self._inventory = inventory = moment.inventory
         self._request = moment.operation.body
         self._window = window = moment.operation.invoked, moment.operation.completed
-        self._rules = rules.hard_rules(self._request)
+        self._rules = safety.hard_rules(self._request)
         self._used = total_claims(moment.placements)
         self._free = cache(self._surely_free)
         wheres = [member.get("where") for member in members_of(self._request).values()]
@@ -68,7 +67,7 @@ class _Search:
             by_value.setdefault(self._inventory.labels[host].get(together or ""), []).append(host)
         for hosts in by_value.values():
             instances = self._fill(hosts)
-            if instances and not any(rules.broken_rules(self._request, instances, self._inventory, self._maybe_ready)):
+            if instances and not any(safety.broken_rules(self._request, instances, self._inventory, self._maybe_ready)):
                 return instances
         return None
 
@@ -94,7 +93,7 @@ class _Search:
     def _emptiest_first(self, hosts: list[str], instances: list[Document]) -> list[str]:
         for rule in self._rules:
             if rule["type"] == "spread":
-                counts = rules.counts_by_value(rule, instances, self._inventory)
+                counts = safety.counts_by_value(rule, instances, self._inventory)
                 return sorted(hosts, key=lambda host: counts[self._inventory.labels[host].get(rule["by"])])
         return hosts
 
@@ -121,7 +120,7 @@ class _Search:
                 each for each in self._moment.placements if "group" in rule and _is_in(each.request, rule["group"])
             ]
             counted = [*instances, *(instance for mate in mates for instance in mate.instances)]
-            if not rules.is_kept(rule, rules.counts_by_value(rule, counted, self._inventory)):
+            if not safety.is_kept(rule, safety.counts_by_value(rule, counted, self._inventory)):
                 return False
         return True
 

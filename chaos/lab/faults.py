@@ -1,47 +1,135 @@
-"""Each fault strikes, undoes what it did, and says whether it took effect."""
+"""Faults on real processes: what each does, when it is aimed, and their schedule."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
-from chaos.lab import aiming
-from chaos.lab.proxy import ZOOKEEPER, Connection, Way
+import msgspec
+
+from chaos.history import Fault, Recorder
+from chaos.lab.proxy import (
+    ZOOKEEPER,
+    Connection,
+    Proxy,
+    Way,
+    asks_for_a_hold,
+    call_number,
+    commits_a_request,
+    is_answer,
+    link_messages,
+    settles_a_hold,
+)
 from chaos.lab.testbed import SESSION_SECONDS, Testbed, eventually
+from chaos.plan import NETWORK_FAULTS, RunOptions
 from ringyard.local.process import Process
+
+# Wait for one moment in the traffic, and act before the frame that shows it is passed on.
+
+_AIM_SECONDS = 8.0
+
+Trigger = Callable[[Connection, Way, bytes], bool]
+
+
+async def strike(proxy: Proxy, trigger: Trigger, act: Callable[[Connection], object]) -> Connection | None:
+    """Returns the connection on which the moment came, if it did."""
+    struck: list[Connection] = []
+    done = asyncio.Event()
+
+    def tap(connection: Connection, way: Way, frame: bytes) -> None:
+        if not struck and trigger(connection, way, frame):
+            struck.append(connection)
+            act(connection)
+            done.set()
+
+    with proxy.tap(tap), contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_AIM_SECONDS):
+            await done.wait()
+    return struck[0] if struck else None
+
+
+class HoldGranted:
+    """An owner answers the coordinator's call for a hold, so the hold is out and nothing is committed."""
+
+    def __init__(self) -> None:
+        self._asked: set[tuple[Connection, int]] = set()
+
+    def __call__(self, connection: Connection, way: Way, frame: bytes) -> bool:
+        if connection.callee == ZOOKEEPER:
+            return False
+        messages = link_messages(frame)
+        self._asked.update((connection, each.number) for each in messages if asks_for_a_hold(each))
+        return any(is_answer(each) and (connection, each.number) in self._asked for each in messages)
+
+
+class CommitUnderHold:
+    """The coordinator sends a commit while a hold that it was granted is not yet settled."""
+
+    def __init__(self) -> None:
+        self._granted = HoldGranted()
+        self._holder: str | None = None
+
+    def __call__(self, connection: Connection, way: Way, frame: bytes) -> bool:
+        if connection.callee == ZOOKEEPER:
+            return way[0] == self._holder and commits_a_request(frame)
+        if self._granted(connection, way, frame):
+            self._holder = connection.caller
+        elif way[0] == self._holder and any(map(settles_a_hold, link_messages(frame))):
+            self._holder = None
+        return False
+
+
+class CommitAnswered:
+    """ZooKeeper answers a transaction that writes a request, so it has been decided and its sender does not know."""
+
+    def __init__(self) -> None:
+        self._sent: set[tuple[Connection, bytes]] = set()
+
+    def __call__(self, connection: Connection, way: Way, frame: bytes) -> bool:
+        if way[1] == ZOOKEEPER and commits_a_request(frame):
+            self._sent.add((connection, call_number(frame)))
+        return way[0] == ZOOKEEPER and (connection, call_number(frame)) in self._sent
+
+
+def commit_sent(_connection: Connection, way: Way, frame: bytes) -> bool:
+    return way[1] == ZOOKEEPER and commits_a_request(frame)
+
+
+# Each fault strikes, undoes what it did, and says whether it took effect.
 
 _WAIT_SECONDS = 30.0
 
 
-class Outcome(NamedTuple):
+class FaultOutcome(NamedTuple):
     target: str
     took_effect: bool
     detail: str = ""
 
 
-async def kill_shard(bed: Testbed, random: Random) -> Outcome:
+async def kill_shard(bed: Testbed, random: Random) -> FaultOutcome:
     name = random.choice([each for each in bed.members if each != bed.ownership.coordinator] or bed.members)
-    return Outcome(name, await _kill_for_a_while(bed, random, bed.replica(name)))
+    return FaultOutcome(name, await _kill_for_a_while(bed, random, bed.replica(name)))
 
 
-async def kill_coordinator(bed: Testbed, random: Random) -> Outcome:
+async def kill_coordinator(bed: Testbed, random: Random) -> FaultOutcome:
     trigger, moment = _mid_reservation(random)
-    struck = await aiming.strike(bed.proxy, trigger, lambda connection: bed.kill(bed.replica(connection.caller)))
+    struck = await strike(bed.proxy, trigger, lambda connection: bed.kill(bed.replica(connection.caller)))
     if struck is None:
-        return Outcome(bed.ownership.coordinator, False, "no hold was seen")
+        return FaultOutcome(bed.ownership.coordinator, False, "no hold was seen")
     await _kill_for_a_while(bed, random, bed.replica(struck.caller))
-    return Outcome(struck.caller, True, moment)
+    return FaultOutcome(struck.caller, True, moment)
 
 
-async def kill_all(bed: Testbed, random: Random) -> Outcome:
-    return Outcome("all replicas", await _kill_for_a_while(bed, random, *map(bed.replica, bed.members)))
+async def kill_all(bed: Testbed, random: Random) -> FaultOutcome:
+    return FaultOutcome("all replicas", await _kill_for_a_while(bed, random, *map(bed.replica, bed.members)))
 
 
-async def pause(bed: Testbed, random: Random) -> Outcome:
+async def pause(bed: Testbed, random: Random) -> FaultOutcome:
     name, detail = random.choice(bed.members), ""
     trigger, moment = _mid_reservation(random)
     aimed = random.random() < 0.3 and len(bed.members) > 1
-    if aimed and (struck := await aiming.strike(bed.proxy, trigger, lambda each: bed.replica(each.caller).pause())):
+    if aimed and (struck := await strike(bed.proxy, trigger, lambda each: bed.replica(each.caller).pause())):
         name, detail = struck.caller, moment
     process = bed.replica(name)
     process.pause()
@@ -58,19 +146,19 @@ async def pause(bed: Testbed, random: Random) -> Outcome:
         await asyncio.sleep(2 * SESSION_SECONDS)
         process.resume()
         expired = await eventually(bed.is_whole, _WAIT_SECONDS) and bed.ownership.epoch > epoch
-    return Outcome(name, expired, detail if expired else "its session was not seen to expire")
+    return FaultOutcome(name, expired, detail if expired else "its session was not seen to expire")
 
 
-async def rolling_restart(bed: Testbed, random: Random) -> Outcome:
+async def rolling_restart(bed: Testbed, random: Random) -> FaultOutcome:
     names, restarted = random.sample(bed.members, len(bed.members)), True
     for name in names:
         await eventually(bed.is_whole, _WAIT_SECONDS)
         restarted &= await bed.terminate(bed.replica(name))
         bed.start(bed.replica(name))
-    return Outcome(", ".join(names), restarted)
+    return FaultOutcome(", ".join(names), restarted)
 
 
-async def scale_up(bed: Testbed, random: Random) -> Outcome:
+async def scale_up(bed: Testbed, random: Random) -> FaultOutcome:
     if len(bed.members) > bed.size:
         await _remove_replica(bed, random)
     name = await bed.add_replica()
@@ -78,34 +166,34 @@ async def scale_up(bed: Testbed, random: Random) -> Outcome:
     async def joined() -> bool:
         return name in bed.ownership.hosts and await bed.is_whole()
 
-    return Outcome(name, await eventually(joined, _WAIT_SECONDS), f"{len(bed.members)} in the ring now")
+    return FaultOutcome(name, await eventually(joined, _WAIT_SECONDS), f"{len(bed.members)} in the ring now")
 
 
-async def scale_down(bed: Testbed, random: Random) -> Outcome:
+async def scale_down(bed: Testbed, random: Random) -> FaultOutcome:
     if len(bed.members) < bed.size or len(bed.members) <= 2:
         await scale_up(bed, random)
     name, stopped = await _remove_replica(bed, random)
-    return Outcome(name, stopped, f"{len(bed.members)} in the ring now")
+    return FaultOutcome(name, stopped, f"{len(bed.members)} in the ring now")
 
 
-async def zookeeper_leader(bed: Testbed, random: Random) -> Outcome:
+async def zookeeper_leader(bed: Testbed, random: Random) -> FaultOutcome:
     leader = await bed.zookeeper_leader()
     if leader is None:
-        return Outcome(ZOOKEEPER, False, "it had no leader")
-    return Outcome(leader.name, await _kill_for_a_while(bed, random, leader))
+        return FaultOutcome(ZOOKEEPER, False, "it had no leader")
+    return FaultOutcome(leader.name, await _kill_for_a_while(bed, random, leader))
 
 
-async def zookeeper_quorum(bed: Testbed, random: Random) -> Outcome:
+async def zookeeper_quorum(bed: Testbed, random: Random) -> FaultOutcome:
     majority = random.sample(bed.zookeeper, len(bed.zookeeper) // 2 + 1)
     killed = await _kill_for_a_while(bed, random, *majority)
-    return Outcome(ZOOKEEPER, killed, f"{len(majority)} of {len(bed.zookeeper)} nodes")
+    return FaultOutcome(ZOOKEEPER, killed, f"{len(majority)} of {len(bed.zookeeper)} nodes")
 
 
-async def cut_zookeeper(bed: Testbed, random: Random) -> Outcome:
+async def cut_zookeeper(bed: Testbed, random: Random) -> FaultOutcome:
     return await _cut(bed, random, random.choice(bed.members), [ZOOKEEPER], ZOOKEEPER)
 
 
-async def cut_peers(bed: Testbed, random: Random) -> Outcome:
+async def cut_peers(bed: Testbed, random: Random) -> FaultOutcome:
     name = random.choice(bed.members)
     peers = [each for each in bed.members if each != name]
     if peers and random.random() < 0.3:
@@ -113,23 +201,21 @@ async def cut_peers(bed: Testbed, random: Random) -> Outcome:
     return await _cut(bed, random, name, peers, ", ".join(peers))
 
 
-async def delay(bed: Testbed, random: Random) -> Outcome:
+async def delay(bed: Testbed, random: Random) -> FaultOutcome:
     name, seconds = random.choice(bed.members), random.uniform(0.02, 0.4)
     others = [each for each in (*bed.members, ZOOKEEPER) if each != name]
     slow = random.sample(others, random.randint(1, len(others)))
-    with bed.proxy.hinder([way for other in slow for way in ((name, other), (other, name))], seconds) as hindrance:
+    with bed.proxy.hinder([way for other in slow for way in ((name, other), (other, name))], seconds) as impairment:
         await asyncio.sleep(random.uniform(1, 4))
-    return Outcome(name, hindrance.frames > 0, f"{seconds * 1000:.0f} ms to and from {', '.join(slow)}")
+    return FaultOutcome(name, impairment.frames > 0, f"{seconds * 1000:.0f} ms to and from {', '.join(slow)}")
 
 
-async def drop_commit(bed: Testbed, random: Random) -> Outcome:
+async def drop_commit(bed: Testbed, random: Random) -> FaultOutcome:
     answered = random.random() < 0.7
-    struck = await aiming.strike(
-        bed.proxy, aiming.CommitAnswered() if answered else aiming.commit_sent, Connection.drop
-    )
+    struck = await strike(bed.proxy, CommitAnswered() if answered else commit_sent, Connection.drop)
     if struck is None:
-        return Outcome(ZOOKEEPER, False, "no commit was seen")
-    return Outcome(struck.caller, True, "the answer was lost" if answered else "the commit itself was lost")
+        return FaultOutcome(ZOOKEEPER, False, "no commit was seen")
+    return FaultOutcome(struck.caller, True, "the answer was lost" if answered else "the commit itself was lost")
 
 
 async def _kill_for_a_while(bed: Testbed, random: Random, *processes: Process) -> bool:
@@ -140,10 +226,10 @@ async def _kill_for_a_while(bed: Testbed, random: Random, *processes: Process) -
     return killed
 
 
-def _mid_reservation(random: Random) -> tuple[aiming.Trigger, str]:
+def _mid_reservation(random: Random) -> tuple[Trigger, str]:
     if random.random() < 0.5:
-        return aiming.HoldGranted(), "as a hold was granted"
-    return aiming.CommitUnderHold(), "as it sent a commit, with holds out"
+        return HoldGranted(), "as a hold was granted"
+    return CommitUnderHold(), "as it sent a commit, with holds out"
 
 
 async def _remove_replica(bed: Testbed, random: Random) -> tuple[str, bool]:
@@ -153,16 +239,16 @@ async def _remove_replica(bed: Testbed, random: Random) -> tuple[str, bool]:
     return name, stopped
 
 
-async def _cut(bed: Testbed, random: Random, name: str, others: list[str], shown: str) -> Outcome:
+async def _cut(bed: Testbed, random: Random, name: str, others: list[str], shown: str) -> FaultOutcome:
     outward: list[Way] = [(name, other) for other in others]
     inward: list[Way] = [(other, name) for other in others]
     ways, how = random.choice([(outward + inward, "to and from"), (outward, "to"), (inward, "from")])
-    with bed.proxy.hinder(ways) as hindrance:
+    with bed.proxy.hinder(ways) as impairment:
         await asyncio.sleep(random.uniform(0.5, 3) * SESSION_SECONDS)
-    return Outcome(name, hindrance.frames > 0, f"nothing {how} {shown}")
+    return FaultOutcome(name, impairment.frames > 0, f"nothing {how} {shown}")
 
 
-STRIKES: dict[str, Callable[[Testbed, Random], Awaitable[Outcome]]] = {
+STRIKES: dict[str, Callable[[Testbed, Random], Awaitable[FaultOutcome]]] = {
     strike.__name__.replace("_", "-"): strike
     for strike in (
         kill_shard,
@@ -180,3 +266,49 @@ STRIKES: dict[str, Callable[[Testbed, Random], Awaitable[Outcome]]] = {
         drop_commit,
     )
 }
+
+
+# Draw faults from the seed, strike, and wait for the cluster to recover.
+
+_OVERLAP_CHANCE = 0.3
+_MISSES_IN_A_ROW = 5
+_RECOVERY_SECONDS = 60.0
+
+
+def rounds(kinds: Sequence[str], random: Random) -> Iterator[list[str]]:
+    """The faults that strike together. Each kind leads once before any leads again."""
+    while True:
+        for kind in random.sample(kinds, len(kinds)):
+            companions = [each for each in kinds if each in NETWORK_FAULTS and each != kind]
+            overlap = companions and random.random() < _OVERLAP_CHANCE
+            yield [kind, random.choice(companions)] if overlap else [kind]
+
+
+async def inflict(plan: RunOptions, bed: Testbed, recorder: Recorder, announce: Callable[[str], None]) -> None:
+    """Returns with every fault undone. On a slow machine it runs over, until enough faults have taken effect."""
+    loop, random = asyncio.get_running_loop(), Random(f"faults {plan.seed}")
+    deadline, wanted, misses = loop.time() + plan.seconds, plan.min_faults, 0
+
+    async def strike(kind: str, chance: Random) -> Fault:
+        started = recorder.now()
+        outcome = await STRIKES[kind](bed, chance)
+        return Fault(kind, outcome.target, started, recorder.now(), outcome.took_effect, outcome.detail)
+
+    await asyncio.sleep(min(3, plan.seconds / 4))  # The cluster fills up first.
+    for kinds in rounds(plan.faults, random):
+        announce(" and ".join(kinds))
+        async with asyncio.TaskGroup() as group:
+            strikes = [group.create_task(strike(kind, Random(random.getrandbits(64)))) for kind in kinds]
+        announce("recovering")
+        healed, recovered = recorder.now(), None
+        try:
+            recovered = recorder.now() if await eventually(bed.is_whole, _RECOVERY_SECONDS) else None
+        finally:
+            for each in strikes:
+                recorder.add(msgspec.structs.replace(each.result(), recovered=recovered, healed=healed))
+        announce("calm")
+        await asyncio.sleep(random.uniform(0.5, 2.5))
+        felt = [each.result().took_effect for each in strikes]
+        wanted, misses = wanted - sum(felt), 0 if any(felt) else misses + 1
+        if loop.time() > deadline and (wanted <= 0 or misses >= _MISSES_IN_A_ROW):
+            return

@@ -1,15 +1,88 @@
-"""A TCP proxy in front of every replica and ZooKeeper node, which can stall, delay, watch and drop traffic.
+"""The fault-injecting TCP proxy, and the wire formats that it reads.
 
 A cut stalls bytes and loses none, as TCP would: what was sent arrives after the cut has healed.
 """
 
 import asyncio
 import contextlib
+import itertools
+import re
+import struct
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
-from chaos.lab import wire
-from ringyard.local.ports import LOOPBACK
+from coordinator.calls import HOLD, SETTLE
+from ring.link import Message, MessageKind, unpack_frame
+from ringyard.local.process import LOOPBACK
+from scheduler.model.records import REQUESTS
+
+# Just enough of ZooKeeper's and the link's wire formats for the proxy to aim at a moment.
+
+_TRANSACTION = struct.pack(">i", 14)  # ZooKeeper's opcode `multi`, which follows the length and the call's number.
+_FINAL_BINARY_FRAME = 0x82
+_MASKED = 0x80
+_EXTENDED_LENGTH_BYTES = {126: 2, 127: 8}
+_CALLER = re.compile(rb"^Ringyard-From: *(\S+)\r$", re.IGNORECASE | re.MULTILINE)
+
+
+async def read_zookeeper_frame(reader: asyncio.StreamReader) -> bytes:
+    length = await reader.readexactly(4)
+    return length + await reader.readexactly(int.from_bytes(length))
+
+
+def call_number(frame: bytes) -> bytes:
+    """The same in a call and in its answer."""
+    return frame[4:8]
+
+
+def commits_a_request(frame: bytes) -> bool:
+    return frame[8:12] == _TRANSACTION and REQUESTS.encode() in frame
+
+
+async def read_http_head(reader: asyncio.StreamReader) -> bytes:
+    return await reader.readuntil(b"\r\n\r\n")
+
+
+def caller_in(head: bytes) -> str:
+    match = _CALLER.search(head)
+    return match[1].decode() if match else ""
+
+
+def opens_a_websocket(head: bytes) -> bool:
+    return b"upgrade: websocket" in head.lower()
+
+
+async def read_websocket_frame(reader: asyncio.StreamReader) -> bytes:
+    head = await reader.readexactly(2)
+    length = head[1] & ~_MASKED
+    if extra := await reader.readexactly(_EXTENDED_LENGTH_BYTES.get(length, 0)):
+        length = int.from_bytes(extra)
+    return head + extra + await reader.readexactly(length + (4 if head[1] & _MASKED else 0))
+
+
+def link_messages(frame: bytes) -> list[Message]:
+    if frame[0] != _FINAL_BINARY_FRAME:
+        return []
+    payload = frame[2 + _EXTENDED_LENGTH_BYTES.get(frame[1] & ~_MASKED, 0) :]
+    if frame[1] & _MASKED:
+        payload = bytes(byte ^ mask for byte, mask in zip(payload[4:], itertools.cycle(payload[:4])))
+    return unpack_frame(payload)
+
+
+def asks_for_a_hold(message: Message) -> bool:
+    """To place, that is. Releases take holds too."""
+    return message.kind == MessageKind.CALL and message.name == HOLD.name and not HOLD.read_question(message.body).frees
+
+
+def is_answer(message: Message) -> bool:
+    return message.kind == MessageKind.ANSWER
+
+
+def settles_a_hold(message: Message) -> bool:
+    return message.name == SETTLE.name
+
+
+# A TCP proxy in front of every replica and ZooKeeper node, which can stall, delay, watch and drop traffic.
 
 ZOOKEEPER = "ZooKeeper"
 
@@ -23,7 +96,7 @@ Frames = AsyncIterator[tuple[bytes, bool]]
 
 
 @dataclass(eq=False)
-class Hindrance:
+class Impairment:
     ways: Collection[Way]
     delay: float | None = None
     """None is a cut."""
@@ -48,7 +121,7 @@ Tap = Callable[[Connection, Way, bytes], None]
 
 class Proxy:
     def __init__(self) -> None:
-        self._hindrances: list[Hindrance] = []
+        self._hindrances: list[Impairment] = []
         self._taps: list[Tap] = []
         self._servers: list[asyncio.Server] = []
         self._relays: set[asyncio.Task[None]] = set()
@@ -62,12 +135,12 @@ class Proxy:
         return await self._listen("", callee, port)
 
     @contextlib.contextmanager
-    def hinder(self, ways: Collection[Way], delay: float | None = None) -> Iterator[Hindrance]:
-        self._hindrances.append(hindrance := Hindrance(ways, delay))
+    def hinder(self, ways: Collection[Way], delay: float | None = None) -> Iterator[Impairment]:
+        self._hindrances.append(impairment := Impairment(ways, delay))
         try:
-            yield hindrance
+            yield impairment
         finally:
-            self._hindrances.remove(hindrance)
+            self._hindrances.remove(impairment)
 
     @contextlib.contextmanager
     def tap(self, tap: Tap) -> Iterator[None]:
@@ -97,8 +170,8 @@ class Proxy:
         try:
             head = b""
             if connection.callee != ZOOKEEPER:
-                head = await wire.read_http_head(from_caller)
-                connection.caller = wire.caller_in(head)
+                head = await read_http_head(from_caller)
+                connection.caller = caller_in(head)
             from_callee, to_callee = await asyncio.open_connection(LOOPBACK, port)
             connection.writers.append(to_callee)
             up, down = (connection.caller, connection.callee), (connection.callee, connection.caller)
@@ -140,11 +213,11 @@ class Proxy:
             writer.close()
 
     async def _hold_up(self, way: Way, sent: float) -> None:
-        for hindrance in [each for each in self._hindrances if way in each.ways]:
-            hindrance.frames += 1
-            if hindrance.delay is not None:
-                await asyncio.sleep(sent + hindrance.delay - asyncio.get_running_loop().time())
-            while hindrance.delay is None and hindrance in self._hindrances:
+        for impairment in [each for each in self._hindrances if way in each.ways]:
+            impairment.frames += 1
+            if impairment.delay is not None:
+                await asyncio.sleep(sent + impairment.delay - asyncio.get_running_loop().time())
+            while impairment.delay is None and impairment in self._hindrances:
                 await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -153,10 +226,10 @@ async def _frames(reader: asyncio.StreamReader, connection: Connection, head: by
     with contextlib.suppress(*_ENDED):
         if connection.callee == ZOOKEEPER:
             while True:
-                yield await wire.read_zookeeper_frame(reader), True
-        head = head or await wire.read_http_head(reader)
+                yield await read_zookeeper_frame(reader), True
+        head = head or await read_http_head(reader)
         yield head, False
-        while wire.opens_a_websocket(head):
-            yield await wire.read_websocket_frame(reader), True
+        while opens_a_websocket(head):
+            yield await read_websocket_frame(reader), True
         while rest := await reader.read(2**16):
             yield rest, False

@@ -1,28 +1,84 @@
-"""One run with real processes, from an empty folder to a closed history."""
+"""One run with real processes, and its live display."""
 
 import asyncio
 import contextlib
 import dataclasses
 import signal
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from chaos.history import FILE_NAME, History, Recorder
-from chaos.lab.display import Display
-from chaos.lab.schedule import inflict
+from chaos.history import FILE_NAME, Fault, History, Operation, Recorder
+from chaos.lab.faults import inflict
 from chaos.lab.testbed import running_testbed
-from chaos.plan import SCENARIOS, Plan
+from chaos.plan import SCENARIOS, RunOptions
+from chaos.report.figures import Outcome, clock, outcome_of, recovery_seconds, subject_of
 from chaos.workload import Size, Workload
+
+# Live progress: a line for each fault, and on a terminal a bar with running counts.
+
+_REFRESH_SECONDS = 0.25
+
+
+class Display:
+    def __init__(self, plan: RunOptions, history: History, console: Console) -> None:
+        self._plan = plan
+        self._history = history
+        self._console = console
+        self._activity = "starting ZooKeeper and the replicas"
+        self._began: float | None = None
+        self._shown = 0
+        self._outcomes: Counter[Outcome] = Counter()
+
+    def begin(self) -> None:
+        self._began = time.monotonic()
+        self.announce("filling the cluster")
+
+    def announce(self, activity: str) -> None:
+        self._activity = activity
+
+    async def show(self) -> None:
+        columns = TimeElapsedColumn(), BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
+        hidden = not self._console.is_terminal
+        with Progress(*columns, console=self._console, transient=True, auto_refresh=False, disable=hidden) as bar:
+            task = bar.add_task("", total=self._plan.seconds)
+            while True:
+                self._catch_up()
+                counts = ", ".join(f"{self._outcomes[each]:,} {each}" for each in (Outcome.PLACED, Outcome.IN_DOUBT))
+                elapsed = time.monotonic() - self._began if self._began else 0
+                # The last fault may outlast the duration, and a full bar would stop the clock.
+                done = min(elapsed, 0.99 * self._plan.seconds)
+                bar.update(task, completed=done, description=f"{counts} | {self._activity}", refresh=True)
+                await asyncio.sleep(_REFRESH_SECONDS)
+
+    def _catch_up(self) -> None:
+        for event in self._history.events[self._shown :]:
+            if isinstance(event, Operation):
+                self._outcomes[outcome_of(event)] += 1
+            elif isinstance(event, Fault):
+                self._console.print(_line(event), style=None if event.took_effect else "dim")
+        self._shown = len(self._history.events)
+
+
+def _line(fault: Fault) -> str:
+    seconds = recovery_seconds(fault)
+    recovery = "not seen to recover" if seconds is None else f"recovered in {seconds:.1f} s"
+    result = recovery if fault.took_effect else "no effect"
+    return f"{clock(fault.started):>7}  {fault.kind:<16}  {subject_of(fault)}; {result}"
+
+
+# One run with real processes, from an empty folder to a closed history.
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run(plan: Plan, folder: Path, console: Console) -> History:
+def run(plan: RunOptions, folder: Path, console: Console) -> History:
     """A signal ends the run early, with its processes stopped and its history whole."""
     with (folder / FILE_NAME).open("wb") as sink:
         recorder = Recorder({**dataclasses.asdict(plan), "command": plan.command}, time.monotonic, sink)
@@ -31,7 +87,7 @@ def run(plan: Plan, folder: Path, console: Console) -> History:
         return recorder.close()
 
 
-async def _run(plan: Plan, folder: Path, recorder: Recorder, display: Display) -> None:
+async def _run(plan: RunOptions, folder: Path, recorder: Recorder, display: Display) -> None:
     _cancel_on_signals()
     async with (
         _beside(display.show()),
@@ -43,7 +99,7 @@ async def _run(plan: Plan, folder: Path, recorder: Recorder, display: Display) -
             clients=8,
             seats=plan.replicas + 1,
             rate=plan.rate,
-            annex_pace=SCENARIOS[plan.scenario].annex_pace,
+            lifecycle_pace=SCENARIOS[plan.scenario].lifecycle_pace,
         )
         async with contextlib.aclosing(Workload(bed, recorder, Random(f"workload {plan.seed}"), size)) as workload:
             if not await workload.set_up():

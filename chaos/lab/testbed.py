@@ -15,8 +15,7 @@ from chaos.lab.proxy import Proxy
 from chaos.workload import Reply
 from ringyard.local.cluster import LocalCluster
 from ringyard.local.errors import LaunchFailed
-from ringyard.local.ports import LOOPBACK, PortClaims
-from ringyard.local.process import Process
+from ringyard.local.process import LOOPBACK, PortClaims, Process
 from ringyard.local.zookeeper import ZooKeeperNode
 
 SESSION_SECONDS = 2.0

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from chaos.checker import Judgement
 from chaos.history import FILE_NAME, History
+from chaos.report.figures import summarize
 from chaos.report.page import render
-from chaos.report.terminal import summarize
 
 PAGE_NAME = "report.html"
 

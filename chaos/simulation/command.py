@@ -82,7 +82,7 @@ def _run_one(seed: int, kinds: list[str], out: Path, console: "Console") -> bool
 def _run_many(seeds: range, kinds: list[str], jobs: int, out: Path, console: "Console") -> bool:
     from rich.progress import track
 
-    from chaos.simulation.sweep import sweep
+    from chaos.simulation.run import sweep
 
     operations, failed, struck = 0, 0, Counter[str]()
     with contextlib.closing(sweep(seeds, kinds, jobs)) as results:

@@ -14,15 +14,15 @@ from typing import Any, TypeVar, TypeVarTuple
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-_PROCESS: ContextVar["Process"] = ContextVar("process")
+_PROCESS: ContextVar["VirtualProcess"] = ContextVar("process")
 _TURNS_WITHOUT_TIME = 200_000
 
 
-class Stuck(Exception):
+class LoopStuck(Exception):
     """The clock cannot advance: either nothing is left to happen, or something spins without waiting."""
 
 
-class Process:
+class VirtualProcess:
     """A group of tasks and callbacks. Whatever they start belongs to it too."""
 
     def __init__(self, name: str) -> None:
@@ -85,7 +85,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self.now = 0.0
         self._timers: list[tuple[float, int, _Callback]] = []
         self._order = itertools.count()
-        self._processes: dict[Process, None] = {}
+        self._processes: dict[VirtualProcess, None] = {}
 
     def time(self) -> float:
         return self.now
@@ -124,7 +124,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         outer = asyncio._get_running_loop()
         asyncio._set_running_loop(self)
         try:
-            task = Process("main").start(main)
+            task = VirtualProcess("main").start(main)
             self._run_until(task.done)
             return task.result()
         finally:
@@ -147,7 +147,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         while not done():
             if not ready:
                 if not timers:
-                    raise Stuck(f"at {self.now:.3f} s every task waits, and no timer is set")
+                    raise LoopStuck(f"at {self.now:.3f} s every task waits, and no timer is set")
                 when, _, handle = heapq.heappop(timers)
                 if handle.function is None:
                     continue
@@ -165,4 +165,6 @@ class VirtualLoop(asyncio.BaseEventLoop):
                 handle.context.run(handle.function, *handle.args)
                 turns += 1
                 if turns > _TURNS_WITHOUT_TIME:
-                    raise Stuck(f"at {self.now:.3f} s {process.name if process else 'a task'} spins without waiting")
+                    raise LoopStuck(
+                        f"at {self.now:.3f} s {process.name if process else 'a task'} spins without waiting"
+                    )

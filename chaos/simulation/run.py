@@ -1,27 +1,34 @@
-"""One seed's run, from the first replica's start to the verdict."""
+"""Simulation runs: one seed, or many."""
 
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
+import multiprocessing
+import os
+import signal
+import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from chaos.checker import Judgement, Verdict, check
-from chaos.history import History, Ownership, Recorder
-from chaos.simulation.climate import draw_climate
-from chaos.simulation.cluster import SimulatedCluster
-from chaos.simulation.faults import BETWEEN_REPLICAS, FAULTS
-from chaos.simulation.loop import Stuck, VirtualLoop
-from chaos.simulation.nemesis import Nemesis
-from chaos.simulation.tally import Tally
-from chaos.workload import ANNEX_FEATURES, FEATURES, Size, Workload
+from chaos.history import Fault, History, Operation, Ownership, Recorder
+from chaos.simulation.cluster import SimulatedCluster, draw_conditions
+from chaos.simulation.faults import BETWEEN_REPLICAS, FAULTS, Nemesis, RunProgress
+from chaos.simulation.loop import LoopStuck, VirtualLoop
+from chaos.workload import FEATURES, LIFECYCLE_FEATURES, Size, Workload
+
+# One seed's run, from the first replica's start to the verdict.
 
 LEAST_PLACEMENTS = 10
 _ANSWERS = 55
 _PLAIN_CHANCE = 0.3
-_JOURNAL_JANITOR_SECONDS = 30.0  # The journal is kept for ten passes, and no follower may fall behind it.
+_JOURNAL_GC_SECONDS = 30.0  # The journal is kept for ten passes, and no follower may fall behind it.
 _LONGEST_SECONDS = 60.0
 _LOOK_SECONDS = 0.25
 _PACKAGES = "ring", "scheduler", "coordinator", "ringyard", "chaos", "asyncio"
@@ -49,9 +56,10 @@ class Run:
         return next(iter(found + logged + self.judgement.doubts), "")
 
 
-def simulate(seed: int, faults: Sequence[str] = (), annex: Sequence[str] | None = None) -> Run:
-    """Without `faults`, the seed chooses a few kinds; and without `annex`, that half's features, which may be none."""
-    features = _draw_annex(Random(f"annex {seed}")) if annex is None else tuple(annex)
+def simulate(seed: int, faults: Sequence[str] = (), lifecycle: Sequence[str] | None = None) -> Run:
+    """Without `faults`, the seed chooses a few kinds; and without `lifecycle`, that half's features, which
+    may be none."""
+    features = _draw_lifecycle(Random(f"annex {seed}")) if lifecycle is None else tuple(lifecycle)
     loop = VirtualLoop()
     recorder = Recorder(
         {"mode": "simulation", "seed": seed, "faults": list(faults), "annex": list(features)}, loop.time
@@ -59,28 +67,28 @@ def simulate(seed: int, faults: Sequence[str] = (), annex: Sequence[str] | None 
     with _listening(loop) as log:
         try:
             loop.run(_run(Random(seed), faults, features, recorder))
-        except Stuck as error:
+        except LoopStuck as error:
             log.errors.append(str(error))
     judgement = check(recorder.history, least_placements=LEAST_PLACEMENTS)
     return Run(seed, recorder.history, judgement, log.lines, log.errors)
 
 
-async def _run(random: Random, faults: Sequence[str], annex: tuple[str, ...], recorder: Recorder) -> None:
+async def _run(random: Random, faults: Sequence[str], lifecycle: tuple[str, ...], recorder: Recorder) -> None:
     def chance() -> Random:
         return Random(random.getrandbits(64))
 
-    climate = draw_climate(random)
+    conditions = draw_conditions(random)
     kinds = faults or random.sample(list(FAULTS), random.randint(1, 5))
-    if climate.replicas == 1:
+    if conditions.replicas == 1:
         if BETWEEN_REPLICAS.issuperset(kinds):  # Or no fault could take effect.
-            climate = dataclasses.replace(climate, replicas=2)
+            conditions = dataclasses.replace(conditions, replicas=2)
         elif not faults:  # Only a replica that thinks itself alone has no peer to tell it of a new ring.
             kinds = [*kinds, "replace"]
-    if "events" in annex:
-        climate = dataclasses.replace(climate, janitor_seconds=_JOURNAL_JANITOR_SECONDS)
-    stretch = 5 if annex else 1
-    cluster = SimulatedCluster(climate, chance())
-    workload = Workload(cluster, recorder, chance(), _draw_size(random, annex))
+    if "events" in lifecycle:
+        conditions = dataclasses.replace(conditions, gc_seconds=_JOURNAL_GC_SECONDS)
+    stretch = 5 if lifecycle else 1
+    cluster = SimulatedCluster(conditions, chance())
+    workload = Workload(cluster, recorder, chance(), _draw_size(random, lifecycle))
     nemesis = Nemesis(cluster, recorder, chance(), kinds, stretch)
     await cluster.form()
     if await workload.set_up():
@@ -94,31 +102,31 @@ async def _run(random: Random, faults: Sequence[str], annex: tuple[str, ...], re
     recorder.close()
 
 
-def _draw_annex(random: Random) -> tuple[str, ...]:
+def _draw_lifecycle(random: Random) -> tuple[str, ...]:
     if random.random() < _PLAIN_CHANCE:
         return ()
-    return tuple(feature for feature in ANNEX_FEATURES if random.random() < (0.8 if feature == "queue" else 0.5))
+    return tuple(feature for feature in LIFECYCLE_FEATURES if random.random() < (0.8 if feature == "queue" else 0.5))
 
 
-def _draw_size(random: Random, annex: tuple[str, ...]) -> Size:
+def _draw_size(random: Random, lifecycle: tuple[str, ...]) -> Size:
     return Size(
         hosts=random.randint(4, 6),
-        clients=2 if annex else random.randint(2, 5),
+        clients=2 if lifecycle else random.randint(2, 5),
         seats=random.randint(1, 2),
         rate=random.choice((25, 50)),
         patience=8.0,
         seat_seconds=random.choice((0.2, 0.6)),
         recovery_seconds=60.0,
         features=tuple(feature for feature in FEATURES if random.random() < 0.5),
-        annex=annex,
-        annex_pace=3,
+        lifecycle=lifecycle,
+        lifecycle_pace=3,
         grace_seconds=1.5,
     )
 
 
 async def _oversee(cluster: SimulatedCluster, workload: Workload, recorder: Recorder, answers: int) -> None:
     """Note each new ring, and stop the clients once the run has done enough to mean something."""
-    tally, epoch = Tally(recorder.history), -1
+    tally, epoch = RunProgress(recorder.history), -1
     for _ in range(int(_LONGEST_SECONDS / _LOOK_SECONDS)):
         if (ring := cluster.latest_ring()).epoch > epoch:
             epoch = ring.epoch
@@ -156,3 +164,56 @@ def _listening(loop: VirtualLoop) -> Iterator[_Log]:
         for logger, (level, propagate, handlers) in zip(loggers, before, strict=True):
             logger.setLevel(level)
             logger.propagate, logger.handlers = propagate, handlers
+
+
+# Many seeds, in this process or in several.
+
+_SEEDS_PER_ROUND = 1_000  # Bounds what is queued, however long the range.
+_YOUNG_OBJECTS = 100_000
+
+
+@dataclass(frozen=True)
+class Result:
+    seed: int
+    operations: int
+    faults: list[str]
+    """The kind of each that took effect."""
+    failure: Run | None
+
+
+def sweep(seeds: range, faults: Sequence[str] = (), jobs: int = 1) -> Generator[Result, None, None]:
+    """In the order of the seeds. Closing the iterator ends the workers."""
+    one = partial(_result, faults=faults)
+    if jobs == 1:
+        _spare_the_collector()
+        yield from map(one, seeds)
+        return
+    workers = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        for first in range(0, len(seeds), _SEEDS_PER_ROUND):
+            yield from workers.map(one, seeds[first : first + _SEEDS_PER_ROUND])
+    finally:
+        workers.shutdown(cancel_futures=True)
+
+
+def _result(seed: int, faults: Sequence[str]) -> Result:
+    run = simulate(seed, faults)
+    kinds = [fault.kind for fault in run.history.all(Fault) if fault.took_effect]
+    return Result(seed, len(run.history.all(Operation)), kinds, None if run.passed else run)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends its workers.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _spare_the_collector()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _spare_the_collector() -> None:
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)

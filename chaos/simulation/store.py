@@ -1,4 +1,4 @@
-"""A store that behaves as ZooKeeper does through kazoo, at its worst. It runs on any event loop.
+"""The simulated ZooKeeper, and its tree of nodes.
 
 Calls on one connection are carried out in order. Reads come from a follower, which may lag until a sync or a commit.
 A lost connection fails the calls in flight and drops the watches. A session that is not heard from expires, and the
@@ -14,12 +14,111 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from chaos.simulation.loop import Process
-from chaos.simulation.moments import Moment
-from chaos.simulation.tree import Tree, parent_of
-from chaos.simulation.wire import Countdown, Delay, Wire
+from chaos.simulation.loop import VirtualProcess
+from chaos.simulation.network import Countdown, Delay, FaultPoint, Wire
 from ring.errors import Unavailable, Unreachable
-from ring.store import Committed, Node, Op, Outcome, Unknown, check_size
+from ring.store import ANY_VERSION, Committed, Conflict, Create, Delete, Node, Op, Outcome, Put, Unknown, check_size
+
+# The simulated store's nodes, as they are now and as they were after any earlier transaction.
+
+Before = dict[str, Node | None]
+"""The nodes that something changed, as they were before it."""
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.log: list[Before] = []
+        """One entry for each transaction that wrote. A view of n shows the tree after the first n."""
+        self._names: dict[str, tuple[str, ...]] = {}
+        self._next_number: dict[str, int] = {}
+
+    def copy(self) -> "Tree":
+        """The same nodes, without a past."""
+        twin = Tree()
+        twin.nodes, twin._names, twin._next_number = dict(self.nodes), dict(self._names), dict(self._next_number)
+        return twin
+
+    def read(self, paths: Sequence[str], view: int) -> list[Node | None]:
+        if past := self._past(view):
+            return [past[path] if path in past else self.nodes.get(path) for path in paths]
+        return list(map(self.nodes.get, paths))
+
+    def children(self, paths: Sequence[str], view: int) -> list[list[str]]:
+        names = self._names
+        if past := self._past(view):
+            names = dict(names)
+            for path, node in past.items():
+                _list(names, path, node is not None)
+        return [sorted(names[path]) if path in names else [] for path in paths]
+
+    def commit(self, ops: Sequence[Op], session: int) -> Committed | Conflict:
+        before: Before = {}
+        numbers: dict[str, int] = {}
+        sequence = None
+        for index, op in enumerate(ops):
+            path = op.path
+            if isinstance(op, Create) and op.sequential:
+                parent = parent_of(path)
+                sequence = numbers.get(parent, self._next_number.get(parent, 0))
+                numbers[parent], path = sequence + 1, f"{path}{sequence:010}"
+            node = self.nodes.get(path)
+            if not self._allows(op, node):
+                for changed, old in before.items():
+                    self._set(changed, old)
+                return Conflict(index)
+            if isinstance(op, Create):
+                self._set(path, Node(op.data, 0, session if op.ephemeral else 0))
+            elif isinstance(op, Put) and node:
+                self.nodes[path] = Node(op.data, node.version + 1, node.session)
+            elif isinstance(op, Delete):
+                self._set(path, None)
+            else:
+                continue
+            before.setdefault(path, node)
+        self._next_number |= numbers
+        if before:
+            self.log.append(before)
+        return Committed(sequence)
+
+    def end_session(self, session: int) -> None:
+        self.commit([Delete(path, ANY_VERSION) for path, node in self.nodes.items() if node.session == session], 0)
+
+    def _allows(self, op: Op, node: Node | None) -> bool:
+        if isinstance(op, Create):
+            parent = parent_of(op.path)
+            return node is None and (not parent or parent in self.nodes)
+        if node is None or op.version not in (node.version, ANY_VERSION):
+            return False
+        return not (isinstance(op, Delete) and self._names.get(op.path))
+
+    def _set(self, path: str, node: Node | None) -> None:
+        if node is None:
+            self.nodes.pop(path, None)
+        else:
+            self.nodes[path] = node
+        _list(self._names, path, node is not None)
+
+    def _past(self, view: int) -> Before:
+        past: Before = {}
+        for before in reversed(self.log[view:]):
+            past |= before
+        return past
+
+
+def _list(names: dict[str, tuple[str, ...]], path: str, present: bool) -> None:
+    """Enter a path under its parent, or strike it out. The listings are never changed in place: copies share them."""
+    parent, _, name = path.rpartition("/")
+    listed = names.get(parent, ())
+    if present != (name in listed):
+        names[parent] = (*listed, name) if present else tuple(other for other in listed if other != name)
+
+
+# A store that behaves as ZooKeeper does through kazoo, at its worst. It runs on any event loop.
 
 _RECONNECT_SECONDS = 0.01, 0.5
 _PATIENCE = 2 / 3  # The part of its session timeout for which a client waits on a silent server.
@@ -32,17 +131,17 @@ class Ensemble:
         self.random = random
         self.delay = delay
         self.tree = tree or Tree()
-        self.process = Process("store")
+        self.process = VirtualProcess("store")
         self.serving = True
         self.stalled_until = 0.0
         self.clients: list[SimulatedStore] = []
         self.session_numbers = itertools.count(1)
-        self.sent = Moment[Process, Sequence[Op]]()
-        self.landed = Moment[Process, Sequence[Op]]()
+        self.sent = FaultPoint[VirtualProcess, Sequence[Op]]()
+        self.landed = FaultPoint[VirtualProcess, Sequence[Op]]()
         """A transaction has committed, and its reply is on the way."""
         self._written_at: list[float] = []
 
-    def client(self, process: Process, session_timeout: float) -> "SimulatedStore":
+    def client(self, process: VirtualProcess, session_timeout: float) -> "SimulatedStore":
         self.clients.append(client := SimulatedStore(self, process, session_timeout))
         return client
 
@@ -83,7 +182,7 @@ class _Connection:
 class SimulatedStore:
     failure = None
 
-    def __init__(self, ensemble: Ensemble, process: Process, session_timeout: float) -> None:
+    def __init__(self, ensemble: Ensemble, process: VirtualProcess, session_timeout: float) -> None:
         self.lag = 0.0
         """How many seconds this client's follower is behind."""
         self.expiries = 0

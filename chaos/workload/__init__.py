@@ -3,8 +3,8 @@
 It draws only from the `Random` that it is given, and uses only the running loop's clock.
 """
 
-from chaos.workload.calls import Cluster, Reply
+from chaos.workload.catalog import FEATURES, LIFECYCLE_FEATURES, Size
+from chaos.workload.clients import Cluster, Reply
 from chaos.workload.phases import Workload
-from chaos.workload.size import ANNEX_FEATURES, FEATURES, Size
 
-__all__ = ["ANNEX_FEATURES", "FEATURES", "Cluster", "Reply", "Size", "Workload"]
+__all__ = ["FEATURES", "LIFECYCLE_FEATURES", "Cluster", "Reply", "Size", "Workload"]

@@ -5,22 +5,23 @@ from random import Random
 
 from chaos.history import Recorder
 from chaos.workload import catalog
-from chaos.workload.annex import Annex
-from chaos.workload.calls import Calls, Client, Cluster
-from chaos.workload.catalog import Document
+from chaos.workload.catalog import Document, Size
 from chaos.workload.clients import (
     LIST_HOSTS,
     LIST_POOLS,
     LIST_REQUESTS,
     REQUESTS,
+    Calls,
+    Client,
+    Cluster,
     Editor,
     Holder,
     Operator,
     Sitter,
     Stalled,
-    Tenant,
+    TenantClient,
 )
-from chaos.workload.size import Size
+from chaos.workload.lifecycle import LifecycleWorkload
 
 
 class Workload:
@@ -37,14 +38,16 @@ class Workload:
         self._operator = Operator("operator", calls, chance())
         self._insist = self._operator.insist
         self._holders: list[Holder] = [
-            *(Tenant(f"c{number}", calls, chance()) for number in range(size.clients)),
+            *(TenantClient(f"c{number}", calls, chance()) for number in range(size.clients)),
             *(Sitter(seat, calls, chance()) for seat in catalog.seats(size)),
         ]
         self._clients: list[Client] = [*self._holders, Editor("editor", calls, chance())]
-        self._annex = Annex(calls.at_pace(size.annex_pace), self._operator, chance) if size.annex else None
-        if self._annex:
-            self._holders += self._annex.bookers
-            self._clients += self._annex.clients
+        self._lifecycle = (
+            LifecycleWorkload(calls.at_pace(size.lifecycle_pace), self._operator, chance) if size.lifecycle else None
+        )
+        if self._lifecycle:
+            self._holders += self._lifecycle.bookers
+            self._clients += self._lifecycle.clients
 
     async def set_up(self) -> bool:
         """Returns whether the cluster took the hosts and pools."""
@@ -53,7 +56,7 @@ class Workload:
             operations = [await self._insist("POST", "/v1/hosts", {"hosts": catalog.hosts(self._size)})]
             for name, pool in catalog.pools(self._size).items():
                 operations.append(await self._insist("PUT", f"/v1/pools/{name}", pool))
-            operations += await self._annex.set_up() if self._annex else ()
+            operations += await self._lifecycle.set_up() if self._lifecycle else ()
         except Stalled:
             return False
         return all(operation.status in (200, 201, 204) for operation in operations)
@@ -83,16 +86,16 @@ class Workload:
             self._recorder.begin("progress")
             for replica in self._calls.cluster.replicas():
                 await self._fill_all_seats(replica)
-            if self._annex:
+            if self._lifecycle:
                 self._recorder.begin("settling")
-                await self._annex.settle()
+                await self._lifecycle.settle()
             self._recorder.begin("listing")
             listed = await self._list()
             self._recorder.begin("release")
             held = [{"tenant": each.tenant, "id": id} for each in self._holders for id in each.held]
             await self._operator.release_all([*listed, *held])
-            if self._annex:
-                await self._annex.hear_out()
+            if self._lifecycle:
+                await self._lifecycle.hear_out()
             self._recorder.begin("empty")
             await self._list()
             self._recorder.begin("done")
@@ -100,8 +103,8 @@ class Workload:
             self._recorder.begin("stalled")
 
     async def aclose(self) -> None:
-        if self._annex:
-            await self._annex.close()
+        if self._lifecycle:
+            await self._lifecycle.close()
 
     async def _fill_all_seats(self, replica: str) -> None:
         gang = {"count": self._size.seats, "resources": {"seat": 1}}
@@ -112,8 +115,8 @@ class Workload:
     async def _list(self) -> list[Document]:
         requests = await self._insist("GET", LIST_REQUESTS)
         await self._insist("GET", LIST_HOSTS)
-        if catalog.pools(self._size) or self._annex:
+        if catalog.pools(self._size) or self._lifecycle:
             await self._insist("GET", LIST_POOLS)
-        if self._annex:
-            await self._annex.audit()
+        if self._lifecycle:
+            await self._lifecycle.audit()
         return requests.reply["items"] if requests.status == 200 else []

@@ -8,17 +8,16 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
-from coordinator.backup import kinds, lives
-from coordinator.backup.documents import CHECKS, Checks, audit_document
-from coordinator.backup.kinds import CONFIG, GROUPS, HOSTS, POOLS, PROFILES, REQUESTS, USAGE, Kind, name_at
-from coordinator.backup.ranges import check_ranges
+from coordinator.backup import kinds, validation
+from coordinator.backup.kinds import CONFIG, GROUPS, HOSTS, POOLS, PROFILES, REQUESTS, USAGE, RecordKind, name_at
+from coordinator.backup.ledger_copy import LedgerCopy
 from coordinator.backup.recount import Counters, Recount, counters_of
-from coordinator.backup.snapshot import Snapshot
+from coordinator.backup.validation import CHECKS, Checks, audit_document, check_ranges
 from ring import codec
 from ring.errors import FormatTooNew
-from scheduler.amounts import GPU, GPU_MEMORY, WHOLE, to_number
-from scheduler.errors import Invalid
-from scheduler.records import usage_path
+from scheduler.model.amounts import GPU, GPU_MEMORY, WHOLE, to_number
+from scheduler.model.errors import Invalid
+from scheduler.model.records import usage_path
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ class Difference(Struct, frozen=True):
 
 
 def audit(
-    snapshot: Snapshot, advance: Callable[[int], None] = lambda _: None, checks: Checks = CHECKS
+    snapshot: LedgerCopy, advance: Callable[[int], None] = lambda _: None, checks: Checks = CHECKS
 ) -> list[Difference]:
     auditor = _Auditor(snapshot, advance)
     for check in (auditor.requests, auditor.hosts, auditor.pools, auditor.groups, auditor.profiles):
@@ -51,7 +50,7 @@ def audit(
 
 
 class _Auditor:
-    def __init__(self, snapshot: Snapshot, advance: Callable[[int], None]) -> None:
+    def __init__(self, snapshot: LedgerCopy, advance: Callable[[int], None]) -> None:
         self.differences: list[Difference] = []
         self._snapshot = snapshot
         self._advance = advance
@@ -61,9 +60,9 @@ class _Auditor:
     def requests(self) -> None:
         rules = self._snapshot.rules
         for key, request in self._read(REQUESTS):
-            for fault in self._recount.add(request) or lives.request_faults(request, rules):
+            for fault in self._recount.add(request) or validation.request_faults(request, rules):
                 self._report(REQUESTS, key, fault)
-        if rules.reservation and not rules.attended:  # Else the queue drops one that it does not want.
+        if rules.reservation and not rules.needs_leader:  # Else the queue drops one that it does not want.
             self._report(REQUESTS, rules.reservation.key, "room is reserved for it, but no queue is at work")
 
     def hosts(self) -> None:
@@ -73,7 +72,7 @@ class _Auditor:
         names = set()
         for name, host in self._read(HOSTS):
             names.add(name)
-            for fault in lives.host_faults(host):
+            for fault in validation.host_faults(host):
                 self._report(HOSTS, name, fault)
             other, _ = unmatched.setdefault(name_at(usage_path(host.key)), (name, host.revision))
             if other != name:
@@ -126,7 +125,7 @@ class _Auditor:
             except Invalid as error:
                 self._report(CONFIG, key, error.detail)
 
-    def _read(self, kind: Kind[T]) -> Iterator[tuple[str, T]]:
+    def _read(self, kind: RecordKind[T]) -> Iterator[tuple[str, T]]:
         """The records that can be read and stand where they belong, by name."""
         number = 0
         for number, (path, data) in enumerate(self._snapshot.records(kind), start=1):
@@ -150,7 +149,7 @@ class _Auditor:
             yield name, record
         self._advance(number % _RECORDS_PER_ADVANCE)
 
-    def _compare(self, kind: Kind[Any], name: str, fields: Mapping[str, Any], counted: Counters) -> None:
+    def _compare(self, kind: RecordKind[Any], name: str, fields: Mapping[str, Any], counted: Counters) -> None:
         stored = counters_of(fields)
         for counter in sorted(stored.keys() | counted.keys()):
             amounts = stored.get(counter, 0), counted.get(counter, 0)
@@ -159,11 +158,11 @@ class _Auditor:
                 has, due = (to_number(resource, amount) if resource else amount for amount in amounts)
                 self._report(kind, name, f"{what} is stored as {has}, but the requests add up to {due}")
 
-    def _require(self, kind: Kind[Any], missing: set[str]) -> None:
+    def _require(self, kind: RecordKind[Any], missing: set[str]) -> None:
         for name in sorted(missing):
             self._report(kind, name, f"it is missing, but request {self._recount.users[kind.noun, name]} draws on it")
 
-    def _report(self, kind: Kind[Any], name: str, detail: str) -> None:
+    def _report(self, kind: RecordKind[Any], name: str, detail: str) -> None:
         self.differences.append(Difference(*kinds.subject(kind, name), detail))
 
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from coordinator.profiles.learning import Learned
-from scheduler import records
-from scheduler.config import ConfigItem
-from scheduler.groups import Group
-from scheduler.hosts import HostRecord, Usage
-from scheduler.records import Entry
-from scheduler.requests import RequestRecord
-from scheduler.shared import Pool
+from scheduler.model import records
+from scheduler.model.config import ConfigItem
+from scheduler.model.groups import Group
+from scheduler.model.hosts import HostRecord, Usage
+from scheduler.model.pools import Pool
+from scheduler.model.records import Entry
+from scheduler.model.requests import RequestRecord
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Kind(Generic[T]):
+class RecordKind(Generic[T]):
     noun: str
     folder: str
     record: type[T]
@@ -38,9 +38,9 @@ class Kind(Generic[T]):
         return [records.bucket_path(self.folder, bucket) for bucket in range(records.BUCKETS)]
 
 
-USAGE = Kind("usage", records.USAGE, Usage, lambda name: records.usage_path(int(name, 16)), ("usage",))
-HOSTS = Kind("host", records.HOSTS, HostRecord, records.host_path, ("hosts",), lambda host: host.spec.name)
-REQUESTS = Kind(
+USAGE = RecordKind("usage", records.USAGE, Usage, lambda name: records.usage_path(int(name, 16)), ("usage",))
+HOSTS = RecordKind("host", records.HOSTS, HostRecord, records.host_path, ("hosts",), lambda host: host.spec.name)
+REQUESTS = RecordKind(
     "request",
     records.REQUESTS,
     RequestRecord,
@@ -48,8 +48,8 @@ REQUESTS = Kind(
     ("placed", "changed", "buried", "released"),
     lambda request: request.spec.key,
 )
-GROUPS = Kind("group", records.GROUPS, Group, records.group_path, ("groups",))
-POOLS = Kind(
+GROUPS = RecordKind("group", records.GROUPS, Group, records.group_path, ("groups",))
+POOLS = RecordKind(
     "pool",
     records.POOLS,
     Pool,
@@ -60,7 +60,7 @@ POOLS = Kind(
     unused=lambda pool: Pool(pool.spec),
 )
 
-CONFIG = Kind(
+CONFIG = RecordKind(
     "config",
     records.CONFIG,
     ConfigItem,
@@ -71,7 +71,7 @@ CONFIG = Kind(
     unused=lambda item: item,
 )
 
-PROFILES = Kind(
+PROFILES = RecordKind(
     "profile",
     records.PROFILES,
     Learned,
@@ -81,7 +81,7 @@ PROFILES = Kind(
     unused=lambda profile: profile,
 )
 
-KINDS: tuple[Kind[Any], ...] = (USAGE, HOSTS, REQUESTS, GROUPS, POOLS, CONFIG, PROFILES)
+KINDS: tuple[RecordKind[Any], ...] = (USAGE, HOSTS, REQUESTS, GROUPS, POOLS, CONFIG, PROFILES)
 """In the order of a restore. Usage is first, so that a replica that starts meanwhile finds no host without it."""
 
 NOT_NAMES = ("became",)
@@ -104,7 +104,7 @@ SKIPPED = {
 _BY_FOLDER = {kind.folder: kind for kind in KINDS}
 
 
-def kind_at(path: str) -> Kind[Any] | None:
+def kind_at(path: str) -> RecordKind[Any] | None:
     return _BY_FOLDER.get(path[: path.find("/", 1)])
 
 
@@ -112,7 +112,7 @@ def name_at(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def subject(kind: Kind[Any], name: str) -> tuple[str, str]:
+def subject(kind: RecordKind[Any], name: str) -> tuple[str, str]:
     """A record's noun and name as users know them. To them a config document is a tenant, a policy and so on."""
     if kind is CONFIG and "+" in name:
         noun, _, name = name.partition("+")

@@ -16,7 +16,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**53)]
 Checksum = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
-class Mark(Struct, frozen=True, forbid_unknown_fields=True):
+class LedgerMark(Struct, frozen=True, forbid_unknown_fields=True):
     """A place in the journal."""
 
     epoch: Count
@@ -24,29 +24,29 @@ class Mark(Struct, frozen=True, forbid_unknown_fields=True):
     restores: Count
 
 
-class Start(Struct, frozen=True):
-    mark: Mark
+class LedgerStart(Struct, frozen=True):
+    mark: LedgerMark
     format: int
     at: float = 0.0
     """By the cluster's clock."""
 
 
-class Page(Struct, frozen=True):
+class LedgerPage(Struct, frozen=True):
     records: list[tuple[str, bytes]]
     """By path, as stored."""
     next: str | None
 
 
-class CatchUp(Struct, frozen=True, forbid_unknown_fields=True):
-    since: Mark
+class LedgerCatchUp(Struct, frozen=True, forbid_unknown_fields=True):
+    since: LedgerMark
     finish: bool = False
     """Pause the shards, if that is what it takes to reach the journal's end."""
 
 
-class Changes(Struct, frozen=True):
+class LedgerChanges(Struct, frozen=True):
     records: list[tuple[str, bytes | None]]
     """None for a record that is gone."""
-    mark: Mark
+    mark: LedgerMark
     format: int
     behind: bool
     """There was much to read, so more is likely waiting."""
@@ -57,11 +57,11 @@ class Changes(Struct, frozen=True):
 
 
 class Source(Protocol):
-    def start(self) -> Awaitable[Start]: ...
+    def start(self) -> Awaitable[LedgerStart]: ...
 
-    def page(self, cursor: str | None) -> Awaitable[Page]: ...
+    def page(self, cursor: str | None) -> Awaitable[LedgerPage]: ...
 
-    def changes(self, question: CatchUp) -> Awaitable[Changes]: ...
+    def changes(self, question: LedgerCatchUp) -> Awaitable[LedgerChanges]: ...
 
 
 class Repair(Struct, frozen=True, forbid_unknown_fields=True):
@@ -80,13 +80,13 @@ class Repaired(Struct, frozen=True):
     changed: bool
 
 
-class Begin(Struct, frozen=True, forbid_unknown_fields=True):
+class LedgerBegin(Struct, frozen=True, forbid_unknown_fields=True):
     backup: Checksum
     format: Count
     total: Count
 
 
-class Part(Struct, frozen=True, forbid_unknown_fields=True):
+class LedgerPart(Struct, frozen=True, forbid_unknown_fields=True):
     """Records of a restore, from number `first` on. The part that brings the last one ends the restore."""
 
     backup: Checksum
@@ -99,15 +99,15 @@ class Part(Struct, frozen=True, forbid_unknown_fields=True):
     """Encoded likewise. A backup of format 1 has none."""
 
 
-class Progress(Struct, frozen=True):
+class LedgerProgress(Struct, frozen=True):
     records: int
     """Written so far; or, when a restore is abandoned, removed by this call."""
     ended: bool
 
 
-class Target(Protocol):
-    def begin(self, begin: Begin) -> Awaitable[Progress]: ...
+class RestoreTarget(Protocol):
+    def begin(self, begin: LedgerBegin) -> Awaitable[LedgerProgress]: ...
 
-    def write(self, part: Part) -> Awaitable[Progress]: ...
+    def write(self, part: LedgerPart) -> Awaitable[LedgerProgress]: ...
 
-    def abandon(self) -> Awaitable[Progress]: ...
+    def abandon(self) -> Awaitable[LedgerProgress]: ...

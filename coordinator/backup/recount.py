@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec import structs
 
-from scheduler import limits
-from scheduler.groups import Group
-from scheduler.hosts import Usage
-from scheduler.requests import PLACED, Constraint, Grant, Member, RequestRecord, request_key
+from scheduler.model import limits
+from scheduler.model.groups import Group
+from scheduler.model.hosts import Usage
+from scheduler.model.requests import PLACED, Constraint, Grant, Member, RequestRecord, request_key
 
 Counters = dict[tuple[str, Any], int]
 """By a record's field, and by the name or number within it; that is None where the field is one number."""

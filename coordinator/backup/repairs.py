@@ -18,18 +18,18 @@ from coordinator.backup.recount import Recount
 from coordinator.backup.walking import walk
 from coordinator.calls import Done
 from coordinator.commit.holding import Holding
-from coordinator.commit.shared import SharedRows
+from coordinator.commit.shared_rows import SharedRows
 from coordinator.context import Context
-from coordinator.office.service import Office
+from coordinator.leader.state import LeaderState
 from ring import codec
 from ring.errors import Unavailable, Unreachable
 from ring.link import Method
 from ring.store import Delete, Node, Op, Put, put_or_create
-from scheduler import decisions
-from scheduler.errors import Conflicted, InUse, Unreadable
-from scheduler.hosts import HostRecord, HostSpec, Usage
-from scheduler.records import TOMBSTONE, Claim, Entry, group_path, host_path, live, pool_path, usage_path
-from scheduler.shared import Pool, PoolSpec
+from scheduler.model.errors import Conflicted, InUse, Unreadable
+from scheduler.model.hosts import HostRecord, HostSpec, Usage
+from scheduler.model.pools import Pool, PoolSpec
+from scheduler.model.records import TOMBSTONE, Claim, Entry, group_path, host_path, live, pool_path, usage_path
+from scheduler.shard import decisions
 
 T = TypeVar("T")
 
@@ -50,9 +50,9 @@ _REWRITE_HOST = Method("rewrite_host", _Rewriting, Done)
 
 
 class Repairs:
-    def __init__(self, context: Context, office: Office, shared: SharedRows) -> None:
+    def __init__(self, context: Context, leader: LeaderState, shared: SharedRows) -> None:
         self._context = context
-        self._office = office
+        self._leader = leader
         self._shared = shared
         context.link.serve(_RECOUNT, self._recount)
         context.link.serve(_REWRITE_HOST, self._rewrite_host)
@@ -98,7 +98,7 @@ class Repairs:
             if described is None or record is None:
                 return False
             used, _ = await self._read(epoch, usage_path(record.key))
-            usage = (await self._count(lambda: self._office.roster.keys_on(name))).usage(name, record.revision)
+            usage = (await self._count(lambda: self._leader.requests.keys_on(name))).usage(name, record.revision)
             if deleting and usage.instances:
                 raise InUse(f"host {name} still has {usage.instances} instances; release them first")
             if _readable(used, Usage) == usage:
@@ -116,7 +116,7 @@ class Repairs:
             stored = _readable(node, Pool)
             if node is None or node.data == TOMBSTONE or not (spec := stored.spec if stored else spec):
                 return False
-            pool = Pool(spec, (await self._count(lambda: self._office.roster.pooled)).used(name))
+            pool = Pool(spec, (await self._count(lambda: self._leader.requests.pooled)).used(name))
             if deleting and pool.used:
                 raise InUse(f"pool {name} is still in use; release its requests first")
             write = Put(path, codec.encode(pool, compress=False), node.version)
@@ -125,7 +125,7 @@ class Repairs:
     async def _group(self, epoch: int, key: str) -> bool:
         async with self._shared.excluding(path := group_path(key)):
             node, claim = await self._read(epoch, path)
-            recount = await self._count(lambda: self._office.roster.grouped)
+            recount = await self._count(lambda: self._leader.requests.grouped)
             data = codec.encode(recount.group(key), compress=False) if key in recount.groups else TOMBSTONE
             if data == (node.data if node else TOMBSTONE):
                 return False
@@ -148,17 +148,17 @@ class Repairs:
         return node, Claim(sweep)
 
     async def _count(self, keys: Callable[[], Iterable[str]]) -> Recount:
-        office, recount = self._office, Recount()
-        for key in sorted(office.roster.unreadable):
-            office.read_again(key)
-        await office.catch_up()
-        if unreadable := office.roster.unreadable:
+        leader, recount = self._leader, Recount()
+        for key in sorted(leader.requests.unreadable):
+            leader.read_again(key)
+        await leader.catch_up()
+        if unreadable := leader.requests.unreadable:
             raise InUse(
                 f"request {min(unreadable)} cannot be read, and a recount would give its room away; "
                 "stop its work and release it first"
             )
         for key in sorted(keys()):
-            if filed := office.roster.get(key):
+            if filed := leader.requests.get(key):
                 recount.add(filed.record)
         return recount
 

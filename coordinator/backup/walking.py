@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
-from coordinator.backup.kinds import Kind
+from coordinator.backup.kinds import RecordKind
 from ring import codec
 from ring.errors import Unavailable
 from ring.hashring import RingRecord
@@ -15,7 +15,9 @@ _NAMES_PER_LISTING = 2_000
 _PARENTS_PER_LISTING = 32
 
 
-async def walk(store: Store, kinds: Iterable[Kind[Any]], after: str = "") -> AsyncIterator[list[tuple[str, Node]]]:
+async def walk(
+    store: Store, kinds: Iterable[RecordKind[Any]], after: str = ""
+) -> AsyncIterator[list[tuple[str, Node]]]:
     """The nodes whose paths sort after `after`, in that order. Tombstones are among them."""
     first = after.rpartition("/")[0]
     parents = sorted(parent for kind in kinds for parent in kind.parents if parent >= first)

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from coordinator.commit.holding import Holding
-from coordinator.commit.shared import SharedRows
+from coordinator.commit.shared_rows import SharedRows
 from coordinator.context import Context
-from coordinator.office.quotas import Tickets
+from coordinator.leader.quotas import Tickets
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.hashring import Ring
-from scheduler.draft import Draft
-from scheduler.errors import Conflicted, NeedsCoordinator, NoFit
+from scheduler.model.errors import Conflicted, NeedsCoordinator, NoFit
 from scheduler.plan.plan import Plan
-from scheduler.rows import Rows, StaleRow
+from scheduler.shard.draft import Draft
+from scheduler.shard.rows import Rows, StaleRow
 
 Outcome = Fault | None
 

@@ -9,12 +9,12 @@ from coordinator import calls
 from coordinator.context import Context
 from ring.errors import RingMoved, Unavailable, Unreachable
 from ring.hashring import Ring
-from scheduler.booking import usage_allowance
-from scheduler.hosts import Host, HostRecord, Usage
-from scheduler.lending import HoldRequest
-from scheduler.records import usage_path
-from scheduler.rows import Row
-from scheduler.slice import Settlement
+from scheduler.model.booking import usage_allowance
+from scheduler.model.hosts import Host, HostRecord, Usage
+from scheduler.model.records import usage_path
+from scheduler.shard.lending import HoldRequest
+from scheduler.shard.rows import Row
+from scheduler.shard.slice import Settlement
 
 HOLD_SECONDS = 5.0
 

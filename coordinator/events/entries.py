@@ -9,10 +9,10 @@ from msgspec import Struct
 from ring import codec
 from ring.clock import Clock
 from ring.journal import Position
-from scheduler.errors import Invalid
-from scheduler.names import shown
-from scheduler.records import Entry
-from scheduler.requests import PLACED
+from scheduler.model.errors import Invalid
+from scheduler.model.names import shown
+from scheduler.model.records import Entry
+from scheduler.model.requests import PLACED
 
 REQUEST, HOST, POOL = KINDS = "request", "host", "pool"
 STREAM = "stream"

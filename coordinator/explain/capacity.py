@@ -1,20 +1,160 @@
-"""How many more copies of a request fit. Counting settles it for identical instances; for a set, dry runs do."""
+"""The capacity summary of a request: room, copies that fit, policy steps, and the wishes that a placement meets."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from coordinator.explain.census import Census, MemberRoom
-from coordinator.explain.edits import Trial, copies_of, most_copies, without_wishes
-from coordinator.explain.probes import Prober
-from coordinator.explain.room import LARGEST_SUM, MANY
-from coordinator.explain.searches import highest
-from scheduler import limits
-from scheduler.charges import QUOTA, Headroom, depends_on_hosts
-from scheduler.fit import NUMA
-from scheduler.requests import RequestSpec
+from coordinator.explain.dry_runs import DryRunner, Trial, copies_of, highest, most_copies, without_wishes
+from coordinator.explain.phrases import for_member, listed
+from coordinator.explain.room import (
+    LARGEST_SUM,
+    MANY,
+    MOST_CORDONED,
+    Bounds,
+    HostVerdict,
+    Reach,
+    Room,
+    ShardRoom,
+    pooled_room,
+)
+from coordinator.policy.evaluation import Evaluation, Note
+from scheduler.model import limits
+from scheduler.model.amounts import Amounts
+from scheduler.model.errors import Refusal
+from scheduler.model.hosts import CORDONED, HostSpec
+from scheduler.model.requests import Constraint, Grant, Member, RequestRecord, RequestSpec
+from scheduler.model.selectors import selector_text
+from scheduler.placement.charges import QUOTA, Headroom, depends_on_hosts
+from scheduler.placement.constraints import PlacementContext
+from scheduler.placement.fit import NUMA
+from scheduler.placement.policy_result import PolicyOutcome, cause_of
+from scheduler.policy.rulebook import CompiledPolicy, Rulebook
+
+# The policy chain, step by step, for one request.
+
+_BEFORE_POLICIES = ("where", "taint", CORDONED, "draining", "lost")
+
+
+class PolicyStep(Struct, frozen=True):
+    name: str
+    kind: str
+    result: str
+    detail: str
+    hosts_left: dict[str, int]
+    """By member, with room or not."""
+
+
+def policy_steps(
+    rulebook: Rulebook, spec: RequestSpec, evaluation: Evaluation, rooms: Sequence[tuple[int, Mapping[str, int]]]
+) -> list[PolicyStep]:
+    """`rooms` has, for each member, the number of hosts with room, and the reasons against the others."""
+    left = [hosts + sum(n for cause, n in reasons.items() if cause not in _BEFORE_POLICIES) for hosts, reasons in rooms]
+    taken, found = {step.policy: step for step in evaluation.policy_result.steps}, []
+    for entry in rulebook.entries.values():
+        reached = all(left) and (evaluation.refusal is None or entry.name in taken or entry.kind == "gate")
+        if not entry.applies_to(spec):
+            note = Note("does_not_apply", f"`{' '.join(entry.policy.when.split())}` is not true of it")
+        else:
+            note = evaluation.notes.get(entry.name) or (
+                _passed(entry, taken.get(entry.name)) if reached else Note("not_reached")
+            )
+        left = [hosts - reasons.get(cause_of(entry.name), 0) for hosts, (_, reasons) in zip(left, rooms, strict=True)]
+        by_member = {member.name: hosts for member, hosts in zip(spec.members, left, strict=True)}
+        found.append(PolicyStep(entry.name, entry.kind, note.result, note.detail, by_member))
+    return found
+
+
+def _passed(entry: CompiledPolicy, step: PolicyOutcome | None) -> Note:
+    if entry.kind != "plugin":
+        return Note("open" if entry.kind == "gate" else "applied", f"`{entry.policy.rule_in_one_line}`")
+    choices = step.choices if step else ()
+    kept, dropped = sum(len(each.kept) for each in choices), sum(len(each.dropped) for each in choices)
+    if not kept + dropped:
+        return Note("not_reached", "no host with room was left to offer it")
+    return Note("applied", f"it kept {kept:,} of the {kept + dropped:,} that it was offered")
+
+
+# The whole cluster's room for each member of a request, summed from the shards' answers.
+
+
+class MemberRoom(Struct, frozen=True):
+    name: str
+    count: int
+    fits: int
+    hosts: int
+    reasons: dict[str, int]
+    limits: dict[str, int]
+
+
+@dataclass(frozen=True)
+class CapacitySummary:
+    placement_context: PlacementContext
+    members: list[MemberRoom]
+    bounds: list[Bounds]
+    """For each member on its own, leaving aside the rules between its instances."""
+    free: Amounts
+    cordoned: list[str]
+    """The roomiest first."""
+    spread_over: list[set[str]]
+    host: HostVerdict | None
+    policies: list[PolicyStep]
+    held_back: Refusal | None
+    """By a gate or a plug-in."""
+
+
+async def take_summary(
+    spec: RequestSpec,
+    placement_context: PlacementContext,
+    shards: Sequence[ShardRoom],
+    host: HostVerdict | None,
+    rulebook: Rulebook,
+    evaluation: Evaluation,
+) -> CapacitySummary:
+    members, bounds = [], []
+    for index, member in enumerate(spec.members):
+        await asyncio.sleep(0)  # Each member with pools costs a few flows, and there may be hundreds.
+        rooms = [shard.members[index] for shard in shards]
+        bounds.append(_bounds(member, placement_context, rooms))
+        fits, hosts = min(bounds[-1].least, MANY), sum(room.hosts for room in rooms)
+        reasons, limits = _summed(room.reasons for room in rooms), _summed(room.limits for room in rooms)
+        if scarcest := bounds[-1].scarcest:
+            limits = {f"pool:{scarcest}": hosts}
+        members.append(MemberRoom(member.name, member.count, fits, hosts, reasons, limits))
+    cordoned = _summed(shard.cordoned for shard in shards)
+    return CapacitySummary(
+        placement_context,
+        members,
+        bounds,
+        _summed(shard.free for shard in shards),
+        sorted(cordoned, key=lambda name: (-cordoned[name], name))[:MOST_CORDONED],
+        [set().union(*values) for values in zip(*(shard.spread_over for shard in shards), strict=True)],
+        host,
+        policy_steps(rulebook, spec, evaluation, [(each.hosts, each.reasons) for each in members]),
+        evaluation.refusal,
+    )
+
+
+def _bounds(member: Member, placement_context: PlacementContext, rooms: list[Room]) -> Bounds:
+    slots = Counter[Reach]()
+    for room in rooms:
+        slots.update(dict(room.slots))
+    if member.shared and slots.total():
+        return pooled_room(member.shared, placement_context.pools, slots)
+    return Bounds(slots.total(), slots.total(), None)
+
+
+def _summed(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    total = Counter[str]()
+    for each in counts:
+        total.update(each)
+    return dict(total)
+
+
+# How many more copies of a request fit. Counting settles it for identical instances; for a set, dry runs do.
 
 _CONSTRAINTS, _PACKING = "constraints", "packing"
 _SHARE_OF_ONE_PROBE = 0.2  # This search needs few.
@@ -31,15 +171,15 @@ class Capacity(Struct, frozen=True):
     cut_short: bool
 
 
-async def count_copies(prober: Prober, spec: RequestSpec, census: Census, headroom: Headroom) -> Capacity:
+async def count_copies(prober: DryRunner, spec: RequestSpec, summary: CapacitySummary, headroom: Headroom) -> Capacity:
     spec = without_wishes(spec)
-    most, cause = min(_ceilings(spec, census, headroom), key=lambda ceiling: ceiling[0])
+    most, cause = min(_ceilings(spec, summary, headroom), key=lambda ceiling: ceiling[0])
     endless = (most + 1) * spec.instances > MANY
     if endless and (not spec.constraints or _is_identical_instances(spec)):
         detail = "Nothing that it asks for runs out."
-        return Capacity(MANY // spec.instances, False, None, None, detail, census.members, False)
+        return Capacity(MANY // spec.instances, False, None, None, detail, summary.members, False)
     countable = _is_identical_instances(spec) and not depends_on_hosts(headroom.quota, spec)
-    fits = min(census.bounds[0].least // spec.instances, most) if countable else 0
+    fits = min(summary.bounds[0].least // spec.instances, most) if countable else 0
     if fits < most:
         fits, refused = await _search(prober, spec, fits, most)
         if refused is not None and prober.is_over_quota(Trial(copies_of(spec, refused))):
@@ -48,30 +188,31 @@ async def count_copies(prober: Prober, spec: RequestSpec, census: Census, headro
             most, cause = refused - 1, await _obstacle(prober, spec, refused, cause)
         elif endless:
             detail = f"At least {fits:,} more fit. Only its constraints could set a limit."
-            return Capacity(fits, False, None, None, detail, census.members, prober.cut_short)
+            return Capacity(fits, False, None, None, detail, summary.members, prober.cut_short)
     exact = fits == most
     detail = _sentence(spec, fits, most, cause)
-    return Capacity(fits, exact, most, cause, detail, census.members, prober.cut_short and not exact)
+    return Capacity(fits, exact, most, cause, detail, summary.members, prober.cut_short and not exact)
 
 
 def _is_identical_instances(spec: RequestSpec) -> bool:
-    """A rule of its own cannot bind a lone instance, except to hosts with the label, and the census counts that."""
+    """A rule of its own cannot bind a lone instance, except to hosts with the label, and the capacity
+    summary counts that."""
     unbound = all(spec.instances == 1 and rule.limit and not rule.group for rule in spec.constraints)
     return len(spec.members) == 1 and unbound
 
 
-def _ceilings(spec: RequestSpec, census: Census, headroom: Headroom) -> Iterator[tuple[int, str | None]]:
+def _ceilings(spec: RequestSpec, summary: CapacitySummary, headroom: Headroom) -> Iterator[tuple[int, str | None]]:
     """Numbers of copies that cannot be passed, each with its cause."""
     demand, shared = Counter[str](), Counter[str]()
-    for member, room, bounds in zip(spec.members, census.members, census.bounds, strict=True):
+    for member, room, bounds in zip(spec.members, summary.members, summary.bounds, strict=True):
         yield bounds.most // member.count, _main_cause(room)
         demand.update({resource: amount * member.count for resource, amount in member.resources.items()})
         shared.update({resource: amount * member.count for resource, amount in member.shared.items()})
     for resource, amount in demand.items():
-        if (free := census.free.get(resource, 0)) < LARGEST_SUM:
+        if (free := summary.free.get(resource, 0)) < LARGEST_SUM:
             yield free // amount, f"resource:{resource}"
     for resource, amount in shared.items():
-        yield sum(pool.free(resource) for pool in census.around.pools) // amount, f"pool:{resource}"
+        yield sum(pool.free(resource) for pool in summary.placement_context.pools) // amount, f"pool:{resource}"
     for resource, amount in (demand + shared).items():
         if resource in headroom.quota:
             yield max(headroom.quota[resource] - headroom.used.get(resource, 0), 0) // amount, QUOTA
@@ -86,7 +227,7 @@ def _main_cause(room: MemberRoom) -> str | None:
     return max(causes, key=causes.__getitem__, default=None)
 
 
-async def _search(prober: Prober, spec: RequestSpec, known: int, most: int) -> tuple[int, int | None]:
+async def _search(prober: DryRunner, spec: RequestSpec, known: int, most: int) -> tuple[int, int | None]:
     """The most copies that were seen to fit, and the fewest that were proven not to."""
     most, refused = min(most, most_copies(spec, limits.INSTANCES, limits.MEMBERS)), []
 
@@ -102,7 +243,7 @@ async def _search(prober: Prober, spec: RequestSpec, known: int, most: int) -> t
     return await highest(fit, known, min(2 * known - 1, most)), min(refused, default=None)
 
 
-async def _obstacle(prober: Prober, spec: RequestSpec, copies: int, scarcest: str | None) -> str | None:
+async def _obstacle(prober: DryRunner, spec: RequestSpec, copies: int, scarcest: str | None) -> str | None:
     """Why these copies were refused, though the sums allow them."""
     if not spec.constraints:
         return _PACKING
@@ -130,3 +271,77 @@ def _sentence(spec: RequestSpec, fits: int, most: int, cause: str | None) -> str
         _PACKING: "The room that is left is in pieces too small for another.",
     }
     return f"{text} {sentences.get(kind, f'Hosts are ruled out by {cause}.')}".rstrip()
+
+
+# Which of a request's wishes a placement meets, judged by the hosts as they are now described.
+
+
+class Wish(Struct, frozen=True):
+    kind: str
+    text: str
+    met: bool
+    detail: str
+
+
+def has_wishes(spec: RequestSpec) -> bool:
+    return any(rule.soft for rule in spec.constraints) or any(each.prefer or each.image for each in spec.members)
+
+
+def judge_wishes(
+    record: RequestRecord, hosts: Mapping[str, HostSpec], summary: CapacitySummary, *, stored: bool
+) -> Iterator[Wish]:
+    """In the order in which they rank. The groups of a `stored` request already count its instances."""
+    spec = record.spec
+
+    def on_hosts(kind: str, wanted: str, index: int, test: Callable[[HostSpec], bool]) -> Wish:
+        member, grants = spec.members[index], [grant for grant in record.grants if grant.member == index]
+        met = sum(grant.count for grant in grants if (host := hosts.get(grant.host)) and test(host))
+        detail = f"{met:,} of {member.count:,} on such hosts"
+        return Wish(kind, f"{kind} {wanted}{for_member(spec, member.name)}", met == member.count, detail)
+
+    for number, rule in enumerate(spec.constraints):
+        if rule.soft:
+            own = [_by_value(record.grants, side, hosts, rule.by) for side in spec.sides(rule)]
+            standing = summary.placement_context.standing_of(number)
+            sides = [Counter(standing.ours), Counter(standing.others)]
+            if not (stored and rule.group):
+                sides = [before + added for before, (added, _) in zip(sides, own, strict=True)]
+            used = {value for counts, _ in own for value in counts}
+            met, detail = _judge_rule(rule, sides, used, summary.spread_over[number])
+            if unlabelled := sum(lacking for _, lacking in own):
+                met, detail = False, f"{unlabelled:,} on hosts without the label {rule.by}"
+            yield Wish("constraint", rule.describe() + (f" (group {rule.group})" if rule.group else ""), met, detail)
+    for index, member in enumerate(spec.members):
+        if prefer := member.prefer:
+            yield on_hosts("prefer", selector_text(prefer), index, lambda host: host.matches(prefer))
+    for index, member in enumerate(spec.members):
+        if image := member.image:
+            yield on_hosts("image", image, index, lambda host: image in host.images)
+
+
+def _judge_rule(rule: Constraint, sides: list[Counter[str]], used: set[str], spread_over: set[str]) -> tuple[bool, str]:
+    counts, others = sides
+    if rule.between:
+        mixed = sorted(value for value in used if counts[value] and others[value])
+        return not mixed, f"both are in {rule.by} {listed(mixed)}" if mixed else f"no {rule.by} has both"
+    if rule.type == "apart":
+        most = max((counts[value] for value in used), default=0)
+        return most <= rule.limit, f"up to {most:,} in one {rule.by}"
+    if rule.type == "together":
+        return len(counts) <= 1, f"in {rule.by} {listed(sorted(counts))}" if counts else ""
+    levels = [counts[value] for value in spread_over | used] or [0]
+    return max(levels) - min(levels) <= rule.limit, f"{min(levels):,} to {max(levels):,} in each {rule.by}"
+
+
+def _by_value(
+    grants: tuple[Grant, ...], members: tuple[int, ...], hosts: Mapping[str, HostSpec], label: str
+) -> tuple[Counter[str], int]:
+    """These members' instances by value of the label, and how many are on hosts without it."""
+    counts, lacking = Counter[str](), 0
+    for grant in grants:
+        if grant.member in members:
+            if grant.host in hosts and (value := hosts[grant.host].label(label)) is not None:
+                counts[value] += grant.count
+            else:
+                lacking += grant.count
+    return counts, lacking

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from scheduler.amounts import BYTE_RESOURCES, WHOLE, to_text
-from scheduler.requests import Constraint, RequestSpec
+from scheduler.model.amounts import BYTE_RESOURCES, WHOLE, to_text
+from scheduler.model.requests import Constraint, RequestSpec
 
 _MOST_LISTED = 6
 _SIZES = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20))

@@ -5,47 +5,46 @@ from functools import partial
 from msgspec import Struct
 
 from coordinator.context import Context
-from coordinator.explain.host_verdicts import HostVerdict, host_verdict
-from coordinator.explain.room import ShardRoom, shard_room
-from coordinator.policy.judge import Judge
+from coordinator.explain.room import HostVerdict, ShardRoom, host_verdict, shard_room
+from coordinator.policy.evaluator import HostEvaluator
 from ring.link import Method
-from scheduler.draft import Draft
-from scheduler.needs import Setting, Surroundings
-from scheduler.requests import RequestSpec
+from scheduler.model.requests import RequestSpec
+from scheduler.placement.constraints import ConstraintMasks, PlacementContext
+from scheduler.shard.draft import Draft
 
 
-class Question(Struct, frozen=True):
+class HostQuestion(Struct, frozen=True):
     epoch: int
     spec: RequestSpec
-    around: Surroundings
+    placement_context: PlacementContext
     host: str = ""
 
 
-ROOM = Method("explain_room", Question, ShardRoom)
-HOST_VERDICT = Method("explain_host", Question, HostVerdict)
+ROOM = Method("explain_room", HostQuestion, ShardRoom)
+HOST_VERDICT = Method("explain_host", HostQuestion, HostVerdict)
 
 
-def serve(context: Context, judge: Judge) -> None:
+def serve(context: Context, judge: HostEvaluator) -> None:
     """Answer this package's calls on the link. Each is a fenced read that waits for room in flight."""
     shard = context.shard
 
-    def setting(draft: Draft, question: Question) -> Setting:
-        sieve = judge.sieve(question.spec, question.around.screening)
-        return Setting(draft.table, question.spec, question.around, sieve=sieve)
+    def setting(draft: Draft, question: HostQuestion) -> ConstraintMasks:
+        policy_mask = judge.policy_mask(question.spec, question.placement_context.policy_result)
+        return ConstraintMasks(draft.table, question.spec, question.placement_context, policy_mask=policy_mask)
 
-    def on_host(question: Question, draft: Draft) -> HostVerdict:
-        steps = {step.cause: step for step in question.around.screening.steps}
+    def on_host(question: HostQuestion, draft: Draft) -> HostVerdict:
+        steps = {step.cause: step for step in question.placement_context.policy_result.steps}
         return host_verdict(
             setting(draft, question),
             question.host,
             lambda cause: judge.why_not(question.spec, steps[cause], question.host),
         )
 
-    async def room(question: Question) -> ShardRoom:
+    async def room(question: HostQuestion) -> ShardRoom:
         await shard.slice.holds.wait_for_present(only_freeing=False)
         return await shard.submit(lambda draft: shard_room(setting(draft, question)), question.epoch)
 
-    async def verdict(question: Question) -> HostVerdict:
+    async def verdict(question: HostQuestion) -> HostVerdict:
         await shard.slice.holds.wait_for_present(only_freeing=False)
         return await shard.submit(partial(on_host, question), question.epoch)
 

@@ -1,17 +1,67 @@
-"""The smallest changes that make a refused request fit. None is given out before a dry run has placed it."""
+"""What would make a refused request fit, and its smallest part that is still refused."""
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from coordinator.explain import knobs
-from coordinator.explain.conflicts import Conflict
-from coordinator.explain.edits import Trial, without_wishes
-from coordinator.explain.knobs import Knob
-from coordinator.explain.phrases import by_evicting, listed
-from coordinator.explain.probes import Prober
-from coordinator.explain.searches import fewest, highest
-from scheduler.requests import Constraint, Member, RequestSpec
+from msgspec import Struct
+
+from coordinator.explain import relaxations
+from coordinator.explain.dry_runs import DryRunner, Trial, fewest, highest, part_of, without_wishes
+from coordinator.explain.phrases import by_evicting, listed, quoted
+from coordinator.explain.relaxations import Relaxation
+from scheduler.model.requests import Constraint, Member, RequestSpec
+
+# The fewest members and constraints of a refused request that are still refused.
+
+
+class Conflict(Struct, frozen=True):
+    text: str
+    members: tuple[str, ...]
+    constraints: tuple[int, ...]
+    """Indices into the request's."""
+    minimal: bool
+    """Whether it was seen to fit without each one of them."""
+
+
+async def find_conflict(prober: DryRunner, spec: RequestSpec) -> Conflict:
+    """`spec` is proven not to fit."""
+    bare = without_wishes(spec)
+
+    async def verdict(parts: list[str | int]) -> bool | None:
+        names, indices = _split(parts)
+        if not names:
+            return True
+        return await prober.verdict(Trial(part_of(bare, set(names), (spec.constraints[index] for index in indices))))
+
+    async def refused(parts: list[str | int]) -> bool:
+        return await verdict(parts) is False
+
+    # Constraints come last, and so go first: they are not blamed where room is lacking anyway.
+    parts: list[str | int] = [member.name for member in spec.members]
+    parts += [index for index, constraint in enumerate(spec.constraints) if not constraint.soft]
+    parts = await fewest(refused, parts, prober.has_time)
+    minimal = True
+    for part in parts:
+        minimal = minimal and await verdict([other for other in parts if other != part]) is True
+    names, indices = _split(parts)
+    return Conflict(_text(spec, names, indices), names, indices, minimal)
+
+
+def _split(parts: list[str | int]) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    return tuple(part for part in parts if isinstance(part, str)), tuple(
+        part for part in parts if isinstance(part, int)
+    )
+
+
+def _text(spec: RequestSpec, names: tuple[str, ...], indices: tuple[int, ...]) -> str:
+    subject = f"{names[0]} does not fit" if len(names) == 1 else f"{listed(names)} do not fit together"
+    if indices:
+        return f"{subject} under {listed([quoted(spec.constraints[index]) for index in indices])}"
+    return f"{subject} even on its own" if len(names) == 1 and len(spec.members) > 1 else subject
+
+
+# The smallest changes that make a refused request fit. None is given out before a dry run has placed it.
 
 MOST_SUGGESTIONS = 10
 _PROBES_TO_SPARE_HOSTS = 60
@@ -25,7 +75,7 @@ class Suggestion(NamedTuple):
 
 
 async def suggest(
-    prober: Prober, spec: RequestSpec, conflict: Conflict | None, cordoned: Sequence[str]
+    prober: DryRunner, spec: RequestSpec, conflict: Conflict | None, cordoned: Sequence[str]
 ) -> list[Suggestion]:
     """The smallest first. `cordoned` hosts would have room for some member, and the roomiest lead."""
     search = _Search(prober, spec, tuple(cordoned))
@@ -43,7 +93,7 @@ async def suggest(
 
 
 class _Search:
-    def __init__(self, prober: Prober, spec: RequestSpec, cordoned: tuple[str, ...]) -> None:
+    def __init__(self, prober: DryRunner, spec: RequestSpec, cordoned: tuple[str, ...]) -> None:
         self._prober = prober
         self._spec = spec
         self._cordoned = cordoned
@@ -54,9 +104,9 @@ class _Search:
         """The most telling first, in case the time runs out."""
         spec = self._spec
         if len(members) > 1:
-            yield await self._turn(knobs.scale_knob(members))
+            yield await self._turn(relaxations.scale_relaxation(members))
         for constraint in constraints:
-            yield await self._turn(knobs.constraint_knob(spec, constraint))
+            yield await self._turn(relaxations.constraint_relaxation(spec, constraint))
         if self._cordoned and await self._fits(Trial(spec, self._cordoned)):
             trial = await self._spare_hosts(spec)
             size = len(trial.uncordoned) / (len(trial.uncordoned) + 9)
@@ -64,20 +114,25 @@ class _Search:
         for member in members:
             if not self._prober.has_time():
                 return
-            yield await self._turn(knobs.count_knob(spec, member)) or await self._turn(knobs.member_knob(spec, member))
-            for knob in (*knobs.amount_knobs(spec, member), *knobs.rule_knobs(spec, member)):
-                yield await self._turn(knob)
+            yield await self._turn(relaxations.count_relaxation(spec, member)) or await self._turn(
+                relaxations.member_relaxation(spec, member)
+            )
+            for relaxation in (
+                *relaxations.amount_relaxations(spec, member),
+                *relaxations.rule_relaxations(spec, member),
+            ):
+                yield await self._turn(relaxation)
 
     async def several_changes(self, constraints: list[Constraint]) -> Suggestion | None:
         """Loosen everything, then take back as much as still fits: rules first, then amounts, and counts last."""
         spec = self._spec
         if not self._prober.has_time():
             return None
-        every = [knob for member in spec.members for knob in knobs.rule_knobs(spec, member)]
-        every += [knobs.constraint_knob(spec, constraint) for constraint in constraints]
-        every += [knob for member in spec.members for knob in knobs.amount_knobs(spec, member)]
-        every += [knobs.count_knob(spec, member) for member in spec.members if member.count > 1]
-        settings = {at: knob.settings[0] for at, knob in enumerate(every)}
+        every = [relaxation for member in spec.members for relaxation in relaxations.rule_relaxations(spec, member)]
+        every += [relaxations.constraint_relaxation(spec, constraint) for constraint in constraints]
+        every += [relaxation for member in spec.members for relaxation in relaxations.amount_relaxations(spec, member)]
+        every += [relaxations.count_relaxation(spec, member) for member in spec.members if member.count > 1]
+        settings = {at: relaxation.settings[0] for at, relaxation in enumerate(every)}
 
         def trial_of(chosen: dict[int, int]) -> Trial:
             trial = Trial(spec, self._cordoned)
@@ -90,30 +145,30 @@ class _Search:
 
         if not await self._fits(trial_of(settings)):
             return None
-        for at, knob in enumerate(every):
+        for at, relaxation in enumerate(every):
             if not self._prober.has_time():
                 return None
             if await self._fits(trial_of({other: each for other, each in settings.items() if other != at})):
                 del settings[at]
             else:
-                settings[at] = knob.settings[await highest(partial(fits_at, at), 0, len(knob.settings) - 1)]
+                settings[at] = relaxation.settings[await highest(partial(fits_at, at), 0, len(relaxation.settings) - 1)]
         trial = await self._spare_hosts(trial_of(settings).spec)
         clauses = [every[at].clause(setting) for at, setting in settings.items()]
         clauses += [_if_uncordoned(trial)] if trial.uncordoned else []
         return await self._confirmed(Suggestion(0, "several", f"fits {listed(clauses)}", trial)) if clauses else None
 
-    async def _turn(self, knob: Knob) -> Suggestion | None:
+    async def _turn(self, relaxation: Relaxation) -> Suggestion | None:
         async def fits(level: int) -> bool:
-            return await self._fits(knob.turned(Trial(self._spec), knob.settings[level]))
+            return await self._fits(relaxation.turned(Trial(self._spec), relaxation.settings[level]))
 
-        if not knob.settings or not await fits(0):
+        if not relaxation.settings or not await fits(0):
             return None
-        setting = knob.settings[await highest(fits, 0, len(knob.settings) - 1)]
-        text = f"fits {knob.clause(setting)}"
-        if knob.kind == "count" and len(self._spec.members) == 1:
+        setting = relaxation.settings[await highest(fits, 0, len(relaxation.settings) - 1)]
+        text = f"fits {relaxation.clause(setting)}"
+        if relaxation.kind == "count" and len(self._spec.members) == 1:
             text = f"{setting:,} of {self._spec.instances:,} {'fits' if setting == 1 else 'fit'}"
-        trial = knob.turned(Trial(self._spec), setting)
-        return await self._confirmed(Suggestion(knob.size(setting), knob.kind, text, trial))
+        trial = relaxation.turned(Trial(self._spec), setting)
+        return await self._confirmed(Suggestion(relaxation.size(setting), relaxation.kind, text, trial))
 
     async def _spare_hosts(self, spec: RequestSpec) -> Trial:
         """It fits with all the cordoned hosts. Find few that are enough."""

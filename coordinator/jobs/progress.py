@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from coordinator.jobs.calls import Report, Seat
+from coordinator.job_calls import JobInstance, JobReport
 from ring.errors import Fault
-from scheduler.errors import Changed, NotFound
-from scheduler.jobs import DETAIL_BYTES, FAILED, RUNNING, SUCCEEDED, JobStatus
-from scheduler.requests import PLACED, RequestRecord
+from scheduler.model.errors import Changed, NotFound
+from scheduler.model.jobs import DETAIL_BYTES, FAILED, RUNNING, SUCCEEDED, JobStatus
+from scheduler.model.requests import PLACED, RequestRecord
 
 
 def job_key(record: RequestRecord, member: int, index: int, host: str) -> str:
@@ -18,7 +18,7 @@ def job_key(record: RequestRecord, member: int, index: int, host: str) -> str:
     return hashlib.sha256(f"{record.uid} {record.started_at!r} {member} {number} {host}".encode()).hexdigest()[:32]
 
 
-def seats_of(record: RequestRecord, host: str | None = None) -> Iterator[Seat]:
+def job_instances(record: RequestRecord, host: str | None = None) -> Iterator[JobInstance]:
     """The instances that execute and have yet to finish."""
     statuses = {(each.member, each.index): each for each in record.jobs}
     counted = [0] * len(record.spec.members)
@@ -30,7 +30,7 @@ def seats_of(record: RequestRecord, host: str | None = None) -> Iterator[Seat]:
         for number in range(grant.count):
             status = statuses.get((grant.member, first + number))
             if status is None or status.state == RUNNING:
-                yield Seat(
+                yield JobInstance(
                     job_key(record, grant.member, first + number, grant.host),
                     grant.member,
                     first + number,
@@ -42,14 +42,14 @@ def seats_of(record: RequestRecord, host: str | None = None) -> Iterator[Seat]:
 
 
 def with_reports(
-    record: RequestRecord, reports: Sequence[Report], now: float
+    record: RequestRecord, reports: Sequence[JobReport], now: float
 ) -> tuple[RequestRecord, list[JobStatus | Fault]]:
     """Also each report's status, or why it was refused. A report that is repeated changes nothing."""
     statuses = {job_key(record, each.member, each.index, each.host): each for each in record.jobs}
-    seats = {seat.key: seat for seat in seats_of(record)}
+    instances = {instance.key: instance for instance in job_instances(record)}
     outcomes: list[JobStatus | Fault] = []
     for report in reports:
-        outcomes.append(outcome := _judged(report, seats.get(report.job), statuses.get(report.job), now))
+        outcomes.append(outcome := _judged(report, instances.get(report.job), statuses.get(report.job), now))
         if isinstance(outcome, JobStatus):
             statuses.pop(report.job, None)
             statuses[report.job] = outcome  # Last, so that it replaces one from before a move.
@@ -57,14 +57,14 @@ def with_reports(
     return _settled(structs.replace(record, jobs=tuple(by_instance[at] for at in sorted(by_instance))), now), outcomes
 
 
-def _judged(report: Report, seat: Seat | None, status: JobStatus | None, now: float) -> JobStatus | Fault:
+def _judged(report: JobReport, instance: JobInstance | None, status: JobStatus | None, now: float) -> JobStatus | Fault:
     if status and status.state != RUNNING and (status.host, status.attempt) == (report.host, report.attempt):
         return status if report.state != RUNNING else Changed("the job has ended")
-    if seat is None or seat.host != report.host:
+    if instance is None or instance.host != report.host:
         return NotFound(f"the host {report.host} has no such job")
     if status and status.attempt != report.attempt:
         return Changed("the job was claimed under another attempt")
-    status = status or JobStatus(seat.member, seat.index, seat.host, report.attempt, now)
+    status = status or JobStatus(instance.member, instance.index, instance.host, report.attempt, now)
     if report.state == RUNNING:
         return status
     detail = report.detail.encode()[:DETAIL_BYTES].decode(errors="ignore")

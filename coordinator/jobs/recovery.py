@@ -1,4 +1,4 @@
-"""On the coordinator: bring a restored ledger up to date with what workers ran since its backup.
+"""Recovery of a restored ledger from the receipts that workers keep beside their jobs.
 
 Quotas, policies and reservations are not asked: they decide what may start, and this has started.
 """
@@ -7,24 +7,54 @@ import contextlib
 from collections.abc import Sequence
 from functools import partial
 
-from msgspec import structs
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+from msgspec import Struct, structs
 
-from coordinator.backup.identity import Identities
+from coordinator import job_calls
 from coordinator.commit.applier import Applier
 from coordinator.context import Context
-from coordinator.jobs import calls
-from coordinator.jobs.calls import Recalled, Recovered, Report
-from coordinator.jobs.progress import job_key, seats_of, with_reports
-from coordinator.jobs.receipts import earlier_placement
-from coordinator.office.service import Office
-from coordinator.queue.signals import nudge
+from coordinator.identity import Identities
+from coordinator.job_calls import JobReport, Recalled, Recovered
+from coordinator.jobs.progress import job_instances, job_key, with_reports
+from coordinator.leader.state import LeaderState
+from coordinator.queue_signals import nudge
+from ring import codec
 from ring.hashring import Ring
-from scheduler.draft import Draft
-from scheduler.errors import Conflicted, NoFit
-from scheduler.jobs import FAILED, RUNNING, STOPPED
+from scheduler.model.errors import Conflicted, NoFit
+from scheduler.model.jobs import FAILED, RUNNING, STOPPED
+from scheduler.model.records import Identity, live_request
+from scheduler.model.requests import EXPIRED, RequestRecord
 from scheduler.plan.plan import Change, Plan
-from scheduler.records import Identity, live_request
-from scheduler.requests import EXPIRED, RequestRecord
+from scheduler.shard.draft import Draft
+
+# Receipts: a request's placement, encrypted under the ledger's key, which a worker keeps beside each job.
+#
+# After a restore they bring back what the backup lacks. A worker can neither read nor forge one, so a host's token
+# cannot book anything that the ledger did not give to that host.
+
+
+class _Content(Struct, frozen=True):
+    incarnation: str
+    record: RequestRecord
+
+
+def receipt_for(record: RequestRecord, host: str, identity: Identity) -> bytes:
+    """The same for as long as the placement is, so that it gives a worker no news of other hosts' jobs."""
+    placement = structs.replace(record, jobs=(), moves=(), renewals=0)
+    return AESSIV(identity.key).encrypt(codec.encode(_Content(identity.incarnation, placement)), [host.encode()])
+
+
+def earlier_placement(receipt: bytes, host: str, identity: Identity) -> RequestRecord | None:
+    """None unless this ledger gave the receipt to this host before its last restore."""
+    try:
+        content = codec.decode(AESSIV(identity.key).decrypt(receipt, [host.encode()]), _Content)
+    except (InvalidTag, ValueError):
+        return None
+    return content.record if content.incarnation != identity.incarnation else None
+
+
+# On the coordinator: bring a restored ledger up to date with what workers ran since its backup.
 
 _WRITE_SECONDS = 60.0
 """The longest that a placement is taken to need from its stamp to the store."""
@@ -32,7 +62,7 @@ _STOPPED = "it was stopped between the backup and the restore"
 
 
 def basis(
-    stored: RequestRecord | None, placement: RequestRecord, report: Report, identity: Identity
+    stored: RequestRecord | None, placement: RequestRecord, report: JobReport, identity: Identity
 ) -> RequestRecord | None:
     """The record that the job belongs in: the stored one, or its receipt's. None if the ledger knows better."""
     since_backup = placement.started_at > identity.saved_at - _WRITE_SECONDS
@@ -48,16 +78,16 @@ def basis(
 
 
 def _amended(
-    stored: RequestRecord, placement: RequestRecord, report: Report, identity: Identity
+    stored: RequestRecord, placement: RequestRecord, report: JobReport, identity: Identity
 ) -> RequestRecord | None:
     """The ledger has this placement, but the job may have moved or been resized since the backup."""
-    unfinished = {seat.key for seat in seats_of(stored)}
+    unfinished = {instance.key for instance in job_instances(stored)}
     claimed = {job_key(stored, each.member, each.index, each.host) for each in stored.jobs}
     sizes = [[member.resources for member in record.spec.members] for record in (stored, placement)]
     resized = report.state == RUNNING and report.job in unfinished and sizes[0] != sizes[1]
     if report.job in unfinished | claimed and not resized:
         return stored
-    hosts = {(seat.member, seat.index): seat.host for seat in seats_of(placement)}
+    hosts = {(instance.member, instance.index): instance.host for instance in job_instances(placement)}
     left = [each for each in stored.jobs if hosts.get((each.member, each.index)) != each.host]
     if any(each.started_at > identity.restored_at and each.detail != _STOPPED for each in left):
         return None  # It has begun elsewhere since the restore.
@@ -65,30 +95,32 @@ def _amended(
 
 
 class Recovery:
-    def __init__(self, context: Context, office: Office, applier: Applier, identities: Identities) -> None:
-        self._context, self._office, self._applier, self._identities = context, office, applier, identities
+    def __init__(self, context: Context, leader: LeaderState, applier: Applier, identities: Identities) -> None:
+        self._context, self._leader, self._applier, self._identities = context, leader, applier, identities
         self._incarnation = ""
-        self._ends: dict[str, dict[str, Report]] = {}
+        self._ends: dict[str, dict[str, JobReport]] = {}
         """By uid and job. A request may fit only once the ends on several of its hosts are known."""
-        context.link.serve(calls.RECOVER, self._recover)
+        context.link.serve(job_calls.RECOVER, self._recover)
 
     async def _recover(self, recalled: Recalled) -> Recovered:
         identity = await self._identities.read()
         placement = earlier_placement(recalled.receipt, recalled.host, identity)
-        if placement is None or all(seat.key != recalled.job for seat in seats_of(placement, recalled.host)):
+        if placement is None or all(
+            instance.key != recalled.job for instance in job_instances(placement, recalled.host)
+        ):
             return Recovered(booked=False)
         if identity.incarnation != self._incarnation:
             self._incarnation, self._ends = identity.incarnation, {}
         state, detail = (FAILED, _STOPPED) if recalled.state == STOPPED else (recalled.state, recalled.detail)
         key = placement.spec.key
-        report = Report(recalled.host, key, recalled.job, recalled.attempt, state, recalled.exit_status, detail)
+        report = JobReport(recalled.host, key, recalled.job, recalled.attempt, state, recalled.exit_status, detail)
         if state != RUNNING and placement.spec.instances > 1:
             self._ends.setdefault(placement.uid, {})[report.job] = report
         while True:
             with contextlib.suppress(Conflicted):
                 return await self._enter(placement, report, identity)
 
-    async def _enter(self, placement: RequestRecord, report: Report, identity: Identity) -> Recovered:
+    async def _enter(self, placement: RequestRecord, report: JobReport, identity: Identity) -> Recovered:
         node, claim = await self._context.look_up(report.request)
         stored, now = live_request(node), self._context.world.wall_time()
         released = node is not None and stored is None
@@ -129,12 +161,12 @@ class Recovery:
     async def _evictions(self, change: Change, identity: Identity) -> Sequence[Change]:
         """The lowest priority comes last."""
         assert change.new
-        await self._office.catch_up()
+        await self._leader.catch_up()
         now, cause = self._context.world.wall_time(), "its room belongs to a job that began before the restore"
         neighbours = {
             record.spec.key: (record, claim)
             for host in change.new.hosts
-            for record, claim in self._office.roster.on_host(host)
+            for record, claim in self._leader.requests.on_host(host)
             if record.spec.executes and not record.jobs and record.started_at > identity.restored_at
         }
         neighbours.pop(change.key, None)

@@ -12,13 +12,12 @@ from msgspec import Struct, structs
 
 from coordinator.calls import Done
 from coordinator.context import Context
-from coordinator.moves.pace import DEFAULT_GRACE_SECONDS, Pace
-from coordinator.moves.pulses import Pulses
+from coordinator.moves.failure_detector import DEFAULT_GRACE_SECONDS, FailoverSettings, FailureDetector
 from ring.errors import Fault, RingMoved
 from ring.link import Method
-from scheduler.decisions import existing_host, revise_host
-from scheduler.draft import Draft
-from scheduler.hosts import LOST
+from scheduler.model.hosts import LOST
+from scheduler.shard.decisions import existing_host, revise_host
+from scheduler.shard.draft import Draft
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class Beat(Struct, frozen=True, array_like=True):
     """None keeps the stored one. 0 opts the host out."""
 
 
-class Epoch(Struct, frozen=True):
+class HeartbeatEpoch(Struct, frozen=True):
     epoch: int
 
 
@@ -49,17 +48,17 @@ class Silence(Struct, frozen=True):
 
 
 BEAT = Method("beat", Beat, Done, unhurried=True)
-SILENCE = Method("silence", Epoch, Silence)
+SILENCE = Method("silence", HeartbeatEpoch, Silence)
 ALARM = Method("alarm", Done, Done)
 """An owner tells the coordinator that it has stranded hosts."""
 
 
 class Heartbeats:
-    def __init__(self, context: Context, pace: Pace) -> None:
+    def __init__(self, context: Context, pace: FailoverSettings) -> None:
         self._context = context
         self._slice = context.shard.slice
         self._pace = pace
-        self._pulses = Pulses(pace)
+        self._failure_detector = FailureDetector(pace)
         self._clock = 0.0
         """Seconds of listening. Heartbeats wait unread while the process stalls, so that time does not count."""
         self._storing: set[str] = set()
@@ -87,7 +86,7 @@ class Heartbeats:
             elif conditions is not None:
                 hosts = self._slice.table.hosts
                 graces = {name: host.record.grace for name, host in hosts.items() if host.record.grace}
-                self._pulses.restart(graces, self._clock)
+                self._failure_detector.restart(graces, self._clock)
             self._listening_under = conditions
 
     def _conditions(self) -> tuple[int, int] | None:
@@ -103,10 +102,10 @@ class Heartbeats:
     def _look(self) -> None:
         context, hosts = self._context, self._slice.table.hosts
         overdue, stranded = [], False
-        for name in self._pulses.silent(self._clock):
+        for name in self._failure_detector.silent(self._clock):
             host = hosts.get(name)
             if host is None or not host.record.grace:
-                self._pulses.forget(name)
+                self._failure_detector.forget(name)
             elif host.record.state != LOST:
                 overdue.append(name)
             elif host.usage.instances:
@@ -124,7 +123,7 @@ class Heartbeats:
         jobs = [self._context.shard.submit(partial(self._lose, name), epoch) for name in names]
         for name, lost in zip(names, await asyncio.gather(*jobs, return_exceptions=True), strict=True):
             if lost is True:
-                self._pulses.note_loss(name, self._clock)
+                self._failure_detector.note_loss(name, self._clock)
                 log.warning("%s: host %s is lost: no heartbeat within its grace", self._context.name, name)
             elif isinstance(lost, BaseException) and not isinstance(lost, Fault):
                 raise lost
@@ -134,22 +133,25 @@ class Heartbeats:
         host = draft.table.hosts.get(name)
         if host is None or not host.record.grace or not self._listening():
             return False
-        return self._pulses.is_silent(name, self._clock) and revise_host(draft, host, host.record.lost()) is not host
+        return (
+            self._failure_detector.is_silent(name, self._clock)
+            and revise_host(draft, host, host.record.lost()) is not host
+        )
 
     async def _hear(self, beat: Beat) -> Done:
         ring, host = self._slice.ring, self._slice.table.hosts.get(beat.host)
         if ring is None or ring.epoch != beat.epoch:
             raise RingMoved(f"ring {beat.epoch} is no longer current")
         if host is not None and host.record.grace and beat.grace in (None, host.record.grace):
-            self._pulses.hear(beat.host, host.record.grace, self._clock)
+            self._failure_detector.hear(beat.host, host.record.grace, self._clock)
             settled = beat.host not in self._storing
-            if settled and (host.record.state != LOST or not self._pulses.may_return(beat.host, self._clock)):
+            if settled and (host.record.state != LOST or not self._failure_detector.may_return(beat.host, self._clock)):
                 return Done()
         if await self._store(beat):
-            self._pulses.note_return(beat.host, self._clock)
+            self._failure_detector.note_return(beat.host, self._clock)
             log.info("%s: host %s is back", self._context.name, beat.host)
         if beat.grace == 0:
-            self._pulses.forget(beat.host)
+            self._failure_detector.forget(beat.host)
         return Done()
 
     async def _store(self, beat: Beat) -> bool:
@@ -166,20 +168,24 @@ class Heartbeats:
         host = existing_host(draft, beat.host)
         grace = (host.record.grace or DEFAULT_GRACE_SECONDS) if beat.grace is None else beat.grace
         if grace:
-            self._pulses.hear(beat.host, grace, self._clock)
-        back = host.record.state == LOST and (not grace or self._pulses.may_return(beat.host, self._clock))
+            self._failure_detector.hear(beat.host, grace, self._clock)
+        back = host.record.state == LOST and (not grace or self._failure_detector.may_return(beat.host, self._clock))
         revise_host(draft, host, structs.replace(host.record.found() if back else host.record, grace=grace))
         return back
 
-    async def _silence(self, question: Epoch) -> Silence:
+    async def _silence(self, question: HeartbeatEpoch) -> Silence:
         return await self._context.shard.submit(self._count_silent, question.epoch)
 
     def _count_silent(self, draft: Draft) -> Silence:
         hosts = draft.table.hosts
-        silent = [hosts[name] for name in self._pulses.silent(self._clock) if name in hosts and self._listening()]
+        silent = [
+            hosts[name] for name in self._failure_detector.silent(self._clock) if name in hosts and self._listening()
+        ]
         stranded = [host.name for host in silent if host.record.state == LOST and host.usage.instances]
-        gone = (hosts[name] for name in self._pulses.long_gone(self._clock) if name in hosts)
+        gone = (hosts[name] for name in self._failure_detector.long_gone(self._clock) if name in hosts)
         written_off = {host.name for host in gone if host.record.state == LOST and not host.usage.instances}
-        quiet = [name for name in self._pulses.silent(self._clock, _QUIET_PART_OF_GRACE) if name not in written_off]
+        quiet = [
+            name for name in self._failure_detector.silent(self._clock, _QUIET_PART_OF_GRACE) if name not in written_off
+        ]
         doubtful = [name for name in quiet if name in hosts and hosts[name].record.state != LOST]
-        return Silence(len(self._pulses) - len(written_off), len(quiet), doubtful, stranded)
+        return Silence(len(self._failure_detector) - len(written_off), len(quiet), doubtful, stranded)

@@ -1,23 +1,382 @@
-"""Lost hosts, moves, draining and defragmenting, as any replica offers them."""
+"""The move controller: the calls that any replica takes, and the leader's move service and rescheduler."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import TypeVar
 
-from msgspec import structs
+from msgspec import Struct, structs
 
+from coordinator.calls import Done
 from coordinator.commit.applier import Applier
+from coordinator.commit.lifecycle import Lifecycle, holder
 from coordinator.context import CALL_SECONDS, Context
-from coordinator.lifecycle import Lifecycle
-from coordinator.moves import stages
-from coordinator.moves.desk import CLAIM, PLAN, Claimed, Desk, Goal, Wanted
-from coordinator.moves.heartbeats import Heartbeats
-from coordinator.moves.pace import Pace
+from coordinator.leader.quotas import Tickets
+from coordinator.leader.request_cache import CachedRequest
+from coordinator.leader.state import LeaderState
+from coordinator.moves import plans
+from coordinator.moves.failure_detector import FailoverSettings, Throttle
+from coordinator.moves.heartbeats import ALARM, SILENCE, HeartbeatEpoch, Heartbeats
+from coordinator.moves.planning import instances_on, plan_admitting, plan_drain, plan_freeing, relocate
 from coordinator.moves.plans import Hop, MovePlan, hops_of
-from coordinator.moves.rescheduling import Rescheduler
-from coordinator.office.quotas import Tickets
-from coordinator.office.service import Office
+from coordinator.moves.target_finder import TargetFinder
+from coordinator.moves.trial import MoveTrial, OutOfBudget
 from coordinator.policy.chain import Chain
-from coordinator.solver.problem import Runner
-from scheduler.requests import RequestRecord
+from coordinator.queue_signals import nudge
+from ring.errors import Fault, Unreachable
+from ring.link import Method
+from ring.tasks import wait_at_most
+from scheduler.model.errors import Conflicted, NoFit, NotFound, Refusal
+from scheduler.model.hosts import LOST
+from scheduler.model.instances import grants_by_instance
+from scheduler.model.records import Entry
+from scheduler.model.requests import RequestRecord, RequestSpec
+from scheduler.model.selectors import Selector
+from scheduler.placement.policy_result import PolicyResult
+from scheduler.placement.snapshot import Snapshot
+from scheduler.plan.plan import Plan
+from scheduler.solver.problem import Problem, Runner, Verdict
+
+# The coordinator's side of moves: claim targets, make plans, and commit what was chosen on a snapshot.
+
+T = TypeVar("T")
+
+_HOSTS_COPIED_AT_ONCE = 200
+
+
+class MoveRequest(Struct, frozen=True):
+    """A move, by its instances, or else by its hosts."""
+
+    key: str
+    uid: str | None = None
+    hops: list[Hop] = []
+    source: str | None = None
+    target: str | None = None
+    despite_reservation: bool = False
+    keep_wishes: bool = False
+
+
+class Claimed(Struct, frozen=True):
+    record: RequestRecord
+    created: bool
+
+
+class Goal(Struct, frozen=True):
+    """To drain a host, or to admit a request, or else to free hosts."""
+
+    seconds: float
+    drain: str | None = None
+    admit: RequestSpec | None = None
+    where: Selector = ()
+    most_hosts: int | None = None
+    most_moves: int = 100
+    worsen_wishes: bool = False
+    restart_jobs: bool = False
+    """A drain may do both in any case, as its instances have to leave."""
+
+
+CLAIM = Method("claim_move", MoveRequest, Claimed)
+PLAN = Method("plan_moves", Goal, MovePlan)
+
+
+class _SearchNeeded(Exception):
+    pass
+
+
+class _NoSolver:
+    """For the leader's own snapshot, which others wait for."""
+
+    async def solve(self, problem: Problem, seconds: float) -> Verdict:
+        raise _SearchNeeded
+
+    async def close(self) -> None:
+        pass
+
+
+class MoveService:
+    def __init__(
+        self, context: Context, leader: LeaderState, applier: Applier, tickets: Tickets, chain: Chain, solver: Runner
+    ) -> None:
+        self.requests = leader.requests
+        self._context = context
+        self._leader = leader
+        self._applier = applier
+        self._tickets = tickets
+        self._chain = chain
+        self._solver = solver
+        self._planning = asyncio.Lock()
+        """One copy of the snapshot at a time."""
+        context.link.serve(CLAIM, self._claim)
+        context.link.serve(PLAN, self._plan)
+
+    async def decide(
+        self,
+        key: str,
+        work: Callable[[MoveTrial, CachedRequest | None], Awaitable[T]],
+        patience: float,
+        *,
+        gone: bool = False,
+    ) -> T:
+        """Run `work` for one request: on the leader's snapshot, or again on a copy if that takes a search."""
+        await self._leader.catch_up()
+        screened = await self._screen(key, patience)
+        seconds = self._context.solve_seconds
+        with suppress(_SearchNeeded):
+            async with self._leader.snapshot(fresh=False) as snapshot:
+                target_finder = self._target_finder(snapshot, _NoSolver(), seconds, screened)
+                with MoveTrial(target_finder, self.requests, gone=gone) as trial:
+                    return await work(trial, self.requests.get(key))
+        async with self._copy(seconds, screened, key, gone=gone) as (trial, filed):
+            return await work(trial, filed)
+
+    async def commit(self, plan: Plan) -> None:
+        """Raises `Unreachable`, which has the caller try again, if the cluster is not as the snapshot had it."""
+        try:
+            await self._applier.apply(self._context.membership.ring, plan)
+        except (Conflicted, NoFit) as change:
+            raise Unreachable(f"the cluster keeps changing: {change.detail}") from change
+
+    async def _claim(self, wanted: MoveRequest) -> Claimed:
+        record, plan = await self.decide(wanted.key, partial(self._choose, wanted), self._context.solve_seconds)
+        if plan:
+            await self.commit(plan)
+        return Claimed(record, created=plan is not None)
+
+    async def _choose(
+        self, wanted: MoveRequest, trial: MoveTrial, filed: CachedRequest | None
+    ) -> tuple[RequestRecord, Plan | None]:
+        target_finder, old = trial.target_finder, holder(wanted.key, wanted.uid, filed.record if filed else None)
+        assert filed
+        hosts = plans.chosen(old, wanted.hops, wanted.source, wanted.target)
+        if plans.is_under_way(old, hosts):
+            return old, None
+        target_finder.heeds_reservation = not wanted.despite_reservation
+        target_finder.keeps_wishes = wanted.keep_wishes
+        if named := {instance: host for instance, host in hosts.items() if host is not None}:
+            moves = await target_finder.named_moves(old, named)
+        else:
+            places = grants_by_instance(old.grants)
+            sources = target_finder.snapshot.table.mask_of(places[instance].host for instance in hosts)
+            moves = await target_finder.best_moves(old, hosts, ~sources)
+        now = self._context.world.wall_time()
+        new = structs.replace(old, moves=tuple(structs.replace(move, started_at=now) for move in moves))
+        return new, target_finder.plan(filed, new)
+
+    async def _plan(self, goal: Goal) -> MovePlan:
+        async with self._copy(goal.seconds, {}) as (trial, _):
+            return await _plan_on(trial, goal)
+
+    async def _screen(self, key: str, patience: float) -> dict[str, PolicyResult | Refusal]:
+        filed = self.requests.get(key)
+        try:
+            return {key: await self._chain.screen(filed.record.spec, patience=patience)} if filed else {}
+        except Refusal as refusal:
+            return {key: refusal}
+
+    def _target_finder(
+        self, snapshot: Snapshot, solver: Runner, seconds: float, screened: dict[str, PolicyResult | Refusal]
+    ) -> TargetFinder:
+        context, screen = self._context, partial(self._chain.screen, patience=seconds)
+        target_finder = TargetFinder(snapshot, context.world, context.shard.slice.rules, screen, solver, seconds)
+        target_finder.headroom, target_finder.policy_results = self._tickets.headroom, screened
+        return target_finder
+
+    @asynccontextmanager
+    async def _copy(
+        self, seconds: float, screened: dict[str, PolicyResult | Refusal], key: str = "", *, gone: bool = False
+    ) -> AsyncIterator[tuple[MoveTrial, CachedRequest | None]]:
+        """A copy of the snapshot that nobody else waits for, and the request under `key` as the copy has it."""
+        copy = Snapshot()
+        async with self._planning, AsyncExitStack() as boards:
+            async with self._leader.snapshot() as snapshot:
+                hosts, copy.pools = list(snapshot.table.hosts.values()), dict(snapshot.pools)
+                copy.groups = {name: group.copy() for name, group in snapshot.groups.items()}
+                target_finder, filed = (
+                    self._target_finder(copy, self._solver, seconds, screened),
+                    self.requests.get(key),
+                )
+                trial = boards.enter_context(MoveTrial(target_finder, self.requests, gone=gone))
+            for number, host in enumerate(hosts, start=1):
+                copy.table.put(host)
+                if number % _HOSTS_COPIED_AT_ONCE == 0:
+                    await asyncio.sleep(0)
+            target_finder.restart_budget()
+            yield trial, filed
+
+
+async def _plan_on(trial: MoveTrial, goal: Goal) -> MovePlan:
+    trial.target_finder.keeps_wishes = goal.drain is None and not goal.worsen_wishes
+    trial.target_finder.spares_jobs = goal.drain is None and not goal.restart_jobs
+    if goal.admit:
+        own = trial.target_finder.is_reserved_for(goal.admit)
+        trial.target_finder.heeds_reservation = not own
+        plan = await plan_admitting(trial, goal.admit, goal.most_moves)
+        return structs.replace(plan, steps=[structs.replace(step, despite_reservation=own) for step in plan.steps])
+    if goal.drain is None:
+        return await plan_freeing(trial, goal.where, goal.most_hosts, goal.most_moves)
+    if goal.drain not in trial.table.hosts:
+        raise NotFound(f"there is no host {goal.drain}")
+    return await plan_drain(trial, goal.drain)
+
+
+# On the coordinator: place again the instances on lost hosts, for the requests that asked for it.
+#
+# It keeps nothing that matters. Owners raise the alarm for as long as a lost host has instances.
+
+log = logging.getLogger(__name__)
+
+_ROUNDS_UNTIL_CALM = 10
+_TRIES_PER_ROUND = 50
+_PLUGIN_SECONDS = 1.0
+"""For a whole round, so that a hung plug-in holds up no other request. A later round goes by a late answer."""
+_MOST_ROUNDS_BETWEEN_TRIES = 16
+
+
+class Rescheduler:
+    def __init__(
+        self, context: Context, leader: LeaderState, move_service: MoveService, pace: FailoverSettings
+    ) -> None:
+        self._context = context
+        self._leader = leader
+        self._move_service = move_service
+        self._pace = pace
+        self._throttle = Throttle(pace)
+        self._alarmed = asyncio.Event()
+        self._round = 0
+        self._refused: dict[str, tuple[int, int]] = {}
+        """By key: the round of the next try, and the rounds until the one after."""
+        self._priorities: dict[tuple[str, int], int | None] = {}
+        """By key and version, which spares decoding each round; None for a request that stays."""
+        self._room_may_have_come = False
+        self._doubtful: list[str] = []
+        """Hosts that are about to be lost themselves, most likely."""
+        leader.requests.observers.append(self._observe)
+        leader.entry_observers.append(self._note)
+        context.link.serve(ALARM, self._hear_alarm)
+
+    async def run(self) -> None:
+        while True:
+            await wait_at_most(self._alarmed, _ROUNDS_UNTIL_CALM * self._pace.round_seconds)
+            if not self._alarmed.is_set():
+                self._throttle.calm()
+                self._refused, self._priorities = {}, {}
+                continue
+            try:
+                await self._context.persist(lambda _ring: self._one_round(), self._context.set_seconds)
+            except Fault as fault:
+                log.info("%s: rescheduling put off: %s", self._context.name, fault.detail)
+            self._alarmed.clear()
+            await asyncio.sleep(self._pace.round_seconds)
+
+    async def _hear_alarm(self, _: Done) -> Done:
+        self._alarmed.set()
+        return Done()
+
+    def _observe(self, _key: str, old: RequestRecord | None, _new: RequestRecord | None) -> None:
+        if old and old.grants:
+            self._room_may_have_come = True
+
+    def _note(self, _entry: Entry) -> None:
+        self._room_may_have_come = True
+
+    async def _one_round(self) -> None:
+        self._round += 1
+        context = self._context
+        await context.shard.barrier()
+        if not (context.coordinates and context.shard.slice.rules.needs_leader):
+            return
+        stranded = await self._summary()
+        if not self._throttle.open:
+            return
+        await self._leader.catch_up()
+        patient_until = context.world.now() + _PLUGIN_SECONDS
+        for key in self._leavers(stranded)[:_TRIES_PER_ROUND]:
+            if not self._throttle.open:
+                break
+            moved = False
+            try:
+                with context.controllers.isolating("moves", key):
+                    moved = await self._reschedule(key, stranded, max(patient_until - context.world.now(), 0))
+            except Fault as fault:  # One request's trouble must not hold up the rest.
+                log.info("%s: rescheduling %s put off: %s", context.name, key, fault.detail)
+            if moved:
+                self._throttle.spend()
+            else:
+                _, rounds = self._refused.get(key, (0, 1))
+                self._refused[key] = self._round + rounds, min(2 * rounds, _MOST_ROUNDS_BETWEEN_TRIES)
+
+    async def _summary(self) -> list[str]:
+        """The stranded hosts. The brake needs every owner's count."""
+        context, ring = self._context, self._context.membership.ring
+        answers, silence = await context.ask_all(ring.members, SILENCE, HeartbeatEpoch(ring.epoch))
+        if silence:
+            raise silence
+        watched, quiet = sum(each.watched for each in answers.values()), sum(each.quiet for each in answers.values())
+        braked = self._throttle.braked_since is not None
+        self._throttle.update(watched, quiet, context.world.now())
+        if braked != (self._throttle.braked_since is not None):
+            state = "off" if braked else "on"
+            log.warning("%s: %d of %d hosts are silent; the brake on moves is %s", context.name, quiet, watched, state)
+        doubtful = [name for each in answers.values() for name in each.doubtful]
+        self._room_may_have_come |= not set(self._doubtful).issubset(doubtful)
+        self._doubtful = doubtful
+        return [name for each in answers.values() for name in each.stranded]
+
+    def _leavers(self, hosts: list[str]) -> list[str]:
+        """Those not yet refused go first, and among them the highest priority."""
+        requests, known = self._leader.requests, self._priorities
+        self._priorities = {}
+        for key in dict.fromkeys(key for host in hosts for key in requests.keys_on(host)):
+            stamp = key, requests.nodes[key].version
+            if stamp not in known and (filed := requests.get(key)):
+                known[stamp] = filed.record.spec.priority if _leaves(filed.record.spec) else None
+            self._priorities[stamp] = known[stamp]
+        leavers = {key: priority for (key, _), priority in self._priorities.items() if priority is not None}
+        self._refused = {key: tries for key, tries in self._refused.items() if key in leavers}
+        due = {key: self._refused.get(key, (0, 0))[0] for key in leavers}
+        ready = [key for key in due if due[key] <= self._round or self._room_may_have_come]
+        self._room_may_have_come = False
+        return sorted(ready, key=lambda key: (due[key], -leavers[key], key))
+
+    async def _reschedule(self, key: str, stranded: list[str], patience: float) -> bool:
+        plan, lost = await self._move_service.decide(key, partial(self._relocate, stranded), patience, gone=True)
+        if plan is None:
+            return False
+        await self._move_service.commit(plan)
+        log.info("%s: %s has left the lost %s", self._context.name, key, ", ".join(lost))
+        nudge(self._context, plan.booked[0].hosts)
+        return True
+
+    async def _relocate(
+        self, stranded: list[str], trial: MoveTrial, filed: CachedRequest | None
+    ) -> tuple[Plan | None, list[str]]:
+        """Also the lost hosts that the request leaves."""
+        if filed is None or not _leaves(filed.record.spec):
+            return None, []
+        table, old, key = trial.table, filed.record, filed.record.spec.key
+        named = set(stranded).intersection(old.hosts)
+        lost = [name for name in old.hosts if name in named and table.hosts[name].record.state == LOST]
+        moving = instances_on(old, lost)
+        if lost and old.moves:
+            trial.assume_aborted(key)
+        allowed = table.present & ~table.mask_of(self._doubtful)
+        with suppress(OutOfBudget):
+            refusal = await relocate(trial, key, moving, allowed) if moving else None
+            if refusal and key not in self._refused:
+                log.warning("%s: %s stays on a lost host: %s", self._context.name, key, refusal.detail)
+        new = trial.record(key)
+        if not lost or (moving and instances_on(new, lost) == moving):
+            return None, []
+        return trial.target_finder.plan(filed, new), lost
+
+
+def _leaves(spec: RequestSpec) -> bool:
+    return spec.reschedule and spec.unit is None  # Units have a unit reconciler of their own.
+
+
+# Lost hosts, moves, draining and defragmenting, as any replica offers them.
 
 Stage = Callable[[RequestRecord, Sequence[Hop]], RequestRecord]
 
@@ -26,20 +385,22 @@ class Moves:
     def __init__(
         self,
         context: Context,
-        office: Office,
+        leader: LeaderState,
         applier: Applier,
         tickets: Tickets,
         lifecycle: Lifecycle,
         chain: Chain,
         solver: Runner,
-        pace: Pace,
+        pace: FailoverSettings,
     ) -> None:
         self.heartbeats = Heartbeats(context, pace)
         self._context = context
         self._lifecycle = lifecycle
-        self.rescheduler = Rescheduler(context, office, Desk(context, office, applier, tickets, chain, solver), pace)
+        self.rescheduler = Rescheduler(
+            context, leader, MoveService(context, leader, applier, tickets, chain, solver), pace
+        )
 
-    async def claim(self, wanted: Wanted) -> Claimed:
+    async def claim(self, wanted: MoveRequest) -> Claimed:
         context = self._context
         if wanted.uid is None:  # A repeat must not reach the id's next holder.
             found = await self._lifecycle.amend(wanted.key, None, lambda record: record)
@@ -49,10 +410,10 @@ class Moves:
         )
 
     async def confirm(self, key: str, uid: str | None, hops: Sequence[Hop] = ()) -> RequestRecord:
-        return await self._settle(stages.confirmed, key, uid, hops)
+        return await self._settle(plans.confirmed, key, uid, hops)
 
     async def abort(self, key: str, uid: str | None, hops: Sequence[Hop] = ()) -> RequestRecord:
-        return await self._settle(stages.aborted, key, uid, hops)
+        return await self._settle(plans.aborted, key, uid, hops)
 
     async def plan(self, goal: Goal) -> MovePlan:
         context = self._context

@@ -3,61 +3,60 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from coordinator.moves.instances import arrived, held_seats
-from scheduler.labels import Mask
-from scheduler.needs import Setting, Surroundings
-from scheduler.requests import Constraint, Grant, Move, RequestRecord
-from scheduler.selectors import selector_text
-from scheduler.table import HostTable
+from scheduler.model.instances import arrived, held_grants
+from scheduler.model.requests import Constraint, Grant, Move, RequestRecord
+from scheduler.model.selectors import selector_text
+from scheduler.placement.constraints import ConstraintMasks, PlacementContext
+from scheduler.placement.table import HostTable, Mask
 
 Shortfall = tuple[int, ...]
 """Measures of how far a placement is from a wish. The wish is worse off if any of them grows."""
 
 
 class Wishes:
-    def __init__(self, table: HostTable, record: RequestRecord, around: Surroundings) -> None:
-        """The groups in `around` count the request's own instances."""
+    def __init__(self, table: HostTable, record: RequestRecord, placement_context: PlacementContext) -> None:
+        """The groups in `placement_context` count the request's own instances."""
         self._table = table
         self._record = record
-        self._setting = Setting(table, record.spec, around)
-        self._seats = list(held_seats(record).values())
+        self._setting = ConstraintMasks(table, record.spec, placement_context)
+        self._grants = list(held_grants(record).values())
 
     def worsened_by(self, moves: Iterable[Move]) -> list[str]:
-        after = self._shortfalls(list(held_seats(arrived(self._record, moves)).values()))
-        pairs = zip(self._shortfalls(self._seats), after, strict=True)
+        after = self._shortfalls(list(held_grants(arrived(self._record, moves)).values()))
+        pairs = zip(self._shortfalls(self._grants), after, strict=True)
         worse = (text for (text, old), (_, new) in pairs if any(a < b for a, b in zip(old, new, strict=True)))
         return list(dict.fromkeys(worse))
 
     def hosts_as_good_as(self, sources: Sequence[Grant]) -> Mask:
         """The hosts that have every preferred label and image that these instances have now."""
         table, mask = self._table, self._table.present.copy()
-        for number, name in {(seat.member, seat.host) for seat in sources}:
+        for number, name in {(grant.member, grant.host) for grant in sources}:
             member, host = self._record.spec.members[number], table.hosts[name].spec
             mask &= table.labels.matching(tuple(term for term in member.prefer if host.matches((term,))))
             if member.image and member.image in host.images:
                 mask &= table.labels.having_image(member.image)
         return mask
 
-    def _shortfalls(self, seats: Sequence[Grant]) -> Iterator[tuple[str, Shortfall]]:
+    def _shortfalls(self, grants: Sequence[Grant]) -> Iterator[tuple[str, Shortfall]]:
         spec = self._record.spec
         for number, rule in enumerate(spec.constraints):
             if rule.soft:
-                yield rule.describe(), self._of_rule(number, rule, seats)
+                yield rule.describe(), self._of_rule(number, rule, grants)
         for number, member in enumerate(spec.members):
-            hosts = [self._table.hosts[seat.host].spec for seat in seats if seat.member == number]
+            hosts = [self._table.hosts[grant.host].spec for grant in grants if grant.member == number]
             if member.prefer:
                 missed = [sum(not host.matches((term,)) for term in member.prefer) for host in hosts]
                 yield f"prefer {selector_text(member.prefer)}", (sum(missed), sum(map(bool, missed)))
             if member.image:
                 yield f"image {member.image}", (sum(member.image not in host.images for host in hosts),)
 
-    def _of_rule(self, number: int, rule: Constraint, seats: Sequence[Grant]) -> Shortfall:
+    def _of_rule(self, number: int, rule: Constraint, grants: Sequence[Grant]) -> Shortfall:
         setting = self._setting
-        standing, sides, unlabelled = setting.around.standing_of(number), [], 0
+        standing, sides, unlabelled = setting.placement_context.standing_of(number), [], 0
         for members, group in zip(setting.sides[number], (standing.ours, standing.others), strict=True):
-            own = self._by_value(rule, members, seats)
+            own = self._by_value(rule, members, grants)
             unlabelled += own.pop(None, 0)
-            sides.append(Counter[str | None](group) - self._by_value(rule, members, self._seats) + own)
+            sides.append(Counter[str | None](group) - self._by_value(rule, members, self._grants) + own)
         ours, others = sides
         if rule.between:
             return unlabelled, sum(count * others[value] for value, count in ours.items())
@@ -75,6 +74,6 @@ class Wishes:
             max(max(levels) - least, rule.limit),
         )
 
-    def _by_value(self, rule: Constraint, members: Sequence[int], seats: Iterable[Grant]) -> Counter[str | None]:
+    def _by_value(self, rule: Constraint, members: Sequence[int], grants: Iterable[Grant]) -> Counter[str | None]:
         bound = frozenset(members)
-        return Counter(self._table.hosts[seat.host].spec.label(rule.by) for seat in seats if seat.member in bound)
+        return Counter(self._table.hosts[grant.host].spec.label(rule.by) for grant in grants if grant.member in bound)

@@ -9,32 +9,25 @@ from msgspec import Struct
 
 from coordinator.calls import Done
 from coordinator.context import Context
-from coordinator.policy.consulting import Consultation, Said
-from coordinator.policy.dealer import Dealer
-from coordinator.policy.dossiers import Dossiers
-from coordinator.policy.gathering import Gathering
-from coordinator.policy.growth import Growths
-from coordinator.policy.host_readings import OwnedReadings
+from coordinator.policy.evaluation import ChainEvaluator, Consultation, Evaluation, Growths, PluginCache, PluginVerdict
+from coordinator.policy.evaluator import AnswerCache, HostEvaluator, Inquiries
 from coordinator.policy.in_force import InForce
-from coordinator.policy.inquiries import Inquiries
-from coordinator.policy.judge import Judge
 from coordinator.policy.plugins import Plugins
-from coordinator.policy.readings import Readings
-from coordinator.policy.site import Site
+from coordinator.policy.readings import OwnedReadings, Readings, Site
+from coordinator.policy.score_router import ScoreRouter
 from coordinator.policy.waking import TICK_SECONDS, Waker
-from coordinator.policy.walk import Walk, Walker
 from ring.errors import Fault
 from ring.hashring import Ring
 from ring.link import Method
-from scheduler.errors import GateClosed, NoRoom, PolicyFailed
+from scheduler.model.errors import GateClosed, NoRoom, PolicyFailed
+from scheduler.model.requests import PENDING, RequestRecord, RequestSpec
+from scheduler.placement.policy_result import PoliciesChanged, PolicyOutcome, PolicyResult, cause_of
 from scheduler.policy.gates import GateStatus
-from scheduler.requests import PENDING, RequestRecord, RequestSpec
-from scheduler.screening import PoliciesChanged, Screening, Step, cause_of
 
 
 class Heard(Struct, frozen=True):
     spec: RequestSpec
-    said: dict[str, Said]
+    said: dict[str, PluginVerdict]
 
 
 HAND_OVER = Method("policy_hand_over", Heard, Done)
@@ -48,15 +41,15 @@ class Chain:
         self.in_force = in_force = InForce(context.shard.slice)
         self._site, self._hosts = Site(context, in_force), OwnedReadings(context)
         self.readings = Readings(context, self._hosts, self._site)
-        self.judge = Judge(context, in_force, self._site, self._hosts.store)
-        self.dealer = Dealer(context, self.judge)
+        self.judge = HostEvaluator(context, in_force, self._site, self._hosts.store)
+        self.score_router = ScoreRouter(context, self.judge)
         self.plugins = Plugins(context)
         self._inquiries = Inquiries(context, self.judge)
-        self._gathering = Gathering(context, in_force, self._inquiries)
-        self._walker = Walker(context, in_force, self._site)
+        self._gathering = AnswerCache(context, in_force, self._inquiries)
+        self._chain_evaluator = ChainEvaluator(context, in_force, self._site)
         self._waker = Waker(context, self.judge, self._site, self._hosts, lambda causes: self.wake(causes))
-        self._dossiers = Dossiers(context, partial(self.consultation, may_displace=True), self._answered)
-        Growths(context, self._walker, self._inquiries, self.plugins)
+        self._plugin_cache = PluginCache(context, partial(self.consultation, may_displace=True), self._answered)
+        Growths(context, self._chain_evaluator, self._inquiries, self.plugins)
         context.link.serve(HAND_OVER, self._take_over)
 
     def applies(self, spec: RequestSpec) -> bool:
@@ -73,19 +66,21 @@ class Chain:
     ) -> Consultation:
         return Consultation(self._inquiries, self.plugins, spec, may_displace, dry_run, uncordoned)
 
-    async def walk(self, ring: Ring, consultation: Consultation) -> Walk:
-        """For a client that is waiting. Its screening is for the owners to apply."""
+    async def evaluation(self, ring: Ring, consultation: Consultation) -> Evaluation:
+        """For a client that is waiting. Its policy result is for the owners to apply."""
         if not self._site.complete:
             await self._site.catch_up(ring)
-        return await self._walker.walk(consultation.spec, partial(consultation.consult, ring))
+        return await self._chain_evaluator.evaluation(consultation.spec, partial(consultation.consult, ring))
 
-    async def admit(self, ring: Ring, consultation: Consultation) -> Screening:
-        """As `walk`, but raises the refusal. Counting its reasons also shows that the policies are current."""
-        walk = await self.walk(ring, consultation)
-        if walk.refusal:
-            walk.refusal.facts["reasons"] = await self._inquiries.reasons(ring, consultation.spec, walk.screening)
-            raise walk.refusal
-        return walk.screening
+    async def admit(self, ring: Ring, consultation: Consultation) -> PolicyResult:
+        """As `evaluation`, but raises the refusal. Counting its reasons also shows that the policies are current."""
+        evaluation = await self.evaluation(ring, consultation)
+        if evaluation.refusal:
+            evaluation.refusal.facts["reasons"] = await self._inquiries.reasons(
+                ring, consultation.spec, evaluation.policy_result
+            )
+            raise evaluation.refusal
+        return evaluation.policy_result
 
     async def hand_over(self, ring: Ring, consultation: Consultation) -> None:
         """Before a request goes to the queue, so that its plug-ins need not be asked twice."""
@@ -94,7 +89,7 @@ class Chain:
 
     async def screen(
         self, spec: RequestSpec, waiter: RequestRecord | None = None, *, patience: float = 0.0
-    ) -> Screening:
+    ) -> PolicyResult:
         """On the coordinator, for any table. Raises the refusal if a gate or a plug-in holds the request back.
 
         It waits for each plug-in for `patience` seconds. The call goes on after that, and its answer wakes the queue.
@@ -104,13 +99,13 @@ class Chain:
                 return await self._screen(self._context.membership.ring, spec, waiter, patience)
             except PoliciesChanged:
                 await self._context.shard.barrier()
-        return Screening(self.in_force.config)
+        return PolicyResult(self.in_force.config)
 
     def observe(self, key: str, old: RequestRecord | None, new: RequestRecord | None) -> None:
-        """Follows the roster. What was said of a request ends with its wait."""
+        """Follows the request cache. What was said of a request ends with its wait."""
         self._waker.note(key, waits=new is not None and new.state == PENDING)
         if new is None or (new.state != PENDING and (old is None or old.state != new.state)):
-            self._dossiers.forget(key)
+            self._plugin_cache.forget(key)
             self._waker.forget(key)
 
     def gate_status(self, name: str) -> GateStatus | None:
@@ -136,27 +131,31 @@ class Chain:
             self.judge.tidy()
             self._waker.tick()
             for name in dict.fromkeys(
-                self._dossiers.due(self.in_force.rulebook.policies if context.coordinates else {})
+                self._plugin_cache.due(self.in_force.rulebook.policies if context.coordinates else {})
             ):
                 self._answered(name)
 
-    async def _screen(self, ring: Ring, spec: RequestSpec, waiter: RequestRecord | None, patience: float) -> Screening:
+    async def _screen(
+        self, ring: Ring, spec: RequestSpec, waiter: RequestRecord | None, patience: float
+    ) -> PolicyResult:
         await self._site.catch_up(ring)
-        walk = self._walker.stop(spec)
-        if walk:
+        evaluation = self._chain_evaluator.stop(spec)
+        if evaluation:
             self._waker.forget(spec.key)
         elif waiter and (gate := self._waker.let_through(waiter)):
             refusal = GateClosed(f"the gate {gate} is open, and lets its waiters through in turn", policy=gate)
-            walk = Walk(Screening(self.in_force.config, (Step(gate, "closed"),)), refusal)
-        walk = walk or await self._walker.walk(spec, partial(self._dossiers.consult, spec, patience))
-        if walk.refusal:
-            walk.refusal.facts["reasons"] = await self._gathering.reasons(ring, spec, walk.screening)
-            raise walk.refusal
-        return await self._gathering.filled_in(ring, spec, walk.screening)
+            evaluation = Evaluation(PolicyResult(self.in_force.config, (PolicyOutcome(gate, "closed"),)), refusal)
+        evaluation = evaluation or await self._chain_evaluator.evaluation(
+            spec, partial(self._plugin_cache.consult, spec, patience)
+        )
+        if evaluation.refusal:
+            evaluation.refusal.facts["reasons"] = await self._gathering.reasons(ring, spec, evaluation.policy_result)
+            raise evaluation.refusal
+        return await self._gathering.filled_in(ring, spec, evaluation.policy_result)
 
     def _answered(self, plugin: str) -> None:
         self.wake([PolicyFailed.code, NoRoom.code, cause_of(plugin)])
 
     async def _take_over(self, heard: Heard) -> Done:
-        self._dossiers.take_over(heard.spec, heard.said)
+        self._plugin_cache.take_over(heard.spec, heard.said)
         return Done()

@@ -1,10 +1,10 @@
 """The policies as this replica last read them. A decision made under older ones cannot be committed."""
 
-from scheduler.config import Config
+from scheduler.model.config import Config
+from scheduler.placement.policy_result import PoliciesChanged, PolicyResult
 from scheduler.policy.documents import POLICY, Policy
 from scheduler.policy.rulebook import Rulebook, unreadable_entries
-from scheduler.screening import PoliciesChanged, Screening
-from scheduler.slice import Slice
+from scheduler.shard.slice import Slice
 
 
 class InForce:
@@ -29,21 +29,21 @@ class InForce:
             self._config = config  # Last, so that a failure above cannot leave the old policies in force.
         return self._rulebook
 
-    def agrees_with(self, screening: Screening | None) -> bool:
+    def agrees_with(self, policy_result: PolicyResult | None) -> bool:
         """None is from a replica that knew of no policy."""
-        if screening is None or screening.empty:
-            return not self.rulebook.entries or (screening is not None and screening.config == self.config)
+        if policy_result is None or policy_result.empty:
+            return not self.rulebook.entries or (policy_result is not None and policy_result.config == self.config)
         rulebook = self.rulebook  # The config can be read a moment later than its count.
-        if screening.config != self.config:
+        if policy_result.config != self.config:
             return False
-        if (rulebook, screening.steps) != self._agreed:
+        if (rulebook, policy_result.steps) != self._agreed:
             known = rulebook.entries
-            for step in screening.steps:
+            for step in policy_result.steps:
                 if step.kind != "closed" and (step.policy not in known or known[step.policy].kind != step.kind):
                     return False
-            self._agreed = rulebook, screening.steps
+            self._agreed = rulebook, policy_result.steps
         return True
 
-    def require(self, screening: Screening | None) -> None:
-        if not self.agrees_with(screening):
+    def require(self, policy_result: PolicyResult | None) -> None:
+        if not self.agrees_with(policy_result):
             raise PoliciesChanged("the policies have just changed")

@@ -1,26 +1,86 @@
-"""Call a plug-in: from this replica if it has a URL, from the coordinator if it runs there."""
+"""Calls to plug-ins, each behind a concurrency limiter."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
 from coordinator.context import Context
-from coordinator.policy.lines import Line, Overrun
 from ring.errors import Fault
 from ring.link import Method
-from scheduler.policy import limits
+from scheduler.model.requests import RequestSpec
+from scheduler.policy import documents
 from scheduler.policy.documents import Policy
-from scheduler.requests import RequestSpec
+
+# The line before one plug-in, which bounds what a slow one can tie up in this replica.
+
+_STALL_SECONDS = 1.0
+
+
+class Overrun(Exception):
+    """The text completes "the plug-in NAME ..."."""
+
+
+class ConcurrencyLimiter:
+    def __init__(self, most_calls: int) -> None:
+        self._places = asyncio.Semaphore(most_calls)
+        self._now = asyncio.get_running_loop().time
+        self._moved_at = self._now()
+        self._waiting = 0
+
+    @asynccontextmanager
+    async def turn(self, seconds: float | None) -> AsyncIterator[None]:
+        """Around one call. Raises `TimeoutError` or `Overrun`.
+
+        Its `seconds` start anew whenever the line moves, so a burst does not make a sound plug-in seem late.
+        """
+        joined = self._now()
+        if seconds is None:
+            await self._places.acquire()
+        else:
+            await self._wait(joined, seconds)
+        try:
+            async with asyncio.timeout_at(None if seconds is None else max(joined, self._moved_at) + seconds):
+                yield
+            self._moved_at = self._now()
+        finally:
+            self._places.release()
+
+    async def _wait(self, joined: float, seconds: float) -> None:
+        if self._waiting >= documents.PLUGIN_CALLS_BEHIND_STALL and joined > self._moved_at + _STALL_SECONDS:
+            raise Overrun(f"has stopped answering, and {self._waiting} calls are waiting for it already")
+        give_up_at = joined + documents.PLUGIN_LINE_SECONDS
+        self._waiting += 1
+        try:
+            while True:
+                moved_at = self._moved_at
+                late_at = max(joined, moved_at) + seconds
+                try:
+                    async with asyncio.timeout_at(min(late_at, give_up_at)):
+                        await self._places.acquire()
+                    return
+                except TimeoutError:
+                    if give_up_at <= late_at:
+                        raise Overrun(
+                            f"is more than {documents.PLUGIN_LINE_SECONDS:g}s behind with its calls"
+                        ) from None
+                    if self._moved_at == moved_at:
+                        raise
+        finally:
+            self._waiting -= 1
+
+
+# Call a plug-in: from this replica if it has a URL, from the coordinator if it runs there.
 
 
 class PluginFailed(Fault):
     """A plug-in gave no usable answer. The detail completes "the plug-in NAME ..."."""
 
 
-class Question(Struct, frozen=True):
+class PluginQuestion(Struct, frozen=True):
     name: str
     policy: Policy
     spec: RequestSpec
@@ -29,16 +89,16 @@ class Question(Struct, frozen=True):
     dry_run: bool = False
 
 
-class Answer(Struct, frozen=True):
+class PluginAnswer(Struct, frozen=True):
     hosts: list[str]
 
 
 class Post(Protocol):
-    async def __call__(self, url: str, question: Question) -> list[str]:
+    async def __call__(self, url: str, question: PluginQuestion) -> list[str]:
         """Raises `PluginFailed`."""
 
 
-CONSULT = Method("consult_plugin", Question, Answer)
+CONSULT = Method("consult_plugin", PluginQuestion, PluginAnswer)
 
 
 class Plugins:
@@ -50,25 +110,25 @@ class Plugins:
         self.honours: Callable[[str], bool] = lambda _pass: False
         """Whether this is the secret part of a `state_url` that is still good."""
         self._context = context
-        self._lines: WeakValueDictionary[tuple[str, int], Line] = WeakValueDictionary()
+        self._lines: WeakValueDictionary[tuple[str, int], ConcurrencyLimiter] = WeakValueDictionary()
         context.link.serve(CONSULT, self._call)
 
-    async def ask(self, question: Question) -> list[str]:
+    async def ask(self, question: PluginQuestion) -> list[str]:
         """The hosts that it keeps, of those that it was given. Raises `PluginFailed`."""
         context = self._context
         peer = context.membership.ring.coordinator if question.policy.command else context.name
         seconds = question.policy.timeout
         try:
-            async with asyncio.timeout(seconds and seconds + limits.PLUGIN_LINE_SECONDS):
+            async with asyncio.timeout(seconds and seconds + documents.PLUGIN_LINE_SECONDS):
                 return (await context.link.call(peer, CONSULT, question)).hosts
         except TimeoutError:
             raise _late(question) from None
 
-    async def _call(self, question: Question) -> Answer:
+    async def _call(self, question: PluginQuestion) -> PluginAnswer:
         policy = question.policy
         # A plug-in without a timeout may keep every waiting request for days, and must still hear of the next.
-        most_calls = limits.PLUGIN_CALLS if policy.timeout else limits.PLUGIN_CALLS_WITHOUT_TIMEOUT
-        line = self._lines.setdefault((question.name, most_calls), Line(most_calls))
+        most_calls = documents.PLUGIN_CALLS if policy.timeout else documents.PLUGIN_CALLS_WITHOUT_TIMEOUT
+        line = self._lines.setdefault((question.name, most_calls), ConcurrencyLimiter(most_calls))
         try:
             async with line.turn(policy.timeout):
                 kept = set(await self.post(policy.url or await self.locate(question.name, policy), question))
@@ -76,14 +136,14 @@ class Plugins:
             raise _late(question) from None
         except Overrun as overrun:
             raise PluginFailed(str(overrun)) from None
-        return Answer([host for host in question.hosts if host in kept])
+        return PluginAnswer([host for host in question.hosts if host in kept])
 
 
-def _late(question: Question) -> PluginFailed:
+def _late(question: PluginQuestion) -> PluginFailed:
     return PluginFailed(f"did not answer within {question.policy.timeout or 0:g}s")
 
 
-async def _no_network(url: str, question: Question) -> list[str]:
+async def _no_network(url: str, question: PluginQuestion) -> list[str]:
     raise PluginFailed("cannot be called from this replica")
 
 

@@ -7,16 +7,15 @@ from msgspec import Struct
 
 from coordinator.calls import Done
 from coordinator.context import Context
-from coordinator.policy.host_readings import OwnedReadings
-from coordinator.policy.judge import Judge
-from coordinator.policy.site import Site
+from coordinator.policy.evaluator import HostEvaluator
+from coordinator.policy.readings import OwnedReadings, Site
 from ring.link import Method
-from scheduler.errors import GateClosed, NoRoom, PolicyFailed, Undecided
-from scheduler.policy.damping import Pace
-from scheduler.policy.rulebook import Entry, Rulebook
-from scheduler.policy.variables import NOW
-from scheduler.requests import RequestRecord
-from scheduler.screening import cause_of
+from scheduler.model.errors import GateClosed, NoRoom, PolicyFailed, Undecided
+from scheduler.model.requests import RequestRecord
+from scheduler.placement.policy_result import cause_of
+from scheduler.policy.gates import OpeningRate
+from scheduler.policy.rulebook import CompiledPolicy, Rulebook
+from scheduler.policy.rules import NOW
 
 TICK_SECONDS = 0.1
 _FILTER_SECONDS = 0.5
@@ -29,26 +28,31 @@ class Causes(Struct, frozen=True):
     causes: list[str]
 
 
-class Changed(Struct, frozen=True):
+class ReadingsChanged(Struct, frozen=True):
     config: int
 
 
 WAKE = Method("policy_wake", Causes, Done)
-CHANGED = Method("policy_changed", Changed, Done)
+CHANGED = Method("policy_changed", ReadingsChanged, Done)
 
 
 @dataclass
-class _Line:
+class _PacedWaiters:
     """The waiters that a gate with a pace has held back."""
 
-    pace: Pace
+    pace: OpeningRate
     turned_away: bool = False
     """Then nobody passes until the next wake-up, after which the queue asks from its head again."""
 
 
 class Waker:
     def __init__(
-        self, context: Context, judge: Judge, site: Site, hosts: OwnedReadings, wake: Callable[[list[str]], None]
+        self,
+        context: Context,
+        judge: HostEvaluator,
+        site: Site,
+        hosts: OwnedReadings,
+        wake: Callable[[list[str]], None],
     ) -> None:
         self._wake = wake
         self._context = context
@@ -56,7 +60,7 @@ class Waker:
         self._site = site
         self._hosts = hosts
         self._rulebook = judge.in_force.rulebook
-        self._lines: dict[tuple[str, float], _Line] = {}
+        self._lines: dict[tuple[str, float], _PacedWaiters] = {}
         self._passed: set[str] = set()
         """Waiters that have had their turn since a gate last held them."""
         self._waiters: set[str] = set()
@@ -79,7 +83,7 @@ class Waker:
             self._wake_if_rested()
         else:
             self._passed.clear()
-        if context.shard.slice.rules.attended and context.shard.ready and context.world.now() >= self._filters_due:
+        if context.shard.slice.rules.needs_leader and context.shard.ready and context.world.now() >= self._filters_due:
             self._filters_due = context.world.now() + _FILTER_SECONDS
             if causes := self._opened_filters(rulebook):
                 self._tell([*causes, NoRoom.code])
@@ -102,12 +106,16 @@ class Waker:
     def let_through(self, waiter: RequestRecord) -> str | None:
         """For a waiter whose gates are all open. Returns the gate at which it must still wait for its turn."""
         key, now = waiter.spec.key, self._context.world.now()
-        if waiter.hindrance is None or waiter.hindrance.code != GateClosed.code or key in self._passed:
+        if waiter.pending_reason is None or waiter.pending_reason.code != GateClosed.code or key in self._passed:
             return None
         lines = []
         for gate in self._judge.in_force.rulebook.applying(waiter.spec):
             if rate := gate.policy.wake_rate:
-                lines.append(line := self._lines.setdefault((gate.name, rate), _Line(Pace(rate, _BURST_SECONDS, now))))
+                lines.append(
+                    line := self._lines.setdefault(
+                        (gate.name, rate), _PacedWaiters(OpeningRate(rate, _BURST_SECONDS, now))
+                    )
+                )
                 # Until an opening has woken them all, one that happens to be awake would jump the line.
                 if line.turned_away or self._openings != self._site.gates.openings or not line.pace.has_room(now):
                     line.turned_away = True
@@ -125,7 +133,7 @@ class Waker:
         self._rulebook = rulebook
         self._lines = {key: line for key, line in self._lines.items() if key[0] in rulebook.policies}
         for peer in context.membership.ring.members:  # An idle replica would not notice.
-            context.link.notify(peer, CHANGED, Changed(self._judge.in_force.config))
+            context.link.notify(peer, CHANGED, ReadingsChanged(self._judge.in_force.config))
         if context.coordinates:
             self._wake([GateClosed.code, PolicyFailed.code, NoRoom.code, Undecided.code, *map(cause_of, old)])
 
@@ -160,7 +168,7 @@ class Waker:
             opened += per_request
         return [cause_of(entry.name) for entry in opened]
 
-    def _inputs(self, entries: list[Entry], host_changes: int) -> object:
+    def _inputs(self, entries: list[CompiledPolicy], host_changes: int) -> object:
         second = int(self._context.world.wall_time()) if any(NOW in entry.rule.reads for entry in entries) else 0
         return (host_changes, self._site.changes, second) if entries else None
 
@@ -168,7 +176,7 @@ class Waker:
         self._owed.update(notice.causes)
         return Done()
 
-    async def _catch_up(self, notice: Changed) -> Done:
+    async def _catch_up(self, notice: ReadingsChanged) -> Done:
         if notice.config > self._judge.in_force.config:
             await self._context.shard.barrier()
         return Done()

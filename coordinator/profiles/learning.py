@@ -1,4 +1,4 @@
-"""What a kind of task uses, learned from the reports of its runs, and what to book for it.
+"""Learned profiles: learning from usage reports, sizing requests by them, and their invariants. No I/O.
 
 Cores are booked by their usual use, since a task that gets fewer for a while is only slower, and the bursts of a host's
 tasks seldom coincide. Nothing else can be taken back from a task, so all else is booked by its peak.
@@ -7,17 +7,21 @@ tasks seldom coincide. Nothing else can be taken back from a task, so all else i
 import hashlib
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import accumulate
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from scheduler import limits
-from scheduler.amounts import BYTE_RESOURCES, GPU, WHOLE, Amounts, units_per_whole
-from scheduler.errors import TooLarge
-from scheduler.requests import request_key
+from scheduler.model import limits
+from scheduler.model.amounts import BYTE_RESOURCES, GPU, GPU_MEMORY, LEAST_SHARE, WHOLE, Amounts, units_per_whole
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.names import did_you_mean, shown
+from scheduler.model.requests import Member, Phase, RequestRecord, RequestSpec, covering, request_key
+from scheduler.placement.resizing import check_phases, phases_of, with_phases
+
+# What a kind of task uses, learned from the reports of its runs, and what to book for it.
 
 LEAST_RUNS = 3
 RUNS_AVERAGED = 20
@@ -30,7 +34,7 @@ _USUAL_SHARE = Fraction(3, 4)
 MARK_BYTES = 8
 
 
-class Sample(NamedTuple):
+class UsageSample(NamedTuple):
     at_seconds: float
     used: Amounts
     """Since the sample before, or since the start."""
@@ -46,13 +50,13 @@ class RunUse(Struct, frozen=True, array_like=True):
     peak: int
 
 
-class Run(Struct, frozen=True):
+class TaskRun(Struct, frozen=True):
     id: str
     asked: Amounts
     used: dict[str, RunUse]
 
 
-class Use(Struct, frozen=True, array_like=True):
+class ResourceUse(Struct, frozen=True, array_like=True):
     """Of one resource, over runs."""
 
     asked: int
@@ -77,7 +81,7 @@ class Learned(Struct, frozen=True, omit_defaults=True):
     tenant: str
     name: str
     runs: int = 0
-    uses: dict[str, Use] = {}
+    uses: dict[str, ResourceUse] = {}
     marks: bytes = b""
     """A hash of each of the latest runs' ids, by which a repeated report is known."""
 
@@ -86,7 +90,7 @@ class Learned(Struct, frozen=True, omit_defaults=True):
         return request_key(self.tenant, self.name)
 
 
-def summarise(id: str, asked: Amounts, samples: Sequence[Sample]) -> Run:
+def summarise(id: str, asked: Amounts, samples: Sequence[UsageSample]) -> TaskRun:
     spans: dict[str, list[tuple[int, int]]] = {}
     seen_at: dict[str, int] = {}
     for sample in sorted(samples, key=lambda sample: sample.at_seconds):
@@ -96,18 +100,20 @@ def summarise(id: str, asked: Amounts, samples: Sequence[Sample]) -> Run:
             seen_at[resource] = at
     _check_count(len(spans), "samples")
     used = {resource: _run_use(spans[resource]) for resource in sorted(spans)}
-    return Run(id, asked, used)
+    return TaskRun(id, asked, used)
 
 
-def with_run(profile: Learned, run: Run) -> Learned:
+def with_run(profile: Learned, run: TaskRun) -> Learned:
     """The very same profile, if the run is counted already."""
     mark, marks = hashlib.blake2b(run.id.encode(), digest_size=MARK_BYTES).digest(), profile.marks
     if any(marks[start : start + MARK_BYTES] == mark for start in range(0, len(marks), MARK_BYTES)):
         return profile
     uses = dict(profile.uses)
     for resource, used in run.used.items():
-        old = uses.get(resource, Use(0, 0, ()))
-        uses[resource] = Use(run.asked.get(resource, 0), max(old.peak, used.peak), (*old.recent, used)[-RUNS_AVERAGED:])
+        old = uses.get(resource, ResourceUse(0, 0, ()))
+        uses[resource] = ResourceUse(
+            run.asked.get(resource, 0), max(old.peak, used.peak), (*old.recent, used)[-RUNS_AVERAGED:]
+        )
     _check_count(len(uses), f"profile {profile.name}")
     marks = (marks + mark)[-RUNS_RECOGNISED * MARK_BYTES :]
     return Learned(profile.tenant, profile.name, profile.runs + 1, dict(sorted(uses.items())), marks)
@@ -148,3 +154,103 @@ def _mean(weighted: Sequence[tuple[int, int]]) -> int:
 def _check_count(resources: int, field: str) -> None:
     if resources > RESOURCES:
         raise TooLarge(f"{field}: {resources} resources; the limit is {RESOURCES} in a learned profile")
+
+
+# From a request as it was asked to the one that is booked: named profiles fill it in, and learned ones resize it.
+
+PROFILE_KIND = "profile"
+
+
+class NamedProfile(Struct, frozen=True):
+    """What an admin says that a kind of task needs: the stored body of a config document."""
+
+    phases: tuple[Phase, ...]
+    """Just one, for needs that do not change."""
+
+
+def sized(spec: RequestSpec, named: Mapping[str, NamedProfile], learned: Mapping[str, Learned]) -> RequestSpec:
+    members = []
+    for member in spec.members:
+        if member.profile in named:
+            member = _filled_in(member, named[member.profile])
+        elif member.profile and not (member.resources or member.shared):
+            raise Invalid(
+                f"profile: there is no named profile {member.profile}{did_you_mean(member.profile, named)}; "
+                f"without one, member {member.name} has to give its `resources`"
+            )
+        if (margin := member.margin) is not None:
+            member = structs.replace(member, asked=member.resources)
+            member = _as_learned(member, learned[member.profile], margin) if member.profile in learned else member
+        members.append(member)
+    spec = structs.replace(spec, members=tuple(members))
+    check_phases(spec)
+    return spec
+
+
+def entitled(record: RequestRecord, index: int) -> Amounts:
+    """The most that a member may use: the peak of its phases, not cut by learning. Other resources have no limit."""
+    booked = record.spec.members[index]
+    peak = covering(phases_of(booked)).resources
+    if booked.margin is None:
+        return peak
+    asked = (record.asked or record.spec).members[index].resources | booked.asked
+    return {resource: max(amount, peak.get(resource, 0)) for resource, amount in asked.items() if amount}
+
+
+def _filled_in(member: Member, named: NamedProfile) -> Member:
+    """The member's own amounts win. So do its own phases, which take what they leave out from the profile's peak."""
+    bases = (covering(named.phases),) if member.phases else named.phases
+    phases = tuple(
+        Phase(_merged(base.resources, own.resources), _merged(base.shared, own.shared), own.seconds or base.seconds)
+        for base in bases
+        for own in phases_of(member)
+    )
+    return with_phases(member, phases)
+
+
+def _as_learned(member: Member, profile: Learned, margin: int) -> Member:
+    """A learned amount holds for the whole life, in place of that resource's phases."""
+    resources = booking(profile, member.resources, margin)
+    shared = booking(profile, member.shared, margin)
+    shared = {resource: amount for resource, amount in shared.items() if resource in member.shared}
+    phases = []
+    for phase in phases_of(member):
+        own = {name: amount for name, amount in resources.items() if name != GPU_MEMORY or GPU in phase.resources}
+        phases.append(Phase(_merged(phase.resources, own), _merged(phase.shared, shared), phase.seconds))
+    return with_phases(member, tuple(phases))
+
+
+def _merged(base: Amounts, own: Amounts) -> Amounts:
+    merged = base | own
+    if own.get(GPU) == LEAST_SHARE and GPU_MEMORY in own and GPU in base:  # That share stands for "some device".
+        merged[GPU] = base[GPU]
+    return dict(sorted(merged.items()))
+
+
+# What holds of every profile and phase that a cluster has stored. For an audit, and before a restore.
+
+
+def profile_faults(profile: Learned) -> Iterator[str]:
+    if profile.runs < 1 or len(profile.marks) != min(profile.runs, RUNS_RECOGNISED) * MARK_BYTES:
+        yield f"it counts {profile.runs} runs, but remembers {len(profile.marks) // MARK_BYTES}"
+    if not 1 <= len(profile.uses) <= RESOURCES:
+        yield f"it has {len(profile.uses)} resources"
+    for resource, use in profile.uses.items():
+        most = limits.AMOUNT * units_per_whole(resource)
+        if not 1 <= len(use.recent) <= min(profile.runs, RUNS_AVERAGED):
+            yield f"it has {len(use.recent)} recent runs for {shown(resource)}"
+        if not 0 <= use.asked <= most or not all(
+            run.milliseconds > 0 and 0 <= run.mean <= run.usual <= run.peak <= use.peak <= most for run in use.recent
+        ):
+            yield f"its figures for {shown(resource)} cannot all be true"
+
+
+def phase_faults(member: Member) -> Iterator[str]:
+    for number, phase in enumerate(member.phases, start=1):
+        amounts = (*phase.resources.items(), *phase.shared.items())
+        if (
+            not 0 <= phase.seconds < math.inf
+            or (GPU_MEMORY in phase.resources and GPU not in phase.resources)
+            or not all(0 < amount <= limits.AMOUNT * units_per_whole(resource) for resource, amount in amounts)
+        ):
+            yield f"phase {number} of {shown(member.name)} is out of range"

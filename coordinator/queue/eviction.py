@@ -1,6 +1,6 @@
 """The fewest preemptible requests whose going lets another start.
 
-Plain sums of resources propose victims, and the scene judges them. The answer is the least possible unless a bound
+Plain sums of resources propose victims, and the snapshot judges them. The answer is the least possible unless a bound
 below cuts the search short; even then it has no victim that could be spared.
 """
 
@@ -10,14 +10,14 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 from coordinator.queue.forecast import fewest_steps, usable_hosts
-from scheduler import fit
-from scheduler.amounts import Amounts
-from scheduler.fit import Needs
+from scheduler.model.amounts import Amounts
+from scheduler.model.requests import RequestRecord, RequestSpec, hosts_of
+from scheduler.placement import fit
+from scheduler.placement.fit import FeasibilityMask
 from scheduler.placement.place import PlacementResult, place
+from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import Snapshot
-from scheduler.requests import RequestRecord, RequestSpec, hosts_of
-from scheduler.screening import Screening
-from scheduler.table import Counts
+from scheduler.placement.table import Counts
 
 _SETS_PER_HOST = 500
 _SETS_IN_GREEDY = 50_000
@@ -27,63 +27,77 @@ _TRIALS_IN_SEARCH = 300
 
 class Eviction(NamedTuple):
     victims: list[RequestRecord]
-    finding: PlacementResult
+    result: PlacementResult
 
 
 def fewest_victims(
-    scene: Snapshot, spec: RequestSpec, screening: Screening, bars: Needs, preemptible: Iterable[RequestRecord]
+    snapshot: Snapshot,
+    spec: RequestSpec,
+    policy_result: PolicyResult,
+    reservation_mask: FeasibilityMask,
+    preemptible: Iterable[RequestRecord],
 ) -> Eviction | None:
-    """The scene is left as it was."""
+    """The snapshot is left as it was."""
     lower = [each for each in preemptible if each.spec.priority < spec.priority]
     if not lower:
         return None
-    sums = _Sums(scene, spec, bars, sorted(lower, key=lambda each: (each.spec.priority, -each.started_at)))
+    sums = _Sums(
+        snapshot, spec, reservation_mask, sorted(lower, key=lambda each: (each.spec.priority, -each.started_at))
+    )
     everybody = range(len(sums.victims))
     if not everybody or any(sums.lacking(everybody)):
         return None
 
     def trial(chosen: Iterable[int]) -> PlacementResult:
-        with scene.trial():
+        with snapshot.trial():
             for number in chosen:
-                scene.credit(sums.victims[number])
-            return place(scene, spec, screening, bars)
+                snapshot.credit(sums.victims[number])
+            return place(snapshot, spec, policy_result, reservation_mask)
 
     proposed = sums.greedy()
     order = list(dict.fromkeys([*proposed, *sums.by_host_order()]))
-    with scene.trial():
-        steps = [partial(scene.credit, sums.victims[number]) for number in order]
-        count, grants = fewest_steps(scene, steps, lambda: place(scene, spec, screening, bars).grants)
+    with snapshot.trial():
+        steps = [partial(snapshot.credit, sums.victims[number]) for number in order]
+        count, grants = fewest_steps(
+            snapshot, steps, lambda: place(snapshot, spec, policy_result, reservation_mask).grants
+        )
     if not grants:
         return None
     used = set(hosts_of(grants))
     best = [n for n in order[:count] if spec.shares_records or not used.isdisjoint(sums.victims[n].hosts)]
-    with scene.trial():
+    with snapshot.trial():
         for number in best:
-            scene.credit(sums.victims[number])
+            snapshot.credit(sums.victims[number])
         for number in sorted(best, reverse=True):
-            mark = scene.mark()
-            scene.debit(sums.victims[number])
-            if place(scene, spec, screening, bars).grants:
+            mark = snapshot.mark()
+            snapshot.debit(sums.victims[number])
+            if place(snapshot, spec, policy_result, reservation_mask).grants:
                 best.remove(number)
             else:
-                scene.undo(mark)
+                snapshot.undo(mark)
     smaller = (chosen for size in range(1, len(best)) for chosen in combinations(everybody, size))
     hopeful = (chosen for chosen in islice(smaller, _SETS_IN_SEARCH) if not any(sums.lacking(chosen)))
     for chosen in (*islice(hopeful, _TRIALS_IN_SEARCH), best, order[:count]):
-        if (finding := trial(chosen)).grants:
-            return Eviction([sums.victims[number] for number in chosen], finding)
+        if (result := trial(chosen)).grants:
+            return Eviction([sums.victims[number] for number in chosen], result)
     return None
 
 
 class _Sums:
     """How many instances of each member fit, by resources alone, if some victims go. It never says too few."""
 
-    def __init__(self, scene: Snapshot, spec: RequestSpec, bars: Needs, candidates: Sequence[RequestRecord]) -> None:
-        self._table, self._members = scene.table, spec.members
-        allowed, row_of = usable_hosts(scene.table, spec), scene.table.row_of
-        if bars.passing is not None:
-            allowed &= bars.passing
-        self._possible = [fit.possible(scene.table, member) & allowed for member in spec.members]
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        spec: RequestSpec,
+        reservation_mask: FeasibilityMask,
+        candidates: Sequence[RequestRecord],
+    ) -> None:
+        self._table, self._members = snapshot.table, spec.members
+        allowed, row_of = usable_hosts(snapshot.table, spec), snapshot.table.row_of
+        if reservation_mask.passing is not None:
+            allowed &= reservation_mask.passing
+        self._possible = [fit.possible(snapshot.table, member) & allowed for member in spec.members]
         self.victims: list[RequestRecord] = []
         self._frees: list[dict[int, Amounts]] = []
         self._on_row: dict[int, list[int]] = {}

@@ -1,55 +1,58 @@
-"""When and where a blocked waiter can start, and what other work may take of that room meanwhile."""
+"""Forecasts of when a blocked waiter can start, and a cheap filter for those that freed room might start."""
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
 
 import numpy as np
 
-from coordinator.office.roster import IDLE
-from coordinator.queue.running import expected_end
-from scheduler import fit, kernel
-from scheduler.amounts import Amounts
-from scheduler.bars import RESERVED
-from scheduler.booking import added
-from scheduler.fit import NO_NEEDS, Needs
-from scheduler.groups import groups_in
-from scheduler.hosts import Usage
-from scheduler.labels import Mask
+from coordinator.leader.request_cache import IDLE
+from coordinator.queue.order import RunningWork, expected_end
+from coordinator.queue.waiters import Appetite, EquivalenceClass, WaitingRoom
+from scheduler.model.amounts import Amounts
+from scheduler.model.booking import added
+from scheduler.model.groups import groups_in
+from scheduler.model.hosts import Usage
+from scheduler.model.pools import Pool, pool_debits, pools_of
+from scheduler.model.records import Reservation
+from scheduler.model.requests import Grant, RequestRecord, RequestSpec, hosts_of
+from scheduler.placement import fit, kernel
+from scheduler.placement.fit import NO_MASK, FeasibilityMask
 from scheduler.placement.place import place
+from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import Snapshot
-from scheduler.records import Reservation
-from scheduler.requests import Grant, RequestRecord, RequestSpec, hosts_of
-from scheduler.screening import Screening
-from scheduler.shared import Pool, pool_debits, pools_of
-from scheduler.table import HostTable
+from scheduler.placement.table import HostTable, Mask
+from scheduler.shard.reservations import RESERVED
+
+# When and where a blocked waiter can start, and what other work may take of that room meanwhile.
 
 _MOST_STEPS = 4_096  # Requests ended, or hosts emptied, in one forecast.
 
 
 @dataclass
-class Promise:
+class Forecast:
     reservation: Reservation
     usage: dict[str, Usage]
     """Of the reserved hosts once the waiter has started; and likewise the pools."""
     pools: dict[str, Pool]
 
-    def bars(self, table: HostTable, others: Needs = NO_NEEDS) -> Needs:
-        return Needs(further=(*others.further, (RESERVED, ~table.mask_of(self.usage))))
+    def reservation_mask(self, table: HostTable, others: FeasibilityMask = NO_MASK) -> FeasibilityMask:
+        return FeasibilityMask(further=(*others.further, (RESERVED, ~table.mask_of(self.usage))))
 
-    def hide_hosts(self, scene: Snapshot) -> None:
+    def hide_hosts(self, snapshot: Snapshot) -> None:
         """Leave of the reserved hosts only what is free now, and is still free when the waiter has started."""
         for name, then in self.usage.items():
-            if host := scene.table.hosts.get(name):
-                scene.set_usage(name, _fuller(host.usage, then))
+            if host := snapshot.table.hosts.get(name):
+                snapshot.set_usage(name, _fuller(host.usage, then))
 
-    def hide_pools(self, scene: Snapshot) -> None:
+    def hide_pools(self, snapshot: Snapshot) -> None:
         for name, then in self.pools.items():
-            if pool := scene.pools.get(name):
-                scene.set_pool(Pool(pool.spec, _larger(pool.used, then.used)))
+            if pool := snapshot.pools.get(name):
+                snapshot.set_pool(Pool(pool.spec, _larger(pool.used, then.used)))
 
     def outlasted_by(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> None:
         for grant in grants:
@@ -61,47 +64,49 @@ class Promise:
 
 
 def forecast(
-    scene: Snapshot,
+    snapshot: Snapshot,
     spec: RequestSpec,
-    screening: Screening,
+    policy_result: PolicyResult,
     ending: Iterable[RequestRecord],
     now: float,
-    bars: Needs = NO_NEEDS,
-) -> Promise | None:
+    reservation_mask: FeasibilityMask = NO_MASK,
+) -> Forecast | None:
     """None if it would not fit even after waiting."""
-    usable = usable_hosts(scene.table, spec)
+    usable = usable_hosts(snapshot.table, spec)
     if not usable.any():
         return None
-    row_of = scene.table.row_of
+    row_of = snapshot.table.row_of
 
     def grants() -> tuple[Grant, ...]:
-        return place(scene, spec, screening, bars).grants
+        return place(snapshot, spec, policy_result, reservation_mask).grants
 
     def bears(record: RequestRecord) -> bool:
         shares = spec.shares_records and record.spec.shares_records
         return shares or any(each.host in row_of and usable[row_of[each.host]] for each in record.grants)
 
     ends = sorted(((expected_end(each, now), each) for each in ending if bears(each)), key=lambda pair: pair[0])
-    with scene.trial():
-        steps, found = fewest_steps(scene, [partial(scene.credit, each) for _, each in ends[:_MOST_STEPS]], grants)
+    with snapshot.trial():
+        steps, found = fewest_steps(
+            snapshot, [partial(snapshot.credit, each) for _, each in ends[:_MOST_STEPS]], grants
+        )
         if found:
             starts_at = ends[steps - 1][0] if steps else now
             for _, record in (pair for pair in ends[steps:_MOST_STEPS] if pair[0] <= starts_at):
-                scene.credit(record)
-            return _promise(scene, spec, found, starts_at)
-    with scene.trial():
-        for pool in scene.surroundings(spec).pools if any(member.shared for member in spec.members) else ():
-            scene.set_pool(Pool(pool.spec))
-        mark = scene.mark()
-        emptiest = [partial(scene.set_usage, name, IDLE) for name in _emptiest(scene.table, spec, usable)]
-        _, found = fewest_steps(scene, emptiest, grants)
+                snapshot.credit(record)
+            return _promise(snapshot, spec, found, starts_at)
+    with snapshot.trial():
+        for pool in snapshot.placement_context(spec).pools if any(member.shared for member in spec.members) else ():
+            snapshot.set_pool(Pool(pool.spec))
+        mark = snapshot.mark()
+        emptiest = [partial(snapshot.set_usage, name, IDLE) for name in _emptiest(snapshot.table, spec, usable)]
+        _, found = fewest_steps(snapshot, emptiest, grants)
         if not found and (groups := groups_in(spec)):  # Then it waits for its groups' requests to end too.
-            scene.undo(mark)
+            snapshot.undo(mark)
             for key in groups:
-                scene.drop_group(key)
-            found = grants() or fewest_steps(scene, emptiest, grants)[1]
-    with scene.trial():
-        return _promise(scene, spec, found, math.inf) if found else None
+                snapshot.drop_group(key)
+            found = grants() or fewest_steps(snapshot, emptiest, grants)[1]
+    with snapshot.trial():
+        return _promise(snapshot, spec, found, math.inf) if found else None
 
 
 def usable_hosts(table: HostTable, spec: RequestSpec) -> Mask:
@@ -111,17 +116,17 @@ def usable_hosts(table: HostTable, spec: RequestSpec) -> Mask:
 
 
 def fewest_steps(
-    scene: Snapshot, steps: Sequence[Callable[[], object]], grants: Callable[[], tuple[Grant, ...]]
+    snapshot: Snapshot, steps: Sequence[Callable[[], object]], grants: Callable[[], tuple[Grant, ...]]
 ) -> tuple[int, tuple[Grant, ...]]:
     """How many of the steps it takes until there are grants, and those. The steps are left taken."""
-    marks = [scene.mark()]
+    marks = [snapshot.mark()]
 
     def go_to(count: int) -> None:
         del marks[count + 1 :]
-        scene.undo(marks[-1])
+        snapshot.undo(marks[-1])
         while len(marks) <= count:
             steps[len(marks) - 1]()
-            marks.append(scene.mark())
+            marks.append(snapshot.mark())
 
     too_few, enough = 0, min(1, len(steps))
     while True:
@@ -147,13 +152,13 @@ def _emptiest(table: HostTable, spec: RequestSpec, usable: Mask) -> list[str]:
     return [table.names[row] for row in rows[np.argsort(in_use, kind="stable")[:_MOST_STEPS]].tolist()]
 
 
-def _promise(scene: Snapshot, spec: RequestSpec, grants: tuple[Grant, ...], starts_at: float) -> Promise:
-    scene.book(spec, grants, 1)
+def _promise(snapshot: Snapshot, spec: RequestSpec, grants: tuple[Grant, ...], starts_at: float) -> Forecast:
+    snapshot.book(spec, grants, 1)
     hosts, pools = sorted(hosts_of(grants)), pools_of(grants)
-    return Promise(
+    return Forecast(
         Reservation(spec.key, spec.priority, starts_at, tuple(hosts), tuple(pools)),
-        {name: scene.table.hosts[name].usage for name in hosts},
-        {name: scene.pools[name] for name in pools},
+        {name: snapshot.table.hosts[name].usage for name in hosts},
+        {name: snapshot.pools[name] for name in pools},
     )
 
 
@@ -167,3 +172,105 @@ def _fuller(now: Usage, then: Usage) -> Usage:
 
     by_number = map(larger, ("device_shares", "device_memory", "cell_cpu", "cell_memory"))
     return Usage(now.revision, now.instances, now.wide_grants, _larger(now.amounts, then.amounts), *by_number)
+
+
+# Whom the room that has come free may help. It never says no wrongly, and it costs far less than a try.
+
+_FEW_HOSTS = 4  # Up to here, asking each host is quicker than asking the table.
+
+_Most = list[int] | None
+"""For each resource of an appetite, the most that any one host has; None if no host has some of each."""
+
+
+class FreedHosts:
+    """The hosts on which room may have grown. They are kept until a pass has offered them to everybody."""
+
+    def __init__(self) -> None:
+        self.hosts: dict[str, None] = {}
+        self.serial = 0
+        """An equivalence class that was refused under this number has seen them all."""
+
+    def add(self, hosts: Iterable[str]) -> None:
+        self.hosts |= dict.fromkeys(hosts)
+        self.serial += 1
+
+
+class FreedRoom:
+    """What those hosts had free at one moment."""
+
+    def __init__(
+        self, table: HostTable, freed: FreedHosts, running: RunningWork, now: float, promise: Forecast | None
+    ) -> None:
+        self._table, self._serial, self._now, self._promise = table, freed.serial, now, promise
+        self._names = [name for name in freed.hosts if name in table.row_of and table.ready[table.row_of[name]]]
+        self._rows = np.array([table.row_of[name] for name in self._names], np.int64)
+        self._lowest_preemptible = min(map(running.lowest_preemptible_on, self._names), default=math.inf)
+        self._read()
+
+    def anew(self) -> "FreedRoom":
+        later = copy.copy(self)
+        later._read()
+        return later
+
+    def may_help(self, equivalence_class: EquivalenceClass) -> bool:
+        """For one that sleeps: whether one of its instances might fit, if need be after an eviction."""
+        if not self._names or equivalence_class.refused_at == self._serial or not equivalence_class.lacks_room:
+            return False
+        spec = equivalence_class.spec
+        if spec.priority > self._lowest_preemptible:
+            kind = "empty"
+        else:
+            kind = "spare" if self._promise and self._promise.reservation.binds(spec, self._now) else "free"
+        return any(_within(amounts, self._most(appetite, kind)) for appetite, amounts in equivalence_class.needs)
+
+    def helps_any(self, room: WaitingRoom) -> bool:
+        return any(self._tempting(room))
+
+    def hopefuls(self, room: WaitingRoom) -> Iterator[EquivalenceClass]:
+        """The sleepers that it may help. One with several appetites can come more than once."""
+        for equivalence_classes in self._tempting(room):
+            yield from (
+                equivalence_class
+                for equivalence_class in equivalence_classes
+                if not equivalence_class.awake and self.may_help(equivalence_class)
+            )
+
+    def _tempting(self, room: WaitingRoom) -> Iterator[Iterable[EquivalenceClass]]:
+        kind = "free" if self._lowest_preemptible == math.inf else "empty"
+        for appetite, least in room.least.items() if self._names else ():
+            if _within(least, self._most(appetite, kind)):
+                yield room.appetites[appetite]
+
+    def _read(self) -> None:
+        columns, rows = self._table.columns, self._rows
+        free = {resource: column.usable[rows] for resource, column in columns.items()}
+        spare = {resource: amounts.copy() for resource, amounts in free.items()}
+        reserved = self._promise.usage if self._promise else {}
+        for at, name in enumerate(self._names) if reserved else ():
+            for resource, used in reserved[name].amounts.items() if name in reserved else ():
+                if resource in columns:
+                    spare[resource][at] = min(free[resource][at], columns[resource].capacity[rows[at]] - used)
+        self._amounts = {"free": free, "spare": spare, "empty": {name: columns[name].ceiling[rows] for name in columns}}
+        self._known: dict[tuple[Appetite, str], _Most] = {}
+
+    def _most(self, appetite: Appetite, kind: str) -> _Most:
+        try:
+            return self._known[appetite, kind]
+        except KeyError:
+            most = self._known[appetite, kind] = self._measure(appetite, kind)
+            return most
+
+    def _measure(self, appetite: Appetite, kind: str) -> _Most:
+        (where, resources), amounts, table = appetite, self._amounts[kind], self._table
+        if len(self._names) <= _FEW_HOSTS and not any(table.hosts[name].spec.takes(where) for name in self._names):
+            return None
+        if not all(resource in amounts for resource in resources):
+            return None
+        wanted = table.labels.taking(where)[self._rows]
+        for resource in resources:
+            wanted &= amounts[resource] > 0
+        return [int(amounts[resource][wanted].max()) for resource in resources] if wanted.any() else None
+
+
+def _within(amounts: tuple[int, ...], most: _Most) -> bool:
+    return most is not None and all(map(int.__le__, amounts, most))

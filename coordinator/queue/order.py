@@ -1,21 +1,23 @@
-"""Who is next: priority, then the starving by age, then the tenant with the least dominant share, and its oldest."""
+"""The queue policy: the order of starts and of backfill, and the running work that it depends on."""
 
 import heapq
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from coordinator.queue.cohorts import Cohort, WaitingRoom
-from scheduler.amounts import WHOLE, Amounts
-from scheduler.charges import Headroom, charge, depends_on_hosts, device_sizes
-from scheduler.config import Config
-from scheduler.errors import OverQuota
-from scheduler.fit import NO_NEEDS, Needs
+from coordinator.queue.waiters import EquivalenceClass, WaitingRoom
+from scheduler.model.amounts import WHOLE, Amounts
+from scheduler.model.config import Config, tenant_in
+from scheduler.model.errors import OverQuota
+from scheduler.model.requests import PLACED, PREEMPTED, Grant, RequestRecord, RequestSpec
+from scheduler.placement.charges import Headroom, charge, depends_on_hosts, device_sizes
+from scheduler.placement.fit import NO_MASK, FeasibilityMask
 from scheduler.placement.snapshot import Snapshot
-from scheduler.requests import Grant, RequestRecord, RequestSpec
-from scheduler.tenants import tenant_in
+
+# Who is next: priority, then the starving by age, then the tenant with the least dominant share, and its oldest.
 
 STARVING_SECONDS = 24 * 3600.0
 
@@ -23,7 +25,7 @@ Rank = tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Discipline:
+class QueuePolicy:
     starving_seconds: float = STARVING_SECONDS
     shortest_first: bool = True
     """With this off, and everybody starving, it is plain EASY backfill."""
@@ -32,8 +34,8 @@ class Discipline:
 class Shares:
     """Each tenant's use, with what one pass has added to it."""
 
-    def __init__(self, scene: Snapshot, used: Mapping[str, Amounts], config: Config) -> None:
-        self._scene = scene
+    def __init__(self, snapshot: Snapshot, used: Mapping[str, Amounts], config: Config) -> None:
+        self._snapshot = snapshot
         self._used = used
         self._config = config
         self._changed: dict[str, Amounts] = {}
@@ -50,14 +52,18 @@ class Shares:
 
     def over_quota(self, spec: RequestSpec) -> OverQuota | None:
         """A refusal if no choice of hosts is within the quota."""
-        return self._headroom(spec).refusal_anywhere(self._scene.table, spec) if self.capped(spec.tenant) else None
+        return self._headroom(spec).refusal_anywhere(self._snapshot.table, spec) if self.capped(spec.tenant) else None
 
     def limits_hosts(self, spec: RequestSpec) -> bool:
         return depends_on_hosts(tenant_in(self._config, spec.tenant).quota, spec)
 
-    def bars(self, spec: RequestSpec, others: Needs = NO_NEEDS) -> Needs:
+    def reservation_mask(self, spec: RequestSpec, others: FeasibilityMask = NO_MASK) -> FeasibilityMask:
         """`others`, and the hosts on which it could be over its quota."""
-        return self._headroom(spec).bars(self._scene.table, spec, others) if self.limits_hosts(spec) else others
+        return (
+            self._headroom(spec).reservation_mask(self._snapshot.table, spec, others)
+            if self.limits_hosts(spec)
+            else others
+        )
 
     def allows(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> bool:
         return not (self.limits_hosts(spec) and self._headroom(spec).refusal(self._charge(spec, grants)))
@@ -78,18 +84,20 @@ class Shares:
         return Headroom(spec.tenant, tenant_in(self._config, spec.tenant).quota, self.used(spec.tenant))
 
     def _charge(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> Amounts:
-        return charge(spec, grants, device_sizes(self._scene.table.hosts))
+        return charge(spec, grants, device_sizes(self._snapshot.table.hosts))
 
     @cached_property
     def _capacity(self) -> dict[str, float]:
-        capacity = {name: float(column.capacity.sum(dtype=float)) for name, column in self._scene.table.columns.items()}
-        for pool in self._scene.pools.values():
+        capacity = {
+            name: float(column.capacity.sum(dtype=float)) for name, column in self._snapshot.table.columns.items()
+        }
+        for pool in self._snapshot.pools.values():
             for name, amount in pool.spec.resources.items():
                 capacity[name] = capacity.get(name, 0.0) + amount
         return capacity
 
 
-class Line:
+class StartOrder:
     """The order, worked out only as far as it is read. A tenant's share is read again after each of its turns."""
 
     def __init__(
@@ -98,55 +106,181 @@ class Line:
         shares: Shares,
         estimate: Callable[[RequestSpec], float],
         starving_before: float,
-        counts: Callable[[Cohort], object] = bool,
-        callers: Iterable[Cohort] = (),
+        counts: Callable[[EquivalenceClass], object] = bool,
+        callers: Iterable[EquivalenceClass] = (),
     ) -> None:
         """`callers` will not wait, and come after all waiters of their priority."""
         self._shares = shares
         self._estimate = estimate
         self._starving_before = starving_before
         self._serial = itertools.count()
-        self._unread = {tenant: filter(counts, cohorts) for tenant, cohorts in room.by_age.items()}
-        self._by_tenant: dict[str, list[tuple[int, float, int, int, Cohort]]] = {}
+        self._unread = {
+            tenant: filter(counts, equivalence_classes) for tenant, equivalence_classes in room.by_age.items()
+        }
+        self._by_tenant: dict[str, list[tuple[int, float, int, int, EquivalenceClass]]] = {}
         for tenant in self._unread:
             self._read_on(tenant)
-        for cohort in callers:
-            self._enter(cohort, 0)
-        self._dropped: Cohort | None = None
+        for equivalence_class in callers:
+            self._enter(equivalence_class, 0)
+        self._dropped: EquivalenceClass | None = None
 
-    def __iter__(self) -> Iterator[tuple[Cohort, RequestRecord]]:
+    def __iter__(self) -> Iterator[tuple[EquivalenceClass, RequestRecord]]:
         tenants = [(self._rank(tenant), tenant) for tenant in self._by_tenant]
         heapq.heapify(tenants)
         while tenants:
             tenant = heapq.heappop(tenants)[1]
             own = self._by_tenant[tenant]
-            *_, index, cohort = heapq.heappop(own)
-            yield cohort, cohort.waiters[index]
-            if index == 0 and cohort.patient:
+            *_, index, equivalence_class = heapq.heappop(own)
+            yield equivalence_class, equivalence_class.waiters[index]
+            if index == 0 and equivalence_class.patient:
                 self._read_on(tenant)
-            if cohort is not self._dropped and index + 1 < len(cohort.waiters):
-                self._enter(cohort, index + 1)
+            if equivalence_class is not self._dropped and index + 1 < len(equivalence_class.waiters):
+                self._enter(equivalence_class, index + 1)
             if own:
                 heapq.heappush(tenants, (self._rank(tenant), tenant))
 
-    def drop(self, cohort: Cohort) -> None:
-        """Leave out the rest of the cohort that was read last."""
-        self._dropped = cohort
+    def drop(self, equivalence_class: EquivalenceClass) -> None:
+        """Leave out the rest of the equivalence class that was read last."""
+        self._dropped = equivalence_class
 
     def _read_on(self, tenant: str) -> None:
-        if cohort := next(self._unread[tenant], None):
-            self._enter(cohort, 0)
+        if equivalence_class := next(self._unread[tenant], None):
+            self._enter(equivalence_class, 0)
 
-    def _enter(self, cohort: Cohort, index: int) -> None:
-        since = cohort.waiters[index].submitted_at if cohort.patient else math.inf
-        place = -cohort.spec.priority, since, next(self._serial), index, cohort
-        heapq.heappush(self._by_tenant.setdefault(cohort.spec.tenant, []), place)
+    def _enter(self, equivalence_class: EquivalenceClass, index: int) -> None:
+        since = equivalence_class.waiters[index].submitted_at if equivalence_class.patient else math.inf
+        place = -equivalence_class.spec.priority, since, next(self._serial), index, equivalence_class
+        heapq.heappush(self._by_tenant.setdefault(equivalence_class.spec.tenant, []), place)
 
     def _rank(self, tenant: str) -> Rank:
-        urgency, since, _, _, cohort = self._by_tenant[tenant][0]
-        if not cohort.patient:
+        urgency, since, _, _, equivalence_class = self._by_tenant[tenant][0]
+        if not equivalence_class.patient:
             return urgency, 2
         if since <= self._starving_before or len(self._by_tenant) == 1:
             return urgency, 0, since
-        size = self._shares.dominant(cohort.spec.demand)
-        return urgency, 1, self._shares.of(tenant), size and size * self._estimate(cohort.spec), size, since
+        size = self._shares.dominant(equivalence_class.spec.demand)
+        return urgency, 1, self._shares.of(tenant), size and size * self._estimate(equivalence_class.spec), size, since
+
+
+# What the queue knows of placed requests: when they end, which may be evicted, and how long a tenant's work runs.
+
+_RUNS_KEPT = 2  # Tsafrir, Etsion and Feitelson found a user's last two runs to predict as well as a longer history.
+_TENANTS_KEPT = 10_000
+_SHORTEST_RUN_SECONDS = 0.001  # Dividing by less can overflow.
+_KNOWN_AFTER_SECONDS = 3_600.0  # A newcomer's first runs are trials, and say little of its work.
+
+
+class RunningWork:
+    def __init__(self) -> None:
+        self.ending: dict[str, RequestRecord] = {}
+        self.preemptible: dict[str, RequestRecord] = {}
+        self._preemptible_on: dict[str, dict[str, int]] = {}
+        self._runs: dict[str, tuple[float, deque[float]]] = {}
+        """By tenant: when the first began, and how long the last ones took."""
+        self._typical: dict[str, float] = {}
+
+    def observe(self, key: str, old: RequestRecord | None, new: RequestRecord | None, now: float) -> None:
+        if old and old.state == PLACED:
+            self.ending.pop(key, None)
+            for host in old.hosts if self.preemptible.pop(key, None) else ():
+                del self._preemptible_on[host][key]
+                if not self._preemptible_on[host]:
+                    del self._preemptible_on[host]
+            if new is None or (new.ended_at and new.state != PREEMPTED):
+                self._note_run(old.spec.tenant, old.started_at, now)
+        if new and new.state == PLACED:
+            if new.spec.duration or new.spec.max_runtime:
+                self.ending[key] = new
+            if new.spec.preemptible:
+                self.preemptible[key] = new
+                for host in new.hosts:
+                    self._preemptible_on.setdefault(host, {})[key] = new.spec.priority
+
+    def lowest_preemptible_on(self, host: str) -> float:
+        """The lowest priority of a preemptible request there."""
+        return min(self._preemptible_on[host].values()) if host in self._preemptible_on else math.inf
+
+    def estimate(self, spec: RequestSpec) -> float:
+        """It only orders waiters. Whether one could delay a reservation is judged by what it declared."""
+        return min(spec.longest_run, self._typical.get(spec.tenant, math.inf))
+
+    def _note_run(self, tenant: str, start: float, end: float) -> None:
+        if tenant not in self._runs and len(self._runs) == _TENANTS_KEPT:
+            del self._runs[oldest := next(iter(self._runs))]
+            self._typical.pop(oldest, None)
+        first, runs = self._runs.setdefault(tenant, (start, deque(maxlen=_RUNS_KEPT)))
+        runs.append(max(end - start, 0.0))
+        if end - first >= _KNOWN_AFTER_SECONDS:
+            self._typical[tenant] = sum(runs) / len(runs)
+
+
+def expected_end(record: RequestRecord, now: float) -> float:
+    """Work that outlasts its duration is given twice as long, and twice again."""
+    spec, start = record.spec, record.started_at
+    run = spec.longest_run
+    if start + run < now and run != spec.max_runtime:
+        run = max(run, _SHORTEST_RUN_SECONDS)
+        run *= 2 ** math.ceil(math.log2((now - start) / run))
+    return start + min(run, spec.max_runtime or math.inf)
+
+
+# The order of backfill: priority, the shortest, the starving, the tenant with the least share, and the oldest.
+
+
+def backfill_rank(
+    queue_policy: QueuePolicy,
+    shares: Shares,
+    running: RunningWork,
+    now: float,
+    equivalence_class: EquivalenceClass,
+    waiter: RequestRecord,
+) -> Rank:
+    spec, since = equivalence_class.spec, waiter.submitted_at
+    if not queue_policy.shortest_first:
+        return -spec.priority, since
+    expected = running.estimate(spec) if equivalence_class.longest_run < math.inf else math.inf
+    if since <= now - queue_policy.starving_seconds:
+        return -spec.priority, expected, equivalence_class.longest_run, 0, since
+    return (
+        -spec.priority,
+        expected,
+        equivalence_class.longest_run,
+        1 if equivalence_class.patient else 2,
+        shares.of(spec.tenant),
+        since,
+    )
+
+
+class RankedMerge:
+    """Equivalence classes by a rank that may grow meanwhile.
+
+    Sources are read only as far as needed, and each must be in order.
+    """
+
+    def __init__(self, rank: Callable[[EquivalenceClass], Rank], sources: Iterable[Iterator[EquivalenceClass]]) -> None:
+        self._rank = rank
+        self._serial = itertools.count()
+        self._heap: list[tuple[Rank, int, EquivalenceClass, Iterator[EquivalenceClass] | None]] = []
+        self._reading = True
+        for source in sources:
+            self._read_on(source)
+
+    def __iter__(self) -> Iterator[EquivalenceClass]:
+        while self._heap:
+            rank, serial, equivalence_class, source = heapq.heappop(self._heap)
+            if (now := self._rank(equivalence_class)) > rank:
+                heapq.heappush(self._heap, (now, serial, equivalence_class, source))
+                continue
+            yield equivalence_class
+            if source and self._reading:
+                self._read_on(source)
+
+    def add(self, equivalence_class: EquivalenceClass, source: Iterator[EquivalenceClass] | None = None) -> None:
+        heapq.heappush(self._heap, (self._rank(equivalence_class), next(self._serial), equivalence_class, source))
+
+    def close_sources(self) -> None:
+        self._reading = False
+
+    def _read_on(self, source: Iterator[EquivalenceClass]) -> None:
+        if equivalence_class := next(source, None):
+            self.add(equivalence_class, source)

@@ -5,21 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from coordinator.queue.backfill import Merge, backfill_rank
-from coordinator.queue.cohorts import LACKS_ROOM, Cohort, WaitingRoom
 from coordinator.queue.eviction import fewest_victims
-from coordinator.queue.forecast import Promise, forecast
-from coordinator.queue.freed import Freed, FreedRoom
-from coordinator.queue.order import Discipline, Line, Rank, Shares
+from coordinator.queue.forecast import Forecast, FreedHosts, FreedRoom, forecast
+from coordinator.queue.order import QueuePolicy, Rank, RankedMerge, RunningWork, Shares, StartOrder, backfill_rank
 from coordinator.queue.rematch import Start, has_choice, is_matchable, rematch
-from coordinator.queue.running import Running
-from scheduler.bars import RESERVED
-from scheduler.booking import book
-from scheduler.errors import NoFit, PlacementFailed, Refusal, TooLarge, Undecided
-from scheduler.fit import NO_NEEDS, Needs
+from coordinator.queue.waiters import LACKS_ROOM, EquivalenceClass, WaitingRoom
+from scheduler.model.booking import book
+from scheduler.model.errors import NoFit, PlacementFailed, Refusal, TooLarge, Undecided
+from scheduler.model.requests import RequestRecord, RequestSpec, hosts_of
+from scheduler.placement.fit import NO_MASK, FeasibilityMask
 from scheduler.placement.place import PlacementResult, place
 from scheduler.placement.snapshot import Snapshot
-from scheduler.requests import RequestRecord, RequestSpec, hosts_of
+from scheduler.shard.reservations import RESERVED
 
 _TRIES = 200  # The event loop waits for a pass. What is left over goes into the next.
 _HOPEFULS, _HOPEFULS_PER_START = 20, 4  # How far down the queue the matcher looks.
@@ -27,15 +24,15 @@ _SCREENED_TOGETHER = 20
 
 
 @dataclass
-class Outcome:
+class PassResult:
     starts: list[Start] = field(default_factory=list)
-    refusals: dict[Cohort, Refusal] = field(default_factory=dict)
-    """Of the cohorts that were put to sleep."""
-    open: dict[Cohort, PlacementResult] = field(default_factory=dict)
+    refusals: dict[EquivalenceClass, Refusal] = field(default_factory=dict)
+    """Of the equivalence classes that were put to sleep."""
+    open: dict[EquivalenceClass, PlacementResult] = field(default_factory=dict)
     """Those among them that take a search."""
-    errors: dict[Cohort, Exception] = field(default_factory=dict)
+    errors: dict[EquivalenceClass, Exception] = field(default_factory=dict)
     """Those among them whose try raised."""
-    promise: Promise | None = None
+    promise: Forecast | None = None
     vacated: list[str] = field(default_factory=list)
     """Hosts that starts were moved away from, which those who were refused before may be able to use."""
     unfinished: bool = False
@@ -44,88 +41,94 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Setting:
+class PassState:
     """What lasts from one pass to the next."""
 
     room: WaitingRoom
-    running: Running
-    freed: Freed
-    discipline: Discipline
+    running: RunningWork
+    freed: FreedHosts
+    queue_policy: QueuePolicy
 
 
 class Pass:
-    def __init__(self, setting: Setting, scene: Snapshot, shares: Shares, now: float) -> None:
+    def __init__(self, setting: PassState, snapshot: Snapshot, shares: Shares, now: float) -> None:
         self._room, self._running, self._freed = setting.room, setting.running, setting.freed
-        self._discipline = setting.discipline
-        self._scene = scene
+        self._queue_policy = setting.queue_policy
+        self._snapshot = snapshot
         self._shares = shares
         self._now = now
-        self._out = Outcome()
+        self._out = PassResult()
         self._tries = self._polished = 0
-        self._started: dict[Cohort, int] = {}
+        self._started: dict[EquivalenceClass, int] = {}
 
-    def run(self, callers: Sequence[Cohort], promise: Promise | None, *, stale: bool) -> Outcome:
-        """`promise` is the last pass's, which is made anew if it is `stale`. The scene is left with the starts."""
+    def run(self, callers: Sequence[EquivalenceClass], promise: Forecast | None, *, stale: bool) -> PassResult:
+        """`promise` is the last pass's, which is made anew if it is `stale`. The snapshot is left with the starts."""
         out, freed = self._out, self._freed_room(None)
         out.promise = promise
 
-        def counts(cohort: Cohort) -> bool:
-            return cohort.awake or (cohort.lacks_room and (not cohort.hopeless or freed.may_help(cohort)))
+        def counts(equivalence_class: EquivalenceClass) -> bool:
+            return equivalence_class.awake or (
+                equivalence_class.lacks_room and (not equivalence_class.hopeless or freed.may_help(equivalence_class))
+            )
 
-        starving_before = self._now - self._discipline.starving_seconds
-        line = Line(self._room, self._shares, self._running.estimate, starving_before, counts, callers)
+        starving_before = self._now - self._queue_policy.starving_seconds
+        line = StartOrder(self._room, self._shares, self._running.estimate, starving_before, counts, callers)
         turns = iter(line)
-        for cohort, waiter in turns:
-            if not cohort.awake and (cohort.behind_reservation or freed.may_help(cohort)):
-                cohort.wake()
-            if self._must_stop() or not cohort.screened:
-                for later, _ in () if cohort.screened else itertools.islice(turns, _SCREENED_TOGETHER):
+        for equivalence_class, waiter in turns:
+            if not equivalence_class.awake and (
+                equivalence_class.behind_reservation or freed.may_help(equivalence_class)
+            ):
+                equivalence_class.wake()
+            if self._must_stop() or not equivalence_class.screened:
+                for later, _ in () if equivalence_class.screened else itertools.islice(turns, _SCREENED_TOGETHER):
                     if not later.awake and freed.may_help(later):
                         later.wake()
                 self._polish(freed)
                 out.unfinished = True
                 return out
-            tried = cohort.awake or self._shares.over_quota(waiter.spec)
-            if tried and self._start_in_turn(cohort, waiter):
+            tried = equivalence_class.awake or self._shares.over_quota(waiter.spec)
+            if tried and self._start_in_turn(equivalence_class, waiter):
                 continue
-            line.drop(cohort)
-            if not (cohort.patient and cohort.lacks_room) or cohort.hopeless:
+            line.drop(equivalence_class)
+            if not (equivalence_class.patient and equivalence_class.lacks_room) or equivalence_class.hopeless:
                 continue
             self._polish(freed)
             if stale or tried or out.starts or not promise or promise.reservation.key != waiter.spec.key:
-                out.promise = self._forecast(cohort, waiter)
+                out.promise = self._forecast(equivalence_class, waiter)
             if out.promise:
                 out.reviewed = True
                 if not promise or stale or (promise.reservation, promise.usage) != _terms(out.promise):
                     self._reconsider(promise)
                 self._backfill(callers)
                 return out
-            cohort.hopeless, stale = True, True
+            equivalence_class.hopeless, stale = True, True
         out.promise, out.reviewed = None, True
         self._polish(freed)
         return out
 
-    def judge(self, cohort: Cohort, promise: Promise | None) -> Start | Refusal:
+    def judge(self, equivalence_class: EquivalenceClass, promise: Forecast | None) -> Start | Refusal:
         """What one request would get, if nobody else started."""
         self._out.promise = promise
-        with self._scene.trial():
-            start = self._try(cohort, cohort.waiters[0], promise) or self._evict(cohort, cohort.waiters[0], promise)
-        return start or self._out.refusals[cohort]
+        with self._snapshot.trial():
+            start = self._try(equivalence_class, equivalence_class.waiters[0], promise) or self._evict(
+                equivalence_class, equivalence_class.waiters[0], promise
+            )
+        return start or self._out.refusals[equivalence_class]
 
     @contextmanager
-    def _isolating(self, cohort: Cohort) -> Iterator[None]:
-        """If the work on one cohort raises, take it back and put the cohort to sleep."""
-        mark = self._scene.mark()
+    def _isolating(self, equivalence_class: EquivalenceClass) -> Iterator[None]:
+        """If the work on one equivalence class raises, take it back and put the equivalence class to sleep."""
+        mark = self._snapshot.mark()
         try:
             yield
         except Exception as error:
-            self._scene.undo(mark)
-            cohort.sleep(refusal := PlacementFailed.of_a_bug())
-            self._out.refusals[cohort], self._out.errors[cohort] = refusal, error
-            self._out.open.pop(cohort, None)
+            self._snapshot.undo(mark)
+            equivalence_class.sleep(refusal := PlacementFailed.of_a_bug())
+            self._out.refusals[equivalence_class], self._out.errors[equivalence_class] = refusal, error
+            self._out.open.pop(equivalence_class, None)
 
-    def _freed_room(self, promise: Promise | None) -> FreedRoom:
-        return FreedRoom(self._scene.table, self._freed, self._running, self._now, promise)
+    def _freed_room(self, promise: Forecast | None) -> FreedRoom:
+        return FreedRoom(self._snapshot.table, self._freed, self._running, self._now, promise)
 
     def _must_stop(self) -> bool:
         return self._tries >= _TRIES or self._evicted()
@@ -134,189 +137,233 @@ class Pass:
         """Room that an eviction leaves over can be used only once it has been committed."""
         return bool(self._out.starts and self._out.starts[-1].victims)
 
-    def _start_in_turn(self, cohort: Cohort, waiter: RequestRecord) -> bool:
+    def _start_in_turn(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> bool:
         start = None
-        with self._isolating(cohort):
-            start = self._try(cohort, waiter, None) or self._make_way(cohort, waiter)
-            start = start or self._evict(cohort, waiter, None)
+        with self._isolating(equivalence_class):
+            start = self._try(equivalence_class, waiter, None) or self._make_way(equivalence_class, waiter)
+            start = start or self._evict(equivalence_class, waiter, None)
         if start:
             self._keep(start)
         return start is not None
 
     def _keep(self, start: Start) -> None:
         self._out.starts.append(start)
-        self._out.refusals.pop(start.cohort, None)
-        self._out.open.pop(start.cohort, None)
-        self._started[start.cohort] = self._started.get(start.cohort, 0) + 1
-        start.cohort.awake, start.cohort.hopeless = True, False
-        start.cohort.would_evict = start.cohort.searched_in_vain = False
-        self._shares.add(start.waiter.spec, start.finding.grants)
+        self._out.refusals.pop(start.equivalence_class, None)
+        self._out.open.pop(start.equivalence_class, None)
+        self._started[start.equivalence_class] = self._started.get(start.equivalence_class, 0) + 1
+        start.equivalence_class.awake, start.equivalence_class.hopeless = True, False
+        start.equivalence_class.would_evict = start.equivalence_class.searched_in_vain = False
+        self._shares.add(start.waiter.spec, start.result.grants)
 
-    def _try(self, cohort: Cohort, waiter: RequestRecord, promise: Promise | None) -> Start | None:
-        """Book it in the scene, or put its cohort to sleep."""
-        scene, spec = self._scene, waiter.spec
+    def _try(
+        self, equivalence_class: EquivalenceClass, waiter: RequestRecord, promise: Forecast | None
+    ) -> Start | None:
+        """Book it in the snapshot, or put its equivalence class to sleep."""
+        snapshot, spec = self._snapshot, waiter.spec
         self._tries += 1
         bound = promise if promise and promise.reservation.binds(spec, self._now) else None
         if over := self._shares.over_quota(spec):
-            finding, spare = PlacementResult(refusal=over), False
+            result, spare = PlacementResult(refusal=over), False
         else:
-            finding, spare = self._find(cohort, waiter, bound, NO_NEEDS)
-            if not self._shares.allows(spec, finding.grants):
-                finding, spare = self._find(cohort, waiter, bound, self._shares.bars(spec))
-        if finding.refusal:
-            cohort.sleep(finding.refusal, behind_reservation=spare)
-            self._out.refusals[cohort] = finding.refusal
-            if isinstance(finding.refusal, Undecided):
-                self._out.open[cohort] = finding
+            result, spare = self._find(equivalence_class, waiter, bound, NO_MASK)
+            if not self._shares.allows(spec, result.grants):
+                result, spare = self._find(equivalence_class, waiter, bound, self._shares.reservation_mask(spec))
+        if result.refusal:
+            equivalence_class.sleep(result.refusal, behind_reservation=spare)
+            self._out.refusals[equivalence_class] = result.refusal
+            if isinstance(result.refusal, Undecided):
+                self._out.open[equivalence_class] = result
             return None
-        scene.book(spec, finding.grants, 1)
-        allowed = bound.bars(scene.table).passing if bound else None
-        return Start(cohort, waiter, finding, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec))
+        snapshot.book(spec, result.grants, 1)
+        allowed = bound.reservation_mask(snapshot.table).passing if bound else None
+        return Start(
+            equivalence_class, waiter, result, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec)
+        )
 
     def _find(
-        self, cohort: Cohort, waiter: RequestRecord, bound: Promise | None, bars: Needs
+        self,
+        equivalence_class: EquivalenceClass,
+        waiter: RequestRecord,
+        bound: Forecast | None,
+        reservation_mask: FeasibilityMask,
     ) -> tuple[PlacementResult, bool]:
         """Also says whether the reserved hosts made a difference."""
-        scene, spec = self._scene, waiter.spec
-        searched, cohort.searched = cohort.searched, None
-        if searched and _still_fits(scene, spec, searched, bound):
+        snapshot, spec = self._snapshot, waiter.spec
+        searched, equivalence_class.searched = equivalence_class.searched, None
+        if searched and _still_fits(snapshot, spec, searched, bound):
             return searched, True
         if bound is None:
-            return place(scene, spec, cohort.screening, bars), False
-        with scene.trial():
-            bound.hide_pools(scene)
-            elsewhere = place(scene, spec, cohort.screening, bound.bars(scene.table, bars))
+            return place(snapshot, spec, equivalence_class.policy_result, reservation_mask), False
+        with snapshot.trial():
+            bound.hide_pools(snapshot)
+            elsewhere = place(
+                snapshot,
+                spec,
+                equivalence_class.policy_result,
+                bound.reservation_mask(snapshot.table, reservation_mask),
+            )
             if elsewhere.refusal is None or elsewhere.refusal.code not in LACKS_ROOM:
                 return elsewhere, False
             if spec.plain and len(spec.members) == 1 and RESERVED not in elsewhere.refusal.facts["reasons"]:
                 return elsewhere, False
-            bound.hide_hosts(scene)
-            spare = place(scene, spec, cohort.screening, bars)
+            bound.hide_hosts(snapshot)
+            spare = place(snapshot, spec, equivalence_class.policy_result, reservation_mask)
         return spare if spare.grants or isinstance(spare.refusal, Undecided) else elsewhere, True
 
-    def _make_way(self, cohort: Cohort, waiter: RequestRecord) -> Start | None:
+    def _make_way(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         """Move the starts of this pass, if that makes room for one more."""
         movable = self._movable(self._out.starts)
-        if not (cohort.lacks_room and is_matchable(cohort) and any(each.cohort is not cohort for each in movable)):
+        if not (
+            equivalence_class.lacks_room
+            and is_matchable(equivalence_class)
+            and any(each.equivalence_class is not equivalence_class for each in movable)
+        ):
             return None
-        if self._shares.limits_hosts(waiter.spec) or not has_choice(self._scene, movable):
+        if self._shares.limits_hosts(waiter.spec) or not has_choice(self._snapshot, movable):
             return None
-        start = Start(cohort, waiter)
+        start = Start(equivalence_class, waiter)
         self._tries += len(movable) // 10
-        return start if rematch(self._scene, [*movable, start], self._now, all_or_none=True) else None
+        return start if rematch(self._snapshot, [*movable, start], self._now, all_or_none=True) else None
 
-    def _evict(self, cohort: Cohort, waiter: RequestRecord, promise: Promise | None) -> Start | None:
-        if not (cohort.lacks_room and self._running.preemptible):
+    def _evict(
+        self, equivalence_class: EquivalenceClass, waiter: RequestRecord, promise: Forecast | None
+    ) -> Start | None:
+        if not (equivalence_class.lacks_room and self._running.preemptible):
             return None
-        scene, spec = self._scene, waiter.spec
+        snapshot, spec = self._snapshot, waiter.spec
         bound = promise and promise.reservation.binds(spec, self._now)
-        bars = self._shares.bars(spec, promise.bars(scene.table) if promise and bound else NO_NEEDS)
-        with scene.trial():
+        reservation_mask = self._shares.reservation_mask(
+            spec, promise.reservation_mask(snapshot.table) if promise and bound else NO_MASK
+        )
+        with snapshot.trial():
             if promise and bound:
-                promise.hide_pools(scene)
-            eviction = fewest_victims(scene, spec, cohort.screening, bars, self._running.preemptible.values())
-        searched, cohort.searched_in_vain = cohort.searched_in_vain, False
-        cohort.would_evict = bool(eviction) and cohort.patient and cohort in self._out.open and not searched
-        if cohort.would_evict:
+                promise.hide_pools(snapshot)
+            eviction = fewest_victims(
+                snapshot, spec, equivalence_class.policy_result, reservation_mask, self._running.preemptible.values()
+            )
+        searched, equivalence_class.searched_in_vain = equivalence_class.searched_in_vain, False
+        equivalence_class.would_evict = (
+            bool(eviction) and equivalence_class.patient and equivalence_class in self._out.open and not searched
+        )
+        if equivalence_class.would_evict:
             return None
-        return Start(cohort, waiter, eviction.finding, eviction.victims, pinned=True) if eviction else None
+        return Start(equivalence_class, waiter, eviction.result, eviction.victims, pinned=True) if eviction else None
 
-    def _forecast(self, cohort: Cohort, waiter: RequestRecord) -> Promise | None:
+    def _forecast(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Forecast | None:
         self._tries += 5
-        just_started = (each.waiter.started(each.finding.grants, self._now) for each in self._out.starts)
+        just_started = (each.waiter.started(each.result.grants, self._now) for each in self._out.starts)
         timed = (each for each in just_started if each.spec.duration or each.spec.max_runtime)
-        ending, bars = [*self._running.ending.values(), *timed], self._shares.bars(waiter.spec)
-        with self._isolating(cohort):
-            return forecast(self._scene, waiter.spec, cohort.screening, ending, self._now, bars)
+        ending, reservation_mask = [*self._running.ending.values(), *timed], self._shares.reservation_mask(waiter.spec)
+        with self._isolating(equivalence_class):
+            return forecast(
+                self._snapshot, waiter.spec, equivalence_class.policy_result, ending, self._now, reservation_mask
+            )
         return None
 
     def _movable(self, starts: Sequence[Start]) -> list[Start]:
-        return [each for each in starts if not each.pinned and is_matchable(each.cohort)]
+        return [each for each in starts if not each.pinned and is_matchable(each.equivalence_class)]
 
-    def _left(self, cohort: Cohort) -> Iterator[RequestRecord]:
-        return itertools.islice(cohort.waiters, self._started.get(cohort, 0), None)
+    def _left(self, equivalence_class: EquivalenceClass) -> Iterator[RequestRecord]:
+        return itertools.islice(equivalence_class.waiters, self._started.get(equivalence_class, 0), None)
 
-    def _untried(self, freed: FreedRoom) -> Iterator[Cohort]:
-        yield from (each for each in self._room.cohorts.values() if each.awake)
+    def _untried(self, freed: FreedRoom) -> Iterator[EquivalenceClass]:
+        yield from (each for each in self._room.equivalence_classes.values() if each.awake)
         yield from (each for each in freed.hopefuls(self._room) if each not in self._out.refusals)
 
-    def _hopefuls(self, cohorts: Iterable[Cohort], starts: int) -> list[Start]:
+    def _hopefuls(self, equivalence_classes: Iterable[EquivalenceClass], starts: int) -> list[Start]:
         """Waiters to be matched together with so many that start."""
-        fitting = (each for each in cohorts if each.screened and is_matchable(each))
+        fitting = (each for each in equivalence_classes if each.screened and is_matchable(each))
         waiters = ((each, waiter) for each in fitting for waiter in itertools.islice(self._left(each), starts + 4))
         most = _HOPEFULS + _HOPEFULS_PER_START * starts
         return [Start(each, waiter, required=False) for each, waiter in itertools.islice(waiters, most)]
 
     def _rematch(self, movable: Sequence[Start], hopefuls: Sequence[Start]) -> bool:
-        before = [each.finding.grants for each in movable]
-        matched = rematch(self._scene, [*movable, *hopefuls], self._now)
+        before = [each.result.grants for each in movable]
+        matched = rematch(self._snapshot, [*movable, *hopefuls], self._now)
         for start, grants in zip(movable, before, strict=True):
-            self._out.vacated += hosts_of(grants) if grants != start.finding.grants else ()
+            self._out.vacated += hosts_of(grants) if grants != start.result.grants else ()
         return matched
 
     def _polish(self, freed: FreedRoom) -> None:
         """Choose the hosts of those that start in order so as to waste least, and leave the most to the others."""
         movable = self._movable(self._out.starts)
-        if not movable or self._evicted() or len(movable) == self._polished or not has_choice(self._scene, movable):
+        if not movable or self._evicted() or len(movable) == self._polished or not has_choice(self._snapshot, movable):
             return
         self._polished = len(movable)
         hopefuls = self._hopefuls(_distinct(self._untried(freed)), len(movable))
-        if len({each.cohort for each in (*movable, *hopefuls)}) > 1:
+        if len({each.equivalence_class for each in (*movable, *hopefuls)}) > 1:
             self._rematch(movable, hopefuls)
             for each in hopefuls:
-                self._scene.book(each.waiter.spec, each.finding.grants, -1)
+                self._snapshot.book(each.waiter.spec, each.result.grants, -1)
 
-    def _reconsider(self, former: Promise | None) -> None:
+    def _reconsider(self, former: Forecast | None) -> None:
         """What the reservation held back may be allowed under the new one."""
         promises = [each for each in (former, self._out.promise) if each]
         self._freed.add(name for each in promises for name in each.usage)
-        for cohort in self._room.cohorts.values() if any(each.pools for each in promises) else ():
-            if cohort.behind_reservation and cohort.spec.shares_records and cohort not in self._out.refusals:
-                cohort.wake()
+        for equivalence_class in (
+            self._room.equivalence_classes.values() if any(each.pools for each in promises) else ()
+        ):
+            if (
+                equivalence_class.behind_reservation
+                and equivalence_class.spec.shares_records
+                and equivalence_class not in self._out.refusals
+            ):
+                equivalence_class.wake()
 
-    def _backfill(self, callers: Sequence[Cohort]) -> None:
+    def _backfill(self, callers: Sequence[EquivalenceClass]) -> None:
         out, room, first, unscreened = self._out, self._room, len(self._out.starts), 0
         freed = at_first = self._freed_room(out.promise)
 
-        def is_hopeful(cohort: Cohort) -> bool:
-            return not cohort.awake and freed.may_help(cohort) and cohort not in out.refusals and self._has_more(cohort)
+        def is_hopeful(equivalence_class: EquivalenceClass) -> bool:
+            return (
+                not equivalence_class.awake
+                and freed.may_help(equivalence_class)
+                and equivalence_class not in out.refusals
+                and self._has_more(equivalence_class)
+            )
 
-        roll = room.by_length if self._discipline.shortest_first else room.by_age
-        sleepers = (filter(is_hopeful, cohorts) for cohorts in roll.values()) if freed.helps_any(room) else ()
-        turns = Merge(self._backfill_rank, sleepers)
-        for cohort in [each for each in (*room.cohorts.values(), *callers) if each.awake and self._has_more(each)]:
-            turns.add(cohort)
-        for cohort in turns:
-            if not (cohort.awake or freed.may_help(cohort)):
+        roll = room.by_length if self._queue_policy.shortest_first else room.by_age
+        sleepers = (
+            (filter(is_hopeful, equivalence_classes) for equivalence_classes in roll.values())
+            if freed.helps_any(room)
+            else ()
+        )
+        turns = RankedMerge(self._backfill_rank, sleepers)
+        for equivalence_class in [
+            each for each in (*room.equivalence_classes.values(), *callers) if each.awake and self._has_more(each)
+        ]:
+            turns.add(equivalence_class)
+        for equivalence_class in turns:
+            if not (equivalence_class.awake or freed.may_help(equivalence_class)):
                 continue
             if self._must_stop() or unscreened == _SCREENED_TOGETHER:
                 out.unfinished = True
                 break
-            if slept := not cohort.awake:
-                cohort.wake()
-            if not cohort.screened:
+            if slept := not equivalence_class.awake:
+                equivalence_class.wake()
+            if not equivalence_class.screened:
                 out.unfinished, unscreened = True, unscreened + 1
-            elif self._start_early(cohort):
+            elif self._start_early(equivalence_class):
                 freed = freed.anew()
                 if not freed.helps_any(room):
                     turns.close_sources()
-                if self._has_more(cohort):
-                    cohort.awake = not slept or freed.may_help(cohort)
-                    turns.add(cohort)
+                if self._has_more(equivalence_class):
+                    equivalence_class.awake = not slept or freed.may_help(equivalence_class)
+                    turns.add(equivalence_class)
         self._start_more(self._movable(out.starts[first:]), at_first)
 
-    def _has_more(self, cohort: Cohort) -> bool:
-        return self._started.get(cohort, 0) < len(cohort.waiters)
+    def _has_more(self, equivalence_class: EquivalenceClass) -> bool:
+        return self._started.get(equivalence_class, 0) < len(equivalence_class.waiters)
 
-    def _backfill_rank(self, cohort: Cohort) -> Rank:
-        waiter = cohort.waiters[self._started.get(cohort, 0)]
-        return backfill_rank(self._discipline, self._shares, self._running, self._now, cohort, waiter)
+    def _backfill_rank(self, equivalence_class: EquivalenceClass) -> Rank:
+        waiter = equivalence_class.waiters[self._started.get(equivalence_class, 0)]
+        return backfill_rank(self._queue_policy, self._shares, self._running, self._now, equivalence_class, waiter)
 
-    def _start_early(self, cohort: Cohort) -> bool:
-        promise, waiter = self._out.promise, cohort.waiters[self._started.get(cohort, 0)]
+    def _start_early(self, equivalence_class: EquivalenceClass) -> bool:
+        promise, waiter = self._out.promise, equivalence_class.waiters[self._started.get(equivalence_class, 0)]
         start = None
-        with self._isolating(cohort):
-            start = self._try(cohort, waiter, promise) or self._evict(cohort, waiter, promise)
+        with self._isolating(equivalence_class):
+            start = self._try(equivalence_class, waiter, promise) or self._evict(equivalence_class, waiter, promise)
         if start:
             self._keep_early(start)
         return start is not None
@@ -324,52 +371,57 @@ class Pass:
     def _keep_early(self, start: Start) -> None:
         assert self._out.promise
         if start.allowed is not None:
-            self._out.promise.outlasted_by(start.waiter.spec, start.finding.grants)
+            self._out.promise.outlasted_by(start.waiter.spec, start.result.grants)
         self._keep(start)
 
     def _start_more(self, movable: list[Start], freed: FreedRoom) -> None:
         """Backfill took waiters one by one. Matched together, more of them may fit."""
         out, promise = self._out, self._out.promise
         assert promise
-        if not movable or self._evicted() or not has_choice(self._scene, movable):
+        if not movable or self._evicted() or not has_choice(self._snapshot, movable):
             return
-        unreserved, all_were_tried = promise.bars(self._scene.table).passing, not out.unfinished
-        first = self._room.cohort_of(promise.reservation.key)
+        unreserved, all_were_tried = promise.reservation_mask(self._snapshot.table).passing, not out.unfinished
+        first = self._room.equivalence_class_of(promise.reservation.key)
         blocked = (each for each in out.refusals if each.lacks_room and each is not first)
         others = _distinct(itertools.chain(blocked, self._untried(freed)))
         hopefuls = self._hopefuls((each for each in others if not self._shares.capped(each.spec.tenant)), len(movable))
         for start in hopefuls:
-            start.allowed = unreserved if promise.reservation.binds(start.cohort.spec, self._now) else None
+            start.allowed = unreserved if promise.reservation.binds(start.equivalence_class.spec, self._now) else None
         if not (hopefuls and self._rematch(movable, hopefuls)):
             return
         for start in hopefuls:
-            if start.finding.grants and all_were_tried:
-                if start.cohort.ruled and not start.cohort.awake and start.cohort not in out.refusals:
-                    start.cohort.wake()  # Its screening is as old as its last try. The room stays free for its next.
+            if start.result.grants and all_were_tried:
+                if (
+                    start.equivalence_class.ruled
+                    and not start.equivalence_class.awake
+                    and start.equivalence_class not in out.refusals
+                ):
+                    # Its policy result is as old as its last try. The room stays free for its next.
+                    start.equivalence_class.wake()
                 else:
                     self._keep_early(start)
                 out.unfinished = True
 
 
-def _terms(promise: Promise) -> tuple[object, object]:
+def _terms(promise: Forecast) -> tuple[object, object]:
     return promise.reservation, promise.usage
 
 
-def _distinct(cohorts: Iterable[Cohort]) -> Iterator[Cohort]:
-    seen = set[Cohort]()
-    for cohort in cohorts:
-        if cohort not in seen:
-            seen.add(cohort)
-            yield cohort
+def _distinct(equivalence_classes: Iterable[EquivalenceClass]) -> Iterator[EquivalenceClass]:
+    seen = set[EquivalenceClass]()
+    for equivalence_class in equivalence_classes:
+        if equivalence_class not in seen:
+            seen.add(equivalence_class)
+            yield equivalence_class
 
 
-def _still_fits(scene: Snapshot, spec: RequestSpec, finding: PlacementResult, bound: Promise | None) -> bool:
+def _still_fits(snapshot: Snapshot, spec: RequestSpec, result: PlacementResult, bound: Forecast | None) -> bool:
     """As to hosts. Pools and rules are checked at the commit."""
-    with scene.trial():
+    with snapshot.trial():
         if bound:
-            bound.hide_hosts(scene)
+            bound.hide_hosts(snapshot)
         try:
-            book(scene.table.hosts, spec, finding.grants)
+            book(snapshot.table.hosts, spec, result.grants)
         except (NoFit, TooLarge):
             return False
     return True

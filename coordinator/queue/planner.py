@@ -2,40 +2,39 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from coordinator.queue.cohorts import Cohort, WaitingRoom, hindrance_of
-from coordinator.queue.forecast import Promise
-from coordinator.queue.freed import Freed
-from coordinator.queue.order import Discipline, Line, Shares
-from coordinator.queue.passes import Outcome, Pass, Setting
+from coordinator.queue.forecast import Forecast, FreedHosts
+from coordinator.queue.order import QueuePolicy, RunningWork, Shares, StartOrder
+from coordinator.queue.passes import Pass, PassResult, PassState
 from coordinator.queue.rematch import Start
-from coordinator.queue.running import Running
-from scheduler.amounts import Amounts
-from scheduler.charges import depends_on_hosts
-from scheduler.config import Config
-from scheduler.errors import NeverFits, NoRoom, OverQuota, Refusal, Undecided
-from scheduler.fit import NO_NEEDS
+from coordinator.queue.waiters import EquivalenceClass, WaitingRoom, pending_reason_of
+from scheduler.model.amounts import Amounts
+from scheduler.model.config import Config, tenant_in
+from scheduler.model.errors import NeverFits, NoRoom, OverQuota, Refusal, Undecided
+from scheduler.model.pools import PoolSpec
+from scheduler.model.records import Entry, Reservation
+from scheduler.model.requests import PENDING, PendingReason, RequestRecord, RequestSpec
+from scheduler.placement.charges import depends_on_hosts
+from scheduler.placement.fit import NO_MASK
 from scheduler.placement.place import place
 from scheduler.placement.snapshot import Snapshot
-from scheduler.records import Entry, Reservation
-from scheduler.requests import PENDING, Hindrance, RequestRecord, RequestSpec
-from scheduler.shared import PoolSpec
-from scheduler.tenants import tenant_in
 
 
-class Planner:
+class QueuePlanner:
     """Tell it of every change by `observe` and `note`. While `stirred`, or once `overdue`, call `plan`."""
 
-    def __init__(self, discipline: Discipline, is_ruled: Callable[[RequestSpec], bool] = lambda _spec: False) -> None:
+    def __init__(
+        self, queue_policy: QueuePolicy, is_ruled: Callable[[RequestSpec], bool] = lambda _spec: False
+    ) -> None:
         self.room = WaitingRoom(is_ruled)
-        self.running = Running()
-        self.promise: Promise | None = None
+        self.running = RunningWork()
+        self.promise: Forecast | None = None
         self.stirred = False
         self.config = 0
-        """The count of config changes under which the cohorts were formed."""
-        self._discipline = discipline
+        """The count of config changes under which the equivalence classes were formed."""
+        self._queue_policy = queue_policy
         self._stale = False
-        self._freed = Freed()
-        self._setting = Setting(self.room, self.running, self._freed, discipline)
+        self._freed = FreedHosts()
+        self._setting = PassState(self.room, self.running, self._freed, queue_policy)
         self._relieved: dict[str, None] = {}
         self._pools: dict[str, PoolSpec] = {}
         self._described = self._shared = False
@@ -71,25 +70,35 @@ class Planner:
     def wake(self, causes: Iterable[str]) -> None:
         """Those that one of these codes holds, or that have one of them among their reasons."""
         named = set(causes)
-        for cohort in self.room.cohorts.values():
-            why = cohort.hindrance
+        for equivalence_class in self.room.equivalence_classes.values():
+            why = equivalence_class.pending_reason
             # One that is awake may be about to fall asleep on what it was told a moment ago.
-            if (cohort.awake and cohort.ruled) or (why and (why.code in named or not named.isdisjoint(why.reasons))):
-                cohort.wake()
-                cohort.hopeless, self.stirred = False, True
+            if (equivalence_class.awake and equivalence_class.ruled) or (
+                why and (why.code in named or not named.isdisjoint(why.reasons))
+            ):
+                equivalence_class.wake()
+                equivalence_class.hopeless, self.stirred = False, True
 
     def recheck_reservation(self) -> None:
         """Nothing tells when a reading shuts a host, and room must not be kept where its waiter may not go."""
-        cohort = self.room.cohort_of(self.promise.reservation.key) if self.promise else None
-        searched = cohort and cohort.hindrance and cohort.hindrance.code == Undecided.code  # Those wake in their time.
-        if cohort and not searched and any(step.kind == "filter" for step in cohort.screening.steps):
-            cohort.wake()
+        equivalence_class = self.room.equivalence_class_of(self.promise.reservation.key) if self.promise else None
+        searched = (
+            equivalence_class
+            and equivalence_class.pending_reason
+            and equivalence_class.pending_reason.code == Undecided.code
+        )  # Those wake in their time.
+        if (
+            equivalence_class
+            and not searched
+            and any(step.kind == "filter" for step in equivalence_class.policy_result.steps)
+        ):
+            equivalence_class.wake()
             self.stirred = True
 
-    def refuse(self, cohort: Cohort, refusal: Refusal) -> None:
+    def refuse(self, equivalence_class: EquivalenceClass, refusal: Refusal) -> None:
         """For a cause that no pass can see."""
-        cohort.sleep(refusal)
-        cohort.refused_at = self._freed.serial
+        equivalence_class.sleep(refusal)
+        equivalence_class.refused_at = self._freed.serial
 
     def wake_all(self) -> None:
         self.room.regroup()
@@ -105,77 +114,100 @@ class Planner:
     def rouse(self, config: Config) -> None:
         """Wake the waiters whose cause may have gone. Those that lack room on hosts are left to the pass."""
         relieved = [tenant for tenant in self._relieved if tenant_in(config, tenant).quota]
-        for cohort in (each for tenant in relieved for each in self.room.by_age.get(tenant, ())):
-            why = cohort.hindrance
-            by_hosts = depends_on_hosts(tenant_in(config, cohort.spec.tenant).quota, cohort.spec)
-            if not cohort.awake and why and (why.code == OverQuota.code or (by_hosts and cohort.lacks_room)):
-                cohort.wake()
-                cohort.hopeless &= not by_hosts
-        for cohort in self.room.cohorts.values() if self._shared or self._described else ():
-            cohort.hopeless &= not self._described
-            if not cohort.awake and self._relieves(cohort):
-                cohort.wake()
+        for equivalence_class in (each for tenant in relieved for each in self.room.by_age.get(tenant, ())):
+            why = equivalence_class.pending_reason
+            by_hosts = depends_on_hosts(tenant_in(config, equivalence_class.spec.tenant).quota, equivalence_class.spec)
+            if (
+                not equivalence_class.awake
+                and why
+                and (why.code == OverQuota.code or (by_hosts and equivalence_class.lacks_room))
+            ):
+                equivalence_class.wake()
+                equivalence_class.hopeless &= not by_hosts
+        for equivalence_class in self.room.equivalence_classes.values() if self._shared or self._described else ():
+            equivalence_class.hopeless &= not self._described
+            if not equivalence_class.awake and self._relieves(equivalence_class):
+                equivalence_class.wake()
         self._stale |= self._described
         self._relieved = {}
         self._described = self._shared = self.stirred = False
 
     def plan(
-        self, scene: Snapshot, used: Mapping[str, Amounts], config: Config, now: float, callers: Sequence[Cohort] = ()
-    ) -> Outcome:
-        """`callers` will not wait. The starts count once they are observed; the scene is left as it was."""
+        self,
+        snapshot: Snapshot,
+        used: Mapping[str, Amounts],
+        config: Config,
+        now: float,
+        callers: Sequence[EquivalenceClass] = (),
+    ) -> PassResult:
+        """`callers` will not wait. The starts count once they are observed; the snapshot is left as it was."""
         # The journal cannot tell a pool's edit from its use, as either may share a transaction with a placement.
-        before, self._pools = self._pools, {name: pool.spec for name, pool in scene.pools.items()}
+        before, self._pools = self._pools, {name: pool.spec for name, pool in snapshot.pools.items()}
         self._described |= before != self._pools
         self.rouse(config)
-        with scene.trial():
-            one = Pass(self._setting, scene, Shares(scene, used, config), now)
+        with snapshot.trial():
+            one = Pass(self._setting, snapshot, Shares(snapshot, used, config), now)
             outcome = one.run(callers, self.promise, stale=self._stale or self.overdue(now))
         self.promise, self._stale = outcome.promise, (self._stale or bool(outcome.starts)) and not outcome.reviewed
-        for cohort in outcome.refusals:
-            cohort.refused_at = self._freed.serial
+        for equivalence_class in outcome.refusals:
+            equivalence_class.refused_at = self._freed.serial
         if not outcome.unfinished:
             self._freed.hosts = {}
         if outcome.vacated:
             self._freed.add(outcome.vacated)
         self.stirred |= outcome.unfinished or bool(outcome.vacated)
         for start in outcome.starts:
-            scene.table.packer.learn(start.waiter.spec)
+            snapshot.table.packer.learn(start.waiter.spec)
         return outcome
 
-    def retract(self, outcome: Outcome) -> None:
+    def retract(self, outcome: PassResult) -> None:
         """Some start did not happen, so the room that it was to take may serve another."""
-        for cohort in (*outcome.refusals, *(start.cohort for start in outcome.starts)):
-            cohort.wake()
-        self._freed.add(grant.host for start in outcome.starts for grant in start.finding.grants)
+        for equivalence_class in (*outcome.refusals, *(start.equivalence_class for start in outcome.starts)):
+            equivalence_class.wake()
+        self._freed.add(grant.host for start in outcome.starts for grant in start.result.grants)
         self.stirred = self._stale = True
 
     def judge(
-        self, scene: Snapshot, used: Mapping[str, Amounts], config: Config, now: float, cohort: Cohort
+        self,
+        snapshot: Snapshot,
+        used: Mapping[str, Amounts],
+        config: Config,
+        now: float,
+        equivalence_class: EquivalenceClass,
     ) -> Start | Refusal:
-        return Pass(self._setting, scene, Shares(scene, used, config), now).judge(cohort, self.promise)
+        return Pass(self._setting, snapshot, Shares(snapshot, used, config), now).judge(equivalence_class, self.promise)
 
-    def hindrance_now(self, scene: Snapshot, shares: Shares, now: float, cohort: Cohort) -> Hindrance | None:
+    def pending_reason_now(
+        self, snapshot: Snapshot, shares: Shares, now: float, equivalence_class: EquivalenceClass
+    ) -> PendingReason | None:
         """A sleeper's own dates from its last try. Counting the hosts again does not wake it."""
-        old, spec, promise = cohort.hindrance, cohort.waiters[0].spec, self.promise
+        old, spec, promise = equivalence_class.pending_reason, equivalence_class.waiters[0].spec, self.promise
         if old is None or old.code not in (NoRoom.code, NeverFits.code, OverQuota.code):
             return old
-        bars = promise.bars(scene.table) if promise and promise.reservation.binds(spec, now) else NO_NEEDS
-        refusal = shares.over_quota(spec) or place(scene, spec, cohort.screening, shares.bars(spec, bars)).refusal
-        return old if refusal is None or isinstance(refusal, Undecided) else hindrance_of(refusal)
+        reservation_mask = (
+            promise.reservation_mask(snapshot.table) if promise and promise.reservation.binds(spec, now) else NO_MASK
+        )
+        refusal = (
+            shares.over_quota(spec)
+            or place(
+                snapshot, spec, equivalence_class.policy_result, shares.reservation_mask(spec, reservation_mask)
+            ).refusal
+        )
+        return old if refusal is None or isinstance(refusal, Undecided) else pending_reason_of(refusal)
 
     def in_order(
-        self, scene: Snapshot, used: Mapping[str, Amounts], config: Config, now: float
+        self, snapshot: Snapshot, used: Mapping[str, Amounts], config: Config, now: float
     ) -> Iterator[RequestRecord]:
         """The order in which they would start if each fitted, and nothing ended."""
-        shares, starving_before = Shares(scene, used, config), now - self._discipline.starving_seconds
-        for _, waiter in Line(self.room, shares, self.running.estimate, starving_before):
+        shares, starving_before = Shares(snapshot, used, config), now - self._queue_policy.starving_seconds
+        for _, waiter in StartOrder(self.room, shares, self.running.estimate, starving_before):
             yield waiter
             shares.add(waiter.spec)
 
-    def _relieves(self, cohort: Cohort) -> bool:
-        code = cohort.hindrance.code if cohort.hindrance else ""
+    def _relieves(self, equivalence_class: EquivalenceClass) -> bool:
+        code = equivalence_class.pending_reason.code if equivalence_class.pending_reason else ""
         if code in (NeverFits.code, OverQuota.code):  # On a new host it may count for less.
             return self._described
         # A host that comes, goes or is relabelled can change what a rule allows on other hosts.
-        by_rules = self._described and bool(cohort.spec.constraints)
-        return cohort.lacks_room and (by_rules or (self._shared and cohort.spec.shares_records))
+        by_rules = self._described and bool(equivalence_class.spec.constraints)
+        return equivalence_class.lacks_room and (by_rules or (self._shared and equivalence_class.spec.shares_records))

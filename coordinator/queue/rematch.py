@@ -1,25 +1,25 @@
-"""Hand the waiters that the holistic matcher can describe to it, and seat its answer in the scene."""
+"""Hand the waiters that the holistic matcher can describe to it, and assign its answer in the snapshot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from coordinator.queue.cohorts import Cohort
 from coordinator.queue.matching import problem as matching
 from coordinator.queue.matching.search import match, place_all
-from scheduler import fit, limits
-from scheduler.booking import book
-from scheduler.errors import NoFit, TooLarge
-from scheduler.hosts import HOST_LABEL
-from scheduler.labels import Mask
+from coordinator.queue.waiters import EquivalenceClass
+from scheduler.model import limits
+from scheduler.model.booking import book
+from scheduler.model.errors import NoFit, TooLarge
+from scheduler.model.hosts import HOST_LABEL
+from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, hosts_of
+from scheduler.placement import fit
+from scheduler.placement.devices import grant_on
 from scheduler.placement.place import PlacementResult
+from scheduler.placement.policy_result import PolicyMask
 from scheduler.placement.snapshot import Snapshot
-from scheduler.requests import Constraint, Grant, RequestRecord, RequestSpec, hosts_of
-from scheduler.screening import Sieve
-from scheduler.seating import grant_on
-from scheduler.strategies import lowest
-from scheduler.table import Counts, HostTable
+from scheduler.placement.strategies import lowest
+from scheduler.placement.table import Counts, HostTable, Mask
 
 _LEAST_SECONDS, _MOST_SECONDS, _SECONDS_PER_WAITER = 0.02, 0.2, 0.000_2
 _MOST_HOSTS = 2_000
@@ -27,9 +27,9 @@ _MOST_HOSTS = 2_000
 
 @dataclass(eq=False)
 class Start:
-    cohort: Cohort
+    equivalence_class: EquivalenceClass
     waiter: RequestRecord
-    finding: PlacementResult = field(default_factory=PlacementResult)
+    result: PlacementResult = field(default_factory=PlacementResult)
     victims: Sequence[RequestRecord] = ()
     required: bool = True
     allowed: Mask | None = None
@@ -38,61 +38,74 @@ class Start:
     """Its hosts are not to be changed."""
 
 
-def is_matchable(cohort: Cohort) -> bool:
+def is_matchable(equivalence_class: EquivalenceClass) -> bool:
     """The matcher knows resources, `where`, one `together`, and `apart` by host, each over all members."""
-    spec = cohort.spec
+    spec = equivalence_class.spec
     kinds = [rule.type for rule in spec.constraints if _over_all(spec, rule)]
     simple = not any(each.shared or each.prefer or each.image for each in spec.members) and spec.strategy == "pack"
-    return simple and not cohort.screening.ranks and len(set(kinds)) == len(spec.constraints)
+    return simple and not equivalence_class.policy_result.ranks and len(set(kinds)) == len(spec.constraints)
 
 
-def has_choice(scene: Snapshot, starts: Sequence[Start]) -> bool:
+def has_choice(snapshot: Snapshot, starts: Sequence[Start]) -> bool:
     """Whether other hosts could serve. After one release there are usually none, and matching would only take time."""
-    if len(starts) > 1 or len(starts[0].finding.grants) > 1:
-        return len(scene.table.hosts) > 1
-    others = _slots(scene.table, starts[0])[0] > 0
-    others[scene.table.row_of[starts[0].finding.grants[0].host]] = False
+    if len(starts) > 1 or len(starts[0].result.grants) > 1:
+        return len(snapshot.table.hosts) > 1
+    others = _slots(snapshot.table, starts[0])[0] > 0
+    others[snapshot.table.row_of[starts[0].result.grants[0].host]] = False
     return bool(others.any())
 
 
-def rematch(scene: Snapshot, starts: Sequence[Start], now: float, *, all_or_none: bool = False) -> bool:
+def rematch(snapshot: Snapshot, starts: Sequence[Start], now: float, *, all_or_none: bool = False) -> bool:
     """Give each a new finding, which may be empty unless it is required. If that fails, nothing has changed."""
-    mark = scene.mark()
+    mark = snapshot.mark()
     for start in starts:
-        scene.book(start.waiter.spec, start.finding.grants, -1)
-    findings = _solve(scene, starts, now, all_or_none)
+        snapshot.book(start.waiter.spec, start.result.grants, -1)
+    findings = _solve(snapshot, starts, now, all_or_none)
     if findings is None:
-        scene.undo(mark)
+        snapshot.undo(mark)
         return False
-    for start, finding in zip(starts, findings, strict=True):
-        start.finding = finding
+    for start, result in zip(starts, findings, strict=True):
+        start.result = result
     return True
 
 
-def _solve(scene: Snapshot, starts: Sequence[Start], now: float, all_or_none: bool) -> list[PlacementResult] | None:
-    table = scene.table
-    slots = {start.cohort: _slots(table, start) for start in {each.cohort: each for each in starts}.values()}
+def _solve(snapshot: Snapshot, starts: Sequence[Start], now: float, all_or_none: bool) -> list[PlacementResult] | None:
+    table = snapshot.table
+    slots = {
+        start.equivalence_class: _slots(table, start)
+        for start in {each.equivalence_class: each for each in starts}.values()
+    }
     rows = _rows(table, starts, [each for own in slots.values() for each in own])
     if len(rows) < 2:
         return None
     resources = sorted(table.columns)
-    members = {cohort: _members(cohort.spec, resources, [each[rows] for each in own]) for cohort, own in slots.items()}
-    labs = {rule.by: _labs(table, rule.by)[rows] for cohort in slots for rule in cohort.spec.constraints}
+    members = {
+        equivalence_class: _members(equivalence_class.spec, resources, [each[rows] for each in own])
+        for equivalence_class, own in slots.items()
+    }
+    labs = {
+        rule.by: _labs(table, rule.by)[rows]
+        for equivalence_class in slots
+        for rule in equivalence_class.spec.constraints
+    }
     columns = [table.columns[name] for name in resources]
-    problem = matching.Problem(
+    problem = matching.MatchingProblem(
         resources,
         np.stack([column.free[rows] for column in columns], axis=1),
         np.stack([column.capacity[rows] for column in columns], axis=1),
-        [_waiter(start, members[start.cohort], labs, now) for start in starts],
+        [_waiter(start, members[start.equivalence_class], labs, now) for start in starts],
     )
     place_of = {table.names[row]: place for place, row in enumerate(rows.tolist())}
-    before = [[matching.Seat(place_of[g.host], g.member, g.count) for g in s.finding.grants] or None for s in starts]
+    before = [[matching.Match(place_of[g.host], g.member, g.count) for g in s.result.grants] or None for s in starts]
     seconds = min(max(_SECONDS_PER_WAITER * len(starts), _LEAST_SECONDS), _MOST_SECONDS)
     answer = place_all(problem, seconds, before) if all_or_none else match(problem, seconds, before)
-    if answer is None or any(start.required and not seats for start, seats in zip(starts, answer, strict=True)):
+    if answer is None or any(start.required and not matches for start, matches in zip(starts, answer, strict=True)):
         return None
     try:
-        return [_seat(scene, start.waiter.spec, rows, seats or ()) for start, seats in zip(starts, answer, strict=True)]
+        return [
+            _book_matches(snapshot, start.waiter.spec, rows, matches or ())
+            for start, matches in zip(starts, answer, strict=True)
+        ]
     except (NoFit, TooLarge):  # The matcher counts devices and cells for each member alone.
         return None
 
@@ -105,24 +118,26 @@ def _over_all(spec: RequestSpec, rule: Constraint) -> bool:
 
 def _slots(table: HostTable, start: Start) -> list[Counts]:
     allowed = table.present if start.allowed is None else start.allowed
-    sieve = Sieve(table, start.cohort.screening)
+    policy_mask = PolicyMask(table, start.equivalence_class.policy_result)
     return [
-        fit.slots(table, member, sieve.narrowed(index, fit.fitting(table, member) & allowed))
-        for index, member in enumerate(start.cohort.spec.members)
+        fit.slots(table, member, policy_mask.narrowed(index, fit.fitting(table, member) & allowed))
+        for index, member in enumerate(start.equivalence_class.spec.members)
     ]
 
 
 def _rows(table: HostTable, starts: Sequence[Start], slots: Sequence[Counts]) -> Counts:
-    chosen = table.mask_of(grant.host for start in starts for grant in start.finding.grants)
+    chosen = table.mask_of(grant.host for start in starts for grant in start.result.grants)
     for each in slots:
         rows, most = np.flatnonzero(each), max(_MOST_HOSTS // len(slots), len(starts))
         chosen[rows[lowest(table.slack[rows], most)] if len(rows) > most else rows] = True
     return np.flatnonzero(chosen) if table.columns else np.zeros(0, np.int64)
 
 
-def _members(spec: RequestSpec, resources: Sequence[str], slots: Sequence[Counts]) -> list[matching.Member]:
+def _members(spec: RequestSpec, resources: Sequence[str], slots: Sequence[Counts]) -> list[matching.WaiterMember]:
     return [
-        matching.Member(member.count, np.array([member.resources.get(name, 0) for name in resources]), each > 0, each)
+        matching.WaiterMember(
+            member.count, np.array([member.resources.get(name, 0) for name in resources]), each > 0, each
+        )
         for member, each in zip(spec.members, slots, strict=True)
     ]
 
@@ -132,7 +147,7 @@ def _labs(table: HostTable, label: str) -> Counts:
     return column.codes.astype(np.int64) - 1 if column else np.full(len(table.names), -1)
 
 
-def _waiter(start: Start, members: list[matching.Member], labs: dict[str, Counts], now: float) -> matching.Waiter:
+def _waiter(start: Start, members: list[matching.WaiterMember], labs: dict[str, Counts], now: float) -> matching.Waiter:
     spec = start.waiter.spec
     together = next((rule for rule in spec.constraints if rule.type == "together"), None)
     return matching.Waiter(
@@ -146,13 +161,15 @@ def _waiter(start: Start, members: list[matching.Member], labs: dict[str, Counts
     )
 
 
-def _seat(scene: Snapshot, spec: RequestSpec, rows: Counts, seats: Sequence[matching.Seat]) -> PlacementResult:
-    table = scene.table
+def _book_matches(
+    snapshot: Snapshot, spec: RequestSpec, rows: Counts, matches: Sequence[matching.Match]
+) -> PlacementResult:
+    table = snapshot.table
     grants: list[Grant] = []
-    for seat in sorted(seats, key=lambda seat: (seat.host, seat.member)):
-        name = table.names[rows[seat.host]]
-        grant = grant_on(table.hosts[name], spec, int(seat.member), int(seat.instances))
-        scene.set_usage(name, book(table.hosts, spec, (grant,))[name])
+    for matched in sorted(matches, key=lambda matched: (matched.host, matched.member)):
+        name = table.names[rows[matched.host]]
+        grant = grant_on(table.hosts[name], spec, int(matched.member), int(matched.instances))
+        snapshot.set_usage(name, book(table.hosts, spec, (grant,))[name])
         grants.append(grant)
     if len(hosts_of(tuple(grants))) > limits.HOSTS_IN_PLACEMENT:
         raise NoFit

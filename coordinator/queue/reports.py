@@ -6,13 +6,13 @@ from typing import TypeVar
 from msgspec import Struct
 
 from coordinator.context import Context
-from coordinator.office.service import Office
-from coordinator.queue.cohorts import Cohort
+from coordinator.leader.state import LeaderState
 from coordinator.queue.order import Shares
-from coordinator.queue.planner import Planner
+from coordinator.queue.planner import QueuePlanner
+from coordinator.queue.waiters import EquivalenceClass
 from ring.link import Method, Q
-from scheduler.amounts import Amounts
-from scheduler.requests import Hindrance, RequestRecord
+from scheduler.model.amounts import Amounts
+from scheduler.model.requests import PendingReason, RequestRecord
 
 A = TypeVar("A")
 
@@ -24,7 +24,7 @@ _RECOUNTED = 100  # Kinds of waiter in one answer. The others show why they were
 class Outlook(Struct, frozen=True):
     uid: str
     position: int
-    hindrance: Hindrance | None
+    pending_reason: PendingReason | None
     starts_at: float | None = None
     reserved: tuple[str, ...] = ()
 
@@ -43,13 +43,13 @@ class Window(Struct, frozen=True):
     limit: int
 
 
-class Waiters(Struct, frozen=True):
+class WaiterPage(Struct, frozen=True):
     items: list[tuple[RequestRecord, Outlook]]
     total: int
     more: bool
 
 
-class Use(Struct, frozen=True):
+class TenantUse(Struct, frozen=True):
     by_tenant: dict[str, Amounts]
 
 
@@ -58,15 +58,15 @@ class Records(Struct, frozen=True):
 
 
 _OUTLOOKS = Method("queue_outlooks", Keys, Outlooks)
-_WAITERS = Method("queue_waiters", Window, Waiters)
-_USE = Method("tenant_use", Keys, Use)
+_WAITERS = Method("queue_waiters", Window, WaiterPage)
+_USE = Method("tenant_use", Keys, TenantUse)
 _ON_HOSTS = Method("on_hosts", Keys, Records)
 
 
-class Reports:
-    def __init__(self, context: Context, office: Office, planner: Planner) -> None:
+class QueueReports:
+    def __init__(self, context: Context, leader: LeaderState, planner: QueuePlanner) -> None:
         self._context = context
-        self._office = office
+        self._leader = leader
         self._planner = planner
         self._positions: dict[str, int] = {}
         self._ordered_at = -math.inf
@@ -78,10 +78,12 @@ class Reports:
     async def outlooks(self, keys: list[str], seconds: float) -> dict[str, Outlook]:
         return (await self._ask(_OUTLOOKS, Keys(keys), seconds)).by_key
 
-    async def waiters(self, tenant: str | None, after: int, limit: int) -> Waiters:
+    async def waiters(self, tenant: str | None, after: int, limit: int) -> WaiterPage:
         await self._context.persist(lambda _ring: self._context.shard.barrier())
-        if not self._context.shard.slice.rules.attended:  # Then nobody has ever waited, and the office can stay shut.
-            return Waiters([], 0, False)
+        if (
+            not self._context.shard.slice.rules.needs_leader
+        ):  # Then nobody has ever waited, and the leader state can stay shut.
+            return WaiterPage([], 0, False)
         return await self._ask(_WAITERS, Window(tenant, after, limit))
 
     async def use(self, tenants: list[str]) -> dict[str, Amounts]:
@@ -99,12 +101,12 @@ class Reports:
     async def _order(self) -> dict[str, int]:
         """The longer the queue, the less often it is ordered."""
         context, planner = self._context, self._planner
-        await self._office.catch_up()
+        await self._leader.catch_up()
         length = len(planner.room.waiters)
         if length <= _EXACT_UP_TO or context.world.now() > self._ordered_at + length / _ORDERED_PER_SECOND:
-            async with self._office.scene(fresh=False) as scene:
+            async with self._leader.snapshot(fresh=False) as snapshot:
                 config, now = context.shard.slice.config, context.world.wall_time()
-                waiters = list(planner.in_order(scene, self._office.roster.used, config, now))
+                waiters = list(planner.in_order(snapshot, self._leader.requests.used, config, now))
             self._positions = {each.spec.key: position for position, each in enumerate(waiters, start=1)}
             self._ordered_at = context.world.now()
         return self._positions
@@ -112,19 +114,26 @@ class Reports:
     async def _look(self, keys: list[str]) -> list[tuple[RequestRecord, Outlook]]:
         """For those that still wait."""
         planner, room, context = self._planner, self._planner.room, self._context
-        async with self._office.scene(fresh=False) as scene:
-            shares = Shares(scene, self._office.roster.used, context.shard.slice.config)
-            cohorts = {key: cohort for key in keys if (cohort := room.cohort_of(key))}
-            recounted: dict[Cohort, Hindrance | None] = {
-                cohort: planner.hindrance_now(scene, shares, context.world.wall_time(), cohort)
-                for cohort in list(dict.fromkeys(cohorts.values()))[:_RECOUNTED]
+        async with self._leader.snapshot(fresh=False) as snapshot:
+            shares = Shares(snapshot, self._leader.requests.used, context.shard.slice.config)
+            equivalence_classes = {
+                key: equivalence_class for key in keys if (equivalence_class := room.equivalence_class_of(key))
+            }
+            recounted: dict[EquivalenceClass, PendingReason | None] = {
+                equivalence_class: planner.pending_reason_now(
+                    snapshot, shares, context.world.wall_time(), equivalence_class
+                )
+                for equivalence_class in list(dict.fromkeys(equivalence_classes.values()))[:_RECOUNTED]
             }
         return [
-            (room.waiters[key][0], self._outlook(key, recounted.get(cohort, cohort.hindrance)))
-            for key, cohort in cohorts.items()
+            (
+                room.waiters[key][0],
+                self._outlook(key, recounted.get(equivalence_class, equivalence_class.pending_reason)),
+            )
+            for key, equivalence_class in equivalence_classes.items()
         ]
 
-    def _outlook(self, key: str, why: Hindrance | None) -> Outlook:
+    def _outlook(self, key: str, why: PendingReason | None) -> Outlook:
         room, promise = self._planner.room, self._planner.promise
         record, position = room.waiters[key][0], self._positions.get(key, len(room.waiters))
         if promise is None or promise.reservation.key != key:
@@ -136,17 +145,17 @@ class Reports:
         await self._order()
         return Outlooks({record.spec.key: outlook for record, outlook in await self._look(asked.keys)})
 
-    async def _waiters(self, window: Window) -> Waiters:
+    async def _waiters(self, window: Window) -> WaiterPage:
         positions, waiters = await self._order(), self._planner.room.waiters
         in_order = dict.fromkeys([*(key for key in positions if key in waiters), *waiters])
         keys = [key for key in in_order if window.tenant in (None, waiters[key][0].spec.tenant)]
         page = keys[window.after : window.after + window.limit]
-        return Waiters(await self._look(page), len(keys), len(keys) > window.after + len(page))
+        return WaiterPage(await self._look(page), len(keys), len(keys) > window.after + len(page))
 
-    async def _use(self, asked: Keys) -> Use:
-        await self._office.catch_up()
-        return Use({tenant: dict(self._office.roster.used.get(tenant, {})) for tenant in asked.keys})
+    async def _use(self, asked: Keys) -> TenantUse:
+        await self._leader.catch_up()
+        return TenantUse({tenant: dict(self._leader.requests.used.get(tenant, {})) for tenant in asked.keys})
 
     async def _on_hosts(self, asked: Keys) -> Records:
-        await self._office.catch_up()
-        return Records([filed.record for name in asked.keys for filed in self._office.roster.on_host(name)])
+        await self._leader.catch_up()
+        return Records([filed.record for name in asked.keys for filed in self._leader.requests.on_host(name)])

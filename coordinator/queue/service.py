@@ -1,54 +1,117 @@
-"""The queue on the coordinator: run a round whenever something may have changed for a waiter."""
+"""The queue controller: it runs rounds on the leader, and solver searches beside them."""
 
 import asyncio
 import contextlib
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
+from coordinator import queue_signals
 from coordinator.calls import Attempt, Done
 from coordinator.commit.applier import Applier
 from coordinator.context import CALL_SECONDS, Context
-from coordinator.office.service import Office
+from coordinator.leader.state import LeaderState
 from coordinator.policy.chain import Chain
-from coordinator.queue import signals
-from coordinator.queue.arrivals import Arrival
-from coordinator.queue.cohorts import Cohort
-from coordinator.queue.entrance import ENTER, Entered
-from coordinator.queue.order import Discipline
-from coordinator.queue.passes import Outcome
-from coordinator.queue.planner import Planner
-from coordinator.queue.rounds import Desk, Round
-from coordinator.queue.searches import Searches
-from coordinator.solver.problem import Runner
+from coordinator.queue.order import QueuePolicy
+from coordinator.queue.passes import PassResult
+from coordinator.queue.planner import QueuePlanner
+from coordinator.queue.rounds import Round, RoundContext
+from coordinator.queue.waiters import Arrival, EquivalenceClass
+from coordinator.queue_signals import ENTER, Entered
+from ring.backoff import Backoff
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.tasks import wait_at_most
-from scheduler.errors import PlacementFailed, Refusal
-from scheduler.records import Entry
-from scheduler.requests import RequestRecord
-from scheduler.screening import Screening
+from scheduler.model.errors import PlacementFailed, Refusal, Undecided
+from scheduler.model.records import Entry
+from scheduler.model.requests import RequestRecord
+from scheduler.placement.place import PlacementResult, search
+from scheduler.placement.policy_result import PolicyResult
+from scheduler.solver.problem import Runner
+
+# Waiters that only the solver can decide. One is searched at a time, so the other workers stay free for callers.
+
+_BACKOFF = Backoff(1.0, 600.0)
+
+
+class Searches:
+    def __init__(self, context: Context, solver: Runner, wake: Callable[[EquivalenceClass], None]) -> None:
+        self._context = context
+        self._solver = solver
+        self._wake = wake
+        self._unsolved: dict[EquivalenceClass, PlacementResult] = {}
+        self._again_at: dict[EquivalenceClass, float] = {}
+        self._searching = False
+
+    def add(self, unsolved: Mapping[EquivalenceClass, PlacementResult]) -> None:
+        self._unsolved |= {
+            equivalence_class: result for equivalence_class, result in unsolved.items() if equivalence_class.patient
+        }
+        if self._unsolved and not self._searching:
+            self._searching = True
+            self._context.tasks.start(self._run())
+
+    def repeat_due(self) -> None:
+        """A search may have run out of time only because the workers were busy, and no event will tell of that."""
+        for equivalence_class in [
+            equivalence_class for equivalence_class, at in self._again_at.items() if at <= self._context.world.now()
+        ]:
+            del self._again_at[equivalence_class]
+            if (
+                equivalence_class.waiters
+                and equivalence_class.pending_reason
+                and equivalence_class.pending_reason.code == Undecided.code
+            ):
+                self._wake(equivalence_class)
+
+    async def _run(self) -> None:
+        try:
+            while self._unsolved:
+                equivalence_class = next(iter(self._unsolved))
+                await self._search(equivalence_class, self._unsolved.pop(equivalence_class))
+        finally:
+            self._searching = False
+
+    async def _search(self, equivalence_class: EquivalenceClass, result: PlacementResult) -> None:
+        if not (equivalence_class.waiters and result.builder):
+            return
+        try:
+            found = await search(result, self._solver, self._context.solve_seconds)
+        finally:
+            equivalence_class.searches += 1
+            self._again_at[equivalence_class] = self._context.world.now() + _BACKOFF.after(equivalence_class.searches)
+        if found.grants:
+            equivalence_class.searched = found
+            self._wake(equivalence_class)
+        elif equivalence_class.would_evict:
+            equivalence_class.searched_in_vain = True
+            self._wake(equivalence_class)
+        elif found.refusal and not equivalence_class.awake and equivalence_class not in self._unsolved:
+            equivalence_class.sleep(found.refusal, behind_reservation=equivalence_class.behind_reservation)
+
+
+# The queue on the coordinator: run a round whenever something may have changed for a waiter.
 
 _CHECK_SECONDS = 1.0
 _RETRY_FAILED_SECONDS = 10.0
 _REST_SECONDS = 0.05  # After a round in vain. Unrelated releases must not keep the coordinator busy.
 _BREATH_SECONDS = 0.005  # Between passes that wait for nothing, so that the replica serves other calls too.
-_VAIN_OFFERS_PER_SECOND = 10  # Beyond these, freed room waits for the office's next look at the journal.
+_VAIN_OFFERS_PER_SECOND = 10  # Beyond these, freed room waits for the leader state's next look at the journal.
 
 
 class Queue:
     def __init__(
         self,
         context: Context,
-        office: Office,
+        leader: LeaderState,
         chain: Chain,
         applier: Applier,
         solver: Runner,
-        discipline: Discipline,
+        queue_policy: QueuePolicy,
     ) -> None:
-        self.planner = Planner(discipline, chain.applies)
-        self._desk = Desk(context, office, chain, self.planner, applier)
+        self.planner = QueuePlanner(queue_policy, chain.applies)
+        self._round_context = RoundContext(context, leader, chain, self.planner, applier)
         self._context = context
-        self._office = office
+        self._leader = leader
         self._searches = Searches(context, solver, self._wake_one)
         self._arrivals: list[Arrival] = []
         self._due = asyncio.Event()
@@ -61,13 +124,13 @@ class Queue:
         self._in_round = asyncio.Lock()
         self._behind = self._failed = False
         self._recheck_at, self._retry_failed_at = 0.0, math.inf
-        office.roster.observers.append(self._observe)
-        office.entry_observers.append(self._note)
-        office.on_reopen.append(self._reopen)
+        leader.requests.observers.append(self._observe)
+        leader.entry_observers.append(self._note)
+        leader.on_reopen.append(self._reopen)
         context.link.serve(ENTER, self._enter)
-        context.link.serve(signals.NUDGE, self._nudge)
-        context.link.serve(signals.IMPORT, self._import)
-        context.link.serve(signals.RULES_CHANGED, self._read_rules)
+        context.link.serve(queue_signals.NUDGE, self._nudge)
+        context.link.serve(queue_signals.IMPORT, self._import)
+        context.link.serve(queue_signals.RULES_CHANGED, self._read_rules)
 
     def wake(self, causes: Iterable[str]) -> None:
         """On the coordinator: try again the waiters that have one of these as their code, or among their reasons."""
@@ -115,7 +178,7 @@ class Queue:
         for arrival in arrivals:
             arrival.settle(fault)
         _answer(offers)
-        self.planner.retract(Outcome())
+        self.planner.retract(PassResult())
         self._behind = True
         self._due.set()
 
@@ -126,7 +189,7 @@ class Queue:
             return False
         if self._arrivals or self._offers:
             return True
-        if not (context.coordinates and self._office.open):
+        if not (context.coordinates and self._leader.open):
             return False
         rules = context.shard.slice.rules
         due = planner.stirred or planner.overdue(context.world.wall_time()) or planner.config != rules.config
@@ -135,8 +198,8 @@ class Queue:
     async def _round(self, arrivals: list[Arrival], offers: list[asyncio.Future[None]]) -> bool:
         if self._behind or arrivals or offers:
             self._behind = False
-            await self._office.catch_up()
-        one = Round(self._desk, arrivals)
+            await self._leader.catch_up()
+        one = Round(self._round_context, arrivals)
         try:
             await one.run()
         finally:
@@ -148,14 +211,14 @@ class Queue:
         if offers and not one.outcome.starts:
             self._vain_offers.append(self._context.world.now())
         if one.wrote:
-            await self._office.catch_up()
+            await self._leader.catch_up()
         if failed_again or (one.outcome.unfinished and not one.wrote):
             await asyncio.sleep(_REST_SECONDS if failed_again else _BREATH_SECONDS)
         self._searches.add(one.outcome.open)
         return bool(arrivals or one.outcome.starts or one.outcome.refusals or one.outcome.unfinished)
 
-    def _wake_one(self, cohort: Cohort) -> None:
-        cohort.wake()
+    def _wake_one(self, equivalence_class: EquivalenceClass) -> None:
+        equivalence_class.wake()
         self.planner.stirred = True
         self._due.set()
 
@@ -164,9 +227,9 @@ class Queue:
         order = attempt.order
         with contextlib.suppress(Unavailable):
             await self._context.shard.barrier()  # For the config.
-        screened: Screening | Refusal
+        screened: PolicyResult | Refusal
         try:
-            screened = await self._desk.chain.screen(order.spec)
+            screened = await self._round_context.chain.screen(order.spec)
         except Refusal as refusal:
             if order.dry_run or not order.spec.wait:
                 raise
@@ -179,8 +242,8 @@ class Queue:
         self._due.set()
         return Entered(await arrival.answer)
 
-    async def _nudge(self, nudge: signals.Nudge) -> Done:
-        room, hosts, vain = self.planner.room, self._office.last_scene.table.hosts, self._vain_offers
+    async def _nudge(self, nudge: queue_signals.Nudge) -> Done:
+        room, hosts, vain = self.planner.room, self._leader.last_snapshot.table.hosts, self._vain_offers
         if not room.waiters or (len(vain) == vain.maxlen and self._context.world.now() < vain[0] + 1):
             return Done()
         if not nudge.hosts or any(name not in hosts or room.may_want(hosts[name].spec) for name in nudge.hosts):
@@ -190,7 +253,7 @@ class Queue:
             await answer
         return Done()
 
-    async def _import(self, call: signals.Import) -> Done:
+    async def _import(self, call: queue_signals.Import) -> Done:
         if call.ended:
             self._imports.pop(call.id, None)
             self._behind = True

@@ -7,9 +7,9 @@ import os
 import pwd
 from pathlib import Path
 
-from ringyard.agent.job_plan import Account
+from ringyard.agent.job_folder import Account
 from ringyard.agent.settings import AgentSettings
-from scheduler.errors import Invalid
+from scheduler.model.errors import Invalid
 
 TENANT_IDS = range(2_010_000_000, 2_110_000_000)
 """Above what shadow, systemd and SSSD hand out by default, and below 2^31, which some programs read as negative."""

@@ -16,11 +16,11 @@ from typing import Any
 import psutil
 
 from ringyard import ApiError, AsyncClient, Refused, Request, RingyardError
-from ringyard.agent import warden
-from ringyard.agent.job_plan import SIGNALLED, STOP_SECONDS
+from ringyard.agent import orphan_reaper
+from ringyard.agent.job_folder import SIGNALLED, STOP_SECONDS
 from ringyard.agent.programs import tokenless_environment
 from ringyard.agent.supervisor.children import signal_all
-from ringyard.local import tether
+from ringyard.local import parent_death
 
 NO_PLACE = os.EX_TEMPFAIL
 
@@ -49,7 +49,7 @@ class LeasedRun:
         self._request: dict[str, Any] = {**request, "annotations": annotations}
         self._ttl: float = request["ttl"]
         self._kill_at = 0.0
-        """By `warden.now`."""
+        """By `reaper.now`."""
         self._in_trouble = False
         self._holder: Request | None = None
         self._may_hold = False
@@ -144,8 +144,8 @@ class LeasedRun:
 
     async def _run_command(self, holder: Request, command: Sequence[str]) -> int:
         # All of it dies with this process, or it would run on in room that has gone to others.
-        launch = [sys.executable, "-I", "-S", tether.__file__, str(os.getpid()), *command]
-        async with _warden(holder) as guard, contextlib.AsyncExitStack() as tasks:
+        launch = [sys.executable, "-I", "-S", parent_death.__file__, str(os.getpid()), *command]
+        async with _reaper(holder) as guard, contextlib.AsyncExitStack() as tasks:
             renewed = asyncio.Event()
             tasks.push_async_callback(_cancel, asyncio.create_task(self._renew(holder, guard, renewed)))
             keeping = asyncio.create_task(self._keep_place(holder))
@@ -153,8 +153,8 @@ class LeasedRun:
             assert guard.stdout
             await guard.stdout.readline()
             # Only a renewal tells how long the lease lasts: the place may have been given a while ago.
-            deadline = warden.now() + max(self._ttl, _LEAST_PATIENCE_SECONDS)
-            while not (renewed.is_set() or keeping.done() or self._interruption or warden.now() > deadline):
+            deadline = orphan_reaper.now() + max(self._ttl, _LEAST_PATIENCE_SECONDS)
+            while not (renewed.is_set() or keeping.done() or self._interruption or orphan_reaper.now() > deadline):
                 await asyncio.sleep(0.01)
             if self._interruption:
                 return SIGNALLED + self._interruption
@@ -176,12 +176,12 @@ class LeasedRun:
     async def _exit_code(self, ending: asyncio.Task[int], keeping: asyncio.Task[None]) -> int | None:
         """None if the place is lost first, or is about to be."""
         grace = min(self._ttl * _GRACE, STOP_SECONDS)
-        while (left := self._kill_at - grace - warden.now()) > 0:
+        while (left := self._kill_at - grace - orphan_reaper.now()) > 0:
             if ending.done():
                 return ending.result()
             if keeping.done():
                 return None
-            seconds = min(left, warden.LONGEST_SLEEP_SECONDS)
+            seconds = min(left, orphan_reaper.LONGEST_SLEEP_SECONDS)
             await asyncio.wait([ending, keeping], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         self._say("the place is lost: the lease could not be renewed in time")
         return None
@@ -189,12 +189,12 @@ class LeasedRun:
     async def _end_all(self, holder: Request, warden_pid: int) -> None:
         """End the command and what it left in the background, before the room can go to others."""
         which = holder.uid or "", psutil.Process(), warden_pid
-        deadline = warden.now() + STOP_SECONDS
-        signal_all(warden.command_processes(*which), signal.SIGTERM)
-        while warden.command_processes(*which) and warden.now() < min(deadline, self._kill_at):
+        deadline = orphan_reaper.now() + STOP_SECONDS
+        signal_all(orphan_reaper.command_processes(*which), signal.SIGTERM)
+        while orphan_reaper.command_processes(*which) and orphan_reaper.now() < min(deadline, self._kill_at):
             await asyncio.sleep(_LOOK_SECONDS)
-        if not await asyncio.to_thread(warden.kill_command, *which):
-            pids = ", ".join(str(each.pid) for each in warden.command_processes(*which))
+        if not await asyncio.to_thread(orphan_reaper.kill_command, *which):
+            pids = ", ".join(str(each.pid) for each in orphan_reaper.command_processes(*which))
             self._say(f"cannot kill the command's processes {pids}")
 
     async def _renew(self, holder: Request, guard: asyncio.subprocess.Process, renewed: asyncio.Event) -> None:
@@ -203,14 +203,14 @@ class LeasedRun:
         period = self._ttl / _RENEWALS_PER_LEASE
         async with self._connect(max(period, _LEAST_PATIENCE_SECONDS)) as client:
             while True:
-                began, pause = warden.now(), min(period, _RETRY_SECONDS)
+                began, pause = orphan_reaper.now(), min(period, _RETRY_SECONDS)
                 with contextlib.suppress(RingyardError):  # `_keep_place` tells what it means.
                     if _has_same_place(await client.renew(holder), holder):
                         # The cluster starts the lease again no earlier than the call began.
                         self._kill_at, pause = began + self._ttl * _KILL_AT, period
                         guard.stdin.write(f"{self._kill_at}\n".encode())
                         renewed.set()
-                await asyncio.sleep(max(began + pause - warden.now(), 0))
+                await asyncio.sleep(max(began + pause - orphan_reaper.now(), 0))
 
     async def _keep_place(self, holder: Request) -> None:
         """Returns once the place is lost. One that was placed anew or moved is not where the command thinks."""
@@ -223,7 +223,7 @@ class LeasedRun:
 
     async def _release(self) -> None:
         """Tried for no longer than the lease lasts, which then does the same."""
-        seconds = max(self._kill_at - warden.now(), _POLL_SECONDS) if self._kill_at else None
+        seconds = max(self._kill_at - orphan_reaper.now(), _POLL_SECONDS) if self._kill_at else None
         try:
             async with asyncio.timeout(seconds):
                 if self._holder:
@@ -244,7 +244,7 @@ def environment_of(holder: Request) -> dict[str, str]:
     return environment | {
         "RINGYARD_HOSTS": ",".join(instance.host for instance in holder.instances),
         "RINGYARD_REQUEST_ID": holder.id,
-        warden.MARK: holder.uid or "",
+        orphan_reaper.MARK: holder.uid or "",
         "RINGYARD_TENANT": holder.tenant,
     }
 
@@ -266,9 +266,9 @@ def _is_in_foreground() -> bool:
 
 
 @contextlib.asynccontextmanager
-async def _warden(holder: Request) -> AsyncIterator[asyncio.subprocess.Process]:
-    """The warden has a session of its own, so it outlasts a SIGKILL or a SIGSTOP to this process group."""
-    launch = [sys.executable, "-P", warden.__file__, holder.uid or "", str(os.getpid())]
+async def _reaper(holder: Request) -> AsyncIterator[asyncio.subprocess.Process]:
+    """The orphan reaper has a session of its own, so it outlasts a SIGKILL or a SIGSTOP to this process group."""
+    launch = [sys.executable, "-P", orphan_reaper.__file__, holder.uid or "", str(os.getpid())]
     process = await asyncio.create_subprocess_exec(
         *launch, stdin=PIPE, stdout=PIPE, env=tokenless_environment(), start_new_session=True
     )

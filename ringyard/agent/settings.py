@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from scheduler.names import DEFAULT_TENANT
+from scheduler.model.names import DEFAULT_TENANT
 
 EVERY_TENANT = "*"
 

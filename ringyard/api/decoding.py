@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from scheduler import limits
-from scheduler.errors import Invalid
-from scheduler.names import shown
-from scheduler.spelling import did_you_mean
+from scheduler.model import limits
+from scheduler.model.errors import Invalid
+from scheduler.model.names import did_you_mean, shown
 
 T = TypeVar("T")
 _PLACE = re.compile(r"(.*?)(?: - at `(?:key` in `)?\$([^`]*)`)?", re.DOTALL)

@@ -8,7 +8,7 @@ from msgspec import Meta
 from ringyard.api.fields import Duration, Name, bounded, like
 from ringyard.api.replies import REFUSALS, NoContent
 from ringyard.api.roles import Access
-from scheduler import limits
+from scheduler.model import limits
 
 R = TypeVar("R")
 

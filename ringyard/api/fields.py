@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from scheduler import limits
-from scheduler.policy import limits as policy_limits
+from scheduler.model import limits
+from scheduler.policy import documents
 
 SCHEMAS = "#/components/schemas/"
 
@@ -57,7 +57,7 @@ def _map(values: Any, most: int, name_chars: int) -> Any:
 
 
 _LabelValue = Annotated[str, Meta(max_length=limits.LABEL_CHARS)]
-_Reading = float | bool | Annotated[str, Meta(max_length=policy_limits.READING_TEXT_CHARS)] | None
+_Reading = float | bool | Annotated[str, Meta(max_length=documents.READING_TEXT_CHARS)] | None
 _Seconds = Annotated[float, like("Duration")]
 
 VALUES: dict[str, Any] = {
@@ -101,7 +101,7 @@ VALUES: dict[str, Any] = {
         "zone in (a,b), !spot",
     ),
     "Readings": _described(
-        _map(_Reading, policy_limits.SITE_READINGS, policy_limits.READING_NAME_CHARS), "By name. Null withdraws one."
+        _map(_Reading, documents.SITE_READINGS, documents.READING_NAME_CHARS), "By name. Null withdraws one."
     ),
     "RequestOrId": _described(
         Annotated[dict[str, Any], like("RequestBody")] | Name, "A request, or the id of a pending one."

@@ -10,7 +10,7 @@ from ringyard.api.endpoints import PAGING, Parameter, Section, SelectorText, Tak
 from ringyard.api.fields import AmountMap, DurationOrNone, Key, Name, Where, bounded, like
 from ringyard.api.replies import Amount, Document, Listing, NoContent, Nullable, Numbers, so_far
 from ringyard.api.roles import Access
-from scheduler import limits
+from scheduler.model import limits
 
 HOST_STATES = ("ready", "cordoned", "draining", "lost")
 HostState = Annotated[str, so_far(*HOST_STATES)]

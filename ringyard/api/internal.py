@@ -22,19 +22,24 @@ START_EXPORT = LEDGER.add(
     "GET /v1/ledger",
     Access.ADMINISTER,
     "Mark the start of a copy",
-    messages.Start,
+    messages.LedgerStart,
     conflicts=("in_use",),
 )
 LIST_RECORDS = LEDGER.add(
-    "list_records", "GET /v1/ledger/records", Access.ADMINISTER, "Read stored records", messages.Page, query=(CURSOR,)
+    "list_records",
+    "GET /v1/ledger/records",
+    Access.ADMINISTER,
+    "Read stored records",
+    messages.LedgerPage,
+    query=(CURSOR,),
 )
 READ_CHANGES = LEDGER.add(
     "read_changes",
     "POST /v1/ledger/changes",
     Access.ADMINISTER,
     "Read the records written since a mark",
-    messages.Changes,
-    Takes(messages.CatchUp, {"since": {"epoch": 1, "sequence": 0, "restores": 0}}),
+    messages.LedgerChanges,
+    Takes(messages.LedgerCatchUp, {"since": {"epoch": 1, "sequence": 0, "restores": 0}}),
     conflicts=("in_use",),
     misses=True,
 )
@@ -59,8 +64,8 @@ BEGIN_RESTORE = LEDGER.add(
     "PUT /v1/ledger/restore",
     Access.ADMINISTER,
     "Begin to restore into an empty cluster",
-    messages.Progress,
-    Takes(messages.Begin, {"backup": _CHECKSUM, "format": 1, "total": 0}),
+    messages.LedgerProgress,
+    Takes(messages.LedgerBegin, {"backup": _CHECKSUM, "format": 1, "total": 0}),
     conflicts=("in_use",),
 )
 WRITE_RESTORE = LEDGER.add(
@@ -68,12 +73,16 @@ WRITE_RESTORE = LEDGER.add(
     "POST /v1/ledger/restore",
     Access.ADMINISTER,
     "Write records of a restore",
-    messages.Progress,
-    Takes(messages.Part, {"backup": _CHECKSUM, "first": 0, "records": []}),
+    messages.LedgerProgress,
+    Takes(messages.LedgerPart, {"backup": _CHECKSUM, "first": 0, "records": []}),
     conflicts=("in_use",),
 )
 ABANDON_RESTORE = LEDGER.add(
-    "abandon_restore", "DELETE /v1/ledger/restore", Access.ADMINISTER, "Undo an unfinished restore", messages.Progress
+    "abandon_restore",
+    "DELETE /v1/ledger/restore",
+    Access.ADMINISTER,
+    "Undo an unfinished restore",
+    messages.LedgerProgress,
 )
 
 DASHBOARD = Section("dashboard", "For the dashboard only. These may change with any release.", internal=True)

@@ -12,7 +12,7 @@ from ringyard.api.fields import Key, Name, Refused, bounded, like
 from ringyard.api.profiles import SampleBody
 from ringyard.api.replies import Document, NoContent, Nullable, Numbers, Omitted, Time, so_far
 from ringyard.api.roles import Access
-from scheduler import jobs
+from scheduler.model import jobs
 
 _FEW = bounded(maxItems=jobs.RULES_IN_UNIT)
 _Offset = Annotated[int, Meta(ge=0, le=2**53)]

@@ -11,8 +11,8 @@ from ringyard.api.fields import Name, Where, bounded, like
 from ringyard.api.replies import Document, Reasons
 from ringyard.api.requests import Move, Request
 from ringyard.api.roles import Access
-from scheduler import limits
-from scheduler.requests import MAIN
+from scheduler.model import limits
+from scheduler.model.requests import MAIN
 
 _DEFAULT_MOST_MOVES = 100
 Count = Annotated[float, msgspec.Meta(ge=1, le=limits.INSTANCES), bounded(multipleOf=1)]

@@ -15,7 +15,7 @@ from ringyard.api.hosts import Host
 from ringyard.api.replies import Amount, ConfigListing, Document, NoContent, Nullable, Omitted, Readings, Time, so_far
 from ringyard.api.roles import Access
 from ringyard.probes.schema import ProbeBody
-from scheduler.policy import limits
+from scheduler.policy import documents
 
 HIGHEST_PRIORITY = 2**31 - 1
 _NAMED = bounded(required=["name"])
@@ -54,7 +54,7 @@ class ReadingsBody(Body, kw_only=True):
 
 
 class StateBody(Body):
-    hosts: Annotated[list[Name], bounded(maxItems=limits.HOSTS_IN_STATE)] = []
+    hosts: Annotated[list[Name], bounded(maxItems=documents.HOSTS_IN_STATE)] = []
 
 
 class BundleBody(Body, kw_only=True):

@@ -8,7 +8,7 @@ from ringyard.api.endpoints import PAGING, TENANT, Section, Takes
 from ringyard.api.fields import AmountMap, Duration, DurationOrNone, Key, Name, bounded, like
 from ringyard.api.replies import Amount, ConfigListing, Document, Listing, NoContent, Numbers, Omitted
 from ringyard.api.roles import Access
-from scheduler.phases import PHASES_IN_MEMBER
+from scheduler.model.requests import PHASES_IN_MEMBER
 
 SAMPLES = 10_000
 

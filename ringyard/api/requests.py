@@ -25,10 +25,9 @@ from ringyard.api.replies import (
     so_far,
 )
 from ringyard.api.roles import Access
-from scheduler import limits
-from scheduler.names import DEFAULT_TENANT
-from scheduler.phases import PHASES_IN_MEMBER
-from scheduler.requests import Strategy
+from scheduler.model import limits
+from scheduler.model.names import DEFAULT_TENANT
+from scheduler.model.requests import PHASES_IN_MEMBER, Strategy
 
 STATES = ("pending", "placed", "expired", "preempted", "succeeded", "failed")
 WORK_IN_CALL = 2_000

@@ -8,7 +8,7 @@ from ringyard.api.endpoints import Section, Takes
 from ringyard.api.fields import AmountMap, Name, bounded, whole_from
 from ringyard.api.replies import Amount, ConfigListing, Document, Numbers, Omitted
 from ringyard.api.roles import Access
-from scheduler import limits
+from scheduler.model import limits
 
 HEAVIEST = 1_000_000
 

@@ -2,10 +2,10 @@
 
 from msgspec import msgpack
 
-from coordinator.backup import documents
-from coordinator.backup.ranges import check_numbers
+from coordinator.backup import validation
+from coordinator.backup.validation import check_numbers
 from ringyard.probes.schema import KIND, SOURCES, Probe
-from scheduler.errors import Invalid
+from scheduler.model.errors import Invalid
 
 
 def _check_probe(body: bytes) -> None:
@@ -15,4 +15,4 @@ def _check_probe(body: bytes) -> None:
     check_numbers("seconds", [probe.every, probe.timeout, probe.ttl], least=0.001)
 
 
-CHECKS: documents.Checks = {**documents.CHECKS, KIND: _check_probe}
+CHECKS: validation.Checks = {**validation.CHECKS, KIND: _check_probe}

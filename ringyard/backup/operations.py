@@ -1,30 +1,132 @@
-"""Backup, restore and audit from end to end, as the commands run them."""
+"""Backup, restore and audit over HTTP, as the commands run them."""
 
 import asyncio
 import contextlib
+import itertools
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Final, TypeVar
 
+import msgspec
+
 from coordinator.backup.audit import Difference, audit
 from coordinator.backup.kinds import CONFIG, KINDS, SAVED, name_at, subject
-from coordinator.backup.messages import Repair
-from coordinator.backup.snapshot import Snapshot, fill
+from coordinator.backup.ledger_copy import LedgerCopy, fill
+from coordinator.backup.messages import (
+    RECORDS_PER_PART,
+    LedgerBegin,
+    LedgerCatchUp,
+    LedgerChanges,
+    LedgerPage,
+    LedgerPart,
+    LedgerProgress,
+    LedgerStart,
+    Repair,
+    Repaired,
+    RestoreTarget,
+)
+from ring import codec
 from ring.errors import Fault
-from ringyard.backup import restoring
-from ringyard.backup.contents import Advance, Backup, read_backup, write_backup
+from ringyard.api.replies import RingyardError
 from ringyard.backup.documents import CHECKS
-from ringyard.backup.files import private_copy, replacing
-from ringyard.backup.remote import RemoteLedger
+from ringyard.backup.file_format import Advance, Backup, private_copy, read_backup, replacing, write_backup
 from ringyard.client.errors import Unavailable
 from ringyard.client.settings import Settings
-from ringyard.client.transport import Transport
-from scheduler.errors import Invalid, TooLarge
+from ringyard.client.transport import Answer, Transport
+from scheduler.model.errors import Invalid, TooLarge
+
+# A cluster's ledger, over HTTP. Each call is safe to repeat, on any replica.
 
 T = TypeVar("T")
+
+
+class RemoteLedger:
+    def __init__(self, transport: Transport) -> None:
+        self._call = transport.call
+
+    async def identify(self) -> None:
+        """A ledger gets its identity when it is first asked for it."""
+        (await self._call("GET", "cluster")).unwrap()
+
+    async def start(self) -> LedgerStart:
+        return _as(LedgerStart, await self._call("GET", "ledger"))
+
+    async def page(self, cursor: str | None) -> LedgerPage:
+        return _as(LedgerPage, await self._call("GET", "ledger", "records", query={"cursor": cursor}))
+
+    async def changes(self, question: LedgerCatchUp) -> LedgerChanges:
+        return _as(LedgerChanges, await self._call("POST", "ledger", "changes", body=question))
+
+    async def repair(self, repair: Repair) -> Repaired:
+        return _as(Repaired, await self._call("POST", "ledger", "repairs", body=repair))
+
+    async def begin(self, begin: LedgerBegin) -> LedgerProgress:
+        return _as(LedgerProgress, await self._call("PUT", "ledger", "restore", body=begin))
+
+    async def write(self, part: LedgerPart) -> LedgerProgress:
+        return _as(LedgerProgress, await self._call("POST", "ledger", "restore", body=part))
+
+    async def abandon(self) -> LedgerProgress:
+        return _as(LedgerProgress, await self._call("DELETE", "ledger", "restore"))
+
+
+def _as(kind: type[T], answer: Answer) -> T:
+    try:
+        return msgspec.convert(answer.unwrap(), kind)
+    except msgspec.ValidationError as error:
+        raise RingyardError(f"the cluster's reply is not understood ({error}); use the cluster's own release") from None
+
+
+# Send a checked backup to a cluster, from wherever an earlier try stopped.
+
+_BYTES_PER_PART = 2 * 2**20
+
+_Record = tuple[str, str, bytes]
+
+
+async def restore(backup: Backup, target: RestoreTarget, advance: Advance = lambda _: None) -> None:
+    reservation = codec.encode(backup.reservation) if backup.reservation else b""
+    identity = codec.encode(backup.identity) if backup.identity else b""
+    progress = await target.begin(LedgerBegin(backup.checksum, backup.header.format, sum(backup.counts.values())))
+    first = progress.records
+    advance(first)
+    for records in _parts(itertools.islice(backup.stored(), first, None)):
+        progress = await target.write(LedgerPart(backup.checksum, first, records, reservation, identity))
+        advance(len(records))
+        if progress.ended:
+            return
+        first += len(records)
+    raise Fault("the cluster took every record, but did not end the restore")
+
+
+async def abandon(target: RestoreTarget, advance: Advance = lambda _: None) -> int:
+    """Returns how many records were removed."""
+    removed = 0
+    while True:
+        progress = await target.abandon()
+        removed += progress.records
+        advance(progress.records)
+        if progress.ended:
+            return removed
+
+
+def _parts(records: Iterable[_Record]) -> Iterator[list[_Record]]:
+    """At least one, as it takes a part to end a restore."""
+    part: list[_Record] = []
+    size = 0
+    for record in records:
+        if len(part) == RECORDS_PER_PART or size >= _BYTES_PER_PART:
+            yield part
+            part, size = [], 0
+        part.append(record)
+        size += len(record[1]) + len(record[2])
+    yield part
+
+
+# Backup, restore and audit from end to end, as the commands run them.
 
 _RECOUNTED: Final = ("host", "pool", "group", "usage")
 
@@ -57,21 +159,21 @@ def opened_backup(path: Path, bar: Bar) -> Iterator[Backup]:
 
 def restore_backup(backup: Backup, settings: Settings, bar: Bar) -> None:
     with bar("Restoring", sum(backup.counts.values())) as advance:
-        _on_cluster(settings, lambda ledger: restoring.restore(backup, ledger, advance))
+        _on_cluster(settings, lambda ledger: restore(backup, ledger, advance))
 
 
 def abandon_restore(settings: Settings, bar: Bar) -> int:
     with bar("Removing", None) as advance:
-        return _on_cluster(settings, lambda ledger: restoring.abandon(ledger, advance))
+        return _on_cluster(settings, lambda ledger: abandon(ledger, advance))
 
 
 def audit_cluster(settings: Settings, bar: Bar) -> tuple[dict[str, int], list[Difference]]:
-    """The `census`, and the differences."""
+    """The `summary`, and the differences."""
     with _snapshot(settings, bar) as snapshot:
         counts = {kind.noun: snapshot.count(kind) for kind in KINDS}
         documents = Counter(subject(CONFIG, name_at(path))[0] for path, _ in snapshot.records(CONFIG))
         with bar("Recounting", sum(counts.values())) as advance:
-            return census(counts, documents), audit(snapshot, advance, CHECKS)
+            return summary(counts, documents), audit(snapshot, advance, CHECKS)
 
 
 def repair_cluster(differences: Sequence[Difference], settings: Settings, bar: Bar) -> list[Repair]:
@@ -91,7 +193,7 @@ def repair_cluster(differences: Sequence[Difference], settings: Settings, bar: B
         return _on_cluster(settings, repair)
 
 
-def census(records: Mapping[str, int], documents: Counter[str]) -> dict[str, int]:
+def summary(records: Mapping[str, int], documents: Counter[str]) -> dict[str, int]:
     """How many there are of each thing that users know. To them, a usage record is part of its host."""
     return {
         **{f"{noun}s": records[noun] for noun in ("host", "request", "group", "pool")},
@@ -104,11 +206,11 @@ def census(records: Mapping[str, int], documents: Counter[str]) -> dict[str, int
 
 
 @contextlib.contextmanager
-def _snapshot(settings: Settings, bar: Bar, *, identified: bool = False) -> Iterator[Snapshot]:
+def _snapshot(settings: Settings, bar: Bar, *, identified: bool = False) -> Iterator[LedgerCopy]:
     try:
         if identified:
             _on_cluster(settings, RemoteLedger.identify)
-        with contextlib.closing(Snapshot()) as snapshot:
+        with contextlib.closing(LedgerCopy()) as snapshot:
             with bar("Reading the cluster", None) as advance:
                 _on_cluster(settings, lambda ledger: fill(snapshot, ledger, advance))
             yield snapshot

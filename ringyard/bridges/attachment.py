@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from ringyard import AsyncClient
-from ringyard.bridges.trouble import log
+from ringyard.bridges.running import log
 
 
 class Memory(Struct, frozen=True):

@@ -1,11 +1,16 @@
-"""How a platform's machine is named and described as a host."""
+"""A platform's machines as hosts, and their sync into Ringyard."""
 
 import hashlib
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
+
+from ringyard import ApiError, AsyncClient, RingyardError
+from ringyard.bridges.running import log
+
+# How a platform's machine is named and described as a host.
 
 Amounts = dict[str, int | Decimal]
 
@@ -72,3 +77,92 @@ def excess(amounts: Mapping[str, int | Decimal], cover: Mapping[str, int | Decim
 
 def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+# Keep a platform's hosts in Ringyard as the bridge describes them, writing only what differs.
+
+_FAULTS_OF_ONE_HOST = ("invalid", "too_large", "in_use")
+
+
+class HostSync:
+    def __init__(self, client: AsyncClient, platform: str) -> None:
+        self._client, self._platform = client, platform
+        self.stored: dict[str, Description] = {}
+        self._own: Collection[str] = ()
+        self._states: dict[str, str] = {}
+        self._refused: dict[str, Description] = {}
+
+    async def load(self, own: Collection[str]) -> None:
+        """`own` are the ids of the bridge's cluster or cloud. Raises if another has hosts under this name."""
+        self._own = own
+        hosts = [host async for host in self._client.list_hosts() if is_on(host.name, self._platform)]
+        for host in hosts:
+            if CLUSTER in host.labels and host.labels[CLUSTER] not in own:
+                remedy = "give this bridge another --name, or delete the other's hosts"
+                raise RingyardError(f"the host {host.name} mirrors a machine of another cluster or cloud: {remedy}")
+        self.stored = {
+            host.name: Description(host.resources, host.labels, host.reserved, host.overcommit) for host in hosts
+        }
+        self._states = {host.name: host.state for host in hosts}
+
+    async def write(self, wanted: Mapping[str, Description | None]) -> None:
+        """None removes a host. One that still has instances is cordoned instead, until a later call can."""
+        described = {name: description for name, description in wanted.items() if description}
+        if not self.stored and any(self._is_news(*each) for each in described.items()):
+            await self.load(self._own)  # Another bridge may have taken the name while it was unused.
+        for name in sorted(wanted.keys() - described.keys()):
+            if name in self.stored and not await self._delete(name):
+                described[name] = replace(self.stored[name], labels=self.stored[name].labels | {CORDONED: "true"})
+
+        # The label is set before the cordon and outlasts it, so a crash in between leaves no cordon behind.
+        for name, description in described.items():
+            was_marked = name in self.stored and CORDONED in self.stored[name].labels
+            if was_marked and CORDONED not in description.labels and self._states.get(name) == "cordoned":
+                await self._client.uncordon(name)
+                self._states[name] = "ready"
+        await self._put({name: new for name, new in described.items() if self._is_news(name, new)})
+        for name, description in described.items():
+            if CORDONED in description.labels and name in self.stored and self._states.get(name, "ready") == "ready":
+                await self._client.cordon(name)
+                self._states[name] = "cordoned"
+
+    async def check_role(self) -> None:
+        """A lesser token may see only one tenant, and the bridge would take all other requests for released."""
+        try:
+            await self._client.uncordon(f"no@such@{self._platform}")  # Only an admin gets as far as `not_found`.
+        except ApiError as error:
+            if error.code == "forbidden":
+                raise RingyardError("Ringyard does not allow the call: a bridge needs an admin's token") from None
+            if error.code != "not_found":
+                raise
+
+    def _is_news(self, name: str, description: Description) -> bool:
+        return description not in (self.stored.get(name), self._refused.get(name))
+
+    async def _put(self, hosts: dict[str, Description]) -> None:
+        try:
+            await self._client.put_hosts(description.document(name) for name, description in hosts.items())
+        except ApiError as error:
+            if error.code not in _FAULTS_OF_ONE_HOST:
+                raise
+            if len(hosts) == 1:
+                log.warning("cannot mirror %s: %s", *hosts, error.detail)
+                self._refused |= hosts
+                return
+            items = list(hosts.items())  # One bad host must not keep the others out.
+            await self._put(dict(items[::2]))
+            await self._put(dict(items[1::2]))
+        else:
+            self.stored |= hosts
+
+    async def _delete(self, name: str) -> bool:
+        try:
+            await self._client.delete_host(name)
+        except ApiError as error:
+            if error.code == "in_use":
+                return False
+            if error.code != "not_found":
+                raise
+        del self.stored[name]
+        self._states.pop(name, None)
+        return True

@@ -1,16 +1,20 @@
-"""The requests that concern one platform: those that its bridge made, and any with an instance on its hosts."""
+"""A bridge's cache of the requests that concern its platform, and how it follows Ringyard."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
-from ringyard import Instance, Request
+from ringyard import ApiError, AsyncClient, Instance, Request, RingyardError
 from ringyard.bridges.hosts import is_on
+from ringyard.bridges.running import BridgeFailures
+
+# The requests that concern one platform: those that its bridge made, and any with an instance on its hosts.
 
 Key = tuple[str, str]
 """Tenant and id."""
 
 
-class Seat(NamedTuple):
+class PlacedInstance(NamedTuple):
     request: Request
     instance: Instance
 
@@ -34,7 +38,7 @@ class Ledger:
     def __init__(self, platform: str, kind: str) -> None:
         self.platform, self._kind = platform, kind
         self.requests: dict[Key, Request] = {}
-        self.seats: dict[str, Seat] = {}
+        self.seats: dict[str, PlacedInstance] = {}
         self._replaced: dict[Key, list[Request]] = {}
 
     def made_here(self, request: Request) -> bool:
@@ -54,7 +58,7 @@ class Ledger:
                 del self.seats[seat_of(old, instance)]
         if new:
             self.requests[key] = new
-            self.seats |= {seat_of(new, instance): Seat(new, instance) for instance in self.instances(new)}
+            self.seats |= {seat_of(new, instance): PlacedInstance(new, instance) for instance in self.instances(new)}
         if old != new:
             self._replaced.setdefault(key, []).extend([old] if old else [])
 
@@ -67,3 +71,104 @@ class Ledger:
         """What changed since the last call, each with the versions that it had meanwhile."""
         changes, self._replaced = self._replaced, {}
         return changes
+
+
+# Keep a ledger in step with Ringyard. Events only say what to read again; `catch_up` alone changes the ledger.
+
+T = TypeVar("T")
+
+_CALLS_AT_ONCE = 32
+_DOUBTED = "<doubted>"
+
+
+class LedgerFollower:
+    def __init__(
+        self,
+        client: AsyncClient,
+        ledger: Ledger,
+        trouble: BridgeFailures,
+        wake: Callable[[], None],
+        join: Callable[[], Awaitable[None]],
+        is_awaited: Callable[[Key], bool] = lambda _: True,
+    ) -> None:
+        """`join` comes before each listing. `is_awaited` says whether an unknown request is worth a read."""
+        self._client, self._ledger, self._trouble, self._wake = client, ledger, trouble, wake
+        self._join, self._is_awaited = join, is_awaited
+        self.opened = False
+        """Listing before the stream is open could miss a change."""
+        self._stale = True
+        self._heard: dict[Key, list[str]] = {}
+        self._expected: dict[Key, str] = {}
+
+    async def listen(self) -> None:
+        while True:
+            try:
+                async for event in self._client.events(kind="request"):
+                    if event.kind == "stream":
+                        self.opened = self._stale = True
+                        self._trouble.passed("events")
+                    else:
+                        self._heard.setdefault((event.tenant or "", event.name or ""), []).append(event.action)
+                    self._wake()
+            except RingyardError as error:
+                self.opened = False
+                await asyncio.sleep(self._trouble.failed("events", error))
+
+    def distrust(self) -> None:
+        self._stale = True
+
+    def doubt(self, key: Key) -> None:
+        self._heard.setdefault(key, []).append(_DOUBTED)
+
+    async def catch_up(self) -> bool:
+        """Return whether everything was read anew."""
+        heard, self._heard = self._heard, {}
+        if self._stale:
+            self._stale = False
+            await self._join()
+            self._expected.clear()
+            concerns = self._ledger.concerns
+            self._ledger.replace_all([request async for request in self._client.list_requests() if concerns(request)])
+            return True
+        await for_each(self._read, [key for key, actions in heard.items() if self._is_news(key, actions)])
+        return False
+
+    def submitted(self, request: Request) -> None:
+        self._ledger.put(key_of(request), request)
+        self._expected[key_of(request)] = request.state
+
+    async def release(self, request: Request) -> None:
+        await self._client.release(request)
+        self._ledger.put(key_of(request), None)
+
+    def _is_news(self, key: Key, actions: list[str]) -> bool:
+        if actions == [self._expected.pop(key, None)]:
+            return False
+        if key in self._ledger.requests or _DOUBTED in actions:
+            return True
+        return actions[-1] != "released" and actions != ["pending"] and self._is_awaited(key)
+
+    async def _read(self, key: Key) -> None:
+        try:
+            self._ledger.put(key, await self._client.get_request(key[1], tenant=key[0]))
+        except ApiError as error:
+            if error.code != "not_found":
+                raise
+            self._ledger.put(key, None)
+
+
+async def for_each(act: Callable[[T], Awaitable[Any]], items: Iterable[T], at_once: int = _CALLS_AT_ONCE) -> None:
+    """After a failure nothing more is begun, and it is raised once nothing is left running."""
+    todo = list(items)[::-1]
+
+    async def work() -> None:
+        while todo:
+            try:
+                await act(todo.pop())
+            except Exception:
+                todo.clear()
+                raise
+
+    for outcome in await asyncio.gather(*(work() for _ in range(min(at_once, len(todo)))), return_exceptions=True):
+        if outcome:
+            raise outcome

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ringyard.cli import output, wording
-from ringyard.cli.failures import Status
+from ringyard.cli import output
+from ringyard.cli.failures import ExitStatus
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect, settings_from
-from scheduler.errors import Invalid
+from scheduler.model.errors import Invalid
 
 if TYPE_CHECKING:
-    from ringyard.backup.contents import Backup
+    from ringyard.backup.file_format import Backup
 
 
 def register(app: typer.Typer) -> None:
@@ -60,7 +60,7 @@ def restore(
         if form is Format.JSON:
             output.print_json({"removed": removed})
         else:
-            output.say(f"Removed {wording.counted(removed, 'record')}; no restore is under way.")
+            output.say(f"Removed {output.counted(removed, 'record')}; no restore is under way.")
         return
     with operations.opened_backup(file, output.progress) as checked:
         if not dry_run:
@@ -112,15 +112,15 @@ def audit(
             output.say(f"Repaired {each.kind} {each.name}.")
         for difference in differences:
             output.say(str(difference))
-        output.say(f"Audited {_in_words(counts)}: {wording.counted(len(differences), 'difference')}.")
+        output.say(f"Audited {_in_words(counts)}: {output.counted(len(differences), 'difference')}.")
     if differences:
-        raise typer.Exit(Status.FAILED)
+        raise typer.Exit(ExitStatus.FAILED)
 
 
 def _report(verb: str, file: Path, backup: "Backup", form: Format) -> None:
-    from ringyard.backup.operations import census
+    from ringyard.backup.operations import summary
 
-    counts = census(backup.counts, backup.documents)
+    counts = summary(backup.counts, backup.documents)
     taken_at = f"{datetime.fromtimestamp(backup.header.taken_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
     if form is Format.JSON:
         facts = {"format": backup.header.format, "checksum": backup.checksum, "taken_at": taken_at}
@@ -129,10 +129,10 @@ def _report(verb: str, file: Path, backup: "Backup", form: Format) -> None:
         output.say(f"{verb} {_in_words(counts)}, as of {taken_at} ({file}).")
 
 
-def _in_words(census: Mapping[str, int]) -> str:
+def _in_words(summary: Mapping[str, int]) -> str:
     """Hosts and requests are always named, and the rest if there are any."""
     words = []
-    for plural, count in census.items():
+    for plural, count in summary.items():
         if count or plural in ("hosts", "requests"):
             singular = "policy" if plural == "policies" else plural.removesuffix("s")
             words.append(f"{count:,} {singular if count == 1 else plural}".replace("_", " "))

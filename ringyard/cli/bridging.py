@@ -10,9 +10,9 @@ import typer
 
 from ringyard import AsyncClient
 from ringyard.cli.options import DEFAULT_URL, Timeout, Url, settings_from
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid
-from scheduler.names import check_name
+from scheduler.model.amounts import parse_duration
+from scheduler.model.errors import Invalid
+from scheduler.model.names import check_name
 
 _TIMEOUT = "20s"  # Outlasts a takeover. After it the bridge says what is wrong, and goes on trying.
 _Name = Annotated[
@@ -49,11 +49,11 @@ def kubernetes(
     with _extra("kubernetes"):
         from ringyard.bridges.kubernetes.api import Api, BadKubeconfig
         from ringyard.bridges.kubernetes.bridge import run_bridge
-        from ringyard.bridges.kubernetes.requests import Settings
+        from ringyard.bridges.kubernetes.requests import BridgeSettings
 
     client, platform = _client(url, timeout), _platform(name)
     check_name(lease_namespace, "--lease-namespace")
-    settings = Settings(None if tenant is None else check_name(tenant, "--tenant"), strategy.value)
+    settings = BridgeSettings(None if tenant is None else check_name(tenant, "--tenant"), strategy.value)
 
     async def run() -> None:
         async with client, Api(kubeconfig, context) as api:
@@ -82,11 +82,11 @@ def openstack(
 
     with _extra("openstack"):
         from ringyard.bridges.openstack.bridge import Bridge
-        from ringyard.bridges.openstack.placement import BadCloud, Placement
+        from ringyard.bridges.openstack.placement import BadCloud, PlacementApi
 
     client, platform, poll_seconds = _client(url, timeout), _platform(name), parse_duration(poll, "--poll")
     try:
-        placement = Placement(cloud)
+        placement = PlacementApi(cloud)
     except BadCloud as error:
         raise Invalid(str(error)) from None
 

@@ -11,16 +11,14 @@ from typing import Annotated, Any
 import typer
 
 from ringyard.cli import output
-from ringyard.cli.failures import Status
+from ringyard.cli.failures import ExitStatus
 from ringyard.cli.options import DEFAULT_URL, PANEL, Format, Output, Url, settings_from
 from ringyard.doctor.asking import visit_replicas, visit_zookeeper
+from ringyard.doctor.checks import Finding, Level, fine, judge_replicas, judge_zookeeper, problem, warning
 from ringyard.doctor.embedded import judge_folder
-from ringyard.doctor.findings import Finding, Level, fine, problem, warning
-from ringyard.doctor.replicas import judge_replicas
-from ringyard.doctor.zookeeper import judge_zookeeper
-from ringyard.server.access.token_file import read_tokens
+from ringyard.server.access.tokens import read_tokens
 from ringyard.server.settings import parse_store
-from scheduler.errors import Invalid
+from scheduler.model.errors import Invalid
 
 _VARIABLES_WITHOUT_FLAGS = (
     "RINGYARD_TOKEN",
@@ -62,7 +60,7 @@ def doctor(
             if finding.remedy:
                 output.say(f"{'':<8} {finding.remedy}")
     if any(finding.level is Level.PROBLEM for finding in findings):
-        raise typer.Exit(Status.FAILED)
+        raise typer.Exit(ExitStatus.FAILED)
 
 
 def _misspelt_variables(root: Any) -> Iterator[Finding]:

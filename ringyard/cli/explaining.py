@@ -8,13 +8,12 @@ import typer
 
 from ringyard import Explanation, HostVerdict, MemberRoom, Wish
 from ringyard.api.explain import PolicyStep
-from ringyard.cli import completion, output
+from ringyard.cli import options, output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
-from ringyard.cli.placing import show_placement, show_victims, showing_problems
-from ringyard.cli.request_flags import File, RequestFlags, with_request_flags
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid
-from scheduler.names import check_name, shown
+from ringyard.cli.placing import File, RequestFlags, show_placement, show_victims, showing_problems, with_request_flags
+from scheduler.model.amounts import parse_duration
+from scheduler.model.errors import Invalid
+from scheduler.model.names import check_name, shown
 
 Budget = Annotated[str | None, typer.Option(help="How long the cluster may search. 10s if not given.")]
 
@@ -60,11 +59,11 @@ def explain(
         typer.Argument(
             metavar="[ID-or-FILE]",
             help="A stored request's id, or a request file.",
-            autocompletion=completion.request_ids,
+            autocompletion=options.request_ids,
         ),
     ] = None,
     host: Annotated[
-        str | None, typer.Option(help="Also give the verdict on this host.", autocompletion=completion.host_names)
+        str | None, typer.Option(help="Also give the verdict on this host.", autocompletion=options.host_names)
     ] = None,
     budget: Budget = None,
     url: Url = DEFAULT_URL,

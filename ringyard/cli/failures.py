@@ -7,10 +7,10 @@ import typer
 from ring.errors import Fault
 from ringyard import ApiError, RingyardError, Unavailable
 from ringyard.client.transport import CLUSTER_BUSY, UNTRUSTED
-from scheduler.errors import Invalid, TooLarge
+from scheduler.model.errors import Invalid, TooLarge
 
 
-class Status(IntEnum):
+class ExitStatus(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     UNREACHABLE = 3
@@ -19,20 +19,23 @@ class Status(IntEnum):
 def explain(error: Exception) -> tuple[str, int]:
     match error:
         case Invalid() | TooLarge():
-            return error.detail, Status.BAD_INPUT
+            return error.detail, ExitStatus.BAD_INPUT
         case Fault():
-            return error.detail, Status.FAILED
+            return error.detail, ExitStatus.FAILED
         case ApiError():
-            return str(error), Status.BAD_INPUT if error.code in (Invalid.code, TooLarge.code) else Status.FAILED
+            return str(error), ExitStatus.BAD_INPUT if error.code in (
+                Invalid.code,
+                TooLarge.code,
+            ) else ExitStatus.FAILED
         case Unavailable():
-            return f"{error.detail}; {_remedy(error)}", Status.UNREACHABLE
+            return f"{error.detail}; {_remedy(error)}", ExitStatus.UNREACHABLE
         case RingyardError():
-            return str(error), Status.FAILED
+            return str(error), ExitStatus.FAILED
         case typer.TyperException():
             return _usage(error), error.exit_code
         case OSError():
-            return str(error), Status.FAILED
-    return f"unexpected {type(error).__name__}: {error} (set RINGYARD_DEBUG=1 for a traceback)", Status.FAILED
+            return str(error), ExitStatus.FAILED
+    return f"unexpected {type(error).__name__}: {error} (set RINGYARD_DEBUG=1 for a traceback)", ExitStatus.FAILED
 
 
 def _remedy(error: Unavailable) -> str:

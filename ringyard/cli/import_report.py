@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ringyard.cli import file_options, output, wording
-from ringyard.inventory.changes import Changes, Edit
+from ringyard.cli import importing, output
 from ringyard.inventory.entries import Inventory
-from scheduler.amounts import from_thousandths, parse_amounts, parse_ratio, to_numbers
+from ringyard.inventory.importing import Changes, Edit
+from scheduler.model.amounts import from_thousandths, parse_amounts, parse_ratio, to_numbers
 
 _ROWS_SHOWN = 50  # Of each kind of change.
 
 
 def report(inventory: Inventory, changes: Changes, *, dry_run: bool, objected: bool) -> None:
-    file_options.show_reading(inventory, by_column=dry_run)
+    importing.show_reading(inventory, by_column=dry_run)
     edits: list[Edit[Any]] = [*changes.hosts, *changes.pools]
     new = sum(edit.old is None for edit in edits)
     if dry_run and (rows := list(_rows(changes))):
@@ -20,7 +20,7 @@ def report(inventory: Inventory, changes: Changes, *, dry_run: bool, objected: b
         output.say()
     elif changes.keep:
         for reason in sorted(set(changes.keep.values())):
-            names = wording.some_of(name for name in changes.keep if changes.keep[name] == reason)
+            names = output.some_of(name for name in changes.keep if changes.keep[name] == reason)
             output.say(f"Kept, as {reason}: {names}")
     tally = {"changed": len(edits) - new, "unchanged": changes.unchanged, "cordoned": len(changes.cordon)}
     tally |= {"uncordoned": len(changes.uncordon), "removed": len(changes.remove)}
@@ -51,14 +51,14 @@ def _more(change: str, kind: str, count: int) -> list[list[str]]:
 def _description(written: dict[str, Any]) -> str:
     document = _in_numbers(written)
     parts = {
-        "reserved": wording.amounts_text(document.get("reserved", {})),
-        "overcommit": wording.amounts_text(document.get("overcommit", {})),
+        "reserved": output.amounts_text(document.get("reserved", {})),
+        "overcommit": output.amounts_text(document.get("overcommit", {})),
         "cells": len(document.get("cells", ())),
-        "labels": wording.labels_text(document.get("labels", {})),
+        "labels": output.labels_text(document.get("labels", {})),
         "images": ",".join(document.get("images", ())),
-        "where": wording.selector_text(document.get("where", "")),
+        "where": output.selector_text(document.get("where", "")),
     }
-    return "; ".join([wording.amounts_text(document["resources"]), *(f"{k} {v}" for k, v in parts.items() if v)])
+    return "; ".join([output.amounts_text(document["resources"]), *(f"{k} {v}" for k, v in parts.items() if v)])
 
 
 def as_json(inventory: Inventory, changes: Changes | None) -> dict[str, object]:
@@ -85,7 +85,7 @@ def as_json(inventory: Inventory, changes: Changes | None) -> dict[str, object]:
 
 
 def counts_text(hosts: int, pools: int) -> str:
-    parts = [wording.counted(hosts, "host")] * bool(hosts or not pools) + [wording.counted(pools, "pool")] * bool(pools)
+    parts = [output.counted(hosts, "host")] * bool(hosts or not pools) + [output.counted(pools, "pool")] * bool(pools)
     return " and ".join(parts)
 
 

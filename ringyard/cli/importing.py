@@ -1,23 +1,159 @@
-"""The commands import and export. They load the readers late, so that other commands start quickly."""
+"""The commands that import and export hosts, and that adopt running work."""
 
 import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ringyard import Client, Unavailable
-from ringyard.cli import adopting, file_options, output, wording
-from ringyard.cli.file_options import ColumnHints, DecimalHint, EncodingHint, FormatHint, SheetHints
-from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
-from ringyard.inventory.hints import FileFormat, format_by_suffix
-from ringyard.inventory.text import STANDARD_INPUT
-from scheduler.errors import Invalid
+from ringyard import Client, RingyardError, Unavailable
+from ringyard.cli import output
+from ringyard.cli.failures import ExitStatus
+from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect, settings_from
+from ringyard.inventory.entries import Inventory
+from ringyard.inventory.text import STANDARD_INPUT, DecimalMark, FileFormat, Hints, format_by_suffix
+from scheduler.model.errors import Invalid
+from scheduler.model.names import shown
+
+# The options that settle how a file is read, and the report of how it was.
+
+_PANEL = "Where a file is ambiguous"
+_EXAMPLE_CHARS = 40
+
+FormatHint = Annotated[
+    FileFormat | None, typer.Option("--format", help="Whatever the suffix says.", rich_help_panel=_PANEL)
+]
+EncodingHint = Annotated[
+    str | None, typer.Option("--encoding", help="Such as cp1250 or shift_jis.", rich_help_panel=_PANEL)
+]
+DecimalHint = Annotated[
+    DecimalMark | None, typer.Option("--decimal", help="What marks decimals in a table.", rich_help_panel=_PANEL)
+]
+SheetHints = Annotated[
+    list[str] | None, typer.Option("--sheet", help="Read this sheet of a workbook. Repeatable.", rich_help_panel=_PANEL)
+]
+ColumnHints = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="HEADER=MEANING",
+        help="Read a column as another header, such as 'RAM=memory (GiB)', or as ignore. Repeatable.",
+        rich_help_panel=_PANEL,
+    ),
+]
+
+
+def hints_from(
+    form: FileFormat | None,
+    encoding: str | None,
+    decimal: DecimalMark | None,
+    sheets: Sequence[str] | None,
+    columns: Sequence[str] | None,
+    on_row: Callable[[int], object],
+) -> Hints:
+    meanings = {}
+    for pair in columns or ():
+        header, _, meaning = map(str.strip, pair.rpartition("="))
+        if not header or not meaning:
+            raise Invalid(f"--column: {shown(pair)} is not HEADER=MEANING, such as 'RAM=memory (GiB)' or Notes=ignore")
+        meanings[header] = meaning
+    return Hints(form, encoding, decimal, tuple(sheets or ()), meanings, on_row)
+
+
+def show_reading(inventory: Inventory, *, by_column: bool) -> None:
+    for note in inventory.notes:
+        output.say(note)
+    if by_column and inventory.columns:
+        several = len({column.source for column in inventory.columns}) > 1
+        output.say()
+        output.print_table(
+            ["FILE", "COLUMN", "READ AS", "FIRST VALUE"],
+            (
+                [source if several else "", header, meaning, example[:_EXAMPLE_CHARS]]
+                for source, header, meaning, example in inventory.columns
+            ),
+            optional=["FILE"],
+        )
+        output.say()
+
+
+# The command that enters running work into the ledger.
+
+
+def adopt(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...", help="A table or list of id, host and resources, or kubectl's pods; - is standard input."
+        ),
+    ],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show how each column is read, and what fits.")] = False,
+    partial: Annotated[bool, typer.Option("--partial", help="Adopt what fits, even if some does not.")] = False,
+    file_format: FormatHint = None,
+    encoding: EncodingHint = None,
+    decimal: DecimalHint = None,
+    sheets: SheetHints = None,
+    columns: ColumnHints = None,
+    url: Url = DEFAULT_URL,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    form: Output = Format.TABLE,
+) -> None:
+    """Book work that already runs, on its present hosts and GPUs. If any does not fit, none is stored.
+
+    Example: kubectl get pods -A -o json | ringyard adopt -
+    """
+    from ringyard.inventory.adopting import ADOPTED, REFUSED, STANDING, send_work
+    from ringyard.inventory.files import check_work, read_work
+    from scheduler.model.names import DEFAULT_TENANT
+
+    settings = settings_from(url, timeout)
+    with output.progress("Reading rows") as advance:
+        inventory = read_work(files, hints_from(file_format, encoding, decimal, sheets, columns, advance))
+    check_work(inventory)
+    with output.progress("Checking work", len(inventory.work)) as advance:
+        results = send_work(settings, inventory.work, advance, dry_run=True)
+    stores = not dry_run and (partial or all(result.outcome != REFUSED for result in results))
+    if stores:
+        fitting = [result.entry for result in results if result.outcome == ADOPTED]
+        with output.progress("Adopting", len(fitting)) as advance:
+            try:
+                booked = send_work(settings, fitting, advance, dry_run=False)
+            except RingyardError as error:
+                error.add_note("a part of the work may be stored, and adopting it again is safe")
+                raise
+        results = [result for result in results if result.outcome != ADOPTED] + booked
+    tally = Counter(result.outcome for result in results)
+    items = [
+        {"tenant": DEFAULT_TENANT}
+        | {key: entry.document[key] for key in ("id", "tenant", "host") if key in entry.document}
+        | {"outcome": outcome, "place": entry.place, "detail": detail or None}
+        for entry, outcome, detail in results
+    ]
+    if form is Format.JSON:
+        output.print_json({"stored": stores, "work": items})
+    else:
+        show_reading(inventory, by_column=dry_run)
+        if tally[REFUSED]:
+            keys = ("id", "tenant", "place", "detail")
+            refused = ([item[key] for key in keys] for item in items if item["outcome"] == REFUSED)
+            output.print_table(["REFUSED", "TENANT", "AT", "WHY"], refused)
+        if stores or dry_run:
+            before = f"; {tally[STANDING]:,} stood already" if tally[STANDING] else ""
+            output.say(f"{'Adopted' if stores else 'Would adopt'} {tally[ADOPTED]:,} of {len(results):,}{before}.")
+    if tally[REFUSED]:
+        remedy = "" if stores or partial else ", so nothing is stored; correct the files or the hosts, or add --partial"
+        output.complain(f"{tally[REFUSED]:,} of {len(results):,} cannot be adopted{remedy}")
+        raise typer.Exit(ExitStatus.FAILED)
+
+
+# The commands import and export. They load the readers late, so that other commands start quickly.
 
 if TYPE_CHECKING:
-    from ringyard.inventory.stored import StoredHost
-    from scheduler.shared import PoolSpec
+    from ringyard.inventory.importing import StoredHost
+    from scheduler.model.pools import PoolSpec
 
 
 class ExportFormat(StrEnum):
@@ -31,7 +167,7 @@ class ExportFormat(StrEnum):
 def register(app: typer.Typer) -> None:
     app.command("import")(import_files)
     app.command()(export)
-    app.command()(adopting.adopt)
+    app.command()(adopt)
 
 
 def import_files(
@@ -65,15 +201,13 @@ def import_files(
     Example: ringyard import hosts.csv --dry-run
     """
     from ringyard.cli.import_report import as_json, report
-    from ringyard.inventory.changes import plan_changes, plan_pruning, pruning_objection
-    from ringyard.inventory.checks import check_inventory
-    from ringyard.inventory.files import read_inventory
-    from ringyard.inventory.storing import store
+    from ringyard.inventory.files import check_inventory, read_inventory
+    from ringyard.inventory.importing import plan_changes, plan_pruning, pruning_objection, store
 
     if max_prune is not None and not prune:
         raise Invalid("--max-prune: has no effect without --prune")
     with output.progress("Reading rows") as advance:
-        hints = file_options.hints_from(file_format, encoding, decimal, sheets, columns, advance)
+        hints = hints_from(file_format, encoding, decimal, sheets, columns, advance)
         inventory = read_inventory(files, hints)
     with output.progress("Checking hosts", len(inventory.hosts)) as advance:
         specs = check_inventory(inventory, advance)
@@ -117,7 +251,7 @@ def export(
     """
     from ringyard.cli.import_report import counts_text
     from ringyard.inventory.exporting import exported, save
-    from ringyard.inventory.stored import host_document, pool_document
+    from ringyard.inventory.importing import host_document, pool_document
 
     piped = file == STANDARD_INPUT
     form = FileFormat(file_format) if file_format else FileFormat.CSV if piped else format_by_suffix(file)
@@ -131,9 +265,9 @@ def export(
         data = exported(
             [
                 host_document(hosts[name].spec) | ({} if hosts[name].ready else {"cordoned": True})
-                for name in sorted(hosts, key=wording.natural_order)
+                for name in sorted(hosts, key=output.natural_order)
             ],
-            [pool_document(pools[name]) for name in sorted(pools, key=wording.natural_order)],
+            [pool_document(pools[name]) for name in sorted(pools, key=output.natural_order)],
             form,
         )
     if piped:
@@ -144,7 +278,7 @@ def export(
 
 
 def _read_cluster(client: Client) -> tuple[dict[str, "StoredHost"], dict[str, "PoolSpec"]]:
-    from ringyard.inventory.stored import stored_host, stored_pool
+    from ringyard.inventory.importing import stored_host, stored_pool
 
     hosts = {}
     with output.progress("Reading the cluster") as advance:

@@ -1,18 +1,16 @@
-"""The list of commands, and the one place where a failure becomes a line and an exit status."""
+"""The command line's entry point: the list of commands and its help."""
 
 import io
 import os
 import sys
 from importlib.metadata import entry_points, version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ringyard.cli import (
-    applying,
     backups,
     bridging,
-    contents,
     doctor,
     explaining,
     failures,
@@ -22,14 +20,47 @@ from ringyard.cli import (
     output,
     placing,
     policies,
-    profiles,
     queueing,
     replaying,
     servers,
     tokens,
-    watching,
     working,
 )
+
+# How `--help` groups the commands.
+
+_PANELS = {
+    "Place work": ("submit", "run", "release", "renew", "resize", "logs"),
+    "Ask why": ("explain", "plan", "capacity", "doctor"),
+    "Look": ("status", "hosts", "pools", "requests", "queue", "events"),
+    "Manage hosts": ("import", "adopt", "export", "cordon", "uncordon", "drain", "move", "defrag"),
+    "Set the rules": ("tenant", "tenants", "apply", "policies", "probes", "readings", "report", "profile"),
+    "Run a cluster": ("up", "serve", "agent", "bridge", "token", "backup", "restore", "accept-ledger", "audit"),
+    "Try it out": ("replay", "chaos"),
+}
+
+
+def arrange(root: Any) -> None:
+    """`root` is the group that Typer builds. A command from another package stays in the default panel, last."""
+    arranged = {}
+    for panel, names in _PANELS.items():
+        for name in filter(root.commands.__contains__, names):
+            arranged[name] = root.commands[name]
+            arranged[name].rich_help_panel = panel
+    root.commands = arranged | root.commands
+    _hide_types_of_switches(root)
+
+
+def _hide_types_of_switches(command: Any) -> None:
+    """Typer shows `<bool>` beside a switch, as if it took a value."""
+    for parameter in filter(None, (*command.params, command.get_help_option(command.context_class(command)))):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_types_of_switches(subcommand)
+
+
+# The list of commands, and the one place where a failure becomes a line and an exit status.
 
 app = typer.Typer(
     pretty_exceptions_enable=False,
@@ -49,11 +80,9 @@ app.command()(doctor.doctor)
 for _module in (
     explaining,
     queueing,
-    watching,
+    listing,
     moving,
     policies,
-    applying,
-    profiles,
     working,
     bridging,
     backups,
@@ -86,13 +115,13 @@ def run(words: list[str]) -> int:
     """Run one command line, and return its exit status."""
     try:
         commands = typer.main.get_command(app)
-        contents.arrange(commands)
+        arrange(commands)
         status = commands.main(words or ["--help"], prog_name="ringyard", standalone_mode=False)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader left early, as `head` does. Without this, Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return failures.Status.FAILED
+        return failures.ExitStatus.FAILED
     except Exception as error:
         if os.environ.get("RINGYARD_DEBUG"):
             raise

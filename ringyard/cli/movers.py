@@ -11,11 +11,11 @@ import typer
 
 from ringyard import ApiError, Client, MoveStep, Request
 from ringyard.agent.programs import tokenless_environment
-from ringyard.cli import output, wording
+from ringyard.cli import output
 from ringyard.cli.options import Format
 from ringyard.client import wire
-from scheduler.errors import Invalid
-from scheduler.names import DEFAULT_TENANT
+from scheduler.model.errors import Invalid
+from scheduler.model.names import DEFAULT_TENANT
 
 CLAIMED, CONFIRMED, ABORTED, REFUSED, GONE = "claimed", "confirmed", "aborted", "refused", "gone"
 
@@ -81,7 +81,9 @@ class Mover:
         except OSError as error:
             return f"the command could not be started: {error}"
         except KeyboardInterrupt:  # The work may be at either place by now.
-            output.complain(f"{named(claimed.tenant, claimed.id)} keeps both places; settle it with `ringyard move`")
+            output.complain(
+                f"{request_name(claimed.tenant, claimed.id)} keeps both places; settle it with `ringyard move`"
+            )
             raise
         return f"the command ended with status {ended.returncode}" if ended.returncode else None
 
@@ -93,18 +95,18 @@ class Mover:
     def _note(self, tenant: str, id: str, outcome: str, detail: str) -> str:
         self.results.append({"tenant": tenant, "id": id, "outcome": outcome, "detail": detail})
         if not self.quiet:
-            output.say(f"{named(tenant, id)}: {outcome}: {detail}")
+            output.say(f"{request_name(tenant, id)}: {outcome}: {detail}")
         return outcome
 
 
-def named(tenant: str, id: str) -> str:
+def request_name(tenant: str, id: str) -> str:
     return id if tenant == DEFAULT_TENANT else f"{id} (tenant {tenant})"
 
 
 def describe(request: Request) -> str:
-    sources = wording.some_of(move.source for move in request.moves)
-    targets = wording.some_of(move.target for move in request.moves)
-    return f"{wording.counted(len(request.moves), 'instance')} from {sources} to {targets}"
+    sources = output.some_of(move.source for move in request.moves)
+    targets = output.some_of(move.target for move in request.moves)
+    return f"{output.counted(len(request.moves), 'instance')} from {sources} to {targets}"
 
 
 def say_how_to_finish(mover: Mover) -> None:

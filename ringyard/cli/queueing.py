@@ -9,15 +9,14 @@ from typing import Annotated
 import typer
 
 from ringyard import Request
-from ringyard.cli import completion, output, wording
-from ringyard.cli.listings import ListFormat, Listing, ListOutput, Table, Watch
+from ringyard.cli import options, output
+from ringyard.cli.listing import ListFormat, Listing, ListOutput, ListTable, Watch
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
-from ringyard.cli.placing import show_placement, showing_problems
-from ringyard.cli.request_flags import Tenant
-from scheduler.errors import Invalid
-from scheduler.names import shown
+from ringyard.cli.placing import Tenant, show_placement, showing_problems
+from scheduler.model.errors import Invalid
+from scheduler.model.names import shown
 
-Id = Annotated[str, typer.Argument(metavar="ID", help="The request.", autocompletion=completion.request_ids)]
+Id = Annotated[str, typer.Argument(metavar="ID", help="The request.", autocompletion=options.request_ids)]
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("m", 60))
 
@@ -101,7 +100,7 @@ def tenants(url: Url = DEFAULT_URL, timeout: Timeout = DEFAULT_TIMEOUT, form: Ou
         output.hint("No tenant has a quota or a weight. Set one with `ringyard tenant NAME cpu=100`.")
     else:
         rows = (
-            [each.name, each.weight, each.max_priority, *map(wording.amounts_text, (each.quota, each.used))]
+            [each.name, each.weight, each.max_priority, *map(output.amounts_text, (each.quota, each.used))]
             for each in found
         )
         output.print_table(["NAME", "WEIGHT", "MAX PRIORITY", "QUOTA", "USED"], rows)
@@ -145,7 +144,7 @@ def tenant(
     if form is Format.JSON:
         output.print_json(now.raw)
     else:
-        cap, used = wording.amounts_text(now.quota) or "none", wording.amounts_text(now.used) or "nothing"
+        cap, used = output.amounts_text(now.quota) or "none", output.amounts_text(now.used) or "nothing"
         highest = f", priority up to {now.max_priority}" if now.max_priority else ""
         output.say(f"Tenant {name}: weight {now.weight}{highest}, quota {cap}, uses {used}.")
 
@@ -169,9 +168,9 @@ def _weight(text: str) -> Decimal:
     raise Invalid(f"--weight: {shown(text)} is not a number")
 
 
-def _queue_table(waiters: Sequence[Request]) -> Table:
+def _queue_table(waiters: Sequence[Request]) -> ListTable:
     headers = ["POSITION", "ID", "TENANT", "PRIORITY", "WAITED", "STARTS IN", "CODE", "WHY"]
-    return Table(headers, [*map(_waiter_row, waiters)], optional=["STARTS IN"])
+    return ListTable(headers, [*map(_waiter_row, waiters)], optional=["STARTS IN"])
 
 
 def _waiter_row(waiter: Request) -> list[object]:

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from ring.errors import Fault
-from ringyard.cli import output, wording
+from ringyard.cli import output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, settings_from
 from ringyard.replay.formats import DEFAULT_FORMAT, FORMATS, ONLY_SIMULATED, SWF, likely_format, read_trace
-from ringyard.replay.report import Report, refusals_text, summarize
+from ringyard.replay.report import ReplayReport, refusals_text, summarize
 from ringyard.replay.sending import send_trace
-from scheduler.errors import Invalid
+from scheduler.model.errors import Invalid
 
 _FAULTS_SHOWN = 20
 _FORMAT_HELP = (
@@ -63,13 +63,13 @@ def replay(
     trace_format = likely_format(files) if trace_format is None else trace_format
     if simulate:
         # Only now, so that other commands start without NumPy.
-        from ringyard.cli import simulating, simulating_queues
+        from ringyard.cli import simulating
         from ringyard.replay.simulation.formats import read_workload
 
         _refuse_given(context, _CLUSTER_OPTIONS, "has no effect with --simulate")
         if trace_format == SWF:
             _refuse_given(context, _PACKING_OPTIONS, "has no effect on an SWF log")
-            simulating_queues.report_on(files, order, processors, load, form)
+            simulating.report_on_queues(files, order, processors, load, form)
             return
         _refuse_given(context, _QUEUE_OPTIONS, "needs an SWF log")
         simulating.check_options(strategy, plot)
@@ -85,10 +85,10 @@ def replay(
     else:
         show_report(report)
     if not report.clean:
-        raise Fault(f"the recount found {wording.counted(len(report.faults), 'fault')}; the first: {report.faults[0]}")
+        raise Fault(f"the recount found {output.counted(len(report.faults), 'fault')}; the first: {report.faults[0]}")
 
 
-def show_report(report: Report) -> None:
+def show_report(report: ReplayReport) -> None:
     figures = {
         "Hosts": f"{report.hosts:,}",
         "Pods": f"{report.pods:,}",
@@ -103,14 +103,14 @@ def show_report(report: Report) -> None:
     for name, figure in figures.items():
         output.say(f"{name:<13}{figure}")
     output.say()
-    shares = ((name, report.allocation[name]) for name in wording.in_usual_order(report.allocation))
+    shares = ((name, report.allocation[name]) for name in output.in_usual_order(report.allocation))
     output.print_table(
         ["RESOURCE", "USED", "CAPACITY", "ALLOCATED"],
         (
             [
                 name,
-                wording.amount_text(name, share.used),
-                wording.amount_text(name, share.capacity),
+                output.amount_text(name, share.used),
+                output.amount_text(name, share.capacity),
                 f"{share.percent}%",
             ]
             for name, share in shares

@@ -1,28 +1,84 @@
-"""The commands that run replicas. They load the server late, so that client commands start quickly."""
+"""The commands that run replicas, and their options."""
 
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ringyard.cli.server_options import (
-    SECURITY,
-    LogAs,
-    LogFormat,
-    LogLevel,
-    LogRequests,
-    PluginsDir,
-    SecretEnv,
-    SecretsDir,
-    Tokens,
-    file_option,
-    insecure_option,
-)
-from ringyard.server.access.token_file import read_tokens
+from ringyard.server.access.tokens import read_tokens
 from ringyard.server.settings import MAX_IN_FLIGHT, Settings, check_allowances
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid
-from scheduler.names import shown
+from scheduler.model.amounts import parse_duration
+from scheduler.model.errors import Invalid
+from scheduler.model.names import shown
+
+# Options of the commands that run replicas.
+
+SECURITY = "Security"
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def file_option(variable: str, meaning: str) -> Any:
+    return typer.Option(envvar=f"RINGYARD_{variable}", metavar="FILE", help=meaning, rich_help_panel=SECURITY)
+
+
+def insecure_option(name: str, meaning: str) -> Any:
+    variable = f"RINGYARD_INSECURE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--insecure-{name}", envvar=variable, help=meaning, rich_help_panel=SECURITY)
+
+
+Tokens = Annotated[Path | None, file_option("TOKENS", "Ask for the tokens that `ringyard token` put here.")]
+PluginsDir = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="RINGYARD_PLUGINS_DIR",
+        metavar="DIR",
+        help="The only folder from which a policy's command can run.",
+        rich_help_panel=SECURITY,
+    ),
+]
+SecretsDir = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="RINGYARD_SECRETS_DIR",
+        metavar="DIR",
+        help="The only folder whose files probes can use as secrets.",
+        rich_help_panel=SECURITY,
+    ),
+]
+SecretEnv = Annotated[
+    list[str] | None,
+    typer.Option(
+        envvar="RINGYARD_SECRET_ENV",
+        metavar="NAMES",
+        help="The only environment variables that probes can use as secrets.",
+        rich_help_panel=SECURITY,
+    ),
+]
+LogAs = Annotated[
+    LogFormat,
+    typer.Option(
+        envvar="RINGYARD_LOG_FORMAT", case_sensitive=False, help="Write log lines as text, or as one JSON object each."
+    ),
+]
+LogRequests = Annotated[
+    bool,
+    typer.Option("--log-requests", envvar="RINGYARD_LOG_REQUESTS", help="Log each step of each request, with its id."),
+]
+
+
+# The commands that run replicas. They load the server late, so that client commands start quickly.
 
 _HIGHEST_PORT = 65_535
 _MOST_LOCAL_REPLICAS = 64
@@ -174,10 +230,12 @@ def up(
     if tokens:
         read_tokens(tokens)
 
-    from ringyard.local.up import Plan, run
+    from ringyard.local.up import UpOptions, run
 
     run(
-        Plan(replicas, port, data.expanduser(), zookeeper, demo, *allowances, log_format.value, log_requests, tokens),
+        UpOptions(
+            replicas, port, data.expanduser(), zookeeper, demo, *allowances, log_format.value, log_requests, tokens
+        ),
         say=typer.echo,
     )
 

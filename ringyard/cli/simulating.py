@@ -1,18 +1,22 @@
-"""`ringyard replay --simulate`. Imported only when asked for, as it loads the scheduler."""
+"""`ringyard replay --simulate`, on traces and on SWF logs."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 
-from ringyard.cli import output, wording
+from ringyard.cli import output
 from ringyard.cli.options import Format
 from ringyard.replay.report import refusals_text
+from ringyard.replay.simulation.cluster import POLICIES
 from ringyard.replay.simulation.plot import plot
-from ringyard.replay.simulation.policies import POLICIES
-from ringyard.replay.simulation.run import Summary, simulate
-from ringyard.replay.simulation.workload import Workload
-from scheduler.errors import Invalid
-from scheduler.names import shown
+from ringyard.replay.simulation.queueing import ORDERS, QueueSummary, start_times, summarize
+from ringyard.replay.simulation.run import Summary, TraceWorkload, simulate
+from ringyard.replay.swf import read_swf
+from scheduler.model.errors import Invalid
+from scheduler.model.names import shown
+
+# `ringyard replay --simulate`. Imported only when asked for, as it loads the scheduler.
 
 
 def check_options(strategy: str, picture: Path | None) -> None:
@@ -25,7 +29,7 @@ def check_options(strategy: str, picture: Path | None) -> None:
         raise Invalid(f"--plot: there is no folder {picture.parent}")
 
 
-def report_on(workload: Workload, shards: int, strategy: str, picture: Path | None, form: Format) -> None:
+def report_on(workload: TraceWorkload, shards: int, strategy: str, picture: Path | None, form: Format) -> None:
     with output.progress("Simulating", len(workload.arrivals)) as advance:
         result = simulate(workload, shards, POLICIES[strategy], advance)
     if form is Format.JSON:
@@ -33,7 +37,7 @@ def report_on(workload: Workload, shards: int, strategy: str, picture: Path | No
     else:
         _show(result.summary, strategy, workload.notes)
     if picture:
-        title = f"{strategy} on {wording.counted(len(workload.hosts), 'host')} in {wording.counted(shards, 'shard')}"
+        title = f"{strategy} on {output.counted(len(workload.hosts), 'host')} in {output.counted(shards, 'shard')}"
         try:
             picture.write_text(plot(result, title), encoding="utf-8")
         except OSError as error:
@@ -43,7 +47,7 @@ def report_on(workload: Workload, shards: int, strategy: str, picture: Path | No
 def _show(summary: Summary, strategy: str, notes: list[str]) -> None:
     figures = {
         "Strategy": strategy,
-        "Hosts": f"{summary.hosts:,} in {wording.counted(summary.shards, 'shard')}",
+        "Hosts": f"{summary.hosts:,} in {output.counted(summary.shards, 'shard')}",
         "Most in use": f"{summary.peak_hosts_in_use:,}",
         "Requests": f"{summary.requests:,}, over {span_text(summary.seconds)}",
         "Placed": f"{summary.placed:,}",
@@ -57,12 +61,12 @@ def _show(summary: Summary, strategy: str, notes: list[str]) -> None:
         output.say(f"{name:<15}{figure}")
     output.say()
     rows = []
-    for name in wording.in_usual_order(summary.allocation):
+    for name in output.in_usual_order(summary.allocation):
         share = summary.allocation[name]
         percents = [
             "" if each is None else f"{each:.2f}%" for each in (share.peak, share.final, share.at_first_refusal)
         ]
-        rows.append([name, wording.amount_text(name, share.capacity), *percents])
+        rows.append([name, output.amount_text(name, share.capacity), *percents])
     output.print_table(["RESOURCE", "CAPACITY", "PEAK", "FINAL", "AT FIRST REFUSAL"], rows)
     if notes:
         output.say()
@@ -72,3 +76,43 @@ def _show(summary: Summary, strategy: str, notes: list[str]) -> None:
 
 def span_text(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+# `ringyard replay --simulate` on an SWF log. Imported only when asked for, as it loads the scheduler.
+
+_LEAST_LOAD, _MOST_LOAD = 0.01, 100
+
+
+def report_on_queues(files: Sequence[Path], order: str, processors: int | None, load: float, form: Format) -> None:
+    if order not in ORDERS:
+        raise Invalid(f"--order: {shown(order)} is not an order of the queue; use {' or '.join(ORDERS)}")
+    if not _LEAST_LOAD <= load <= _MOST_LOAD:
+        raise Invalid(f"--load: must be from {_LEAST_LOAD} to {_MOST_LOAD}")
+    if len(files) > 1:
+        raise Invalid(f"an SWF log is one file, and {len(files)} were given")
+    log = read_swf(files[0], processors).at_load(load)
+    with output.progress("Simulating", len(log.jobs)) as advance:
+        summary = summarize(log, start_times(log, ORDERS[order], advance))
+    if form is Format.JSON:
+        output.print_json({"order": order, "load": load, **asdict(summary), "notes": log.notes})
+        return
+    for name, figure in {"Order": order, **_figures(summary)}.items():
+        output.say(f"{name:<18}{figure}")
+    for note in ["", *log.notes] if log.notes else ():
+        output.say(note)
+
+
+def _figures(summary: QueueSummary) -> dict[str, str]:
+    waits = {
+        "mean": summary.mean_wait_seconds,
+        "median": summary.median_wait_seconds,
+        "p99": summary.p99_wait_seconds,
+        "longest": summary.longest_wait_seconds,
+    }
+    return {
+        "Processors": f"{summary.processors:,}, {summary.utilisation_percent:.2f}% used",
+        "Jobs": f"{summary.jobs:,} of {output.counted(summary.tenants, 'tenant')}, over {span_text(summary.seconds)}",
+        "Bounded slowdown": f"mean {summary.mean_bounded_slowdown:.2f}",
+        "Wait": "; ".join(f"{name} {span_text(seconds)}" for name, seconds in waits.items()),
+        "Wait and run": f"mean {span_text(summary.mean_turnaround_seconds)}",
+    }

@@ -8,10 +8,9 @@ import typer
 from ringyard.api.roles import Role
 from ringyard.cli import output
 from ringyard.cli.options import Format, Output
-from ringyard.server.access.token_file import editing_tokens, read_tokens
-from ringyard.server.access.tokens import Entry, check_entry, hash_token, new_token
-from scheduler.errors import InUse, NotFound
-from scheduler.names import check_name
+from ringyard.server.access.tokens import TokenEntry, check_entry, editing_tokens, hash_token, new_token, read_tokens
+from scheduler.model.errors import InUse, NotFound
+from scheduler.model.names import check_name
 
 _File = Annotated[
     Path, typer.Option("--tokens", envvar="RINGYARD_TOKENS", metavar="FILE", help="The file that replicas are given.")
@@ -31,7 +30,7 @@ def create(
     Example: ringyard token create ci --role submitter --tenant ci --tokens tokens
     """
     token = new_token()
-    entry = Entry(name=check_name(name, "NAME"), role=role, tenant=tenant, host=host, sha256=hash_token(token))
+    entry = TokenEntry(name=check_name(name, "NAME"), role=role, tenant=tenant, host=host, sha256=hash_token(token))
     check_entry(entry, "--")
     with editing_tokens(tokens) as entries:
         if any(each.name == name for each in entries):

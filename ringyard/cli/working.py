@@ -17,15 +17,15 @@ from typing import Annotated, Any
 import typer
 
 from ringyard import AsyncClient, Request
-from ringyard.agent.job_plan import CANNOT_RUN, NOT_FOUND
+from ringyard.agent.job_folder import CANNOT_RUN, NOT_FOUND
 from ringyard.agent.settings import EVERY_TENANT, AgentSettings
-from ringyard.cli import completion, output
+from ringyard.cli import options, output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect, settings_from
-from ringyard.cli.request_flags import RequestFlags, Tenant, with_request_flags
+from ringyard.cli.placing import RequestFlags, Tenant, with_request_flags
 from ringyard.cli.servers import parse_listen
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid
-from scheduler.names import check_key, check_name, check_text, shown
+from scheduler.model.amounts import parse_duration
+from scheduler.model.errors import Invalid
+from scheduler.model.names import check_key, check_name, check_text, shown
 
 _DEFAULT_TTL, _SHORTEST_TTL_SECONDS = "2m", 0.5
 _FOLLOW_SECONDS = 0.5
@@ -83,13 +83,13 @@ def agent(
 
     Example: ringyard agent --label zone=a --readings /etc/ringyard/readings.d --work
     """
-    from ringyard.agent import reporting, setup
+    from ringyard.agent.agent import default_folder, prepare, serve
 
     name = check_name(socket.gethostname() if name is None else name, "--name")
     seconds = parse_duration(interval, "--interval")
     settings = AgentSettings(
         name=name,
-        data=(data or setup.default_folder(name)).expanduser().absolute(),
+        data=(data or default_folder(name)).expanduser().absolute(),
         labels=dict(map(_label, label or ())),
         disk=disk,
         interval_seconds=seconds,
@@ -104,8 +104,8 @@ def agent(
         cgroup=cgroup and cgroup.absolute(),
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    setup.prepare(settings)
-    asyncio.run(reporting.serve(_client(url, f"{max(seconds, 5):f}"), settings))
+    prepare(settings)
+    asyncio.run(serve(_client(url, f"{max(seconds, 5):f}"), settings))
 
 
 def _label(pair: str) -> tuple[str, str]:
@@ -158,7 +158,7 @@ def run(
 
 def logs(
     id: Annotated[
-        str, typer.Argument(metavar="ID", help="A request with a `run`.", autocompletion=completion.request_ids)
+        str, typer.Argument(metavar="ID", help="A request with a `run`.", autocompletion=options.request_ids)
     ],
     member: Annotated[str | None, typer.Option(help="Which member, if several run.")] = None,
     index: Annotated[int, typer.Option(min=0, help="Which of its instances.")] = 0,

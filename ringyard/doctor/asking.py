@@ -64,7 +64,7 @@ class Visit:
 
 
 @dataclass(frozen=True)
-class ZooKeeperNode:
+class ZooKeeperVisit:
     address: str
     mode: str = ""
     """leader, follower, observer or standalone. Empty if it does not serve."""
@@ -79,7 +79,7 @@ async def visit_replicas(settings: Settings) -> list[Visit]:
         return await asyncio.gather(*(_visit(session, url, settings.token) for url in dict.fromkeys(settings.urls)))
 
 
-async def visit_zookeeper(servers: str, seconds: float) -> list[ZooKeeperNode]:
+async def visit_zookeeper(servers: str, seconds: float) -> list[ZooKeeperVisit]:
     return await asyncio.gather(*(_visit_node(address, seconds) for address in dict.fromkeys(servers.split(","))))
 
 
@@ -111,7 +111,7 @@ def _clock_ahead(date: str) -> float:
         return 0.0
 
 
-async def _visit_node(address: str, seconds: float) -> ZooKeeperNode:
+async def _visit_node(address: str, seconds: float) -> ZooKeeperVisit:
     """`srvr` is the one four-letter word that ZooKeeper allows by default."""
     host, _, port = address.rpartition(":")
     try:
@@ -125,7 +125,7 @@ async def _visit_node(address: str, seconds: float) -> ZooKeeperNode:
             finally:
                 writer.close()
     except (OSError, UnicodeError) as error:
-        return ZooKeeperNode(address, failure=failure_text(error))
+        return ZooKeeperVisit(address, failure=failure_text(error))
     lines = said.decode(errors="replace").splitlines()
     mode = next((line.removeprefix("Mode: ") for line in lines if line.startswith("Mode: ")), "")
-    return ZooKeeperNode(address, mode, said=lines[0][:100] if lines else "")
+    return ZooKeeperVisit(address, mode, said=lines[0][:100] if lines else "")

@@ -6,7 +6,7 @@ import sqlite3
 from pathlib import Path
 
 from ring.sqlite_file import FILE_NAME, REMEDY, damage
-from ringyard.doctor.findings import Finding, fine, problem
+from ringyard.doctor.checks import Finding, fine, problem
 
 _SUBJECT = "--store"
 _LEAST_FREE_BYTES = 16 * 2**20

@@ -8,8 +8,8 @@ from ringyard.api.requests import WORK_IN_CALL, Batch
 from ringyard.client.core import read_reply
 from ringyard.client.settings import Settings
 from ringyard.client.transport import Transport
-from ringyard.inventory.entries import Entry
-from scheduler.errors import TooLarge
+from ringyard.inventory.entries import InventoryEntry
+from scheduler.model.errors import TooLarge
 
 ADOPTED, STANDING, REFUSED = "adopted", "standing", "refused"
 
@@ -17,25 +17,27 @@ _USUAL_CALL = 500  # Smaller than the limit, so that a call ends soon.
 _OUTCOMES = {201: ADOPTED, 200: STANDING}
 
 
-class Result(NamedTuple):
-    entry: Entry
+class AdoptionResult(NamedTuple):
+    entry: InventoryEntry
     outcome: str
     detail: str
 
 
 def send_work(
-    settings: Settings, work: Sequence[Entry], advance: Callable[[int], None], *, dry_run: bool
-) -> list[Result]:
+    settings: Settings, work: Sequence[InventoryEntry], advance: Callable[[int], None], *, dry_run: bool
+) -> list[AdoptionResult]:
     calls, query = list(_calls(work)), {"dry_run": "true" if dry_run else None}
 
-    async def send() -> list[Result]:
+    async def send() -> list[AdoptionResult]:
         transport, results = Transport(settings), []
         try:
             for entries in calls:
                 body = {"work": [entry.document for entry in entries]}
                 answer = await transport.call("POST", "adoptions", query=query, body=body)
                 for entry, each in zip(entries, read_reply(Batch, answer.unwrap()).results, strict=True):
-                    results.append(Result(entry, _OUTCOMES.get(each.status, REFUSED), each.body.get("detail", "")))
+                    results.append(
+                        AdoptionResult(entry, _OUTCOMES.get(each.status, REFUSED), each.body.get("detail", ""))
+                    )
                 advance(len(entries))
         finally:
             await transport.close()
@@ -44,11 +46,11 @@ def send_work(
     return asyncio.run(send())
 
 
-def _calls(work: Sequence[Entry]) -> Iterator[list[Entry]]:
-    by_host: dict[str, list[Entry]] = {}
+def _calls(work: Sequence[InventoryEntry]) -> Iterator[list[InventoryEntry]]:
+    by_host: dict[str, list[InventoryEntry]] = {}
     for entry in work:
         by_host.setdefault(entry.document["host"], []).append(entry)
-    call: list[Entry] = []
+    call: list[InventoryEntry] = []
     for host, entries in by_host.items():
         if len(entries) > WORK_IN_CALL:
             raise TooLarge(f"{entries[WORK_IN_CALL].place}: {host} has more than the limit of {WORK_IN_CALL:,} entries")

@@ -1,4 +1,4 @@
-"""Read YAML and JSON as the API's documents.
+"""Readers of YAML and JSON: hosts, pools and bundles.
 
 YAML's own typing would turn the label `no` into false, `010` into 8 and `1.10` into 1.1. So values are kept
 as written, and get their type afterwards from the field that they stand in.
@@ -6,15 +6,22 @@ as written, and get their type afterwards from the field that they stand in.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from scheduler import limits
-from scheduler.errors import Invalid, TooLarge
-from scheduler.names import shown
+from ringyard.inventory.entries import Inventory, InventoryEntry
+from ringyard.inventory.rows import Number, Row, Table, as_header
+from ringyard.inventory.text import format_suffix, read_text, source_name
+from scheduler.model import limits
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.names import did_you_mean, shown
+
+# Read YAML and JSON as the API's documents.
 
 _TEXT_MAPS = frozenset({"labels", "where", "prefer"})
 _TEXT_FIELDS = _TEXT_MAPS | {"name", "id", "tenant", "image", "images", "by", "group", "between", "members"}
@@ -203,3 +210,129 @@ def _from_bare(text: str) -> bool | int | Decimal | str:
     if _DECIMAL.fullmatch(text):
         return Decimal(text)
     return _BOOLEANS.get(text.lower(), text)
+
+
+# Find the hosts and pools in documents that were read from YAML or JSON.
+
+_SHAPES = "a list of hosts, or a mapping with the lists `hosts` and `pools`"
+_MOST_KEYS = 1_000
+ANCHOR_PREFIX = "x-"  # As in Compose files: a place for YAML anchors.
+
+
+def inventory_from(documents: list[Any], source: str) -> Inventory:
+    inventory = Inventory()
+    for document in documents:
+        sections = _sections(document, source)
+        inventory.hosts += map(_with_cordon, entries_in(sections.get("hosts"), "hosts", source))
+        inventory.pools += entries_in(sections.get("pools"), "pools", source)
+    return inventory
+
+
+def as_table(documents: list[Any]) -> Table | None:
+    """A list of flat records, as a database or a script gives it, is a table in another spelling."""
+    records = documents[0] if len(documents) == 1 and isinstance(documents[0], list) else []
+    for record in records:
+        if not isinstance(record, Fields) or any(isinstance(value, dict | list) for value in record.values()):
+            return None
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    if not 0 < len(keys) <= _MOST_KEYS:
+        return None
+    rows = [Row(record.line or 1, [_as_cell(record.get(key)) for key in keys]) for record in records]
+    return Table("", Row(rows[0].line, list(map(as_header, keys))), rows)
+
+
+def entries_in(listed: Any, section: str, source: str) -> Iterator[InventoryEntry]:
+    if listed is None:
+        return
+    if not isinstance(listed, list):
+        raise Invalid(f"{source}: {section}: expected a list of mappings, each with its name or id")
+    for index, fields in enumerate(listed):
+        if not isinstance(fields, Fields):
+            raise Invalid(f"{source}: {section}[{index}]: expected a mapping, got {shown(fields)}")
+        shares_line = any(
+            getattr(other, "line", 0) == fields.line
+            for other in listed[max(index - 1, 0) : index + 2]
+            if other is not fields
+        )
+        place = f"{source}, line {fields.line}" + (f", {section}[{index}]" if shares_line else "")
+        # In YAML, `labels:` with nothing below it is null.
+        yield InventoryEntry({key: value for key, value in fields.items() if value is not None}, place)
+
+
+def _as_cell(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return Number(value) if isinstance(value, int | Decimal) else str(value or "").strip()
+
+
+def _with_cordon(host: InventoryEntry) -> InventoryEntry:
+    if not isinstance(cordoned := host.document.pop("cordoned", False), bool):
+        raise Invalid(f"{host.place}: cordoned: {shown(cordoned)} is neither true nor false")
+    return replace(host, cordoned=True) if cordoned else host
+
+
+def _sections(document: Any, source: str) -> dict[str, Any]:
+    if isinstance(document, list):
+        return {"hosts": document}
+    if not isinstance(document, dict):
+        raise Invalid(f"{source}: expected {_SHAPES}, got {shown(document)}")
+    if "name" in document:
+        return {"hosts": [document]}
+    for key in document:
+        if key not in ("hosts", "pools") and not key.startswith(ANCHOR_PREFIX):
+            raise Invalid(f"{source}: unknown key {shown(key)}; expected {_SHAPES}")
+    return document
+
+
+# Read bundles: policies, probes and profiles in YAML or JSON, each entry with its place in its file.
+
+SECTIONS = ("policies", "probes", "profiles")
+BUNDLE_CHARS = 4 * 2**20
+
+Bundle = dict[str, list[InventoryEntry]]
+
+_SHAPE = "a mapping with the lists `policies`, `probes` and `profiles`"
+
+
+def read_bundles(paths: Iterable[Path]) -> Bundle:
+    """All the files as one bundle. The entries' fields are left for the server to judge."""
+    bundle: Bundle = {section: [] for section in SECTIONS}
+    places: dict[tuple[str, str], str] = {}
+    for path in paths:
+        found = [pair for document in _documents(path) for pair in _entries(document, source_name(path))]
+        if not found:
+            raise Invalid(f"{source_name(path)}: has no policy, probe or profile")
+        for section, entry in found:
+            key = section, entry.document["name"]
+            if key in places:
+                raise Invalid(f"{entry.place}: the name {shown(key[1])} is also in `{section}` at {places[key]}")
+            places[key] = entry.place
+            bundle[section].append(entry)
+    return bundle
+
+
+def _documents(path: Path) -> list[Any]:
+    text, source = read_text(path), source_name(path)
+    if len(text) > BUNDLE_CHARS:
+        raise TooLarge(f"{source}: holds more than the limit of {BUNDLE_CHARS // 2**20} MiB for a bundle")
+    return (parse_json if format_suffix(path) == ".json" else parse_yaml)(text, source)
+
+
+def _entries(document: Any, source: str) -> Iterator[tuple[str, InventoryEntry]]:
+    if not isinstance(document, dict):
+        raise Invalid(f"{source}: expected {_SHAPE}")
+    for section, listed in document.items():
+        if section.startswith(ANCHOR_PREFIX):
+            continue
+        if section not in SECTIONS:
+            hint = did_you_mean(section, SECTIONS) or f"; expected {_SHAPE}"
+            raise Invalid(f"{source}: unknown key {shown(section)}{hint}")
+        if not isinstance(listed, list | None):
+            raise Invalid(f"{source}: {section}: expected a list whose entries each have a name")
+        for index, fields in enumerate(listed or ()):
+            line = fields.line if isinstance(fields, Fields) else None
+            place = f"{source}, line {line}" if line else f"{source}, {section}[{index}]"
+            if not isinstance(fields, Fields) or not isinstance(fields.get("name"), str):
+                raise Invalid(f"{place}: expected a mapping with a name")
+            # In YAML, `when:` with nothing after it is null.
+            yield section, InventoryEntry({key: value for key, value in fields.items() if value is not None}, place)

@@ -10,7 +10,7 @@ CORDON_MARK = f"labels.{CORDONED}"
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class InventoryEntry:
     """A host, a pool or some work as the API takes it, and its place in a file for messages."""
 
     document: dict[str, Any]
@@ -35,9 +35,9 @@ class ColumnReading(NamedTuple):
 
 @dataclass
 class Inventory:
-    hosts: list[Entry] = field(default_factory=list)
-    pools: list[Entry] = field(default_factory=list)
-    work: list[Entry] = field(default_factory=list)
+    hosts: list[InventoryEntry] = field(default_factory=list)
+    pools: list[InventoryEntry] = field(default_factory=list)
+    work: list[InventoryEntry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """How the files were understood, so that a user can spot a misspelled column."""
     columns: list[ColumnReading] = field(default_factory=list)

@@ -1,25 +1,43 @@
-"""Pick the reader for a file: by its suffix, or else by how its content starts."""
+"""Inventory files: the choice of a reader, and the checks before anything is sent."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ringyard.inventory import columns, kubectl, sinfo, tabular, work
+from ringyard.api.decoding import convert
+from ringyard.api.requests import RunningBody
+from ringyard.inventory import columns, kubectl, slurm, tabular
 from ringyard.inventory.dialects import dialect_of
-from ringyard.inventory.documents import Fields, parse_json, parse_yaml
-from ringyard.inventory.entries import Inventory
-from ringyard.inventory.hints import NO_HINTS, FileFormat, Hints, format_by_suffix
+from ringyard.inventory.documents import ANCHOR_PREFIX, Fields, as_table, inventory_from, parse_json, parse_yaml
+from ringyard.inventory.entries import Inventory, InventoryEntry
 from ringyard.inventory.rows import Table, find_table, table_in
-from ringyard.inventory.slurm import read_sinfo, read_slurm
-from ringyard.inventory.slurm_syntax import has_node_lines
-from ringyard.inventory.structured import ANCHOR_PREFIX, as_table, inventory_from
-from ringyard.inventory.text import OLD_OFFICE_MARK, WINDOWS_1252, ZIP_MARK, read_bytes, read_text, source_name, to_text
+from ringyard.inventory.running import running_spec
+from ringyard.inventory.slurm import has_node_lines, read_sinfo, read_slurm
+from ringyard.inventory.text import (
+    NO_HINTS,
+    OLD_OFFICE_MARK,
+    WINDOWS_1252,
+    ZIP_MARK,
+    FileFormat,
+    Hints,
+    format_by_suffix,
+    read_bytes,
+    read_text,
+    source_name,
+    to_text,
+)
 from ringyard.inventory.units import is_unit_file, read_unit
 from ringyard.inventory.workbooks import Workbook
-from scheduler.errors import Invalid, TooLarge
-from scheduler.names import shown
+from ringyard.server.host_parser import parse_host, parse_pool
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.hosts import HostSpec
+from scheduler.model.names import shown
+from scheduler.model.pools import PoolSpec
+from scheduler.model.requests import RequestSpec
+
+# Pick the reader for a file: by its suffix, or else by how its content starts.
 
 _LINES = 2**20
 _STARTS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*(\]|\{\s*"))')
@@ -41,13 +59,13 @@ class _Readers:
 
 
 def _read_host_table(table: Table, source: str, hints: Hints) -> Inventory:
-    if sinfo.is_header(table.header.cells) and not tabular.is_header(columns.meant(table.header.cells, hints.columns)):
-        return read_sinfo(sinfo.records_in_table(table, source), source)
+    if slurm.is_header(table.header.cells) and not tabular.is_header(columns.meant(table.header.cells, hints.columns)):
+        return read_sinfo(slurm.records_in_table(table, source), source)
     return tabular.read_hosts(table, source, hints)
 
 
 _HOSTS = _Readers(
-    lambda cells: tabular.is_header(cells) or sinfo.is_header(cells),
+    lambda cells: tabular.is_header(cells) or slurm.is_header(cells),
     tabular.EXPECTED_HEADER,
     _read_host_table,
     inventory_from,
@@ -55,7 +73,12 @@ _HOSTS = _Readers(
     "no hosts and no pools",
 )
 _WORK = _Readers(
-    work.is_header, work.EXPECTED_HEADER, work.read_work_table, work.work_from, kubectl.read_pods, "no work that runs"
+    tabular.is_work_header,
+    tabular.EXPECTED_WORK_HEADER,
+    tabular.read_work_table,
+    tabular.work_from,
+    kubectl.read_pods,
+    "no work that runs",
 )
 
 
@@ -130,8 +153,8 @@ def _read(path: Path, hints: Hints, readers: _Readers) -> Inventory:
         raise TooLarge(f"{source}: has more than the limit of {_LINES:,} lines; split it")
     elif table := find_table(text, source, _header_test(hints, readers)):
         found = readers.table(table, source, hints)
-    elif readers is _HOSTS and (table := find_table(text, source, sinfo.is_header, delimiters=" ")):
-        found = read_sinfo(sinfo.records_in_table(table, source), source)
+    elif readers is _HOSTS and (table := find_table(text, source, slurm.is_header, delimiters=" ")):
+        found = read_sinfo(slurm.records_in_table(table, source), source)
     else:
         raise _no_header(source, readers, "separate columns by commas, semicolons or tabs, or name the file's --format")
     if encoding == WINDOWS_1252 and not hints.encoding and not text.isascii():
@@ -142,8 +165,8 @@ def _read(path: Path, hints: Hints, readers: _Readers) -> Inventory:
 def _read_documents(documents: list[Any], source: str, hints: Hints, readers: _Readers) -> Inventory:
     if kubectl.is_from_kubernetes(documents):
         return readers.kubernetes(documents, source)
-    if readers is _HOSTS and sinfo.is_from_slurm(documents):
-        return read_sinfo(sinfo.records_in_json(documents[0], source), source)
+    if readers is _HOSTS and slurm.is_from_slurm(documents):
+        return read_sinfo(slurm.records_in_json(documents[0], source), source)
     if (table := as_table(documents)) and _header_test(hints, readers)(table.header.cells):
         return readers.table(table, source, hints)
     return readers.documents(documents, source)
@@ -189,3 +212,68 @@ def _guess_format(text: str) -> FileFormat:
     if _STARTS_LIKE_YAML.match(text):
         return FileFormat.YAML
     return FileFormat.SLURM if has_node_lines(text) else FileFormat.CSV
+
+
+# Check whole files before any of them is sent, so that a bad one stores nothing.
+
+T = TypeVar("T")
+Progress = Callable[[int], object]
+
+_DUPLICATES_SHOWN = 5
+
+
+def check_inventory(
+    inventory: Inventory, on_progress: Progress = lambda _: None
+) -> tuple[list[HostSpec], list[PoolSpec]]:
+    hosts = _parsed(inventory.hosts, "host", parse_host, on_progress)
+    pools = _parsed(inventory.pools, "pool", parse_pool, lambda _: None)
+    _check_unique(inventory.hosts, (host.name for host in hosts), "host names")
+    _check_unique(inventory.pools, (pool.name for pool in pools), "pool names")
+    return hosts, pools
+
+
+def check_work(inventory: Inventory) -> list[RequestSpec]:
+    def parse(document: dict[str, object], field: str) -> RequestSpec:
+        return running_spec(convert(document, RunningBody, field), field)
+
+    specs = _parsed(inventory.work, "work", parse, lambda _: None)
+    _check_unique(inventory.work, (spec.key for spec in specs), "ids (work on several hosts needs an id on each)")
+    return specs
+
+
+def _parsed(
+    entries: list[InventoryEntry], kind: str, parse: Callable[[dict[str, object], str], T], step: Progress
+) -> list[T]:
+    specs = []
+    for entry in entries:
+        try:
+            specs.append(parse(entry.document, kind))
+        except (Invalid, TooLarge) as error:
+            raise type(error)(_blamed(entry, kind, error.detail)) from None
+        step(1)
+    return specs
+
+
+def _blamed(entry: InventoryEntry, kind: str, detail: str) -> str:
+    """In a table, a field is known by its column."""
+    path, _, problem = detail.removeprefix(f"{kind}.").partition(": ")
+    for field, header in (entry.headers or {}).items():
+        section, _, key = field.partition(".")
+        value = entry.document.get(section)
+        if key:
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None and (field == path or (section == path and key and shown(key) in problem)):
+            return f"{entry.place}, column {shown(header)}: {shown(value)}: {problem}"
+    return f"{entry.place}: {detail}"
+
+
+def _check_unique(entries: Sequence[InventoryEntry], keys: Iterable[str], what: str) -> None:
+    first: dict[str, InventoryEntry] = {}
+    repeats = [
+        f"{shown(entry.document.get('name') or entry.document['id'])} ({earlier.place} and {entry.place})"
+        for entry, key in zip(entries, keys, strict=True)
+        if (earlier := first.setdefault(key, entry)) is not entry
+    ]
+    if repeats:
+        more = f" and {len(repeats) - _DUPLICATES_SHOWN} more" if len(repeats) > _DUPLICATES_SHOWN else ""
+        raise Invalid(f"duplicate {what}: {', '.join(repeats[:_DUPLICATES_SHOWN])}{more}")

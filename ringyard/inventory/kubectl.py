@@ -7,16 +7,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from ringyard.bridges.hosts import CORDONED, Amounts, spelled
-from ringyard.bridges.kubernetes.demand import demand
-from ringyard.bridges.kubernetes.matching import NODE_NAME
-from ringyard.bridges.kubernetes.nodes import TAINTS, label_key, machine_of
+from ringyard.bridges.kubernetes.nodes import NODE_NAME, TAINTS, demand, label_key, machine_of
 from ringyard.bridges.kubernetes.objects import Node, Pod
-from ringyard.inventory.entries import CORDON_MARK, Entry, Inventory
-from ringyard.inventory.structured import entries_in
-from scheduler import limits
-from scheduler.amounts import GPU
-from scheduler.errors import Invalid
-from scheduler.names import shown
+from ringyard.inventory.documents import entries_in
+from ringyard.inventory.entries import CORDON_MARK, Inventory, InventoryEntry
+from scheduler.model import limits
+from scheduler.model.amounts import GPU
+from scheduler.model.errors import Invalid
+from scheduler.model.names import shown
 
 T = TypeVar("T", Node, Pod)
 
@@ -41,7 +39,7 @@ def read_nodes(documents: list[Any], source: str) -> Inventory:
         if cordoned := machine.unschedulable or _is_down(entry.document["status"]):
             labels[CORDONED] = "true"
         host = {"name": machine.name, "resources": _with_devices(machine.allocatable), "labels": labels}
-        inventory.hosts.append(Entry(host, entry.place, cordoned=cordoned, complete=_given_in_full(node)))
+        inventory.hosts.append(InventoryEntry(host, entry.place, cordoned=cordoned, complete=_given_in_full(node)))
         tainted += bool(machine.taints[TAINTS]) and not cordoned
     inventory.notes.append(f"{source}: Kubernetes nodes, by what is allocatable on each")
     if tainted:
@@ -72,7 +70,7 @@ def read_pods(documents: list[Any], source: str) -> Inventory:
             left_out += 1
             continue
         work = {"id": pod.metadata.name, "tenant": pod.metadata.namespace or "default", "host": pod.spec.node_name}
-        inventory.work.append(Entry(work | {"resources": _with_devices(demand(pod))}, entry.place))
+        inventory.work.append(InventoryEntry(work | {"resources": _with_devices(demand(pod))}, entry.place))
     inventory.notes.append(f"{source}: Kubernetes pods; left out, as they have ended or have no node: {left_out:,}")
     return inventory
 
@@ -85,7 +83,7 @@ def _with_devices(amounts: Amounts) -> dict[str, Any]:
     return spelled(amounts)
 
 
-def _objects(documents: list[Any], kind: type[T], source: str) -> Iterator[tuple[T, Entry]]:
+def _objects(documents: list[Any], kind: type[T], source: str) -> Iterator[tuple[T, InventoryEntry]]:
     for document in documents:
         listed = isinstance(document, dict) and "items" in document
         # The API server's own lists, such as a NodeList, leave the kind out of their items.

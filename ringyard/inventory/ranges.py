@@ -4,8 +4,8 @@ import itertools
 import math
 import re
 
-from scheduler.errors import Invalid, TooLarge
-from scheduler.names import shown
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.names import shown
 
 NAMES_IN_FILE = 250_000
 

@@ -3,11 +3,11 @@
 from ringyard.api.decoding import join
 from ringyard.api.requests import RunningBody
 from ringyard.server.request_parser import parse_demand
-from scheduler import limits
-from scheduler.amounts import GPU, WHOLE
-from scheduler.errors import Invalid
-from scheduler.names import check_name
-from scheduler.requests import Member, RequestSpec
+from scheduler.model import limits
+from scheduler.model.amounts import GPU, WHOLE
+from scheduler.model.errors import Invalid
+from scheduler.model.names import check_name
+from scheduler.model.requests import Member, RequestSpec
 
 
 def running_spec(body: RunningBody, field: str = "") -> RequestSpec:

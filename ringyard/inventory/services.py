@@ -10,9 +10,8 @@ from msgspec import Struct
 
 from ringyard.inventory import unit_syntax as syntax
 from ringyard.inventory.unit_syntax import Section, last, listed
-from scheduler.errors import Invalid
-from scheduler.names import shown
-from scheduler.spelling import did_you_mean
+from scheduler.model.errors import Invalid
+from scheduler.model.names import did_you_mean, shown
 
 HOST_SPECIFIERS = "Hmhut"
 """The host's name and machine id, the user's home and name, and the runtime folder."""

@@ -1,13 +1,18 @@
-"""Turn a file into text, whichever editor or system saved it."""
+"""Files as text, and the user's hints on how to read them."""
 
 import gzip
 import io
 import sys
 import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
-from scheduler.errors import Invalid, TooLarge
-from scheduler.names import shown
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.names import shown
+
+# Turn a file into text, whichever editor or system saved it.
 
 STANDARD_INPUT = Path("-")
 FILE_BYTES = 256 * 2**20
@@ -75,3 +80,40 @@ def encoding_of(data: bytes) -> str | None:
 
     found = chardet.detect(data, max_bytes=FILE_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     return found["encoding"]
+
+
+# What a user says about files, where they could be read in more than one way.
+
+
+class FileFormat(StrEnum):
+    CSV = "csv"
+    TSV = "tsv"
+    XLSX = "xlsx"
+    YAML = "yaml"
+    JSON = "json"
+    SLURM = "slurm"
+
+
+class DecimalMark(StrEnum):
+    POINT = "point"
+    COMMA = "comma"
+
+
+@dataclass(frozen=True)
+class Hints:
+    format: FileFormat | None = None
+    encoding: str | None = None
+    decimal: DecimalMark | None = None
+    sheets: tuple[str, ...] = ()
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """For a header in a file, the header to read it as."""
+    on_row: Callable[[int], object] = lambda _rows: None
+
+
+NO_HINTS = Hints()
+
+_SUFFIXES = {f".{form}": form for form in FileFormat} | {".yml": FileFormat.YAML, ".conf": FileFormat.SLURM}
+
+
+def format_by_suffix(path: Path) -> FileFormat | None:
+    return _SUFFIXES.get(format_suffix(path))

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 
-from scheduler.errors import Invalid
-from scheduler.names import shown
+from scheduler.model.errors import Invalid
+from scheduler.model.names import shown
 
 Section = dict[str, list[str]]
 """Every value that each setting was given, in order."""

@@ -9,11 +9,10 @@ from ringyard.inventory import unit_syntax as syntax
 from ringyard.inventory.services import CONDITIONS, parse_service, unsupported
 from ringyard.inventory.text import read_text
 from ringyard.inventory.unit_syntax import Section, last
-from scheduler import limits
-from scheduler.errors import Invalid, TooLarge
-from scheduler.hosts import HOST_LABEL
-from scheduler.names import check_name, shown
-from scheduler.spelling import did_you_mean
+from scheduler.model import limits
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.hosts import HOST_LABEL
+from scheduler.model.names import check_name, did_you_mean, shown
 
 MACHINE_ID_LABEL = "ringyard/machine-id"
 

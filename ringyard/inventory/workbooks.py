@@ -13,10 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from ringyard.inventory import text
-from ringyard.inventory.numbers import known_unit
-from ringyard.inventory.rows import Date, Number, Row, Uncomputed, trimmed
-from scheduler.errors import Invalid, TooLarge
-from scheduler.names import shown
+from ringyard.inventory.rows import Date, Number, Row, Uncomputed, known_unit, trimmed
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.names import shown
 
 _MOST_PACKING = 100  # Real workbooks unpack to between 5 and 30 times their size.
 _SMALL_BYTES = 8 * 2**20

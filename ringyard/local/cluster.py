@@ -1,14 +1,60 @@
-"""A real ZooKeeper and one process per replica, with the means to harm and heal them."""
+"""A local cluster: ZooKeeper, replica processes and their data folder."""
 
+import http.client
+import json
+import os
+import secrets
+import sys
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from ringyard.local.launcher import Launcher
-from ringyard.local.ports import PortClaims
-from ringyard.local.process import Process, stop_all, wait_until
-from ringyard.local.replica import ReplicaProcess
+from ring.sqlite_file import FILE_NAME
+from ringyard.local.errors import LaunchFailed
+from ringyard.local.process import LOOPBACK, Launcher, PortClaims, Process, stop_all, wait_until
 from ringyard.local.zookeeper import LocalZooKeeper
+
+# One `ringyard serve` process.
+
+_PROBE_SECONDS = 2.0
+
+
+class ReplicaProcess(Process):
+    def __init__(self, name: str, port: int, flags: Mapping[str, str], log_path: Path) -> None:
+        """`flags` are those of `serve`, without their dashes. One with an empty value is a switch."""
+        flags = {"name": name, "listen": f"{LOOPBACK}:{port}", **flags}
+        # -P keeps a `scheduler.py` or `ring/` in the working folder from shadowing our packages.
+        command = [sys.executable, "-P", "-m", "ringyard", "serve"]
+        command += (f"--{flag}={value}" if value else f"--{flag}" for flag, value in flags.items())
+        # Settings meant for some other replica, such as RINGYARD_ADVERTISE, must not reach this one.
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("RINGYARD_")}
+        super().__init__(name, command, log_path, environment)
+        self.port = port
+        self.url = f"http://{LOOPBACK}:{port}"
+
+    def ready_ring(self, token: str | None = None) -> tuple[int, frozenset[str]] | None:
+        """The epoch and members of the ring that it is ready to serve, if any."""
+        # The ring comes first: readiness seen before it could be that of the ring before.
+        cluster = self._get("/v1/cluster", token)
+        if cluster is None or not self.is_ready():
+            return None
+        ring = json.loads(cluster)
+        return ring["epoch"], frozenset(replica["name"] for replica in ring["replicas"])
+
+    def is_ready(self) -> bool:
+        return self._get("/readyz") is not None
+
+    def _get(self, path: str, token: str | None = None) -> bytes | None:
+        try:
+            with closing(http.client.HTTPConnection(LOOPBACK, self.port, timeout=_PROBE_SECONDS)) as link:
+                link.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
+                reply = link.getresponse()
+                return reply.read() if reply.status == 200 else None
+        except (OSError, http.client.HTTPException):
+            return None
+
+
+# A real ZooKeeper and one process per replica, with the means to harm and heal them.
 
 ZOOKEEPER_FOLDER = "zookeeper"
 
@@ -117,3 +163,34 @@ class LocalCluster(Launcher):
         self.zookeeper.start()
         self.start(*self.replicas)
         self.settle()
+
+
+# The data folder of `ringyard up`: closed to other users, and for one kind of store.
+
+
+def prepare_data_folder(folder: Path, *, zookeeper: bool) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise LaunchFailed(f"cannot use {folder} as the data folder: {error.strerror}") from None
+    has_embedded = (folder / FILE_NAME).exists()
+    has_zookeeper = (folder / ZOOKEEPER_FOLDER).is_dir()
+    if zookeeper and has_embedded and not has_zookeeper:
+        raise LaunchFailed(f"{folder} holds an embedded cluster; leave out --zookeeper, or name another --data folder")
+    if not zookeeper and has_zookeeper and not has_embedded:
+        raise LaunchFailed(f"{folder} holds a ZooKeeper cluster; add --zookeeper, or name another --data folder")
+
+
+def zookeeper_auth_file(folder: Path) -> Path:
+    """The credentials that keep the machine's other users out of the ledger. They are made at the first call."""
+    home = folder / ZOOKEEPER_FOLDER
+    home.mkdir(mode=0o700, exist_ok=True)
+    home.chmod(0o700)
+    path = home / "auth"
+    if not path.exists():
+        draft = path.with_suffix(".new")
+        with draft.open("w") as file:
+            print(f"ringyard:{secrets.token_urlsafe(32)}", file=file, flush=True)
+            os.fsync(file.fileno())  # Without it, the ledger cannot be opened again.
+        draft.replace(path)
+    return path

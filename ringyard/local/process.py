@@ -1,17 +1,24 @@
-"""A child process that logs to a file, can be started again, and never outlives this one."""
+"""Local server processes: their ports, their logs and their end."""
 
+import errno
 import os
+import random
 import signal
+import socket
 import subprocess
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 from ringyard.local.errors import LaunchFailed
 
-_TETHER = Path(__file__).with_name("tether.py")
+# A child process that logs to a file, can be started again, and never outlives this one.
+
+_PARENT_DEATH = Path(__file__).with_name("parent_death.py")
 _POLL_SECONDS = 0.03
 _LOG_TAIL_BYTES = 8192
 
@@ -93,7 +100,7 @@ class Process:
         self.log_path.parent.mkdir(parents=True, exist_ok=True)
         with self.log_path.open("ab") as log:
             self._child = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(_TETHER), str(os.getpid()), *self._command],
+                [sys.executable, "-I", "-S", str(_PARENT_DEATH), str(os.getpid()), *self._command],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -129,3 +136,77 @@ def wait_until(reached: Callable[[], bool], goal: str, needed: Sequence[Process]
             logs = ", ".join(str(process.log_path) for process in needed)
             raise LaunchFailed(f"waited {seconds:g} s in vain for {goal} (see {logs})")
         time.sleep(_POLL_SECONDS)
+
+
+# What every group of local servers promises as a context manager.
+
+
+class Launcher(ABC):
+    """Entering it starts its servers and waits for them. Leaving it, or failing to enter, stops them all."""
+
+    def __enter__(self) -> Self:
+        try:
+            self._launch()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _launch(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+# Loopback ports that stay free until their server binds them, and again while it restarts.
+#
+# Asking the kernel for a free port is a race: it may give the same one to an outgoing connection or to another
+# caller. So ports come from below the kernel's own range, and each is claimed by binding the UDP port of the same
+# number. Other launchers see that claim, and it ends with this process.
+
+LOOPBACK = "127.0.0.1"
+_CANDIDATES = range(12_000, 32_000)
+_ATTEMPTS = 200
+
+
+def require_free(port: int) -> None:
+    with socket.socket() as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # As servers do, to pass closed connections.
+        try:
+            listener.bind((LOOPBACK, port))
+        except OSError as error:
+            cause = "is already in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
+            raise LaunchFailed(f"port {port} on {LOOPBACK} {cause}; choose another with --port") from None
+
+
+class PortClaims:
+    def __init__(self) -> None:
+        self._claims: list[socket.socket] = []
+        self._random = random.SystemRandom()  # Two runs with one seed must not pick the same ports.
+
+    def claim(self, count: int = 1) -> int:
+        """Claim `count` consecutive ports, and return the first."""
+        for _ in range(_ATTEMPTS):
+            first = self._random.choice(_CANDIDATES)
+            if all(self._try_claim(port) for port in range(first, first + count)):
+                return first
+        raise LaunchFailed(f"found no free port on {LOOPBACK} between {_CANDIDATES.start} and {_CANDIDATES.stop}")
+
+    def close(self) -> None:
+        while self._claims:
+            self._claims.pop().close()
+
+    def _try_claim(self, port: int) -> bool:
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind((LOOPBACK, port))
+            require_free(port)
+        except (OSError, LaunchFailed):
+            claim.close()
+            return False
+        self._claims.append(claim)
+        return True

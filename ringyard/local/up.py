@@ -10,11 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from ring.folder_lock import lock_folder
-from ringyard.local.cluster import LocalCluster, replica_names
-from ringyard.local.data_folder import prepare_data_folder, zookeeper_auth_file
+from ringyard.local.cluster import LocalCluster, prepare_data_folder, replica_names, zookeeper_auth_file
 from ringyard.local.demo import run_demo
 from ringyard.local.errors import LaunchFailed
-from ringyard.local.ports import LOOPBACK, require_free
+from ringyard.local.process import LOOPBACK, require_free
 
 Say = Callable[[str], None]
 
@@ -23,7 +22,7 @@ _WATCH_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Plan:
+class UpOptions:
     replicas: int
     first_port: int
     folder: Path
@@ -45,7 +44,7 @@ class Plan:
         return {name: f"http://{LOOPBACK}:{port}" for name, port in self.ports.items()}
 
 
-def run(plan: Plan, say: Say) -> None:
+def run(plan: UpOptions, say: Say) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     with suppress(KeyboardInterrupt), _interrupted_by_signals():
         for port in plan.ports.values():
@@ -57,7 +56,7 @@ def run(plan: Plan, say: Say) -> None:
             _run_embedded(plan, say)
 
 
-def _run_embedded(plan: Plan, say: Say) -> None:
+def _run_embedded(plan: UpOptions, say: Say) -> None:
     # Only this mode runs replicas in this process, and the server's libraries take a while to load.
     from ringyard.server.run import serve
     from ringyard.server.settings import Settings
@@ -74,14 +73,14 @@ def _run_embedded(plan: Plan, say: Say) -> None:
     )
 
 
-def _run_on_zookeeper(plan: Plan, say: Say) -> None:
+def _run_on_zookeeper(plan: UpOptions, say: Say) -> None:
     with lock_folder(plan.folder), _zookeeper_cluster(plan) as cluster:
         places = {name: f"{replica.url}  pid {replica.pid}" for name, replica in cluster.replicas.items()}
         asyncio.run(_welcome(plan, f"ZooKeeper at {cluster.zookeeper.address}", places, say))
         _watch(cluster, say)
 
 
-def _zookeeper_cluster(plan: Plan) -> LocalCluster:
+def _zookeeper_cluster(plan: UpOptions) -> LocalCluster:
     given = {
         "plugins-dir": plan.plugins_dir,
         "secrets-dir": plan.secrets_dir,
@@ -96,7 +95,7 @@ def _zookeeper_cluster(plan: Plan) -> LocalCluster:
     return LocalCluster(plan.folder, plan.replicas, first_port=plan.first_port, flags=flags)
 
 
-async def _welcome(plan: Plan, store: str, places: dict[str, str], say: Say) -> None:
+async def _welcome(plan: UpOptions, store: str, places: dict[str, str], say: Say) -> None:
     say(f"Ringyard is up on {store}, with its data in {plan.folder}")
     for name, place in places.items():
         say(f"  {name}  {place}")

@@ -1,15 +1,122 @@
-"""A real ZooKeeper on free loopback ports: one node, or an ensemble."""
+"""A local ZooKeeper: finding, configuring and running it."""
 
+import os
 import re
+import shutil
 import socket
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from ringyard.local.launcher import Launcher
-from ringyard.local.ports import LOOPBACK, PortClaims
-from ringyard.local.process import Process, wait_until
-from ringyard.local.zookeeper_config import JVM_FLAGS, MAIN_CLASS, NodePorts, config_text
-from ringyard.local.zookeeper_install import find_installation
+from ringyard.local.errors import LaunchFailed
+from ringyard.local.process import LOOPBACK, Launcher, PortClaims, Process, wait_until
+
+# The settings of a local ZooKeeper, as text and flags.
+
+MAIN_CLASS = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
+
+JVM_FLAGS = (
+    "-Xms256m",
+    "-Xmx3g",  # The whole ledger lives on the heap, with the last 500 transactions of up to 1 MB each.
+    "-XX:+ExitOnOutOfMemoryError",  # A server that limps on keeps its sessions and answers nothing.
+    # The replicas share the cores, so spend none on concurrent collection or the optimising compiler.
+    "-XX:+UseSerialGC",
+    "-XX:TieredStopAtLevel=1",
+    "-XX:-UsePerfData",  # Its file would be left behind by a kill.
+    "-Djava.net.preferIPv4Stack=true",
+    "-Dzookeeper.jmx.log4j.disable=true",
+    "-Dorg.slf4j.simpleLogger.showDateTime=true",
+    "-Dorg.slf4j.simpleLogger.dateTimeFormat=HH:mm:ss.SSS",
+)
+
+_SETTINGS = {
+    "tickTime": "200",  # Sessions expire on a tick, so a short one keeps takeovers prompt.
+    "minSessionTimeout": "400",
+    "maxSessionTimeout": "600000",  # The default of 20 ticks would silently shorten --session-timeout.
+    "initLimit": "300",  # In ticks: a minute for a follower to load a large ledger.
+    "syncLimit": "25",
+    "forceSync": "yes",
+    "autopurge.purgeInterval": "1",  # In hours. By default old logs are kept until the disk is full.
+    "autopurge.snapRetainCount": "3",
+    "maxClientCnxns": "0",  # The limit is per address, and every client here has the same one.
+    "clientPortAddress": LOOPBACK,
+    "admin.enableServer": "false",
+    "4lw.commands.whitelist": "srvr,mntr,conf",
+}
+
+
+@dataclass(frozen=True)
+class NodePorts:
+    client: int
+    quorum: int
+    election: int
+
+
+def config_text(data_folder: Path, own: NodePorts, ensemble: Sequence[NodePorts], extra: Mapping[str, str]) -> str:
+    settings = {**_SETTINGS, "dataDir": str(data_folder), "clientPort": str(own.client)}
+    if len(ensemble) > 1:
+        for number, ports in enumerate(ensemble, 1):
+            settings[f"server.{number}"] = f"{LOOPBACK}:{ports.quorum}:{ports.election}"
+    return "".join(f"{key}={_escaped(value)}\n" for key, value in {**settings, **extra}.items())
+
+
+def _escaped(value: str) -> str:
+    """Java reads the file as Latin-1 with backslash escapes, and a folder may have any name."""
+    return "".join(
+        char
+        if " " <= char <= "~" and char != "\\"
+        else "\\u" + char.encode("utf-16-be").hex(" ", 2).replace(" ", "\\u")
+        for char in value
+    )
+
+
+# Find Java and ZooKeeper on this machine, or say what to install.
+
+JAR_SETTING = "RINGYARD_ZOOKEEPER_JAR"
+_DEBIAN_JAR = Path("/usr/share/java/zookeeper.jar")
+_DEBIAN_LOGGER_JAR = Path("/usr/share/java/slf4j-simple.jar")
+_DEBIAN_TLS_JAR = Path("/usr/share/java/netty-codec.jar")  # The manifest of zookeeper.jar leaves it out.
+
+
+@dataclass(frozen=True)
+class Installation:
+    java: str
+    classpath: str
+
+
+def find_installation(environment: Mapping[str, str] = os.environ) -> Installation:
+    classpath = _named_classpath(environment[JAR_SETTING]) if environment.get(JAR_SETTING) else _debian_classpath()
+    return Installation(_java(environment), classpath)
+
+
+def _debian_classpath() -> str:
+    if not _DEBIAN_JAR.exists():
+        raise LaunchFailed(
+            "ZooKeeper is not installed: run `sudo apt-get install zookeeper`, or unpack an Apache ZooKeeper "
+            f"release (3.8 or later) and set {JAR_SETTING} to its folder"
+        )
+    return os.pathsep.join(map(str, [_DEBIAN_JAR, _DEBIAN_LOGGER_JAR, _DEBIAN_TLS_JAR]))
+
+
+def _named_classpath(setting: str) -> str:
+    """The setting is a jar, a whole classpath, or the folder of an unpacked release."""
+    entries = []
+    for entry in map(Path, setting.split(os.pathsep)):
+        if not (entry.parent if entry.name == "*" else entry).exists():
+            raise LaunchFailed(f"{JAR_SETTING} names {entry}, which does not exist")
+        entries.append(entry / "lib" / "*" if (entry / "lib").is_dir() else entry)
+    return os.pathsep.join(str(entry.absolute()) for entry in entries)
+
+
+def _java(environment: Mapping[str, str]) -> str:
+    home = environment.get("JAVA_HOME")
+    java = (home and shutil.which(Path(home, "bin", "java"))) or shutil.which("java", path=environment.get("PATH"))
+    if not java:
+        raise LaunchFailed("ZooKeeper needs Java: run `sudo apt-get install default-jre-headless`, or set JAVA_HOME")
+    return str(java)
+
+
+# A real ZooKeeper on free loopback ports: one node, or an ensemble.
 
 _START_SECONDS = 90.0
 

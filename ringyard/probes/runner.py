@@ -1,42 +1,128 @@
-"""Run every probe at its pace while this replica is the coordinator, and turn the answers into readings."""
+"""The probe runner on the leader, with each probe's readings and status."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import aiohttp
-from msgspec import structs
+from msgspec import Struct, structs
 
+from coordinator.policy.readings import Readings
 from coordinator.replica import Replica
 from ring.errors import Fault, RingMoved
-from ringyard.probes.answers import ProbeFailed
+from ring.link import Method
 from ringyard.probes.asking import ask
-from ringyard.probes.feeds import Feed
 from ringyard.probes.schema import KIND, Probe
-from ringyard.probes.secrets import Secrets
-from ringyard.probes.status import STATUSES, Names, Status, Statuses
-from ringyard.server.duties import Duties, Duty
+from ringyard.probes.transport import Answer, ProbeFailed, Secrets
+from ringyard.server.leader_tasks import LeaderTask, LeaderTasks
+
+# The readings that one probe has put out, and how they are taken back.
+
+_HOSTS_IN_REPORT = 1_000
+
+Slot = tuple[str | None, str]
+"""A host, or None for the site; and a reading's name."""
+
+
+class Feed:
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
+        self._out: dict[Slot, None] = {}
+        """All that may stand. A slot is noted before it is reported, and dropped once it is withdrawn."""
+        self._swept = False
+        """Whether the hosts are clear of what an earlier coordinator reported."""
+
+    async def report(self, probe: Probe, answer: Answer) -> int:
+        """Withdraws all that is not in this answer. Returns how many hosts of an answer by host exist."""
+        hosts: Iterable[str | None] = answer if isinstance(answer, dict) else [probe.host]
+        slots = dict.fromkeys((host, probe.reading) for host in hosts)
+        await self._take_back([slot for slot in self._out if slot not in slots], probe.ttl)
+        self._out |= slots
+        if isinstance(answer, dict):
+            values = {host: {probe.reading: value} for host, value in answer.items()}
+            return len(values) - await self._report_hosts(values, probe.ttl)
+        await self._readings.report(probe.host, {probe.reading: answer}, probe.ttl)
+        return 1
+
+    async def withdraw(self, probe: Probe, everywhere: bool = True) -> None:
+        """`everywhere` says that no other probe feeds this reading, so all of it is this one's."""
+        if not probe.per_host:
+            self._out[probe.host, probe.reading] = None  # An earlier coordinator may have reported it.
+        await self._take_back(list(self._out), probe.ttl)
+        if probe.per_host and everywhere and not self._swept:
+            await self._readings.withdraw_everywhere(probe.reading)
+            self._swept = True
+
+    async def _take_back(self, slots: list[Slot], ttl: float) -> None:
+        by_host: dict[str, dict[str, float | None]] = {}
+        for host, reading in slots:
+            if host is None:
+                await self._readings.report(None, {reading: None}, ttl)
+            else:
+                by_host.setdefault(host, {})[reading] = None
+        await self._report_hosts(by_host, ttl)
+        for slot in slots:
+            del self._out[slot]
+
+    async def _report_hosts(self, values: Mapping[str, Mapping[str, float | None]], ttl: float) -> int:
+        """Returns how many of them do not exist."""
+        hosts, unknown = list(values), 0
+        for start in range(0, len(hosts), _HOSTS_IN_REPORT):
+            some = {host: values[host] for host in hosts[start : start + _HOSTS_IN_REPORT]}
+            unknown += len(await self._readings.report_many(some, ttl))
+        return unknown
+
+
+# What the coordinator knows of each probe's last run, and how other replicas ask for it.
+
+
+class LastRun(Struct, frozen=True, omit_defaults=True):
+    state: str
+    """`ok` or `failed`; `starting` before the first run has ended; `unknown` while no coordinator answers."""
+    at: float | None = None
+    seconds: float | None = None
+    value: float | None = None
+    hosts: int | None = None
+    skipped: int | None = None
+    """Hosts in the answer that the cluster lacks."""
+    error: str | None = None
+
+
+class ProbeNames(Struct, frozen=True):
+    names: list[str]
+
+
+class Statuses(Struct, frozen=True):
+    by_name: dict[str, LastRun]
+
+
+STATUSES = Method("probe_statuses", ProbeNames, Statuses)
+
+
+# Run every probe at its pace while this replica is the coordinator, and turn the answers into readings.
 
 log = logging.getLogger(__name__)
 
 
 class ProbeRunner:
-    def __init__(self, replica: Replica, duties: Duties, session: aiohttp.ClientSession, secrets: Secrets) -> None:
-        self._replica, self._duties, self._session, self._secrets = replica, duties, session, secrets
-        self._last: dict[str, tuple[Probe, Status]] = {}
+    def __init__(
+        self, replica: Replica, leader_tasks: LeaderTasks, session: aiohttp.ClientSession, secrets: Secrets
+    ) -> None:
+        self._replica, self._leader_tasks, self._session, self._secrets = replica, leader_tasks, session, secrets
+        self._last: dict[str, tuple[Probe, LastRun]] = {}
         self._feeds: dict[str, Feed] = {}
         """A feed outlasts an edit, so that a gate does not close between the old probe and the new."""
-        self.duty = Duty("probes", lambda config: config.of(KIND, Probe), self._keep_asking)
+        self.leader_task = LeaderTask("probes", lambda config: config.of(KIND, Probe), self._keep_asking)
         replica.context.link.serve(STATUSES, self._statuses)
 
-    async def _statuses(self, question: Names) -> Statuses:
+    async def _statuses(self, question: ProbeNames) -> Statuses:
         if not self._replica.context.coordinates:
             raise RingMoved(f"replica {self._replica.context.name} is not the coordinator")
-        await self._duties.refresh()
+        await self._leader_tasks.refresh()
         probes, last = self._probes(), self._last
         return Statuses(
             {
-                name: last[name][1] if name in last and last[name][0] == probes.get(name) else Status("starting")
+                name: last[name][1] if name in last and last[name][0] == probes.get(name) else LastRun("starting")
                 for name in question.names
             }
         )
@@ -61,14 +147,14 @@ class ProbeRunner:
                 if not self._is_shared(name, probe):  # As after a renaming.
                     context.tasks.start(feed.withdraw(probe))
 
-    async def _run_once(self, name: str, probe: Probe, feed: Feed) -> Status:
+    async def _run_once(self, name: str, probe: Probe, feed: Feed) -> LastRun:
         world = self._replica.context.world
         started, answer, error = world.now(), None, None
         try:
             answer = await ask(probe, self._session, self._secrets)
         except ProbeFailed as failure:
             error = str(failure)
-        status = Status("failed", world.wall_time(), round(world.now() - started, 6), error=error)
+        status = LastRun("failed", world.wall_time(), round(world.now() - started, 6), error=error)
         try:
             if answer is None:
                 await feed.withdraw(probe, everywhere=not self._is_shared(name, probe))
@@ -89,7 +175,7 @@ class ProbeRunner:
             if other_name != name
         )
 
-    def _note(self, name: str, probe: Probe, status: Status) -> None:
+    def _note(self, name: str, probe: Probe, status: LastRun) -> None:
         was = self._last[name][1].state if name in self._last else "ok"
         self._last[name] = probe, status
         if status.state != was:

@@ -1,4 +1,4 @@
-"""Check a replay against the ledger, with plain arithmetic that shares no code with the scheduler.
+"""An independent check of a replay against the ledger and the trace's groups.
 
 Nothing departs during a replay, so room only shrinks: a pod that was rightly refused still fits nowhere at
 the end, and a refused pod that fits at the end also fitted when it was refused.
@@ -11,9 +11,36 @@ from fractions import Fraction
 
 from ringyard import Host, Instance, Refused, Request
 from ringyard.api.replies import Amount
-from ringyard.replay.group_rules import Groups
-from ringyard.replay.outcomes import Ledger, Outcome
-from ringyard.replay.trace import Pod
+from ringyard.replay.trace import RACK, FinalLedger, GroupRule, PodOutcome, TracePod
+
+# Check a replay's groups by their meaning in the trace, not by the constraints that were sent for them.
+
+
+class Groups:
+    def __init__(self) -> None:
+        self._standing: dict[tuple[str, int], dict[str | None, set[int]]] = defaultdict(dict)
+        """For each group, the domains at each of its racks or hosts."""
+
+    def admit(self, rule: GroupRule | None, host: Host) -> bool:
+        """Whether one more pod of the group may go on the host."""
+        if rule is None:
+            return True
+        standing, place = self._standing[rule.kind, rule.group], _place(rule, host)
+        if rule.kind == "affinity":
+            return place is not None and standing.keys() <= {place}
+        if rule.kind == "anti-affinity":
+            return place not in standing
+        return place is not None and standing.get(place, set()) <= {rule.domain}
+
+    def add(self, rule: GroupRule, host: Host) -> None:
+        self._standing[rule.kind, rule.group].setdefault(_place(rule, host), set()).add(rule.domain)
+
+
+def _place(rule: GroupRule, host: Host) -> str | None:
+    return host.name if rule.kind == "anti-affinity" else host.labels.get(RACK)
+
+
+# Check a replay against the ledger, with plain arithmetic that shares no code with the scheduler.
 
 _PROVEN_REFUSALS = ("no_room", "never_fits")
 
@@ -38,14 +65,14 @@ class _Tally:
             for resource in self.cells[cell]:
                 self.cells[cell][resource] -= Fraction(instance.resources.get(resource, 0)) / len(instance.cells)
 
-    def cells_with_room(self, pod: Pod) -> int:
+    def cells_with_room(self, pod: TracePod) -> int:
         parts = {resource: Fraction(amount) / pod.cells for resource, amount in pod.resources.items()}
         return sum(all(part <= cell.get(resource, part) for resource, part in parts.items()) for cell in self.cells)
 
-    def admits(self, pod: Pod) -> bool:
+    def admits(self, pod: TracePod) -> bool:
         return all(self.host.labels.get(label) in values for label, values in pod.where.items())
 
-    def fits(self, pod: Pod) -> bool:
+    def fits(self, pod: TracePod) -> bool:
         capacity, gpu = self.host.capacity, pod.resources.get("gpu", 0)
         return (
             all(self.used.get(name, 0) + amount <= capacity.get(name, 0) for name, amount in pod.resources.items())
@@ -55,7 +82,7 @@ class _Tally:
         )
 
 
-def find_faults(outcomes: list[Outcome], ledger: Ledger) -> list[str]:
+def find_faults(outcomes: list[PodOutcome], ledger: FinalLedger) -> list[str]:
     """A sentence for each thing that is wrong. None means that the replay was clean."""
     tallies = {host.name: _Tally(host) for host in ledger.hosts}
     for request in ledger.requests:
@@ -72,7 +99,7 @@ def find_faults(outcomes: list[Outcome], ledger: Ledger) -> list[str]:
     ]
 
 
-def _rule_faults(outcomes: list[Outcome], tallies: dict[str, _Tally], groups: Groups) -> Iterator[str]:
+def _rule_faults(outcomes: list[PodOutcome], tallies: dict[str, _Tally], groups: Groups) -> Iterator[str]:
     """Also enters every placed pod in `groups`."""
     for outcome in outcomes:
         rule = outcome.pod.rule
@@ -83,7 +110,7 @@ def _rule_faults(outcomes: list[Outcome], tallies: dict[str, _Tally], groups: Gr
                 groups.add(rule, host)
 
 
-def _listing_faults(outcomes: list[Outcome], ledger: Ledger) -> Iterator[str]:
+def _listing_faults(outcomes: list[PodOutcome], ledger: FinalLedger) -> Iterator[str]:
     sent = {outcome.pod.id for outcome in outcomes}
     for id, times in Counter(request.id for request in ledger.requests).items():
         if times > 1:
@@ -95,7 +122,7 @@ def _listing_faults(outcomes: list[Outcome], ledger: Ledger) -> Iterator[str]:
             yield f"host {name} is listed {times} times"
 
 
-def _answer_faults(outcomes: list[Outcome], stored: dict[str, Request], tallies: dict[str, _Tally]) -> Iterator[str]:
+def _answer_faults(outcomes: list[PodOutcome], stored: dict[str, Request], tallies: dict[str, _Tally]) -> Iterator[str]:
     for outcome in outcomes:
         pod, answer = outcome.pod, outcome.answer
         if isinstance(answer, Request):
@@ -107,7 +134,7 @@ def _answer_faults(outcomes: list[Outcome], stored: dict[str, Request], tallies:
             yield f"{pod.id} was refused, but is in the ledger"
 
 
-def _placement_fault(pod: Pod, answer: Request, stored: Request | None, tallies: dict[str, _Tally]) -> str | None:
+def _placement_fault(pod: TracePod, answer: Request, stored: Request | None, tallies: dict[str, _Tally]) -> str | None:
     if stored is None:
         return "was acknowledged, but is not in the ledger"
     if (stored.uid, stored.instances) != (answer.uid, answer.instances):
@@ -146,7 +173,7 @@ def _host_faults(tally: _Tally) -> Iterator[str]:
             yield f"GPU {device} of host {host.name} is given out {share} times"
 
 
-def _refusal_faults(outcomes: list[Outcome], tallies: list[_Tally], groups: Groups) -> Iterator[str]:
+def _refusal_faults(outcomes: list[PodOutcome], tallies: list[_Tally], groups: Groups) -> Iterator[str]:
     ready = [tally for tally in tallies if tally.host.state == "ready"]
     emptied = [_Tally(tally.host) for tally in tallies]
     verdicts: dict[object, str | None] = {}  # Traces repeat a few shapes, and each verdict scans every host.
@@ -161,7 +188,7 @@ def _refusal_faults(outcomes: list[Outcome], tallies: list[_Tally], groups: Grou
                 yield f"{pod.id} was refused with {answer.code}, but {fault}"
 
 
-def _refusal_fault(pod: Pod, code: str, ready: list[_Tally], emptied: list[_Tally]) -> str | None:
+def _refusal_fault(pod: TracePod, code: str, ready: list[_Tally], emptied: list[_Tally]) -> str | None:
     if roomy := next((tally for tally in ready if tally.fits(pod)), None):
         return f"fits on {roomy.host.name}"
     large_enough = next((tally for tally in emptied if tally.fits(pod)), None)

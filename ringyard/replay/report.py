@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ringyard import Host, Refused, Request
 from ringyard.api.replies import Amount
-from ringyard.replay.outcomes import Run
 from ringyard.replay.recount import find_faults
+from ringyard.replay.trace import ReplayRun
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -20,7 +20,7 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Report:
+class ReplayReport:
     hosts: int
     pods: int
     placed: int
@@ -40,13 +40,13 @@ class Report:
     faults: list[str]
 
 
-def summarize(run: Run) -> Report:
+def summarize(run: ReplayRun) -> ReplayReport:
     answers = [outcome.answer for outcome in run.outcomes]
     routes = [answer.route for answer in answers if isinstance(answer, Request)]
     refusals = Counter(answer.code for answer in answers if isinstance(answer, Refused))
     latencies = sorted(outcome.seconds for outcome in run.outcomes)
     faults = find_faults(run.outcomes, run.ledger)
-    return Report(
+    return ReplayReport(
         hosts=len(run.ledger.hosts),
         pods=len(answers),
         placed=len(routes),

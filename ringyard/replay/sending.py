@@ -7,9 +7,8 @@ from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 
 from ringyard import ApiError, AsyncClient, Request, RingyardError
 from ringyard.client.settings import Settings
-from ringyard.replay.outcomes import Ledger, Outcome, Run
-from ringyard.replay.trace import Pod, Trace
-from scheduler.errors import InUse
+from ringyard.replay.trace import FinalLedger, PodOutcome, ReplayRun, Trace, TracePod
+from scheduler.model.errors import InUse
 
 PLACING = "Placing pods"
 
@@ -22,7 +21,7 @@ def no_progress(title: str, total: int | None) -> AbstractContextManager[Advance
     return nullcontext(lambda _: None)
 
 
-async def send_trace(trace: Trace, settings: Settings, clients: int, progress: Progress = no_progress) -> Run:
+async def send_trace(trace: Trace, settings: Settings, clients: int, progress: Progress = no_progress) -> ReplayRun:
     """Store the hosts, offer each pod once, and read the ledger back."""
     async with AsyncExitStack() as stack:
         senders = [await stack.enter_async_context(_client(settings, number)) for number in range(clients)]
@@ -36,7 +35,7 @@ async def send_trace(trace: Trace, settings: Settings, clients: int, progress: P
         with progress("Reading the ledger", None):
             hosts = [host async for host in senders[0].list_hosts()]
             requests = [request async for request in senders[0].list_requests()]
-    return Run(outcomes, seconds, Ledger(hosts, requests))
+    return ReplayRun(outcomes, seconds, FinalLedger(hosts, requests))
 
 
 def _client(settings: Settings, number: int) -> AsyncClient:
@@ -57,8 +56,8 @@ async def _check_unused(client: AsyncClient, trace: Trace) -> None:
             raise InUse(f"the cluster has the host {host.name}, which is not in the trace; {remedy}")
 
 
-async def _offer_all(senders: list[AsyncClient], pods: Iterator[Pod], advance: Advance) -> list[Outcome]:
-    outcomes: list[Outcome] = []
+async def _offer_all(senders: list[AsyncClient], pods: Iterator[TracePod], advance: Advance) -> list[PodOutcome]:
+    outcomes: list[PodOutcome] = []
 
     async def offer_pods(sender: AsyncClient) -> None:
         for pod in pods:
@@ -68,7 +67,7 @@ async def _offer_all(senders: list[AsyncClient], pods: Iterator[Pod], advance: A
                 answer = await sender.submit(pod.as_request())
             except ApiError as error:
                 answer = error.with_traceback(None)
-            outcomes.append(Outcome(pod, answer, time.perf_counter() - started))
+            outcomes.append(PodOutcome(pod, answer, time.perf_counter() - started))
             advance(1)
 
     try:

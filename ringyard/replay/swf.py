@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringyard.inventory.text import read_text, source_name
-from scheduler.errors import Invalid
-from scheduler.names import shown
+from scheduler.model.errors import Invalid
+from scheduler.model.names import shown
 
 _FIELDS = 18
 _NUMBER = re.compile(r"[-+]?[0-9]{1,10}(\.[0-9]*)?")

@@ -1,9 +1,18 @@
-"""What every trace format is read into."""
+"""Traces: their rows, the form that they are read into, and the outcomes of a replay."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+from ringyard import Host, Request, RingyardError
 from ringyard.api.replies import Amount
+from ringyard.inventory.rows import Table, find_table
+from ringyard.inventory.text import read_text, source_name
+from scheduler.model.errors import Invalid
+from scheduler.model.names import check_name, check_text, shown
+
+# What every trace format is read into.
 
 RACK = "rack"
 FAULT_DOMAINS = 3
@@ -35,7 +44,7 @@ class GroupRule:
 
 
 @dataclass(frozen=True, slots=True)
-class Pod:
+class TracePod:
     """One instance to place. `where` maps a label to the values that it may have."""
 
     id: str
@@ -60,5 +69,106 @@ class Pod:
 class Trace:
     hosts: list[dict[str, Any]]
     """As the API takes them."""
-    pods: list[Pod]
+    pods: list[TracePod]
     """In order of arrival. None departs."""
+
+
+# The rows of a trace's files, with errors that name file, line and column.
+
+_MOST_DIGITS = 9
+
+
+@dataclass(frozen=True)
+class TraceRow:
+    place: str
+    cells: dict[str, str]
+
+    def field(self, column: str) -> str:
+        return f"{self.place}, column {column!r}"
+
+    def text(self, column: str) -> str:
+        return check_text(self.cells.get(column, ""), self.field(column))
+
+    def name(self, column: str) -> str:
+        return check_name(self.cells[column], self.field(column))
+
+    def number(self, column: str) -> int:
+        cell = self.cells[column]
+        if not (cell.isdecimal() and len(cell) <= _MOST_DIGITS):
+            raise Invalid(f"{self.field(column)}: {shown(cell)} is not a whole number of up to {_MOST_DIGITS} digits")
+        return int(cell)
+
+
+def read_lists(paths: Sequence[Path], kinds: Mapping[str, Sequence[str]]) -> list[list[TraceRow]]:
+    """The records of each kind, given its columns. The files may come in any order; their headers tell them apart."""
+    found: dict[str, list[TraceRow]] = {kind: [] for kind in kinds}
+
+    def kind_of(cells: list[str]) -> str | None:
+        present = {cell.lower() for cell in cells}
+        return next((kind for kind, columns in kinds.items() if present.issuperset(columns)), None)
+
+    for path in paths:
+        source = source_name(path)
+        table = find_table(read_text(path), source, lambda cells: kind_of(cells) is not None)
+        if table is None:
+            known = " nor ".join(f"a {kind} list ({','.join(columns)})" for kind, columns in kinds.items())
+            raise Invalid(f"{source}: is neither {known}")
+        found[str(kind_of(table.header.cells))] += records_of(table, source)
+    for kind, records in found.items():
+        if not records:
+            raise Invalid(f"the trace has no {kind}s; add a file with the columns {','.join(kinds[kind])}")
+    return list(found.values())
+
+
+def records_of(table: Table, source: str) -> list[TraceRow]:
+    """Columns go by their headers in lower case. One without a header must be empty."""
+    header, records = [cell.lower() for cell in table.header.cells], []
+    for index, column in enumerate(header):
+        if column and column in header[:index]:
+            raise Invalid(f"{source}, line {table.header.line}, column {column!r}: appears twice")
+    named = [index for index, column in enumerate(header) if column]
+    for row in table.rows:
+        place, count = f"{source}, line {row.line}", len(row.cells)
+        if count <= named[-1]:
+            lacking = header[next(index for index in named if index >= count)]
+            raise Invalid(f"{place}, column {lacking!r}: is missing; the row has {count} values of {len(header)}")
+        if count > len(named):
+            for index, cell in enumerate(row.cells):
+                if cell and index not in named:
+                    raise Invalid(
+                        f"{place}, column {index + 1}: {shown(cell)} stands under no header; "
+                        "put quotes around a value that contains the separator"
+                    )
+        records.append(TraceRow(place, {header[index]: row.cells[index] for index in named}))
+    return records
+
+
+def check_unique(records: Sequence[TraceRow], column: str) -> None:
+    first: dict[str, TraceRow] = {}
+    for record in records:
+        if (earlier := first.setdefault(record.cells[column], record)) is not record:
+            raise Invalid(f"{record.field(column)}: {shown(record.cells[column])} is also at {earlier.place}")
+
+
+# What the cluster answered for each pod, and what its ledger holds afterwards.
+
+
+@dataclass(frozen=True, slots=True)
+class PodOutcome:
+    pod: TracePod
+    answer: Request | RingyardError
+    seconds: float
+
+
+@dataclass(frozen=True)
+class FinalLedger:
+    hosts: list[Host]
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class ReplayRun:
+    outcomes: list[PodOutcome]
+    seconds: float
+    """The time spent sending pods."""
+    ledger: FinalLedger

@@ -5,7 +5,7 @@ is passed by one call at most.
 """
 
 from ringyard.server.settings import MAX_IN_FLIGHT
-from scheduler.errors import Busy
+from scheduler.model.errors import Busy
 
 BODIES_BYTES = 64 * 2**20
 _SMALL_BODY_BYTES = 8 * 2**10  # Never refused for its size, so that large uploads cannot shut out plain requests.
@@ -24,7 +24,7 @@ class Admission:
         return Busy(f"this replica is at its limit of work in flight ({self.limit}); nothing was changed")
 
 
-class Ticket:
+class Permit:
     """One call's share. An `urgent` call, such as a release, still gets in when others are refused."""
 
     __slots__ = ("_admission", "_bytes", "_limit", "_weight")

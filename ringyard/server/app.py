@@ -14,19 +14,17 @@ from ringyard.api.roles import NOBODY, Access, Caller
 from ringyard.client.wire import INCARNATION_HEADER
 from ringyard.server.access.change_log import is_administrative, log_change
 from ringyard.server.access.gates import BrowserGate, Gate
-from ringyard.server.admission import Admission, Ticket
+from ringyard.server.admission import Admission, Permit
 from ringyard.server.call import Call
-from ringyard.server.dashboard.lookout import LOOKOUT, Lookout
-from ringyard.server.dashboard.sharing import SHARED, SharedAnswers
+from ringyard.server.dashboard.aggregator import AGGREGATOR, SHARED, Aggregator, SharedAnswers
 from ringyard.server.ledger_routes import check_incarnation
 from ringyard.server.metrics.monitor import MONITOR, Monitor
 from ringyard.server.replies import BareReply, problem_reply
 from ringyard.server.route import Route
 from ringyard.server.routes import ROUTES
-from scheduler import limits
-from scheduler.errors import Invalid, NotFound
-from scheduler.names import check_name, shown
-from scheduler.spelling import did_you_mean
+from scheduler.model import limits
+from scheduler.model.errors import Invalid, NotFound
+from scheduler.model.names import check_name, did_you_mean, shown
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +62,7 @@ class FrontDoor:
     ) -> web.StreamResponse | BareReply:
         """Every call comes through here, in either lane."""
         self._open_calls += 1
-        ticket = Ticket(self._admission, _is_urgent(route))
+        ticket = Permit(self._admission, _is_urgent(route))
         try:
             if self._draining and route.path != "/healthz":
                 raise Unavailable("this replica is shutting down; use another")
@@ -90,7 +88,7 @@ class FrontDoor:
     async def _observed(self, application: web.Application) -> AsyncIterator[None]:
         """Kept with the application, not in a global, since one process may run several replicas."""
         application[MONITOR] = monitor = Monitor(self._replica, self._admission)
-        application[LOOKOUT], application[SHARED] = Lookout(monitor), SharedAnswers()
+        application[AGGREGATOR], application[SHARED] = Aggregator(monitor), SharedAnswers()
         tasks = Tasks()
         tasks.start(monitor.run())
         yield
@@ -110,7 +108,7 @@ class FrontDoor:
 
         return handle
 
-    def _let_in(self, request: web.Request, route: Route, ticket: Ticket) -> Caller:
+    def _let_in(self, request: web.Request, route: Route, ticket: Permit) -> Caller:
         caller = NOBODY
         if route.access is not Access.OPEN:
             caller = self._gate.identify(request)

@@ -1,22 +1,79 @@
-"""One HTTP call, as a route's handler sees it."""
+"""One HTTP call as a handler sees it, and the bounded read of its body."""
 
+import zlib
 from dataclasses import dataclass
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
 
 from coordinator.replica import Replica
 from ringyard.api.endpoints import DEFAULT_PAGE_ITEMS
 from ringyard.api.roles import ANYONE, Access, Caller, Forbidden
 from ringyard.server.access.gates import Gate
-from ringyard.server.admission import Ticket
-from ringyard.server.bodies import read_body
+from ringyard.server.admission import Permit
+from ringyard.server.replies import WrongMediaType
 from ringyard.server.request_parser import parse_request
-from scheduler import limits
-from scheduler.errors import Invalid
-from scheduler.names import DEFAULT_TENANT, check_name, shown
-from scheduler.requests import RequestSpec, request_key
-from scheduler.tenants import tenant_in
+from scheduler.model import limits
+from scheduler.model.config import tenant_in
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.names import DEFAULT_TENANT, check_name, shown
+from scheduler.model.requests import RequestSpec, request_key
+
+# Read a call's body within the limits on its size, both as sent and as expanded.
+
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+async def read_body(request: web.BaseRequest, ticket: Permit) -> bytes:
+    try:
+        if request.content.is_eof():
+            body = request.content.read_nowait()
+            _check_size(len(body))
+            ticket.hold_bytes(len(body))
+        else:
+            body = await _await_body(request, ticket)
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+        raise Invalid("the body cannot be read: it is cut short, or its chunks are malformed") from None
+    encoding = request.headers.get(hdrs.CONTENT_ENCODING)
+    return body if encoding is None else _expand(body, encoding.lower(), ticket)
+
+
+async def _await_body(request: web.BaseRequest, ticket: Permit) -> bytes:
+    _check_size(request.content_length or 0)
+    ticket.step_out()
+    body = bytearray()
+    while chunk := await request.content.readany():
+        _check_size(len(body) + len(chunk))
+        ticket.hold_bytes(len(chunk))
+        body += chunk
+    ticket.enter()
+    return bytes(body)
+
+
+def _expand(packed: bytes, encoding: str, ticket: Permit) -> bytes:
+    if encoding == "identity":
+        return packed
+    if encoding not in ("gzip", "deflate"):
+        raise WrongMediaType(f"Content-Encoding: {shown(encoding)} is not accepted; send gzip, deflate or none")
+    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        body = stream.decompress(packed, limits.BODY_BYTES + 1)
+    except zlib.error:
+        body = b""
+    _check_size(len(body))
+    if not stream.eof or stream.unused_data:
+        raise Invalid(f"the body cannot be read: it is not one whole {encoding} stream")
+    ticket.hold_bytes(len(body))
+    return body
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise TooLarge(f"the body is larger than the limit of {limits.BODY_BYTES} bytes")
+
+
+# One HTTP call, as a route's handler sees it.
 
 _ITEMS_PER_WEIGHT = 10
 _INSTANCES_PER_WEIGHT = 100
@@ -28,7 +85,7 @@ class Call:
     http: web.Request
     replica: Replica
     caller: Caller = ANYONE
-    ticket: Ticket | None = None
+    ticket: Permit | None = None
     """None for a call that did not come over a socket, as in a simulation."""
     content: bytes | None = None
     """The body, if it came with the head."""

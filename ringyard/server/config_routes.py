@@ -9,8 +9,7 @@ import msgspec
 from aiohttp import web
 
 from coordinator.profiles import learning
-from coordinator.profiles.learning import Learned, Run, Sample
-from coordinator.profiles.sizing import KIND, Named
+from coordinator.profiles.learning import PROFILE_KIND, Learned, NamedProfile, TaskRun, UsageSample
 from ringyard.api import profiles as profiles_api
 from ringyard.api import tenants as tenants_api
 from ringyard.api.decoding import decode, whole
@@ -23,15 +22,21 @@ from ringyard.server.replies import reply
 from ringyard.server.request_parser import parse_phases
 from ringyard.server.route import RouteTable
 from ringyard.server.views import View, phase_view
-from scheduler import limits
-from scheduler.amounts import WHOLE, Amounts, above_zero, from_thousandths, parse_amounts, parse_measured, to_numbers
-from scheduler.config import Config, ConfigChange
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid, NotFound, PolicyFailed, TooLarge
-from scheduler.names import check_key, check_name, shown
-from scheduler.phases import Phase
-from scheduler.spelling import did_you_mean
-from scheduler.tenants import TENANT, Tenant, tenant_in
+from scheduler.model import limits
+from scheduler.model.amounts import (
+    WHOLE,
+    Amounts,
+    above_zero,
+    from_thousandths,
+    parse_amounts,
+    parse_duration,
+    parse_measured,
+    to_numbers,
+)
+from scheduler.model.config import TENANT, Config, ConfigChange, Tenant, tenant_in
+from scheduler.model.errors import Invalid, NotFound, PolicyFailed, TooLarge
+from scheduler.model.names import check_key, check_name, did_you_mean, shown
+from scheduler.model.requests import Phase
 
 ROUTES = RouteTable()
 T = TypeVar("T", bound=msgspec.Struct)
@@ -157,23 +162,23 @@ ROUTES.add(tenants_api.PUT_TENANT, TENANTS.put)
 ROUTES.add(tenants_api.DELETE_TENANT, TENANTS.delete)
 
 
-def parse_profile(name: str, data: bytes) -> Named:
+def parse_profile(name: str, data: bytes) -> NamedProfile:
     body = decode(data, ProfileBody)
     if body.name not in (None, name):
         raise Invalid(f"name: the body says {shown(body.name)}, but the path says {name}")
     phases = parse_phases([PhaseBody()] if body.phases is None else body.phases, body.resources, body.shared, "")
     if not any(phase.resources or phase.shared for phase in phases):
         raise Invalid("resources: a profile needs at least one amount above 0")
-    return Named(phases)
+    return NamedProfile(phases)
 
 
-def parse_report(body: ReportBody) -> Run:
+def parse_report(body: ReportBody) -> TaskRun:
     if not body.samples:
         raise Invalid("samples: the list is empty")
     if len(body.samples) > SAMPLES:
         raise TooLarge(f"samples: {len(body.samples)} samples; the limit is {SAMPLES} in a report")
     samples = [
-        Sample(parse_duration(sample.at, f"samples[{index}].at"), _measured(sample.used, f"samples[{index}].used"))
+        UsageSample(parse_duration(sample.at, f"samples[{index}].at"), _measured(sample.used, f"samples[{index}].used"))
         for index, sample in enumerate(body.samples)
     ]
     if not any(sample.used for sample in samples):
@@ -181,7 +186,7 @@ def parse_report(body: ReportBody) -> Run:
     return learning.summarise(check_key(body.run, "run", _RUN_CHARS), _measured(body.asked, "asked"), samples)
 
 
-def profile_view(name: str, profile: Named) -> dict[str, Any]:
+def profile_view(name: str, profile: NamedProfile) -> dict[str, Any]:
     phases = [phase_view(phase, Phase({})) for phase in profile.phases]
     return {"name": name, **phases[0]} if len(phases) == 1 else {"name": name, "phases": phases}
 
@@ -211,7 +216,7 @@ def _measured(values: dict[str, Any], field: str) -> Amounts:
     }
 
 
-PROFILES = ConfigKind(KIND, "profiles", Named, parse_profile, profile_view)
+PROFILES = ConfigKind(PROFILE_KIND, "profiles", NamedProfile, parse_profile, profile_view)
 
 
 @ROUTES.serve(profiles_api.REPORT_USAGE)

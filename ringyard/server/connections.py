@@ -14,7 +14,7 @@ from aiohttp.http_exceptions import LineTooLong
 
 from ring.errors import Fault
 from ringyard.server.replies import problem_reply
-from scheduler.errors import Busy, Invalid, TooLarge
+from scheduler.model.errors import Busy, Invalid, TooLarge
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class Connection(web.RequestHandler):
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
-            auto_decompress=False,  # ringyard/server/bodies.py does it, within the limit.
+            auto_decompress=False,  # ringyard/server/call.py does it, within the limit.
             keepalive_timeout=_NEVER_SECONDS,  # The patrol closes idle connections.
             max_line_size=_LINE_BYTES,
             max_field_size=_LINE_BYTES,

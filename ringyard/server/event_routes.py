@@ -14,11 +14,10 @@ from ringyard.api.endpoints import LONGEST_POLL_SECONDS
 from ringyard.api.roles import Forbidden, Unauthenticated
 from ringyard.server.call import Call
 from ringyard.server.route import RouteTable
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid
-from scheduler.names import shown
-from scheduler.requests import PENDING, RequestRecord, request_key
-from scheduler.spelling import did_you_mean
+from scheduler.model.amounts import parse_duration
+from scheduler.model.errors import Invalid
+from scheduler.model.names import did_you_mean, shown
+from scheduler.model.requests import PENDING, RequestRecord, request_key
 
 ROUTES = RouteTable()
 T = TypeVar("T")

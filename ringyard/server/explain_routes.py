@@ -8,9 +8,9 @@ from ringyard.server.call import Call
 from ringyard.server.replies import reply
 from ringyard.server.route import RouteTable
 from ringyard.server.views import View, evictions_view, request_view, spec_view
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid
-from scheduler.requests import RequestRecord, RequestSpec
+from scheduler.model.amounts import parse_duration
+from scheduler.model.errors import Invalid
+from scheduler.model.requests import RequestRecord, RequestSpec
 
 ROUTES = RouteTable()
 
@@ -69,8 +69,8 @@ def _explanation_view(call: Call, found: Explanation) -> View:
     return {
         "outcome": found.outcome,
         "detail": found.detail,
-        "members": found.census.members,
-        "policies": found.census.policies,
+        "members": found.summary.members,
+        "policies": found.summary.policies,
         "host": found.host,
         "conflict": found.conflict,
         "suggestions": suggestions,

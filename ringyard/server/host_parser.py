@@ -8,8 +8,8 @@ import msgspec
 from ringyard.api.decoding import convert, join
 from ringyard.api.fields import Where
 from ringyard.api.hosts import HostBody, PoolBody
-from scheduler import limits
-from scheduler.amounts import (
+from scheduler.model import limits
+from scheduler.model.amounts import (
     CELL_RESOURCES,
     GPU,
     GPU_MEMORY,
@@ -19,11 +19,11 @@ from scheduler.amounts import (
     parse_ratio,
     units_per_whole,
 )
-from scheduler.errors import Invalid, TooLarge
-from scheduler.hosts import HOST_LABEL, HostSpec
-from scheduler.names import check_key, check_name, check_text, shown
-from scheduler.selectors import Selector, parse_selector
-from scheduler.shared import Pool, PoolSpec
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.hosts import HOST_LABEL, HostSpec
+from scheduler.model.names import check_key, check_name, check_text, shown
+from scheduler.model.pools import Pool, PoolSpec
+from scheduler.model.selectors import Selector, parse_selector
 
 
 def parse_host(plain: Mapping[str, object], field: str = "") -> HostSpec:

@@ -4,8 +4,8 @@ import asyncio
 
 from aiohttp import web
 
-from coordinator.host_search import HostFilter
-from coordinator.moves.pace import GRACE_SECONDS
+from coordinator.moves.failure_detector import GRACE_SECONDS
+from coordinator.routing.reads import HostFilter
 from ringyard.api import hosts as hosts_api
 from ringyard.api.decoding import decode
 from ringyard.api.hosts import HOST_STATES, HeartbeatBody, HostBody, HostsBody, PoolBody
@@ -14,12 +14,12 @@ from ringyard.server.host_parser import host_spec, pool_spec
 from ringyard.server.replies import NO_CONTENT, BareReply, reply
 from ringyard.server.route import Lane, RouteTable
 from ringyard.server.views import View, host_view, pool_view
-from scheduler import limits
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid, TooLarge
-from scheduler.hosts import CORDONED, READY, Host, HostSpec
-from scheduler.names import check_name
-from scheduler.selectors import parse_selector
+from scheduler.model import limits
+from scheduler.model.amounts import parse_duration
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.hosts import CORDONED, READY, Host, HostSpec
+from scheduler.model.names import check_name
+from scheduler.model.selectors import parse_selector
 
 ROUTES = RouteTable()
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from coordinator.jobs import calls
+from coordinator import job_calls
 from ring.errors import Unavailable
 from ringyard.api import jobs as jobs_api
 from ringyard.api.jobs import JobRecoveryBody, JobReportBody, LogBody
@@ -18,12 +18,11 @@ from ringyard.server.config_routes import parse_report
 from ringyard.server.replies import reply
 from ringyard.server.route import RouteTable
 from ringyard.server.views import View
-from scheduler import jobs
-from scheduler.amounts import to_numbers
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid, NotFound, TooLarge
-from scheduler.names import check_name, shown
-from scheduler.requests import RequestRecord, request_key
+from scheduler.model import jobs
+from scheduler.model.amounts import parse_duration, to_numbers
+from scheduler.model.errors import Invalid, NotFound, TooLarge
+from scheduler.model.names import check_name, shown
+from scheduler.model.requests import RequestRecord, request_key
 
 ROUTES = RouteTable()
 
@@ -37,7 +36,7 @@ async def pull(call: Call) -> web.Response:
     host, after = call.name("name"), call.option("after") or ""
     pulling = call.replica.jobs.pull(host, after, seconds)
     work = await (_as_listener(call, pulling) if after and seconds else pulling)
-    views = [_job_view(assignment, seat) for assignment in work.assignments for seat in assignment.seats]
+    views = [_job_view(assignment, instance) for assignment in work.assignments for instance in assignment.instances]
     return reply({"version": work.version, "incarnation": work.incarnation, "jobs": views, "log_reads": work.log_reads})
 
 
@@ -50,7 +49,7 @@ async def report(call: Call, body: JobReportBody) -> web.Response:
     if body.samples:
         parse_report(ReportBody(run=job, samples=body.samples))  # A report that is refused must change nothing.
     member = await call.replica.jobs.report(
-        calls.Report(call.name("name"), key, job, body.attempt, body.state, body.exit_status, body.detail[:1000])
+        job_calls.JobReport(call.name("name"), key, job, body.attempt, body.state, body.exit_status, body.detail[:1000])
     )
     if body.samples and member.profile:
         usage = ReportBody(run=job, asked=dict(to_numbers(member.resources)), samples=body.samples)
@@ -61,7 +60,9 @@ async def report(call: Call, body: JobReportBody) -> web.Response:
 @ROUTES.serve(jobs_api.RECOVER_JOB)
 async def recover(call: Call, body: JobRecoveryBody) -> web.Response:
     host, job = call.name("name"), call.name("job")
-    recalled = calls.Recalled(host, job, body.receipt, body.attempt, body.state, body.exit_status, body.detail[:1000])
+    recalled = job_calls.Recalled(
+        host, job, body.receipt, body.attempt, body.state, body.exit_status, body.detail[:1000]
+    )
     return reply(await call.replica.jobs.recover(recalled))
 
 
@@ -69,8 +70,8 @@ async def recover(call: Call, body: JobRecoveryBody) -> web.Response:
 async def send_log(call: Call, body: LogBody) -> web.Response:
     if len(body.text) > jobs.LOG_PAGE_BYTES:
         raise TooLarge(f"text: the limit is {jobs.LOG_PAGE_BYTES} characters")
-    page = calls.LogPage(body.text, body.offset, body.next, body.ended)
-    await call.replica.jobs.answer_log(calls.LogAnswer(call.name("name"), call.name("read"), page))
+    page = job_calls.LogPage(body.text, body.offset, body.next, body.ended)
+    await call.replica.jobs.answer_log(job_calls.LogAnswer(call.name("name"), call.name("read"), page))
     return web.Response(status=204)
 
 
@@ -85,7 +86,7 @@ async def read_log(call: Call) -> web.Response:
     return reply(await call.replica.jobs.read_log(record, member, index, offset))
 
 
-async def _as_listener(call: Call, pulling: Coroutine[Any, Any, calls.Work]) -> calls.Work:
+async def _as_listener(call: Call, pulling: Coroutine[Any, Any, job_calls.Work]) -> job_calls.Work:
     """Every worker always has a call open. It counts among the long polls, and ends with its client or the replica."""
     if call.ticket:
         call.ticket.step_out()
@@ -120,19 +121,19 @@ def _executing_member(record: RequestRecord, name: str | None) -> int:
     return names[name] if name else next(iter(names.values()))
 
 
-def _job_view(assignment: calls.Assignment, seat: calls.Seat) -> View:
+def _job_view(assignment: job_calls.Assignment, instance: job_calls.JobInstance) -> View:
     return {
-        "key": seat.key,
+        "key": instance.key,
         "tenant": assignment.tenant,
         "request": assignment.id,
         "member": assignment.member.name,
-        "index": seat.index,
+        "index": instance.index,
         "resources": to_numbers(assignment.member.resources),
         "limits": to_numbers(assignment.limits),
-        "gpus": seat.devices,
-        "cells": seat.cells,
+        "gpus": instance.devices,
+        "cells": instance.cells,
         "run": msgspec.Raw(assignment.member.run),
-        "attempt": seat.attempt or None,
+        "attempt": instance.attempt or None,
         "receipt": assignment.receipt,
-        "held": assignment.held and not seat.attempt,
+        "held": assignment.held and not instance.attempt,
     }

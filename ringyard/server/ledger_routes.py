@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from coordinator.backup.messages import Begin, CatchUp, Part, Repair
-from coordinator.backup.ranges import check_ledger_id
+from coordinator.backup.messages import LedgerBegin, LedgerCatchUp, LedgerPart, Repair
+from coordinator.backup.validation import check_ledger_id
 from ringyard.api import cluster as cluster_api
 from ringyard.api import internal as internal_api
 from ringyard.api.replies import json_of
@@ -12,7 +12,7 @@ from ringyard.client.wire import INCARNATION_HEADER
 from ringyard.server.call import Call
 from ringyard.server.replies import reply
 from ringyard.server.route import Route, RouteTable
-from scheduler.records import Identity
+from scheduler.model.records import Identity
 
 ROUTES = RouteTable()
 _UNPINNED = ("/v1/identity", "/v1/hosts/{name}/identity", "/v1/events")
@@ -65,17 +65,17 @@ async def cluster_health(call: Call) -> web.Response:
 
 
 @ROUTES.serve(internal_api.READ_CHANGES)
-async def read_changes(call: Call, body: CatchUp) -> web.Response:
+async def read_changes(call: Call, body: LedgerCatchUp) -> web.Response:
     return reply(await call.replica.backups.exports.changes(body))
 
 
 @ROUTES.serve(internal_api.BEGIN_RESTORE)
-async def begin_restore(call: Call, body: Begin) -> web.Response:
+async def begin_restore(call: Call, body: LedgerBegin) -> web.Response:
     return reply(await call.replica.backups.restores.begin(body))
 
 
 @ROUTES.serve(internal_api.WRITE_RESTORE)
-async def write_restore(call: Call, body: Part) -> web.Response:
+async def write_restore(call: Call, body: LedgerPart) -> web.Response:
     return reply(await call.replica.backups.restores.write(body))
 
 

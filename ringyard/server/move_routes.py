@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from coordinator.moves.desk import Goal, Wanted
 from coordinator.moves.plans import Hop, MovePlan
+from coordinator.moves.service import Goal, MoveRequest
 from ringyard.api import moves as moves_api
 from ringyard.api.decoding import Body, decode, whole
 from ringyard.api.moves import DefragBody, MoveBody, SettleBody
@@ -16,11 +16,11 @@ from ringyard.server.host_parser import parse_where
 from ringyard.server.replies import reply
 from ringyard.server.route import RouteTable
 from ringyard.server.views import View, request_view
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid
-from scheduler.hosts import DRAINING
-from scheduler.names import check_name
-from scheduler.requests import PENDING, RequestSpec
+from scheduler.model.amounts import parse_duration
+from scheduler.model.errors import Invalid
+from scheduler.model.hosts import DRAINING
+from scheduler.model.names import check_name
+from scheduler.model.requests import PENDING, RequestSpec
 
 ROUTES = RouteTable()
 
@@ -38,7 +38,7 @@ async def move(call: Call, body: MoveBody) -> web.Response:
     if despite_reservation := call.flag("despite_reservation"):
         call.caller.require(Access.ADMINISTER, None)
     source, target = _host(body.source, "source"), _host(body.target, "target")
-    wanted = Wanted(
+    wanted = MoveRequest(
         call.key, await call.uid_to_reshape(), hops, source, target, despite_reservation, call.flag("keep_wishes")
     )
     claimed = await call.replica.moves.claim(wanted)

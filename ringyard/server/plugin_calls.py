@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
-from coordinator.policy.plugins import PluginFailed, Question
+from coordinator.policy.plugins import PluginFailed, PluginQuestion
 from coordinator.replica import Replica
 from ringyard.server.views import spec_view
-from scheduler.policy import limits
+from scheduler.policy import documents
 
 _PASS_SECONDS = 60.0
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
@@ -51,7 +51,7 @@ class PluginCalls:
         async with self._session:
             await asyncio.Event().wait()
 
-    async def _post(self, url: str, question: Question) -> list[str]:
+    async def _post(self, url: str, question: PluginQuestion) -> list[str]:
         with self._pass() as secret:
             own_url = self._context.membership.ring.members.get(self._context.name)
             if own_url is None:
@@ -78,7 +78,7 @@ class PluginCalls:
         async with self._session.post(url, data=body, headers=headers, allow_redirects=False) as response:
             if not 200 <= response.status < 300:
                 raise PluginFailed(f"answered with the status {response.status}")
-            answer, most_bytes = bytearray(), len(body) * 2 + limits.PLUGIN_ANSWER_BYTES
+            answer, most_bytes = bytearray(), len(body) * 2 + documents.PLUGIN_ANSWER_BYTES
             async for chunk in response.content.iter_any():
                 answer += chunk
                 if len(answer) > most_bytes:

@@ -17,22 +17,22 @@ from ringyard.api.decoding import decode, join, whole
 from ringyard.api.policies import HIGHEST_PRIORITY, BundleBody, PolicyBody, ReadingsBody, StateBody
 from ringyard.api.replies import json_of
 from ringyard.api.roles import Unauthenticated
+from ringyard.probes.runner import STATUSES, LastRun, ProbeNames
 from ringyard.probes.schema import KIND, Probe, ProbeBody, probe_from
-from ringyard.probes.status import STATUSES, Names, Status
 from ringyard.server.call import Call
 from ringyard.server.config_routes import PROFILES, ConfigKind, url_for
 from ringyard.server.replies import NO_CONTENT, BareReply, reply
 from ringyard.server.route import Handler, Lane, RouteTable
 from ringyard.server.views import View, host_view
-from scheduler.config import Config, ConfigChange
-from scheduler.durations import parse_duration
-from scheduler.errors import Invalid, TooLarge
-from scheduler.hosts import Host
-from scheduler.loading import read_hosts
-from scheduler.names import check_name, check_text, shown
-from scheduler.policy import limits
+from scheduler.model.amounts import parse_duration
+from scheduler.model.config import Config, ConfigChange
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.hosts import Host
+from scheduler.model.names import check_name, check_text, shown
+from scheduler.policy import documents
 from scheduler.policy.compiling import Role, check_rule
 from scheduler.policy.documents import POLICY, Policy
+from scheduler.shard.slice import read_hosts
 
 ROUTES = RouteTable()
 DEFAULT_TTL_SECONDS = 60.0
@@ -103,7 +103,7 @@ def policy_form(policy: Policy) -> dict[str, object]:
 
 def ttl_of(body: ReadingsBody) -> float:
     seconds = DEFAULT_TTL_SECONDS if body.ttl is None else parse_duration(body.ttl, "ttl")
-    if not 0 < seconds <= limits.READING_SECONDS:
+    if not 0 < seconds <= documents.READING_SECONDS:
         raise Invalid("ttl: must be above 0 and at most 7d")
     return seconds
 
@@ -117,13 +117,13 @@ def _timeout(value: object, field: str) -> float | None:
         return Policy().timeout
     if value == _NO_TIMEOUT:
         return None
-    if not 0 < (seconds := parse_duration(value, field)) <= limits.PLUGIN_SECONDS:
-        raise Invalid(f'{field}: must be above 0 and at most {limits.PLUGIN_SECONDS:g}s, or "{_NO_TIMEOUT}"')
+    if not 0 < (seconds := parse_duration(value, field)) <= documents.PLUGIN_SECONDS:
+        raise Invalid(f'{field}: must be above 0 and at most {documents.PLUGIN_SECONDS:g}s, or "{_NO_TIMEOUT}"')
     return seconds
 
 
 def _url(url: str, field: str) -> str:
-    check_text(url, field, limits.URL_CHARS)
+    check_text(url, field, documents.URL_CHARS)
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in url
@@ -140,7 +140,7 @@ def _command(command: str | list[str], field: str) -> tuple[str, ...]:
     words = [command] if isinstance(command, str) else command
     if not 0 < len(words) <= _MOST_WORDS or not words[0]:
         raise Invalid(f"{field}: give a program's name, or a list of it and up to {_MOST_WORDS - 1} arguments")
-    return tuple(check_text(word, field, limits.URL_CHARS) for word in words)
+    return tuple(check_text(word, field, documents.URL_CHARS) for word in words)
 
 
 def _parse_policy(name: str, body: bytes) -> Policy:
@@ -170,8 +170,8 @@ async def put_policy(call: Call) -> web.Response:
 
     def parse(name: str, body: bytes) -> Policy:
         call.replica.chain.plugins.vet(policy := _parse_policy(name, body))
-        if len(others) >= limits.POLICIES:
-            raise TooLarge(f"there are {len(others)} policies already; the limit is {limits.POLICIES}")
+        if len(others) >= documents.POLICIES:
+            raise TooLarge(f"there are {len(others)} policies already; the limit is {documents.POLICIES}")
         return policy
 
     return await replace(POLICIES, parse=parse).put(call)
@@ -211,7 +211,7 @@ async def _probes_with_status(call: Call, names: list[str]) -> ConfigKind[Probe]
     context = call.replica.context
     try:
         async with asyncio.timeout(_STATUS_SECONDS):
-            found = (await context.link.call(context.membership.ring.coordinator, STATUSES, Names(names))).by_name
+            found = (await context.link.call(context.membership.ring.coordinator, STATUSES, ProbeNames(names))).by_name
     except (Fault, TimeoutError):
         found = {}
 
@@ -223,8 +223,8 @@ async def _probes_with_status(call: Call, names: list[str]) -> ConfigKind[Probe]
     return replace(PROBES, view=view)
 
 
-def _status_view(status: Status | None) -> View:
-    view: View = msgspec.to_builtins(status or Status("unknown"))
+def _status_view(status: LastRun | None) -> View:
+    view: View = msgspec.to_builtins(status or LastRun("unknown"))
     if status and status.at is not None:
         return {**view, "at": datetime.fromtimestamp(status.at, UTC)}
     return view
@@ -244,8 +244,8 @@ async def apply(call: Call, body: BundleBody) -> web.Response:
     if (size := sum(len(msgspec.msgpack.encode(change.body)) for change in changes)) > _BUNDLE_BYTES:
         raise TooLarge(f"the bundle's entries take {size} bytes; the limit is {_BUNDLE_BYTES}")
     added = {change.name for change in changes if change.kind == POLICIES.kind and change.body}
-    if added and (count := len(added.union(POLICIES.of(await call.replica.config.current())))) > limits.POLICIES:
-        raise TooLarge(f"the bundle would make {count} policies; the limit is {limits.POLICIES}")
+    if added and (count := len(added.union(POLICIES.of(await call.replica.config.current())))) > documents.POLICIES:
+        raise TooLarge(f"the bundle would make {count} policies; the limit is {documents.POLICIES}")
     before = await call.replica.config.change(changes, dry_run=dry_run)
     views = [_change_view(change, before) for change in changes]
     call.notes = tuple(
@@ -315,8 +315,8 @@ async def _report(call: Call, body: ReadingsBody, host: str | None) -> BareReply
 
 async def _state(call: Call, asked: list[str]) -> web.Response:
     """Hosts that do not exist are left out: one may have been deleted since a plug-in was told of it."""
-    if len(asked) > limits.HOSTS_IN_STATE:
-        raise TooLarge(f"hosts: {len(asked)} hosts; the limit is {limits.HOSTS_IN_STATE} in a call")
+    if len(asked) > documents.HOSTS_IN_STATE:
+        raise TooLarge(f"hosts: {len(asked)} hosts; the limit is {documents.HOSTS_IN_STATE} in a call")
     names = list(dict.fromkeys(check_name(name, "hosts") for name in asked))
     call.weigh(len(names) // _HOSTS_PER_WEIGHT)
     context, readings = call.replica.context, call.replica.chain.readings

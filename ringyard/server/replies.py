@@ -8,7 +8,7 @@ from aiohttp import web
 
 from ring.errors import Fault
 from ringyard.api.replies import STATUS
-from scheduler.errors import Invalid, Refusal
+from scheduler.model.errors import Invalid, Refusal
 
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}

@@ -16,17 +16,24 @@ from ringyard.api.profiles import PhaseBody
 from ringyard.api.requests import ConstraintBody, RequestBody, Shape
 from ringyard.inventory.services import VARIABLE, check_single_lines, parse_service
 from ringyard.server.host_parser import parse_where
-from scheduler import jobs, limits
-from scheduler.amounts import GPU, WHOLE, Amounts, above_zero, as_demand, parse_amount, parse_amounts
-from scheduler.durations import FOREVER, parse_duration
-from scheduler.errors import Invalid, TooLarge
-from scheduler.jobs import Unit
-from scheduler.names import DEFAULT_TENANT, check_key, check_name, shown
-from scheduler.phases import PHASES_IN_MEMBER, Phase
-from scheduler.requests import MAIN, Constraint, Member, RequestSpec
-from scheduler.selectors import Requirement
-from scheduler.spelling import did_you_mean
-from scheduler.stepping import check_phases, with_phases
+from scheduler.model import jobs, limits
+from scheduler.model.amounts import (
+    FOREVER,
+    GPU,
+    WHOLE,
+    Amounts,
+    above_zero,
+    as_demand,
+    parse_amount,
+    parse_amounts,
+    parse_duration,
+)
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.jobs import Unit
+from scheduler.model.names import DEFAULT_TENANT, check_key, check_name, did_you_mean, shown
+from scheduler.model.requests import MAIN, PHASES_IN_MEMBER, Constraint, Member, Phase, RequestSpec
+from scheduler.model.selectors import Requirement
+from scheduler.placement.resizing import check_phases, with_phases
 
 _ENCODER = msgspec.json.Encoder(decimal_format="number", order="sorted")
 _LARGEST_PLAIN_INTEGER = 10**20

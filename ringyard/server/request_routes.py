@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from coordinator.adoption import Outcome, adopt
 from coordinator.queue.reports import Outlook
 from coordinator.resizes import Resize
+from coordinator.routing.adoption import Outcome, adopt
 from ring.errors import Fault, GaveUp
 from ringyard.api import requests as requests_api
 from ringyard.api.requests import STATES, WORK_IN_CALL, AdoptionsBody, BatchBody, ResizeBody
@@ -17,16 +17,16 @@ from ringyard.inventory.running import running_spec
 from ringyard.server.access.change_log import log_execution
 from ringyard.server.call import Call
 from ringyard.server.event_routes import polled_request
-from ringyard.server.metrics.submissions import counted
+from ringyard.server.metrics.logs import counted
 from ringyard.server.replies import NO_CONTENT, BareReply, bare_reply, failed_entry, reply
 from ringyard.server.route import Lane, RouteTable
-from ringyard.server.views import View, evictions_view, hindrance_view, request_view
-from scheduler import limits
-from scheduler.adoption import Running
-from scheduler.amounts import parse_amounts
-from scheduler.errors import Invalid, TooLarge
-from scheduler.names import check_name
-from scheduler.requests import PENDING, RequestRecord, RequestSpec
+from ringyard.server.views import View, evictions_view, pending_reason_view, request_view
+from scheduler.model import limits
+from scheduler.model.amounts import parse_amounts
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.names import check_name
+from scheduler.model.requests import PENDING, RequestRecord, RequestSpec
+from scheduler.placement.adoption import RunningInstance
 
 ROUTES = RouteTable()
 
@@ -107,9 +107,9 @@ async def adopt_work(call: Call, body: AdoptionsBody) -> web.Response:
     if len(bodies) > WORK_IN_CALL:
         raise TooLarge(f"work: {len(bodies)} entries; the limit is {WORK_IN_CALL} in a call")
     call.weigh(len(bodies))
-    works: dict[str, Running] = {}
+    works: dict[str, RunningInstance] = {}
     for index, entry in enumerate(bodies):
-        work = Running(running_spec(entry, f"work[{index}]"), entry.host, tuple(sorted(entry.gpus)))
+        work = RunningInstance(running_spec(entry, f"work[{index}]"), entry.host, tuple(sorted(entry.gpus)))
         if works.setdefault(work.spec.key, work) is not work:
             raise Invalid(f"work[{index}].id: {entry.id} is listed twice")
     outcomes = await adopt(call.replica.context, call.replica.applier, list(works.values()), dry_run=dry_run)
@@ -181,8 +181,8 @@ def _waiter_view(record: RequestRecord, outlook: Outlook | None) -> View:
     view = request_view(record)
     if outlook and outlook.uid == record.uid:
         view["position"] = outlook.position
-        if outlook.hindrance:
-            view |= hindrance_view(outlook.hindrance)
+        if outlook.pending_reason:
+            view |= pending_reason_view(outlook.pending_reason)
         if outlook.starts_at is not None:
             view["expected_start"] = datetime.fromtimestamp(outlook.starts_at, UTC)
         if outlook.reserved:

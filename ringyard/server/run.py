@@ -1,9 +1,10 @@
-"""Run replicas in this process until a signal ends them."""
+"""The server's main function: it runs replicas, and what runs beside them, until a signal ends them."""
 
 import asyncio
 import contextlib
 import gc
 import logging
+import math
 import os
 import resource
 import signal
@@ -17,24 +18,49 @@ from aiohttp import web
 
 from coordinator.replica import Replica, Tuning
 from ring.errors import Fault
-from ring.link_secret import LinkSecret
+from ring.link import LinkSecret
 from ring.sqlite import SqliteDatabase, open_database
 from ring.store import Store
-from ring.tasks import Tasks
+from ring.tasks import Tasks, gather_all
 from ring.websocket import WebSockets
 from ring.world import World
 from ring.zookeeper import ZooKeeperStore
+from ringyard.managed.plugins import ManagedPlugins, PluginSettings
+from ringyard.probes.runner import ProbeRunner
+from ringyard.probes.transport import Secrets, open_session
 from ringyard.server.access import change_log
 from ringyard.server.admission import Admission
 from ringyard.server.app import FrontDoor
 from ringyard.server.connections import Connections, Patience
+from ringyard.server.leader_tasks import LeaderTasks
 from ringyard.server.metrics import logs
+from ringyard.server.plugin_calls import PluginCalls
 from ringyard.server.quick_lane.connections import QuickConnections
 from ringyard.server.quick_lane.lane import QuickLane
 from ringyard.server.routes import ROUTES
 from ringyard.server.security import Security
-from ringyard.server.settings import Settings
-from ringyard.server.sidecars import run_sidecars
+from ringyard.server.settings import Settings, ZooKeeperAddress
+
+# What runs beside a replica and reaches the outside world, and so is no part of a simulation.
+
+_LEASE_SHARE = 2 / 3
+"""A client pings at every third of its session, so ZooKeeper may end one this soon after a pause began."""
+_LEAST_LEASE_SECONDS = 1.0
+
+
+async def run_sidecars(replica: Replica, settings: Settings) -> None:
+    """Until cancelled."""
+    lease = math.inf  # On the embedded store, a replica that is paused keeps its leader state.
+    if isinstance(settings.store_address(), ZooKeeperAddress):
+        lease = max(_LEASE_SHARE * settings.session_timeout, _LEAST_LEASE_SECONDS)
+    async with open_session() as session:
+        leader_tasks = LeaderTasks(replica)
+        probes = ProbeRunner(replica, leader_tasks, session, Secrets(settings.secrets_dir, settings.secret_env))
+        plugins = ManagedPlugins(replica, leader_tasks, PluginSettings(settings.plugins_dir, lease))
+        await gather_all([leader_tasks.run(probes.leader_task, plugins.leader_task), PluginCalls(replica).run()])
+
+
+# Run replicas in this process until a signal ends them.
 
 log = logging.getLogger(__name__)
 

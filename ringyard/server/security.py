@@ -9,12 +9,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from ring import tls
-from ring.zookeeper_security import Credentials, parse_credentials
+from ring.zookeeper import Credentials, parse_credentials
 from ringyard.server.access.gates import BrowserGate, Gate, OwnerGate, TokenGate
-from ringyard.server.access.token_file import read_tokens
-from ringyard.server.access.tokens import Keyring
+from ringyard.server.access.tokens import Keyring, read_tokens
 from ringyard.server.settings import Settings
-from scheduler.errors import Invalid
+from scheduler.model.errors import Invalid
 
 log = logging.getLogger(__name__)
 

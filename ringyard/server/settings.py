@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from scheduler.errors import Invalid
-from scheduler.names import check_name, shown
+from scheduler.model.errors import Invalid
+from scheduler.model.names import check_name, shown
 
 _SERVER = r"(?:[A-Za-z0-9._-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?"
 _ZOOKEEPER = re.compile(rf"zk://({_SERVER}(?:,{_SERVER})*)((?:/[A-Za-z0-9_][A-Za-z0-9._-]*)+)/?")

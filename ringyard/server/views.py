@@ -15,15 +15,13 @@ from coordinator.moves.plans import hops_of
 from ring.hashring import Ring
 from ringyard.api import hosts as hosts_api
 from ringyard.api.replies import json_of
-from scheduler import jobs
-from scheduler.amounts import CELL_RESOURCES, from_thousandths, to_numbers
-from scheduler.durations import FOREVER
-from scheduler.hosts import LOST, Host
-from scheduler.jobs import JobStatus, Unit
-from scheduler.phases import Phase
-from scheduler.requests import PLACED, Constraint, Grant, Hindrance, Member, RequestRecord, RequestSpec
-from scheduler.selectors import selector_form
-from scheduler.shared import Pool
+from scheduler.model import jobs
+from scheduler.model.amounts import CELL_RESOURCES, FOREVER, from_thousandths, to_numbers
+from scheduler.model.hosts import LOST, Host
+from scheduler.model.jobs import JobStatus, Unit
+from scheduler.model.pools import Pool
+from scheduler.model.requests import PLACED, Constraint, Grant, Member, PendingReason, Phase, RequestRecord, RequestSpec
+from scheduler.model.selectors import selector_form
 
 View = dict[str, Any]
 
@@ -75,7 +73,7 @@ def spec_view(spec: RequestSpec) -> View:
         view["constraints"] = [_constraint_view(constraint) for constraint in spec.constraints]
     if spec.annotations:
         view["annotations"] = msgspec.Raw(spec.annotations)
-    if spec.priority or spec.duration or spec.attended:
+    if spec.priority or spec.duration or spec.needs_leader:
         view |= {name: FOREVER if value == math.inf else value for name in _TERMS if (value := getattr(spec, name))}
         if spec.unit:
             view["unit"] = unit_view(spec.unit)
@@ -103,8 +101,8 @@ def request_view(record: RequestRecord) -> View:
         view["moves"] = _moves(record)
     if record.jobs:
         view["jobs"] = jobs_view(record)
-    if record.hindrance:
-        view |= hindrance_view(record.hindrance)
+    if record.pending_reason:
+        view |= pending_reason_view(record.pending_reason)
     return view
 
 
@@ -116,8 +114,8 @@ def evictions_view(record: RequestRecord, only_tenant: str | None) -> list[View]
     ]
 
 
-def hindrance_view(hindrance: Hindrance) -> View:
-    return {"code": hindrance.code, "detail": hindrance.detail, "reasons": hindrance.reasons}
+def pending_reason_view(pending_reason: PendingReason) -> View:
+    return {"code": pending_reason.code, "detail": pending_reason.detail, "reasons": pending_reason.reasons}
 
 
 def _cell_use(host: Host, cell: int) -> View:

@@ -12,21 +12,21 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from coordinator.market import Market
-from coordinator.solver.problem import Impossible, OutOfTime, Runner, Solved, Verdict
-from coordinator.solver.stages import make_do, quick
-from coordinator.verdicts import counted_refusal
-from scheduler import fit, kernel
-from scheduler.errors import GroupConflict, NoRoom, Refusal, Undecided
-from scheduler.fit import NO_NEEDS, Needs, Tally
-from scheduler.needs import Surroundings
-from scheduler.offers import Offer, make_offer
-from scheduler.placement.snapshot import UNSCREENED, Snapshot
+from scheduler.model.errors import GroupConflict, NoRoom, Refusal, Undecided
+from scheduler.model.requests import Grant, RequestSpec
+from scheduler.placement import fit, kernel
+from scheduler.placement.constraints import PlacementContext
+from scheduler.placement.fit import NO_MASK, FeasibilityMask, Tally
+from scheduler.placement.offers import Offer, make_offer
+from scheduler.placement.policy_result import PolicyMask, PolicyResult
+from scheduler.placement.problem_builder import ProblemBuilder
+from scheduler.placement.refusals import counted_refusal
+from scheduler.placement.serving import with_serving
+from scheduler.placement.snapshot import NO_POLICIES, Snapshot
+from scheduler.placement.table import HostTable
 from scheduler.plan.plan import Counted
-from scheduler.requests import Grant, RequestSpec
-from scheduler.screening import Screening, Sieve
-from scheduler.serving import with_serving
-from scheduler.table import HostTable
+from scheduler.solver.problem import Impossible, OutOfTime, Runner, Solved, Verdict
+from scheduler.solver.stages import best_effort, quick
 
 
 class PlacementResult(Struct, frozen=True):
@@ -35,7 +35,7 @@ class PlacementResult(Struct, frozen=True):
     grants: tuple[Grant, ...] = ()
     refusal: Refusal | None = None
     """With `undecided`, a `search` may settle it."""
-    market: Market | None = None
+    builder: ProblemBuilder | None = None
     counted: Counted = {}
 
     @property
@@ -49,64 +49,70 @@ _KICK = PlacementResult()
 def place(
     snapshot: Snapshot,
     spec: RequestSpec,
-    screening: Screening = UNSCREENED,
-    bars: Needs = NO_NEEDS,
-    sieve: Sieve | None = None,
+    policy_result: PolicyResult = NO_POLICIES,
+    reservation_mask: FeasibilityMask = NO_MASK,
+    policy_mask: PolicyMask | None = None,
 ) -> PlacementResult:
-    """Takes a few milliseconds at most. A shard gives the `sieve`, since it has its hosts' readings."""
+    """Takes a few milliseconds at most. A shard gives the `policy_mask`, since it has its hosts' readings."""
     table = snapshot.table
-    if sieve is None and not screening.empty:
-        sieve = Sieve(table, screening)
-    if not snapshot.whole or (spec.plain and (len(spec.members) == 1 or not screening.ranks)):
-        if grants := kernel.plan(table, spec, None if bars is NO_NEEDS else bars.passing, sieve):
+    if policy_mask is None and not policy_result.empty:
+        policy_mask = PolicyMask(table, policy_result)
+    if not snapshot.whole or (spec.plain and (len(spec.members) == 1 or not policy_result.ranks)):
+        if grants := kernel.plan(
+            table, spec, None if reservation_mask is NO_MASK else reservation_mask.passing, policy_mask
+        ):
             return PlacementResult(grants)
         if not snapshot.whole:
             return _KICK
-        if refusal := counted_refusal(spec, tallies(table, spec, bars, sieve)):
+        if refusal := counted_refusal(spec, tallies(table, spec, reservation_mask, policy_mask)):
             return PlacementResult(refusal=refusal)
     try:
-        around = snapshot.surroundings(spec, screening)
+        placement_context = snapshot.placement_context(spec, policy_result)
     except GroupConflict as conflict:
         return PlacementResult(refusal=NoRoom(conflict.detail, reasons={}))
-    return place_on_offers(spec, around, [make_offer(table, spec, around, None, bars, sieve)])
+    return place_on_offers(
+        spec, placement_context, [make_offer(table, spec, placement_context, None, reservation_mask, policy_mask)]
+    )
 
 
-def tallies(table: HostTable, spec: RequestSpec, bars: Needs, sieve: Sieve | None) -> list[Tally]:
+def tallies(
+    table: HostTable, spec: RequestSpec, reservation_mask: FeasibilityMask, policy_mask: PolicyMask | None
+) -> list[Tally]:
     """For each member on its own, how many instances fit these hosts, and why the others take none."""
-    masks = (with_serving(bars, table, spec.tenant, member) for member in spec.members)
-    masks = (sieve.needs(at, mask) if sieve else mask for at, mask in enumerate(masks))
+    masks = (with_serving(reservation_mask, table, spec.tenant, member) for member in spec.members)
+    masks = (policy_mask.feasibility(at, mask) if policy_mask else mask for at, mask in enumerate(masks))
     return [fit.tally(table, member, mask) for member, mask in zip(spec.members, masks, strict=True)]
 
 
 def place_on_offers(
-    spec: RequestSpec, around: Surroundings, offers: Sequence[Offer], *, best: bool = False
+    spec: RequestSpec, placement_context: PlacementContext, offers: Sequence[Offer], *, best: bool = False
 ) -> PlacementResult:
     """With `best`, a placement that may not meet the wishes as well as another is left to a `search`."""
-    return solve_quickly(Market(spec, around, offers), best=best)
+    return solve_quickly(ProblemBuilder(spec, placement_context, offers), best=best)
 
 
-def solve_quickly(market: Market, *, best: bool = False) -> PlacementResult:
-    if refusal := counted_refusal(market.spec, market.tallies):
+def solve_quickly(builder: ProblemBuilder, *, best: bool = False) -> PlacementResult:
+    if refusal := counted_refusal(builder.spec, builder.tallies):
         return PlacementResult(refusal=refusal)
-    verdict = quick(market.problem)
-    if verdict is None and not best and market.spec.has_wishes:
-        verdict = make_do(market.problem)
-    return _result(market, verdict, 0.0)
+    verdict = quick(builder.problem)
+    if verdict is None and not best and builder.spec.has_wishes:
+        verdict = best_effort(builder.problem)
+    return _result(builder, verdict, 0.0)
 
 
 async def search(result: PlacementResult, solver: Runner, seconds: float) -> PlacementResult:
     """Settle an undecided result, if the solver can in that time. It needs the snapshot no more."""
-    if not (result.undecided and (market := result.market)):
+    if not (result.undecided and (builder := result.builder)):
         return result
-    verdict = await solver.solve(market.problem, seconds)
-    if isinstance(verdict, OutOfTime) and (market.spec.has_wishes or market.problem.wishes):
-        verdict = make_do(market.problem) or verdict  # Every worker may have been busy.
-    return _result(market, verdict, seconds)
+    verdict = await solver.solve(builder.problem, seconds)
+    if isinstance(verdict, OutOfTime) and (builder.spec.has_wishes or builder.problem.wishes):
+        verdict = best_effort(builder.problem) or verdict  # Every worker may have been busy.
+    return _result(builder, verdict, seconds)
 
 
-def _result(market: Market, verdict: Verdict | None, seconds: float) -> PlacementResult:
+def _result(builder: ProblemBuilder, verdict: Verdict | None, seconds: float) -> PlacementResult:
     if isinstance(verdict, Solved):
-        counted = dict(zip(market.spec.constraints, market.counted, strict=True))
-        return PlacementResult(market.grants(verdict), None, market, counted)
-    refusal = market.no_room(verdict) if isinstance(verdict, Impossible) else market.undecided(seconds)
-    return PlacementResult((), refusal, market)
+        counted = dict(zip(builder.spec.constraints, builder.counted, strict=True))
+        return PlacementResult(builder.grants(verdict), None, builder, counted)
+    refusal = builder.no_room(verdict) if isinstance(verdict, Impossible) else builder.undecided(seconds)
+    return PlacementResult((), refusal, builder)

@@ -6,17 +6,17 @@ from functools import partial
 
 from msgspec import structs
 
-from scheduler.booking import added
-from scheduler.errors import GroupConflict, NoFit
-from scheduler.groups import GroupCounts, Sides, Standing, groups_in, rule_of, sides_by_host
-from scheduler.hosts import Host, Usage
-from scheduler.needs import Surroundings
-from scheduler.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
-from scheduler.screening import Screening
-from scheduler.shared import Pool, book_pools
-from scheduler.table import HostTable
+from scheduler.model.booking import added
+from scheduler.model.errors import GroupConflict, NoFit
+from scheduler.model.groups import GroupCounts, Sides, Standing, groups_in, rule_of, sides_by_host
+from scheduler.model.hosts import Host, Usage
+from scheduler.model.pools import Pool, book_pools
+from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
+from scheduler.placement.constraints import PlacementContext
+from scheduler.placement.policy_result import PolicyResult
+from scheduler.placement.table import HostTable
 
-UNSCREENED = Screening()
+NO_POLICIES = PolicyResult()
 
 
 class Snapshot:
@@ -103,14 +103,16 @@ class Snapshot:
         if key in self.groups:
             self._undo.append(partial(self.groups.__setitem__, key, self.groups.pop(key)))
 
-    def surroundings(self, spec: RequestSpec, screening: Screening = UNSCREENED) -> Surroundings:
+    def placement_context(self, spec: RequestSpec, policy_result: PolicyResult = NO_POLICIES) -> PlacementContext:
         """Good until the snapshot next changes. Raises `GroupConflict` if a group stands with another rule."""
         if not spec.shares_records:
-            return Surroundings(screening=screening)
+            return PlacementContext(policy_result=policy_result)
         wanted = {resource for member in spec.members for resource in member.shared}
         pools = [self.pools[name] for name in sorted(self.pools)] if wanted else []
         standing = [self._group(spec, rule).standing if rule.group else Standing() for rule in spec.constraints]
-        return Surroundings(standing, [each for each in pools if wanted & each.spec.resources.keys()], (), screening)
+        return PlacementContext(
+            standing, [each for each in pools if wanted & each.spec.resources.keys()], (), policy_result
+        )
 
     def _group(self, spec: RequestSpec, constraint: Constraint) -> GroupCounts:
         group = self.groups.get(request_key(spec.tenant, constraint.group))

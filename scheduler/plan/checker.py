@@ -6,10 +6,10 @@ Room on hosts, devices, cells and pools is checked where it is booked.
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from scheduler.hosts import Host
+from scheduler.model.hosts import Host
+from scheduler.model.pools import Pool
+from scheduler.model.requests import Constraint, Grant, RequestSpec
 from scheduler.plan.plan import Counted
-from scheduler.requests import Constraint, Grant, RequestSpec
-from scheduler.shared import Pool
 
 Bound = Sequence[Mapping[str, int]]
 """For each side of a constraint, the instances that it already binds, by label value."""

@@ -8,9 +8,9 @@ from msgspec import UNSET, Struct, UnsetType
 
 from ring import codec
 from ring.store import Op, put_or_create
-from scheduler.amounts import Amounts
-from scheduler.records import TOMBSTONE, Claim, Entry, Reservation, request_path
-from scheduler.requests import Constraint, Grant, RequestRecord
+from scheduler.model.amounts import Amounts
+from scheduler.model.records import TOMBSTONE, Claim, Entry, Reservation, request_path
+from scheduler.model.requests import Constraint, Grant, RequestRecord
 
 Counted = Mapping[Constraint, Sequence[str]]
 """For each `spread`, the label values that it is measured over."""

@@ -11,20 +11,19 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from coordinator.moves.instances import arrived
-from scheduler.amounts import Amounts
-from scheduler.booking import book, rebook, unbook
-from scheduler.charges import DeviceSize, device_sizes, held
-from scheduler.config import Config
-from scheduler.errors import Conflicted, GroupConflict, NeedsCoordinator, NoFit
-from scheduler.groups import Group, GroupCounts, Sides, groups_in, rule_of, sides_by_host
-from scheduler.hosts import Host
+from scheduler.model.amounts import Amounts
+from scheduler.model.booking import book, rebook, unbook
+from scheduler.model.config import Config, tenant_in
+from scheduler.model.errors import Conflicted, GroupConflict, NeedsCoordinator, NoFit
+from scheduler.model.groups import Group, GroupCounts, Sides, groups_in, rule_of, sides_by_host
+from scheduler.model.hosts import Host
+from scheduler.model.instances import arrived
+from scheduler.model.pools import Pool, book_pools, pool_debits
+from scheduler.model.records import Claim, Rules
+from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
+from scheduler.placement.charges import DeviceSize, device_sizes, held
 from scheduler.plan.checker import is_whole, violations
 from scheduler.plan.plan import Plan, by_host_and_member
-from scheduler.records import Claim, Rules
-from scheduler.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
-from scheduler.shared import Pool, book_pools, pool_debits
-from scheduler.tenants import tenant_in
 
 
 class View(Struct, frozen=True, gc=False):

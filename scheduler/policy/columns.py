@@ -8,19 +8,17 @@ from collections import OrderedDict
 
 import numpy as np
 
-from scheduler.labels import Mask
+from scheduler.placement.policy_result import UNSCORED
+from scheduler.placement.table import HostTable, Mask, Scores
 from scheduler.policy.readings import HostReadings
-from scheduler.policy.rulebook import Entry
-from scheduler.policy.rules import Inputs, fingerprint
-from scheduler.policy.variables import METRICS
-from scheduler.screening import UNSCORED
-from scheduler.table import HostTable, Scores
+from scheduler.policy.rulebook import CompiledPolicy
+from scheduler.policy.rules import METRICS, Inputs, fingerprint
 
 _MOST_COLUMNS = 256
 
 
-class Column:
-    def __init__(self, entry: Entry, rows: int) -> None:
+class RuleColumn:
+    def __init__(self, entry: CompiledPolicy, rows: int) -> None:
         self.entry = entry
         self.of_site: bytes | None = None
         """What it has read from the site and the clock."""
@@ -31,11 +29,11 @@ class Column:
         """Whether some host has come to pass, until someone clears it."""
 
 
-class Columns:
+class RuleColumns:
     def __init__(self, table: HostTable, readings: HostReadings) -> None:
         self._table = table
         self._readings = readings
-        self._columns: OrderedDict[tuple[str, bytes], Column] = OrderedDict()
+        self._columns: OrderedDict[tuple[str, bytes], RuleColumn] = OrderedDict()
         self._touched: set[int] = set()
         self._records: list[object] = []
         """Each row's description, when it was last looked at."""
@@ -46,7 +44,7 @@ class Columns:
         self._note_changes()
         return self._version
 
-    def of(self, entry: Entry, of_request: Inputs, of_site: Inputs) -> Column:
+    def of(self, entry: CompiledPolicy, of_request: Inputs, of_site: Inputs) -> RuleColumn:
         """Its arrays may change with the next call."""
         self._note_changes()
         key = entry.name, fingerprint(of_request)
@@ -55,7 +53,7 @@ class Columns:
             if len(self._columns) >= _MOST_COLUMNS:
                 self._columns.popitem(last=False)
                 self._version += 1  # That column is no longer kept up to date.
-            column = self._columns[key] = Column(entry, len(self._records))
+            column = self._columns[key] = RuleColumn(entry, len(self._records))
         self._columns.move_to_end(key)
         if column.of_site != (seen := fingerprint(of_site)):
             column.of_site, column.due = seen, set(range(len(self._records)))
@@ -63,7 +61,7 @@ class Columns:
             self._evaluate(column, of_request | of_site)
         return column
 
-    def answer(self, entry: Entry, inputs: Inputs, name: str) -> object:
+    def answer(self, entry: CompiledPolicy, inputs: Inputs, name: str) -> object:
         host = self._table.hosts[name]
         return entry.rule.answer(inputs | entry.rule.host_inputs(host, self._readings.of((name, host.record.key))))
 
@@ -99,7 +97,7 @@ class Columns:
         self._touched.clear()
         changed.clear()
 
-    def _evaluate(self, column: Column, inputs: Inputs) -> None:
+    def _evaluate(self, column: RuleColumn, inputs: Inputs) -> None:
         names, entry = self._table.names, column.entry
         for row in column.due:
             answer = self.answer(entry, inputs, names[row]) if names[row] else None

@@ -9,14 +9,12 @@ from typing import Literal
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_optional
 
-from scheduler.errors import Invalid
-from scheduler.names import shown
-from scheduler.policy import analysis, limits, missing
+from scheduler.model.errors import Invalid
+from scheduler.model.names import did_you_mean, shown
+from scheduler.policy import documents, missing, syntax
 from scheduler.policy.missing import Insertion
-from scheduler.policy.rules import Reads, Rule
-from scheduler.policy.syntax import Node, read_tree
-from scheduler.policy.variables import TYPES
-from scheduler.spelling import did_you_mean
+from scheduler.policy.rules import TYPES, CompiledRule, Reads
+from scheduler.policy.syntax import SyntaxNode, read_tree
 
 Role = Literal["when", "filter", "score", "gate"]
 
@@ -66,7 +64,7 @@ class _Broken(Exception):
         self.message, self.offset = message, offset
 
 
-def check_rule(source: str, role: Role, field: str) -> Rule:
+def check_rule(source: str, role: Role, field: str) -> CompiledRule:
     """For a rule that is being set. Raises `Invalid`."""
     with _positioned(source, field):
         rule = _rule(source, role)
@@ -74,7 +72,7 @@ def check_rule(source: str, role: Role, field: str) -> Rule:
         return rule
 
 
-def compile_rule(source: str, role: Role) -> Rule:
+def compile_rule(source: str, role: Role) -> CompiledRule:
     """For a stored rule, which a type error in a branch that it never takes should not stop. Raises `Invalid`."""
     with _positioned(source, role):
         return _rule(source, role)
@@ -90,10 +88,10 @@ def _positioned(source: str, field: str) -> Iterator[None]:
         raise Invalid(f"{field}: line {line}, column {column}: {broken.message}", line=line, column=column) from None
 
 
-@lru_cache(maxsize=4 * limits.POLICIES)
-def _rule(source: str, role: Role) -> Rule:
-    if len(source) > limits.RULE_CHARS:
-        raise _Broken(f"the rule is longer than the limit of {limits.RULE_CHARS} characters", limits.RULE_CHARS)
+@lru_cache(maxsize=4 * documents.POLICIES)
+def _rule(source: str, role: Role) -> CompiledRule:
+    if len(source) > documents.RULE_CHARS:
+        raise _Broken(f"the rule is longer than the limit of {documents.RULE_CHARS} characters", documents.RULE_CHARS)
     if surrogate := _SURROGATE.search(source):
         raise _Broken("this is not a character", surrogate.start())
     tree = _parse(source, role)
@@ -101,17 +99,17 @@ def _rule(source: str, role: Role) -> Rule:
     points = _decimal_points(source, tree)
     _check_result(_compile(_environment(role), source, role, points).return_type(), role)
     _check_constants(tree)
-    if remainder := analysis.decimal_remainder(tree):
+    if remainder := syntax.decimal_remainder(tree):
         raise _Broken("% takes whole numbers; write int(x) % 2", remainder.offset)
     defaults = missing.defaults(source, tree, missing.NO_NUMBER if role == "score" else missing.FALSE)
     program = _compile(_environment(role, optionals=True), source, role, [*points, *defaults])
-    return Rule(program, _reads(tree, role))
+    return CompiledRule(program, _reads(tree, role))
 
 
 def _check_types(source: str, role: Role) -> None:
     """A rule runs with most types open, so that 1 equals 1.0 and anything may be null. This check knows them."""
     tree = _parse(source, role)
-    if misuse := analysis.data_as_time(tree):
+    if misuse := syntax.data_as_time(tree):
         raise _Broken(_NOT_A_TIME, misuse.offset)
     points = _decimal_points(source, tree)
     try:
@@ -133,12 +131,12 @@ def _names(role: Role) -> list[str]:
     return [name for name in TYPES if name.partition(".")[0] in _VISIBLE[role]]
 
 
-def _parse(source: str, role: Role) -> Node:
+def _parse(source: str, role: Role) -> SyntaxNode:
     return read_tree(_compile(_environment(role), source, role, check=False).serialize())
 
 
-def _decimal_points(source: str, tree: Node) -> list[Insertion]:
-    numbers = (_WHOLE_NUMBER.match(source, node.offset) for node in analysis.whole_decimals(tree))
+def _decimal_points(source: str, tree: SyntaxNode) -> list[Insertion]:
+    numbers = (_WHOLE_NUMBER.match(source, node.offset) for node in syntax.whole_decimals(tree))
     return sorted({(number.end(), ".0") for number in numbers if number})
 
 
@@ -189,12 +187,12 @@ def _reworded(message: str, role: Role, rest: str) -> str:
     return f"{shown(name)} is unknown; `{role}` can read {', '.join(_VISIBLE[role])}"
 
 
-def _check_cost(tree: Node) -> None:
-    if loop := analysis.loop_too_deep(tree):
+def _check_cost(tree: SyntaxNode) -> None:
+    if loop := syntax.loop_too_deep(tree):
         raise _Broken("at most two of all, exists, exists_one, filter and map may be nested or chained", loop.offset)
-    if (steps := analysis.steps(tree)) > limits.RULE_STEPS:
+    if (steps := syntax.count_steps(tree)) > documents.RULE_STEPS:
         first_loop = next((node for node in tree.walk() if node.kind == "loop"), tree)
-        raise _Broken(f"the rule may take {steps} steps; the limit is {limits.RULE_STEPS}", first_loop.offset)
+        raise _Broken(f"the rule may take {steps} steps; the limit is {documents.RULE_STEPS}", first_loop.offset)
 
 
 def _check_result(result: cel.Type, role: Role) -> None:
@@ -204,7 +202,7 @@ def _check_result(result: cel.Type, role: Role) -> None:
         raise _Broken(f"`{role}` must give {gives}, but this gives {result.name().lower()}")
 
 
-def _check_constants(tree: Node) -> None:
+def _check_constants(tree: SyntaxNode) -> None:
     for node in tree.walk():
         if node.kind == "call" and node.parts and (argument := node.parts[-1]).kind == "text":
             trial = "timestamp(0).getHours(text)" if node.text.startswith("get") else _TRIALS.get(node.text)
@@ -217,10 +215,10 @@ def _trial(source: str) -> cel.Expression:
     return cel.NewEnv(variables={"text": cel.Type.STRING}).compile(source)
 
 
-def _reads(tree: Node, role: Role) -> Reads:
+def _reads(tree: SyntaxNode, role: Role) -> Reads:
     reads: dict[str, tuple[str, ...] | None] = {}
     names = _names(role)
-    for path in analysis.paths(tree):
+    for path in syntax.paths(tree):
         path = (path[0].removeprefix("."), *path[1:])
         length = 1 if path[0] in names else 2
         if (name := ".".join(path[:length])) in names:  # Any other is a loop's variable, or a type.

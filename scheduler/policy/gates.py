@@ -1,15 +1,57 @@
-"""Whether each gate is open, and why not."""
+"""Gates: whether each is open and why not, with damping against flapping."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
-from scheduler.policy.damping import Damper
+from scheduler.model.requests import RequestSpec
 from scheduler.policy.documents import Policy
-from scheduler.policy.rulebook import Entry, Rulebook
+from scheduler.policy.rulebook import CompiledPolicy, Rulebook
 from scheduler.policy.rules import Failed
-from scheduler.requests import RequestSpec
+
+# A gate's memory: it follows its rule only once the rule has kept its answer for a while, and opens by degrees.
+
+
+@dataclass(slots=True)
+class Damper:
+    open: bool
+    differs_since: float | None = None
+    """Since when the rule has said otherwise, without a break."""
+
+    def observe(self, policy: Policy, holds: bool, now: float) -> None:
+        if self.differs_since is not None and self.seconds_left(policy, now) <= 0:
+            self.open, self.differs_since = not self.open, None
+        if holds == self.open:
+            self.differs_since = None
+        elif not (policy.close_after if self.open else policy.open_after):
+            self.open = holds
+        elif self.differs_since is None:
+            self.differs_since = now
+
+    def seconds_left(self, policy: Policy, now: float) -> float:
+        assert self.differs_since is not None
+        return self.differs_since + (policy.close_after if self.open else policy.open_after) - now
+
+
+class OpeningRate:
+    """Lets so many through per second. It saves up one, and `burst_seconds` more."""
+
+    def __init__(self, per_second: float, burst_seconds: float, now: float) -> None:
+        self._per_second = per_second
+        self._most = 1 + per_second * burst_seconds
+        self._saved, self._at = 1.0, now
+
+    def has_room(self, now: float) -> bool:
+        self._saved, self._at = min(self._saved + (now - self._at) * self._per_second, self._most), now
+        return self._saved >= 1
+
+    def take(self) -> None:
+        self._saved -= 1
+
+
+# Whether each gate is open, and why not.
 
 Site = Mapping[str, object]
 
@@ -44,7 +86,9 @@ class Gates:
                 dampers[entry.name] = entry.policy, self._follow(entry, holds, now)
         self._dampers = dampers
 
-    def status(self, entry: Entry, spec: RequestSpec | None, site: Site, wall_time: float, now: float) -> GateStatus:
+    def status(
+        self, entry: CompiledPolicy, spec: RequestSpec | None, site: Site, wall_time: float, now: float
+    ) -> GateStatus:
         """Its detail stays the same for as long as its cause does, since waiting requests store it."""
         rule, policy = entry.rule, entry.policy
         inputs = rule.site_inputs(site, wall_time)
@@ -76,7 +120,7 @@ class Gates:
                 since = None if memory.differed_seconds is None else now - memory.differed_seconds
                 self._dampers[name] = rulebook.policies[name], Damper(memory.open, since)
 
-    def _follow(self, entry: Entry, holds: bool, now: float) -> Damper:
+    def _follow(self, entry: CompiledPolicy, holds: bool, now: float) -> Damper:
         """A gate that is new, or has a new rule, starts as its rule says."""
         known = self._dampers.get(entry.name)
         if known is None or known[0].gate != entry.policy.gate:

@@ -7,8 +7,8 @@ stands, so `has` and `in` still see the maps as they are. Readings are left alon
 import re
 from collections.abc import Iterator
 
-from scheduler.policy.syntax import CHOICE, Node
-from scheduler.policy.variables import METRICS, SITE, TYPES
+from scheduler.policy.rules import METRICS, SITE, TYPES
+from scheduler.policy.syntax import CHOICE, SyntaxNode
 
 Insertion = tuple[int, str]
 """An offset in the rule, and the text that goes there."""
@@ -26,7 +26,7 @@ _TOKEN = re.compile(
 )
 
 
-def defaults(source: str, node: Node, default: str | None) -> Iterator[Insertion]:
+def defaults(source: str, node: SyntaxNode, default: str | None) -> Iterator[Insertion]:
     """`default` is for the node itself. With None, what is missing stays an error."""
     for index, part in enumerate(node.parts):
         yield from defaults(source, part, _default_of(node, index, default))
@@ -46,7 +46,7 @@ def defaults(source: str, node: Node, default: str | None) -> Iterator[Insertion
     yield end, f".orValue(dyn({default}))"
 
 
-def _default_of(parent: Node, index: int, inherited: str | None) -> str | None:
+def _default_of(parent: SyntaxNode, index: int, inherited: str | None) -> str | None:
     if parent.is_lookup or parent.kind == "has":
         return None if index else _NO_KEYS
     if parent.kind == "loop":
@@ -69,7 +69,7 @@ def _default_of(parent: Node, index: int, inherited: str | None) -> str | None:
     return {"size": _NO_ITEMS, "type": NULL}.get(name)
 
 
-def _may_be_missing(lookup: Node) -> bool:
+def _may_be_missing(lookup: SyntaxNode) -> bool:
     """Whether it is rooted in a variable or a loop's item, other than readings and the names of types."""
     holder, key = lookup.parts[0], lookup.parts[-1]
     may_be_list = TYPES.get(holder.dotted) not in ("map", "amounts", "texts by name")
@@ -80,7 +80,7 @@ def _may_be_missing(lookup: Node) -> bool:
     return lookup.dotted not in ("", SITE, METRICS, "google")
 
 
-def _is_amount(node: Node) -> bool:
+def _is_amount(node: SyntaxNode) -> bool:
     if not node.is_lookup:
         return False
     holder = node.parts[0]

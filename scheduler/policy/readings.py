@@ -7,16 +7,16 @@ from decimal import Decimal
 
 from msgspec import Struct
 
-from scheduler.errors import Invalid, TooLarge
-from scheduler.names import check_key, check_text
-from scheduler.policy import limits
+from scheduler.model.errors import Invalid, TooLarge
+from scheduler.model.names import check_key, check_text
+from scheduler.policy import documents
 
 Value = bool | float | str
 Values = dict[str, Value | None]
 """None withdraws a reading."""
 
 
-class Aged(Struct, frozen=True, array_like=True):
+class AgedReading(Struct, frozen=True, array_like=True):
     """A reading on its way to another replica, whose clock differs."""
 
     value: Value
@@ -24,10 +24,10 @@ class Aged(Struct, frozen=True, array_like=True):
 
 
 def check_values(values: Mapping[str, object], field: str = "values") -> Values:
-    if len(values) > limits.SITE_READINGS:
-        raise TooLarge(f"{field}: {len(values)} readings; the limit is {limits.SITE_READINGS} in a call")
+    if len(values) > documents.SITE_READINGS:
+        raise TooLarge(f"{field}: {len(values)} readings; the limit is {documents.SITE_READINGS} in a call")
     return {
-        check_key(name, field, limits.READING_NAME_CHARS): _checked(value, field, name)
+        check_key(name, field, documents.READING_NAME_CHARS): _checked(value, field, name)
         for name, value in values.items()
     }
 
@@ -38,7 +38,7 @@ def _checked(value: object, field: str, name: str) -> Value | None:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
-        return check_text(value, f"{field}.{name}", limits.READING_TEXT_CHARS)
+        return check_text(value, f"{field}.{name}", documents.READING_TEXT_CHARS)
     if not isinstance(value, int | float | Decimal):
         raise Invalid(f"{field}.{name}: a reading is a number, true, false, text, or null to withdraw it")
     if not math.isfinite(number := float(Decimal(value) if isinstance(value, int) else value)):
@@ -46,7 +46,7 @@ def _checked(value: object, field: str, name: str) -> Value | None:
     return number
 
 
-class Sheet:
+class ReadingSet:
     """The readings of one host, or of the site."""
 
     __slots__ = ("deadlines", "due", "values")
@@ -82,15 +82,15 @@ class Sheet:
         self.due = min(self.deadlines.values(), default=math.inf)
         return bool(stale)
 
-    def aged(self, now: float) -> dict[str, Aged]:
-        return {name: Aged(value, self.deadlines[name] - now) for name, value in self.values.items()}
+    def aged(self, now: float) -> dict[str, AgedReading]:
+        return {name: AgedReading(value, self.deadlines[name] - now) for name, value in self.values.items()}
 
 
 class HostReadings:
     """By a host's key, so that one that is deleted and added again starts with none."""
 
     def __init__(self) -> None:
-        self.sheets: dict[tuple[str, int], Sheet] = {}
+        self.sheets: dict[tuple[str, int], ReadingSet] = {}
         self.changed: set[str] = set()
         """The names of hosts whose readings have changed, until someone clears it."""
         self._alarms: list[tuple[float, tuple[str, int]]] = []
@@ -100,15 +100,15 @@ class HostReadings:
         return sheet.values if sheet else {}
 
     def merge(self, host: tuple[str, int], values: Values, deadline: float) -> None:
-        sheet = self.sheets.get(host) or Sheet()
-        sheet.check_room(values, limits.HOST_READINGS, f"host {host[0]}")
+        sheet = self.sheets.get(host) or ReadingSet()
+        sheet.check_room(values, documents.HOST_READINGS, f"host {host[0]}")
         self.sheets[host] = sheet
         if deadline < sheet.due:
             heapq.heappush(self._alarms, (deadline, host))
         sheet.merge(values, deadline)
         self.changed.add(host[0])
 
-    def take(self, host: tuple[str, int]) -> Sheet:
+    def take(self, host: tuple[str, int]) -> ReadingSet:
         self.changed.add(host[0])
         return self.sheets.pop(host)
 

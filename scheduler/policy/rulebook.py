@@ -4,28 +4,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from scheduler.config import Config, config_key
-from scheduler.errors import Invalid
+from scheduler.model.config import TENANT, Config, Tenant, config_key
+from scheduler.model.errors import Invalid
+from scheduler.model.requests import RequestSpec
 from scheduler.policy.compiling import compile_rule
 from scheduler.policy.documents import POLICY, Kind, Policy
-from scheduler.policy.rules import Rule
-from scheduler.policy.variables import NOW
-from scheduler.requests import RequestSpec
-from scheduler.tenants import TENANT, Tenant
+from scheduler.policy.rules import NOW, CompiledRule
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class CompiledPolicy:
     name: str
     policy: Policy
     kind: Kind | Literal["broken"]
-    when: Rule | None
-    _rule: Rule | None = None
+    when: CompiledRule | None
+    _rule: CompiledRule | None = None
     failure: str = ""
     """Why it is broken, as a sentence that names it."""
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> CompiledRule:
         assert self._rule, "a plug-in or a broken policy has no rule"
         return self._rule
 
@@ -35,7 +33,7 @@ class Entry:
 
 
 class Rulebook:
-    def __init__(self, policies: Mapping[str, Policy], unreadable: Sequence[Entry] = ()) -> None:
+    def __init__(self, policies: Mapping[str, Policy], unreadable: Sequence[CompiledPolicy] = ()) -> None:
         self.policies = policies
         self.unreadable = unreadable
         entries = [*unreadable, *(_entry(name, policy) for name, policy in policies.items())]
@@ -46,41 +44,41 @@ class Rulebook:
         self.plugin_seconds = sum(entry.policy.timeout or 0.0 for entry in self.plugins)
         """The longest that one pass through all of them may take."""
 
-    def of_kind(self, kind: Kind) -> list[Entry]:
+    def of_kind(self, kind: Kind) -> list[CompiledPolicy]:
         return [entry for entry in self.entries.values() if entry.kind == kind]
 
-    def applying(self, spec: RequestSpec) -> list[Entry]:
+    def applying(self, spec: RequestSpec) -> list[CompiledPolicy]:
         return [entry for entry in self.entries.values() if entry.applies_to(spec)]
 
 
-def unreadable_entries(config: Config) -> tuple[Entry, ...]:
+def unreadable_entries(config: Config) -> tuple[CompiledPolicy, ...]:
     """An unreadable policy may be meant for any request. An unreadable tenant may have a quota, so it stops its own."""
     entries = [_broken(name, Policy(), None, cause) for name, cause in config.unreadable(POLICY, Policy).items()]
     for name, cause in config.unreadable(TENANT, Tenant).items():
         policy, failure = Policy(when=f"request.tenant == {name!r}"), f"the tenant {name} is broken: {cause}"
         when = compile_rule(policy.when, "when")
-        entries.append(Entry(config_key(TENANT, name), policy, "broken", when, failure=failure))
+        entries.append(CompiledPolicy(config_key(TENANT, name), policy, "broken", when, failure=failure))
     return tuple(entries)
 
 
-def _varies(entry: Entry) -> bool:
+def _varies(entry: CompiledPolicy) -> bool:
     if entry.kind == "plugin" or entry.kind == "broken" or entry.rule.reads_request:
         return True
     return entry.kind == "gate" and (entry.policy.damped or NOW in entry.rule.reads)
 
 
-def _entry(name: str, policy: Policy) -> Entry:
+def _entry(name: str, policy: Policy) -> CompiledPolicy:
     when, kind = None, policy.kind
     try:
         when = compile_rule(policy.when, "when") if policy.when else None
         if kind != "plugin":
-            return Entry(name, policy, kind, when, compile_rule(policy.rule, kind))
+            return CompiledPolicy(name, policy, kind, when, compile_rule(policy.rule, kind))
     except Invalid as error:
         return _broken(name, policy, when, error.detail)
     if not (policy.url or policy.command):
         return _broken(name, policy, when, "it has no filter, score, gate, url or command")
-    return Entry(name, policy, kind, when)
+    return CompiledPolicy(name, policy, kind, when)
 
 
-def _broken(name: str, policy: Policy, when: Rule | None, cause: str) -> Entry:
-    return Entry(name, policy, "broken", when, failure=f"the policy {name} is broken: {cause}")
+def _broken(name: str, policy: Policy, when: CompiledRule | None, cause: str) -> CompiledPolicy:
+    return CompiledPolicy(name, policy, "broken", when, failure=f"the policy {name} is broken: {cause}")

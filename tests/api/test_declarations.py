@@ -9,8 +9,8 @@ from ringyard.api.decoding import convert
 from ringyard.api.hosts import HOST_STATES, HostBody
 from ringyard.api.requests import RequestBody
 from ringyard.client.core import read_reply
-from scheduler import hosts
-from scheduler.errors import Invalid
+from scheduler.model import hosts
+from scheduler.model.errors import Invalid
 
 
 @pytest.mark.parametrize(

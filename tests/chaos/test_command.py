@@ -12,8 +12,7 @@ import psutil
 import pytest
 
 from chaos.history import Fault, Operation, Ownership, load
-from chaos.lab.faults import STRIKES
-from chaos.lab.schedule import rounds
+from chaos.lab.faults import STRIKES, rounds
 from chaos.plan import FAULTS, make_plan
 from ringyard.cli.main import run
 from tests.support.processes import has_ended

@@ -9,16 +9,16 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from chaos.lab import aiming
+from chaos.lab import faults as aiming
 from chaos.lab.proxy import ZOOKEEPER, Connection, Proxy
 from chaos.lab.testbed import eventually
 from coordinator.calls import HOLD
 from ring.errors import Unavailable
-from ring.frames import Kind, pack_frame, unpack_frame
+from ring.link import MessageKind, pack_frame, unpack_frame
 from ring.store import Create, Unknown
 from ring.zookeeper import ZooKeeperStore
-from scheduler.lending import HoldRequest
-from scheduler.records import REQUESTS
+from scheduler.model.records import REQUESTS
+from scheduler.shard.lending import HoldRequest
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ async def link(proxy):
         async for frame in socket:
             (call,) = unpack_frame(frame.data)
             heard.put_nowait(call.number)
-            await socket.send_bytes(pack_frame([(Kind.ANSWER, call.number, "", None)]))
+            await socket.send_bytes(pack_frame([(MessageKind.ANSWER, call.number, "", None)]))
         return socket
 
     async with RawTestServer(answer) as server, aiohttp.ClientSession() as http:
@@ -48,7 +48,7 @@ async def link(proxy):
 
 def hold(number, *, frees=False, hosts=1):
     request = HoldRequest(1, "hold", ["a-host"] * hosts, frees, 5)
-    return pack_frame([(Kind.CALL, number, HOLD.name, request)])
+    return pack_frame([(MessageKind.CALL, number, HOLD.name, request)])
 
 
 async def test_a_cut_stalls_one_way_and_loses_nothing(proxy, link):

@@ -3,16 +3,15 @@
 import asyncio
 from random import Random
 
-from chaos.simulation.climate import Climate
-from chaos.simulation.cluster import SimulatedCluster
+from chaos.simulation.cluster import Conditions, SimulatedCluster
 from chaos.simulation.loop import VirtualLoop
-from coordinator import janitor
+from coordinator.leader import garbage_collector
 from ring import journal
-from scheduler.records import BUCKETS, REQUESTS, bucket_path, request_path
+from scheduler.model.records import BUCKETS, REQUESTS, bucket_path, request_path
 
 
 async def one_replica(pass_seconds):
-    cluster = SimulatedCluster(Climate(replicas=1, janitor_seconds=pass_seconds), Random(1))
+    cluster = SimulatedCluster(Conditions(replicas=1, gc_seconds=pass_seconds), Random(1))
     await cluster.form()
     await asyncio.sleep(3)
     return cluster, cluster.machines["r1"].replica
@@ -47,7 +46,7 @@ def test_thousands_of_tombstones_cost_one_sweep_and_a_reused_id_is_spared():
         cluster, replica = await one_replica(pass_seconds=3_600)
         context, keys = replica.context, [f"default+x{number}" for number in range(2_500)]
         await asyncio.gather(*(replica.releases.release(key, None, lambda: True) for key in keys))
-        collector, epoch = janitor.Janitor(context), cluster.latest_ring().epoch
+        collector, epoch = garbage_collector.GarbageCollector(context), cluster.latest_ring().epoch
         await collector.tidy(epoch)
         await collector.tidy(epoch)
         await context.shard.barrier()

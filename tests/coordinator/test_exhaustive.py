@@ -5,9 +5,9 @@ from random import Random
 
 import pytest
 
-from coordinator.solver.worker import InlineRunner
 from ringyard.server.host_parser import parse_pool
-from scheduler.errors import NeverFits, NoRoom
+from scheduler.model.errors import NeverFits, NoRoom
+from scheduler.solver.worker import InlineRunner
 from tests.support import exhaustive
 from tests.support.exhaustive import Seat
 from tests.support.rig import running_rig

@@ -7,18 +7,18 @@ import pytest
 from msgspec import structs
 
 from coordinator.backup.audit import audit
+from coordinator.backup.ledger_copy import LedgerCopy, fill
 from coordinator.backup.messages import Repair
-from coordinator.backup.snapshot import Snapshot, fill
-from coordinator.office.timers import Due, TimerRule
+from coordinator.leader.timers import Due, TimerRule
 from coordinator.queue import passes
 from ring import codec
 from ring.errors import Fault, Unreachable
 from ring.store import ANY_VERSION, Create, Put
 from ringyard.doctor.asking import Reply, Visit
-from ringyard.doctor.replicas import judge_replicas
-from scheduler.errors import InUse, NoRoom, Unreadable
-from scheduler.records import group_path, host_path, pool_path, profile_path, request_path, usage_path
-from scheduler.shared import PoolSpec
+from ringyard.doctor.checks import judge_replicas
+from scheduler.model.errors import InUse, NoRoom, Unreadable
+from scheduler.model.pools import PoolSpec
+from scheduler.model.records import group_path, host_path, pool_path, profile_path, request_path, usage_path
 from tests.support.rig import until
 
 APART = [{"type": "apart", "by": "host", "group": "db"}]
@@ -49,7 +49,7 @@ async def reaches(rig, id, state):
 
 
 async def differences(rig):
-    with closing(Snapshot()) as snapshot:
+    with closing(LedgerCopy()) as snapshot:
         await fill(snapshot, rig.any.backups.exports)
         return audit(snapshot)
 
@@ -71,10 +71,10 @@ async def problems(rig):
 async def test_a_loop_that_fails_answers_its_callers_and_starts_again(rig):
     await rig.add_on("r1", 1)
     replica = leader(rig)
-    replica.office.on_caught_up.append(lambda *_: {}["bug"])
+    replica.leader.on_caught_up.append(lambda *_: {}["bug"])
     with pytest.raises(Unreachable, match="doctor"):
-        await replica.office.catch_up()
-    replica.office.on_caught_up.pop()
+        await replica.leader.catch_up()
+    replica.leader.on_caught_up.pop()
     assert (await rig.submit("x", wait="1h")).created
     assert (await rig.submit("y", wait="1h")).record.state == "pending"
     assert "KeyError: 'bug'" in (await problems(rig))[f"controller leader_state on {replica.context.name}"]
@@ -90,7 +90,7 @@ async def test_a_waiter_that_raises_says_so_and_holds_nobody_up(rig, monkeypatch
     await rig.release("first")
     await reaches(rig, "next", "placed")
     replica = leader(rig)
-    assert replica.queue.planner.room.cohort_of("default+cursed").hindrance.code == "internal"
+    assert replica.queue.planner.room.equivalence_class_of("default+cursed").pending_reason.code == "internal"
     status = replica.context.controllers.status["queue"]
     assert status.restarts == 0 and status.item_failures > 0
 
@@ -98,7 +98,7 @@ async def test_a_waiter_that_raises_says_so_and_holds_nobody_up(rig, monkeypatch
 async def test_a_timer_that_raises_stops_no_other(rig):
     await rig.add_on("r1", 2)
     cursed = TimerRule(lambda record: Due(0) if record.spec.id == "cursed" else None, lambda *_: 1 / 0)
-    leader(rig).office.timers.rules.append(cursed)
+    leader(rig).leader.timers.rules.append(cursed)
     await rig.submit("cursed", ttl="1h")
     await rig.submit("brief", ttl="1s")
     await reaches(rig, "brief", "expired")
@@ -111,7 +111,7 @@ async def test_an_unreadable_request_keeps_its_room_until_it_is_released_and_rec
     await rig.submit("other", ttl="1h")
     await overwrite(rig, request_path("default+victim"))
     await restart(rig)
-    assert "cpu" in str((await rig.submit("next", wait="1h")).record.hindrance)
+    assert "cpu" in str((await rig.submit("next", wait="1h")).record.pending_reason)
     assert await rig.ids() == ["next", "other"] and "request default+victim" in await problems(rig)
     with pytest.raises(Unreadable, match="victim"):
         await rig.any.reads.request("default", "victim")

@@ -8,22 +8,21 @@ from random import Random
 import pytest
 from msgspec import structs
 
-from chaos.simulation.climate import Climate
-from chaos.simulation.cluster import SimulatedCluster
+from chaos.simulation.cluster import Conditions, SimulatedCluster
 from chaos.simulation.loop import VirtualLoop
 from coordinator import calls
 from coordinator.commit.holding import Holding
-from coordinator.janitor import Janitor
+from coordinator.leader.garbage_collector import GarbageCollector
 from ring import codec, journal
 from ring.errors import GaveUp, Unavailable, Unreachable
 from ring.membership import NameTaken, fence_path
 from ring.store import ANY_VERSION, Conflict, Delete, Put, Unknown
-from scheduler import decisions
-from scheduler.errors import Conflicted, IdConflict, NoFit, NoRoom
-from scheduler.hosts import Usage
+from scheduler.model.errors import Conflicted, IdConflict, NoFit, NoRoom
+from scheduler.model.hosts import Usage
+from scheduler.model.records import Claim, Entry, request_path, usage_path
+from scheduler.model.requests import Grant, Member, RequestSpec, Route
 from scheduler.plan.plan import Change, Plan
-from scheduler.records import Claim, Entry, request_path, usage_path
-from scheduler.requests import Grant, Member, RequestSpec, Route
+from scheduler.shard import decisions
 from tests.support.rig import until
 
 
@@ -99,7 +98,7 @@ async def test_an_owner_that_was_replaced_unawares_does_not_refuse_freed_room(ri
 async def withheld_attempt(rig):
     """Send x through r1 and keep its attempt back. Returns a function that delivers that attempt to r2."""
     await rig.add_on("r2", 4)
-    await until(lambda: len(rig["r1"].turns.digests) == 3 and rig["r1"].turns.digests["r2"].ready)
+    await until(lambda: len(rig["r1"].shard_picker.digests) == 3 and rig["r1"].shard_picker.digests["r2"].ready)
     link, attempts = rig["r1"].context.link, []
     real_call = link.call
 
@@ -128,10 +127,10 @@ async def test_a_slow_copy_cannot_bring_back_a_released_request(rig):
 async def test_nor_can_it_once_the_tombstone_has_been_swept(rig):
     deliver = await withheld_attempt(rig)
     await rig.release("x")
-    janitor, epoch = Janitor(rig["r3"].context), rig["r3"].context.membership.ring.epoch
-    await janitor.tidy(epoch)
+    garbage_collector, epoch = GarbageCollector(rig["r3"].context), rig["r3"].context.membership.ring.epoch
+    await garbage_collector.tidy(epoch)
     assert await rig.stores["r1"].read([request_path("default+x")]) != [None]
-    await janitor.tidy(epoch)
+    await garbage_collector.tidy(epoch)
     assert await rig.stores["r1"].read([request_path("default+x")]) == [None]
     with pytest.raises(Conflicted):
         await deliver()
@@ -255,9 +254,9 @@ async def test_the_journal_names_what_each_transaction_touched(rig):
 
 async def test_old_journal_entries_are_trimmed(rig):
     await rig.add_on("r2", 4)
-    janitor, store = Janitor(rig["r1"].context), rig.stores["r1"]
+    garbage_collector, store = GarbageCollector(rig["r1"].context), rig.stores["r1"]
     for _ in range(12):
-        await janitor.tidy(rig["r1"].context.membership.ring.epoch)
+        await garbage_collector.tidy(rig["r1"].context.membership.ring.epoch)
     assert await journal.oldest(store) == await journal.head(store)
 
 
@@ -274,7 +273,7 @@ async def test_a_second_replica_of_one_name_is_refused(rig):
 async def test_a_reused_id_goes_round_robin_without_a_kick(rig):
     for name in rig.replicas:
         await rig.add_on(name, 4)
-    await until(lambda: sum(digest.ready for digest in rig["r1"].turns.digests.values()) == 3)
+    await until(lambda: sum(digest.ready for digest in rig["r1"].shard_picker.digests.values()) == 3)
     routes = []
     for _ in range(3):
         await rig.release("x")
@@ -364,7 +363,7 @@ async def test_a_holder_gets_its_offer_although_a_release_is_waiting_for_its_hos
 
 def test_an_owner_does_not_fall_back_to_what_a_lagging_follower_has():
     async def scenario():
-        cluster = SimulatedCluster(Climate(replicas=2), Random(1))
+        cluster = SimulatedCluster(Conditions(replicas=2), Random(1))
         await cluster.form()
         await asyncio.sleep(3)
         ring, holder = cluster.latest_ring(), cluster.machines["r1"].replica.context
@@ -388,7 +387,7 @@ def test_an_owner_does_not_fall_back_to_what_a_lagging_follower_has():
 async def test_a_crowd_of_requests_is_still_shared_evenly(rig):
     for name in rig.replicas:
         await rig.add_on(name, 100)
-    await until(lambda: sum(digest.ready for digest in rig["r1"].turns.digests.values()) == 3)
+    await until(lambda: sum(digest.ready for digest in rig["r1"].shard_picker.digests.values()) == 3)
     placed = await asyncio.gather(*(rig.submit(f"x{number}") for number in range(120)))
     shares = Counter(each.record.route.shards for each in placed)
     assert len(shares) == 3 and max(shares.values()) - min(shares.values()) <= 8

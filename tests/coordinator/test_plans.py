@@ -6,14 +6,13 @@ import pytest
 from msgspec import structs
 
 from coordinator.resizes import Resize
-from scheduler.config import ConfigChange
-from scheduler.decisions import Order
-from scheduler.errors import Conflicted, GateClosed, NoFit, NoRoom, OverQuota
+from scheduler.model.config import TENANT, ConfigChange, Tenant
+from scheduler.model.errors import Conflicted, GateClosed, NoFit, NoRoom, OverQuota
+from scheduler.model.records import Claim, group_path
+from scheduler.model.requests import EXPIRED, Grant, Route
 from scheduler.policy.documents import POLICY, Policy
-from scheduler.records import Claim, group_path
-from scheduler.requests import EXPIRED, Grant, Route
-from scheduler.tenants import TENANT, Tenant
-from tests.moves.yard import key, running_yard, spec_of
+from scheduler.shard.decisions import Order
+from tests.coordinator.moves.yard import key, running_yard, spec_of
 from tests.support.rig import until
 
 APART = [{"type": "apart", "by": "rack", "group": "db"}]
@@ -134,7 +133,7 @@ async def test_plans_of_one_batch_share_a_quota(yard):
 
 
 async def test_a_ticket_that_is_lost_delays_but_refuses_nobody_and_cannot_be_used_later(yard, monkeypatch):
-    monkeypatch.setattr("coordinator.office.quotas._VOID_AFTER_SECONDS", 0.05)
+    monkeypatch.setattr("coordinator.leader.quotas._VOID_AFTER_SECONDS", 0.05)
     await yard.hosts(a="1")
     await set_quota(yard, 1)
     context = leader(yard).context

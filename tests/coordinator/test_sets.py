@@ -7,20 +7,20 @@ from random import Random
 import msgspec
 import pytest
 
-from coordinator.janitor import Janitor
-from coordinator.solver.problem import OutOfTime
-from coordinator.solver.worker import InlineRunner
+from coordinator.leader.garbage_collector import GarbageCollector
 from ringyard.server.host_parser import parse_host, parse_pool
 from ringyard.server.request_parser import parse_request
-from scheduler.errors import TooLarge, Undecided
-from scheduler.hosts import Host, HostRecord, Usage
-from scheduler.needs import Surroundings
-from scheduler.offers import make_offer
+from scheduler.model.errors import TooLarge, Undecided
+from scheduler.model.hosts import Host, HostRecord, Usage
+from scheduler.model.pools import Pool
+from scheduler.model.records import group_path
+from scheduler.model.requests import Grant
+from scheduler.placement.constraints import PlacementContext
+from scheduler.placement.offers import make_offer
+from scheduler.placement.table import HostTable
 from scheduler.plan.checker import violations
-from scheduler.records import group_path
-from scheduler.requests import Grant
-from scheduler.shared import Pool
-from scheduler.table import HostTable
+from scheduler.solver.problem import OutOfTime
+from scheduler.solver.worker import InlineRunner
 from tests.support.rig import running_rig
 
 SOFT_TOGETHER = {"type": "together", "by": "host", "soft": True}
@@ -121,7 +121,7 @@ async def test_a_shard_takes_a_set_whose_wishes_are_too_much_work(searching, mon
 
 
 async def test_a_wish_for_more_hosts_than_can_be_released_gives_way(rig, monkeypatch):
-    monkeypatch.setattr("scheduler.booking._RELEASE_BYTES", 5_000)
+    monkeypatch.setattr("scheduler.model.booking._RELEASE_BYTES", 5_000)
     await rig.add(*({"name": f"h{number}", "resources": {"cpu": 40}} for number in range(40)))
     apart = {"type": "apart", "by": "host"}
     with pytest.raises(TooLarge):
@@ -132,9 +132,9 @@ async def test_a_wish_for_more_hosts_than_can_be_released_gives_way(rig, monkeyp
 async def test_a_sweep_during_a_search_does_not_cost_a_second_search(searching):
     rig, solver = searching
     await rig.release("absent")
-    janitor, epoch = Janitor(rig.any.context), rig.any.context.membership.ring.epoch
-    await janitor.tidy(epoch)
-    solver.meanwhile = lambda: janitor.tidy(epoch)
+    garbage_collector, epoch = GarbageCollector(rig.any.context), rig.any.context.membership.ring.epoch
+    await garbage_collector.tidy(epoch)
+    solver.meanwhile = lambda: garbage_collector.tidy(epoch)
     assert (await rig.send({"id": "set", "members": members(5, 5)})).created
     assert (solver.searches, rig.any.context.shard.slice.rules.sweep) == (1, 1)
 
@@ -150,9 +150,9 @@ async def test_a_group_follows_a_relabelled_host_and_leaves_nothing_behind(rig):
     assert (await rig.submit("second", constraints=rule)).record.hosts == ["c"]
     await rig.release("first")
     await rig.release("second")
-    janitor = Janitor(rig.any.context)
+    garbage_collector = GarbageCollector(rig.any.context)
     for _ in range(2):
-        await janitor.tidy(rig.any.context.membership.ring.epoch)
+        await garbage_collector.tidy(rig.any.context.membership.ring.epoch)
     assert await rig.stores["r1"].read([group_path("default+db")]) == [None]
 
 
@@ -177,7 +177,7 @@ def test_an_offer_does_not_grow_with_the_shard(rule):
         table = HostTable()
         for host in hosts_in_racks(count, 4).values():
             table.put(host)
-        sizes.append(len(make_offer(table, spec, Surroundings()).hosts))
+        sizes.append(len(make_offer(table, spec, PlacementContext()).hosts))
     assert sizes[0] == sizes[1] <= 16
 
 
@@ -186,7 +186,7 @@ def test_an_offer_keeps_a_host_for_each_set_of_pools():
     for host in hosts_in_racks(48, 4).values():
         table.put(host)
     pools = [Pool(parse_pool({"name": f"p{n}", "resources": {"ip": 1}, "where": {"rack": f"r{n}"}})) for n in range(10)]
-    offer = make_offer(table, spec_of(count=1, resources={"cpu": 1}, shared={"ip": 1}), Surroundings(pools=pools))
+    offer = make_offer(table, spec_of(count=1, resources={"cpu": 1}, shared={"ip": 1}), PlacementContext(pools=pools))
     assert sorted(table.hosts[name].spec.label("rack") for name in offer.hosts) == [f"r{n}" for n in range(10)]
 
 

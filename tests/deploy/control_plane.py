@@ -5,8 +5,7 @@ import secrets
 from contextlib import ExitStack
 from pathlib import Path
 
-from ringyard.local.ports import LOOPBACK, PortClaims
-from ringyard.local.process import Process, wait_until
+from ringyard.local.process import LOOPBACK, PortClaims, Process, wait_until
 from tests.deploy.tools import BARE_ENVIRONMENT, attempt, run, tool
 
 _START_SECONDS = 120

@@ -1,4 +1,4 @@
-"""The ledger of tests/backup/ledgers.py is not only readable: each kind of state in it has its effect."""
+"""The ledger of tests/coordinator/backup/ledgers.py is not only readable: each kind of state in it has its effect."""
 
 from tests.support import http
 from tests.support.waiting import eventually

@@ -12,7 +12,7 @@ from pathlib import Path
 from ring import codec, sqlite_file
 from ringyard.cli.main import run
 from ringyard.local.cluster import LocalCluster
-from tests.backup.ledgers import SENT, populate
+from tests.coordinator.backup.ledgers import SENT, populate
 from tests.formats.served import Served
 from tests.support.up import running_up
 

@@ -11,8 +11,8 @@ from coordinator.backup.walking import walk
 from ring import codec
 from ring.sqlite import open_database
 from ringyard.cli.main import run
-from scheduler.records import TOMBSTONE
-from tests.backup.ledgers import opened
+from scheduler.model.records import TOMBSTONE
+from tests.coordinator.backup.ledgers import opened
 from tests.formats.at_work import check_at_work
 from tests.formats.make import EXPECTED, FORMATS
 from tests.formats.served import Served

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from bench.viewer import pages
+from bench.dashboard import pages
 from tests.support.cluster import Cluster, host
 from tests.support.up import RINGYARD
 from tests.support.waiting import eventually

@@ -9,8 +9,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from ringyard.local.ports import PortClaims
-from ringyard.local.process import Process, stop_all
+from ringyard.local.process import PortClaims, Process, stop_all
 from tests.support import http
 from tests.support.cluster import host
 from tests.support.waiting import eventually

@@ -9,8 +9,8 @@ import os
 import pytest
 
 from ringyard.api.roles import Role
-from ringyard.server.access.tokens import Entry, hash_token, new_token, tokens_text
-from tests.server.fuzzing import SEED, fuzz, running_mock
+from ringyard.server.access.tokens import TokenEntry, hash_token, new_token, tokens_text
+from tests.ringyard.server.fuzzing import SEED, fuzz, running_mock
 from tests.support import http
 from tests.support.cluster import Cluster
 from tests.support.recount import recount
@@ -25,7 +25,7 @@ _RESEED_SECONDS = 2
 @pytest.fixture(scope="module")
 def secured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fuzzed")
-    (folder / "tokens").write_bytes(tokens_text([Entry(name="ops", role=Role.ADMIN, sha256=hash_token(TOKEN))]))
+    (folder / "tokens").write_bytes(tokens_text([TokenEntry(name="ops", role=Role.ADMIN, sha256=hash_token(TOKEN))]))
     with Cluster(folder, token=TOKEN, flags={"tokens": folder / "tokens", "session-timeout": "30s"}) as cluster:
         yield cluster
 

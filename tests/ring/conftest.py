@@ -5,9 +5,9 @@ from random import Random
 
 import pytest
 
-from chaos.simulation.loop import Process
+from chaos.simulation.loop import VirtualProcess
+from chaos.simulation.network import Delay
 from chaos.simulation.store import Ensemble
-from chaos.simulation.wire import Delay
 from ring.sqlite import open_database
 from ring.zookeeper import ZooKeeperStore
 
@@ -22,7 +22,7 @@ async def new_store(request, tmp_path):
             ensemble = Ensemble(Random(1), Delay(Random(2), 0.0005))
 
             def make():
-                store = ensemble.client(Process("client"), 20)
+                store = ensemble.client(VirtualProcess("client"), 20)
                 store.lag = 0.05  # The contract allows for a follower that is behind.
                 return store
         else:

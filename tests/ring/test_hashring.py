@@ -3,13 +3,13 @@ import pytest
 
 from ring import codec
 from ring.errors import FormatTooNew
-from ring.hashring import Member, Ring, RingRecord, successor
+from ring.hashring import Ring, RingMember, RingRecord, successor
 
 NAMES = [f"host-{number}" for number in range(3000)]
 
 
 def members(*names, **fields):
-    return [Member(name, "", f"seat-{name}", **fields) for name in names]
+    return [RingMember(name, "", f"seat-{name}", **fields) for name in names]
 
 
 def owners(*names):

@@ -15,8 +15,7 @@ from ring.sqlite import open_database
 from ring.sqlite_file import FILE_NAME
 from ring.store import Committed, Create, Unknown
 from ringyard.doctor.embedded import judge_folder
-from ringyard.local.ports import PortClaims
-from ringyard.local.process import Process, stop_all, wait_until
+from ringyard.local.process import PortClaims, Process, stop_all, wait_until
 from tests.support import http
 from tests.support.up import RINGYARD
 

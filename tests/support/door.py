@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing
 import aiohttp
 from aiohttp import web
 
-from ring.link_secret import LinkSecret
+from ring.link import LinkSecret
 from ring.websocket import WebSockets
 from ringyard.server.admission import Admission
 from ringyard.server.app import FrontDoor

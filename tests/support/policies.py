@@ -6,7 +6,7 @@ import msgspec
 
 from ringyard.server.policy_routes import POLICIES
 from ringyard.server.request_parser import parse_request
-from scheduler.config import ConfigChange
+from scheduler.model.config import ConfigChange
 
 
 async def set_policy(rig, name, via="r1", **body):

@@ -10,7 +10,7 @@ from ring.sqlite import open_database
 from ring.world import World
 from ringyard.server.host_parser import parse_host
 from ringyard.server.request_parser import parse_request
-from scheduler.requests import request_key
+from scheduler.model.requests import request_key
 
 
 async def until(test):

@@ -4,8 +4,7 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from ringyard.local.ports import PortClaims
-from ringyard.local.process import Process, stop_all, wait_until
+from ringyard.local.process import PortClaims, Process, stop_all, wait_until
 
 RINGYARD = (sys.executable, "-P", "-m", "ringyard")
 

@@ -12,7 +12,7 @@ from typing import IO
 
 import psutil
 
-from ringyard.agent.job_plan import Step
+from ringyard.agent.job_folder import JobStep
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PIPE_READS = 64
@@ -33,7 +33,7 @@ class Children:
 
     def start(
         self,
-        step: Step,
+        step: JobStep,
         environment: Mapping[str, str],
         folder: str,
         prepare: Callable[[], None] | None = None,

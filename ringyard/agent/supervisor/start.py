@@ -13,6 +13,6 @@ if __name__ == "__main__":
     sys.modules["ringyard"] = importlib.util.module_from_spec(package)
 
     from ringyard.agent.job_folder import JobFolder
-    from ringyard.agent.supervisor.course import supervise
+    from ringyard.agent.supervisor.lifecycle import supervise
 
     supervise(JobFolder(Path(sys.argv[1])))

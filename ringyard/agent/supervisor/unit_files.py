@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ringyard.agent.job_plan import Account, Plan
+from ringyard.agent.job_folder import Account, JobPlan
 from ringyard.inventory.services import Condition, parse_environment_file
 
 _FILE_BYTES = 2**17
@@ -30,7 +30,7 @@ _PATH_TESTS: dict[str, Callable[[Path], object]] = {
 }
 
 
-def environment_of(plan: Plan) -> dict[str, str]:
+def environment_of(plan: JobPlan) -> dict[str, str]:
     """For a step that starts now. Raises `OSError` if a file cannot be read."""
     environment = dict(plan.environment)
     for setting in plan.environment_files:
@@ -41,7 +41,7 @@ def environment_of(plan: Plan) -> dict[str, str]:
     return environment | plan.overrides
 
 
-def unmet(plan: Plan, kind: str) -> Condition | None:
+def unmet(plan: JobPlan, kind: str) -> Condition | None:
     """The first `Condition` or `Assert` that fails. Of those that begin with `|`, one has to hold."""
     conditions = [each for each in plan.conditions if each.setting.startswith(kind)]
     with _acting_as(plan.account):

@@ -1,11 +1,16 @@
-"""Calls to the API server. The library finds the credentials; its models are too slow to decode every pod with."""
+"""The client of the Kubernetes API server: calls, watches and leader election."""
 
 import asyncio
 import os
+import secrets
+import socket
 import ssl
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -13,8 +18,13 @@ import aiohttp
 import msgspec
 from kubernetes_asyncio import config
 from kubernetes_asyncio.client import Configuration
+from msgspec import Raw, Struct
 
-from ringyard.bridges.trouble import PlatformError, seconds_in
+from ringyard.bridges.attachment import Memory
+from ringyard.bridges.kubernetes.objects import MEMORY, KubeStruct, Object
+from ringyard.bridges.running import BridgeFailures, PlatformError, log, seconds_in
+
+# Calls to the API server. The library finds the credentials; its models are too slow to decode every pod with.
 
 _TIMEOUT_SECONDS = 75.0  # The server gives up on a call after 60.
 _UNAUTHORIZED, _FORBIDDEN = 401, 403
@@ -28,7 +38,7 @@ class _Details(msgspec.Struct):
     causes: list[_Cause] = []
 
 
-class Status(msgspec.Struct):
+class ApiStatus(msgspec.Struct):
     code: int = 0
     message: str = ""
     details: _Details = msgspec.field(default_factory=_Details)
@@ -101,9 +111,9 @@ class Api:
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> PlatformError:
         try:
-            status = msgspec.json.decode(await response.read(), type=Status)
+            status = msgspec.json.decode(await response.read(), type=ApiStatus)
         except msgspec.DecodeError:
-            status = Status(message=response.reason or "")
+            status = ApiStatus(message=response.reason or "")
         if response.status == _UNAUTHORIZED and not self._renewing.locked():
             async with self._renewing:  # A token or a certificate may have been replaced.
                 with suppress(Exception):
@@ -136,3 +146,240 @@ def _proxy_for(url: str) -> str | None:
     host = parts.hostname or ""
     is_local = host in ("localhost", "::1") or host.startswith("127.")  # As for kubectl.
     return None if is_local or proxy_bypass(host) else getproxies().get(parts.scheme)
+
+
+# Follow one kind of object: list it in pages, then watch from that version, and list again when that is too old.
+
+Kind = TypeVar("Kind", bound=Object)
+
+_PAGE_ITEMS = "500"
+_WATCH_SECONDS = "60"  # Below the timeout for reads, so that silence means a dead connection.
+_GONE = 410
+
+
+class _Position(KubeStruct, frozen=True):
+    resource_version: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Page(Struct):
+    metadata: _Position
+    items: list[Raw]
+
+
+class _Change(Struct):
+    type: str
+    object: Raw
+
+
+class Watch(Generic[Kind]):
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        kind: type[Kind],
+        put: Callable[[str, Kind | None], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self._api, self._path, self._put, self._wake = api, path, put, wake
+        self._plural = path.rpartition("/")[2]
+        self._decoder = msgspec.json.Decoder(kind)
+        self._known: set[str] = set()
+        self._version = ""
+        self.current = False
+        """False while changes may be passing unseen."""
+
+    async def run(self, trouble: BridgeFailures) -> None:
+        while True:
+            began = time.monotonic()
+            try:
+                if not self._version:
+                    await self._list()
+                await self._watch(trouble)
+                pause = 0.0
+            except PlatformError as error:
+                self.current, self._version = False, ""
+                pause = 0.0 if error.status == _GONE else trouble.failed(self._plural, error)
+            await asyncio.sleep(max(pause, began + 0.5 - time.monotonic()))
+
+    async def _list(self) -> None:
+        """Without a version in the query the list is current, so what it lacks has really gone."""
+        listed: dict[str, Kind] = {}
+        query = {"limit": _PAGE_ITEMS}
+        while True:
+            async with self._api.open("GET", self._path, query=query) as response:
+                page = msgspec.json.decode(await response.read(), type=_Page)
+                listed |= {item.key: item for item in map(self._decoder.decode, page.items)}
+            if not page.metadata.next_page:
+                break
+            query["continue"] = page.metadata.next_page
+        for key in [*self._known - listed.keys(), *listed]:
+            self._put(key, listed.get(key))
+        self._known, self._version = set(listed), page.metadata.resource_version
+
+    async def _watch(self, trouble: BridgeFailures) -> None:
+        query = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": _WATCH_SECONDS}
+        async with self._api.open("GET", self._path, query=query | {"resourceVersion": self._version}) as response:
+            trouble.passed(self._plural)
+            self.current, rest = True, b""
+            self._wake()
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in filter(None, lines):
+                    self._apply(msgspec.json.decode(line, type=_Change))
+                self._wake()
+
+    def _apply(self, change: _Change) -> None:
+        if change.type == "ERROR":
+            status = msgspec.json.decode(change.object, type=ApiStatus)
+            raise PlatformError(f"Kubernetes ended the watch of {self._plural}: {status.message}", status.code)
+        if change.type == "BOOKMARK":
+            self._version = msgspec.json.decode(change.object, type=Object).metadata.resource_version
+            return
+        item = self._decoder.decode(change.object)
+        key, self._version = item.key, item.metadata.resource_version
+        if change.type == "DELETED":
+            self._known.discard(key)
+            self._put(key, None)
+        else:
+            self._known.add(key)
+            self._put(key, item)
+
+
+def into(objects: dict[str, Kind]) -> Callable[[str, Kind | None], None]:
+    def put(key: str, item: Kind | None) -> None:
+        if item:
+            objects[key] = item
+        else:
+            objects.pop(key, None)
+
+    return put
+
+
+# Only one copy of the bridge works at a time: two would each judge pods blind to the other's bindings in flight.
+#
+# Clocks are never compared. A copy takes over a lease that it has itself seen unchanged for the whole duration, and
+# the holder stops binding well before that, counted from when it began its last renewal. The lease also carries what
+# the bridge remembers of its ledger.
+
+NAME = "ringyard-bridge"
+DURATION_SECONDS = 15
+TRUSTED_SECONDS = 10.0
+RENEW_SECONDS = 2.0
+
+_NOT_FOUND, _CONFLICT = 404, 409
+
+
+class _Terms(KubeStruct, frozen=True):
+    holder_identity: str = ""
+
+
+class _Record(Object, frozen=True):
+    spec: _Terms = _Terms()
+
+
+class Lease:
+    def __init__(self, api: Api, namespace: str, trouble: BridgeFailures) -> None:
+        self._api, self._trouble = api, trouble
+        self._path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+        self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        self._version, self._unchanged_since = "", 0.0
+        self._trusted_until = 0.0
+        self._rival = self._memory = ""
+        self._writing = asyncio.Lock()
+
+    @property
+    def held(self) -> bool:
+        return time.monotonic() < self._trusted_until
+
+    async def run(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Each term starts `work` anew, as another copy may have acted in between."""
+        try:
+            while True:
+                if await self._claim(renewing=False):
+                    async with asyncio.TaskGroup() as tasks:
+                        working = tasks.create_task(work())
+                        await self._keep()
+                        working.cancel()
+                await asyncio.sleep(RENEW_SECONDS)
+        finally:
+            await self._give_up()
+
+    async def recall(self) -> Memory:
+        try:
+            return msgspec.json.decode(self._memory or "{}", type=Memory)
+        except msgspec.DecodeError as error:
+            raise PlatformError(f"the annotation {MEMORY} of the lease {NAME} cannot be read: {error}") from None
+
+    async def remember(self, memory: Memory) -> None:
+        if not await self._try(renewing=True, memory=msgspec.json.encode(memory).decode()):
+            raise PlatformError("the bridge has lost its lease")
+
+    async def _keep(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            if not await self._claim(renewing=True):
+                self._trusted_until = 0.0
+                return
+
+    async def _claim(self, renewing: bool) -> bool:
+        while True:
+            try:
+                async with asyncio.timeout(TRUSTED_SECONDS):
+                    won = await self._try(renewing)
+            except TimeoutError:
+                await asyncio.sleep(self._trouble.failed("lease", self._api.unreachable()))
+            except PlatformError as error:
+                lost_race = error.status == _CONFLICT
+                await asyncio.sleep(RENEW_SECONDS / 4 if lost_race else self._trouble.failed("lease", error))
+            else:
+                self._trouble.passed("lease")
+                return won
+
+    async def _try(self, renewing: bool, memory: str | None = None) -> bool:
+        async with self._writing:
+            return await self._take(renewing, memory)
+
+    async def _take(self, renewing: bool, memory: str | None) -> bool:
+        began, record = time.monotonic(), await self._read()
+        holder, version = (record.spec.holder_identity, record.metadata.resource_version) if record else ("", "")
+        if version != self._version:
+            self._version, self._unchanged_since = version, time.monotonic()
+        has_lapsed = not holder or began - self._unchanged_since >= DURATION_SECONDS
+        if holder != self._identity and (renewing or not has_lapsed):
+            if holder and holder != self._rival:
+                log.info("standing by, since %s holds the lease", holder)
+            self._rival = holder
+            return False
+        if record:
+            self._memory = record.metadata.annotations.memory
+        await self._write(self._identity, memory or self._memory)
+        self._memory = memory or self._memory
+        self._trusted_until, self._rival = began + TRUSTED_SECONDS, ""
+        return True
+
+    async def _give_up(self) -> None:
+        """Saves the next copy the wait."""
+        with suppress(PlatformError, TimeoutError):
+            async with asyncio.timeout(RENEW_SECONDS):
+                if self.held and (record := await self._read()) and record.spec.holder_identity == self._identity:
+                    self._version = record.metadata.resource_version
+                    await self._write("", record.metadata.annotations.memory)
+
+    async def _read(self) -> _Record | None:
+        try:
+            async with self._api.open("GET", f"{self._path}/{NAME}") as response:
+                return msgspec.json.decode(await response.read(), type=_Record)
+        except PlatformError as error:
+            if error.status != _NOT_FOUND:
+                raise
+            return None
+
+    async def _write(self, holder: str, memory: str) -> None:
+        """Fails with a conflict unless the lease is still as it was read."""
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": now}
+        metadata = {"name": NAME, "resourceVersion": self._version, "annotations": {MEMORY: memory}}
+        body = {"metadata": metadata, "spec": spec}
+        method, path = ("PUT", f"{self._path}/{NAME}") if self._version else ("POST", self._path)
+        await self._api.call(method, path, body)

@@ -1,26 +1,167 @@
-"""The Kubernetes bridge's loop: catch up with both sides, plan, and carry the plan out."""
+"""The Kubernetes bridge's loop, and its writes to pods: bindings, evictions, events and conditions."""
 
 import asyncio
 import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
 
 from ringyard import ApiError, AsyncClient, Request, RingyardError
 from ringyard.bridges.attachment import Attachment
-from ringyard.bridges.following import Follower, for_each
-from ringyard.bridges.hosts import Amounts, is_id, spelled
-from ringyard.bridges.kubernetes.api import Api
-from ringyard.bridges.kubernetes.binder import Binder
-from ringyard.bridges.kubernetes.cluster import JOINING, PENDING, Cluster
-from ringyard.bridges.kubernetes.lease import Lease
-from ringyard.bridges.kubernetes.notices import Notices
-from ringyard.bridges.kubernetes.objects import Node, Object, Pod
-from ringyard.bridges.kubernetes.planner import Plan, Planner
-from ringyard.bridges.kubernetes.requests import KIND, Document, Settings
-from ringyard.bridges.kubernetes.storage import Claim, Disk, Drivers
-from ringyard.bridges.kubernetes.watching import Watch, into
-from ringyard.bridges.ledger import Key, Ledger, key_of
-from ringyard.bridges.mirror import HostMirror
-from ringyard.bridges.running import RELOAD_SECONDS, woken
-from ringyard.bridges.trouble import PlatformError, Trouble, log
+from ringyard.bridges.hosts import Amounts, HostSync, is_id, spelled
+from ringyard.bridges.kubernetes.api import Api, Lease, Watch, into, is_about_object
+from ringyard.bridges.kubernetes.cluster import JOINING, PENDING, ClusterCache, Disk, Drivers, VolumeClaim
+from ringyard.bridges.kubernetes.objects import SCHEDULER_NAME, SEAT, Node, Object, Pod
+from ringyard.bridges.kubernetes.planner import Binding, PodActions, PodPlanner
+from ringyard.bridges.kubernetes.requests import KIND, BridgeSettings, Document
+from ringyard.bridges.ledger import Key, Ledger, LedgerFollower, for_each, key_of
+from ringyard.bridges.running import RELOAD_SECONDS, BridgeFailures, PlatformError, log, woken
+
+# Tell a pod's owner what happened: by an event, and for a pending pod by its condition, which autoscalers read.
+
+_LONGEST_MESSAGE = 1000
+_FAILED = "FailedScheduling"
+
+
+class Notices:
+    """One is sent at a time, and a pod's newest replaces its last, so they never crowd out bindings."""
+
+    def __init__(self, api: Api, cluster: ClusterCache) -> None:
+        self._api, self._cluster = api, cluster
+        self._unsent: dict[str, tuple[str, str]] = {}
+        self._said: dict[str, str] = {}
+        self._more = asyncio.Event()
+
+    def pending(self, uid: str, message: str) -> None:
+        if self._said.get(uid) != message:
+            self._said[uid] = message
+            self.tell(uid, _FAILED, message)
+
+    def tell(self, uid: str, reason: str, message: str) -> None:
+        self._unsent[uid] = (reason, message[:_LONGEST_MESSAGE])
+        self._more.set()
+
+    def tidy(self) -> None:
+        self._said = {uid: message for uid, message in self._said.items() if uid in self._cluster.pods}
+        self._unsent = {uid: notice for uid, notice in self._unsent.items() if uid in self._cluster.pods}
+
+    async def run(self, trouble: BridgeFailures) -> None:
+        while True:
+            while not self._unsent:
+                self._more.clear()
+                await self._more.wait()
+            uid = next(iter(self._unsent))
+            reason, message = self._unsent.pop(uid)
+            pod = self._cluster.pending(uid) if reason == _FAILED else self._cluster.pods.get(uid)
+            try:
+                if pod:
+                    await self._send(pod, reason, message)
+                    trouble.passed("events")
+            except PlatformError as error:
+                self._said.pop(uid, None)  # The next review says it again.
+                if not is_about_object(error):
+                    await asyncio.sleep(trouble.failed("events", error))
+
+    async def _send(self, pod: Pod, reason: str, message: str) -> None:
+        metadata, now = pod.metadata, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        if reason == _FAILED:
+            condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
+            if not any((each.type, each.reason) == ("PodScheduled", "Unschedulable") for each in pod.status.conditions):
+                condition["lastTransitionTime"] = now
+            # With the version, this cannot land on a pod that was bound meanwhile.
+            patch = {"metadata": {"resourceVersion": metadata.resource_version}, "status": {"conditions": [condition]}}
+            await self._api.call("PATCH", f"{pod_path(pod)}/status", patch)
+        subject = {"apiVersion": "v1", "kind": "Pod", "namespace": metadata.namespace, "name": metadata.name}
+        event: dict[str, Any] = {
+            "metadata": {"generateName": f"{metadata.name[:50].rstrip('.-')}-"},
+            "involvedObject": subject | {"uid": pod.uid},
+            "type": "Normal" if reason == "Scheduled" else "Warning",
+            "reason": reason,
+            "message": message,
+            "source": {"component": SCHEDULER_NAME},
+        }
+        times = {"firstTimestamp": now, "lastTimestamp": now, "count": 1}
+        await self._api.call("POST", f"/api/v1/namespaces/{metadata.namespace}/events", event | times)
+
+
+def pod_path(pod: Pod) -> str:
+    return f"/api/v1/namespaces/{pod.metadata.namespace}/pods/{pod.metadata.name}"
+
+
+# Bind and evict pods, many at a time. Both name the pod's uid, so neither can hit another pod of the same name.
+
+_CALLS_AT_ONCE = 32
+_WATCH_LAG_SECONDS = 2.0
+
+
+class Binder:
+    def __init__(
+        self,
+        api: Api,
+        lease: Lease,
+        cluster: ClusterCache,
+        notices: Notices,
+        trouble: BridgeFailures,
+        tasks: asyncio.TaskGroup,
+        wake: Callable[[], None],
+    ) -> None:
+        self._api, self._cluster, self._notices, self._trouble = api, cluster, notices, trouble
+        self._lease, self._tasks, self._wake = lease, tasks, wake
+        self._slots = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._evicting: set[str] = set()
+        self.backlog = 0
+
+    def bind(self, binding: Binding) -> None:
+        self.backlog += 1
+        self._tasks.create_task(self._bind(*binding))
+
+    def evict(self, pod: Pod) -> None:
+        if pod.uid not in self._evicting:
+            self._evicting.add(pod.uid)
+            self._tasks.create_task(self._evict(pod))
+
+    async def _bind(self, pod: Pod, node: str, seat: str) -> None:
+        metadata = {"name": pod.metadata.name, "uid": pod.uid, "annotations": {SEAT: seat}}
+        body = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"kind": "Node", "name": node}}
+        pause, failure = await self._post(pod, "binding", body)
+        self.backlog -= 1
+        self._wake()
+        if failure is None:
+            return self._notices.tell(pod.uid, "Scheduled", f"Ringyard placed {pod.title} on {node}")
+        # Its request stands. If the watch does not show the pod bound or gone by then, it is judged and bound anew.
+        await asyncio.sleep(pause)
+        self._cluster.unassume(pod.uid)
+        if not is_about_object(failure):
+            self._notices.pending(pod.uid, f"the binding failed: {failure}")
+        return self._wake()
+
+    async def _evict(self, pod: Pod) -> None:
+        """An eviction, unlike a deletion, waits for the pod's disruption budget."""
+        cause = f"its place in the request {pod.metadata.annotations.request} has ended"
+        log.info("evicting %s: %s", pod.title, cause)
+        self._notices.tell(pod.uid, "Evicting", cause)
+        metadata, options = {"name": pod.metadata.name}, {"preconditions": {"uid": pod.uid}}
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options}
+        while (current := self._cluster.running(pod.uid)) and not current.metadata.deletion_timestamp:
+            pause, _ = await self._post(pod, "eviction", body)
+            await asyncio.sleep(pause)
+        self._evicting.discard(pod.uid)
+
+    async def _post(self, pod: Pod, subresource: str, body: object) -> tuple[float, PlatformError | None]:
+        """Return how long to wait before another try, and the failure."""
+        async with self._slots:
+            if not self._lease.held:
+                return _WATCH_LAG_SECONDS, PlatformError("the bridge could not renew its lease in time")
+            try:
+                await self._api.call("POST", f"{pod_path(pod)}/{subresource}", body)
+            except PlatformError as error:
+                pause = 0.0 if is_about_object(error) else self._trouble.failed(subresource, error)
+                return max(pause, _WATCH_LAG_SECONDS), error
+        self._trouble.passed(subresource)
+        return _WATCH_LAG_SECONDS, None
+
+
+# The Kubernetes bridge's loop: catch up with both sides, plan, and carry the plan out.
 
 _BATCH = 128
 """Also the most bindings that may be waiting when more is submitted, which keeps each soon after its check."""
@@ -30,34 +171,42 @@ _REVIEW_SECONDS = 2.0
 _REVIEW_SECONDS_PER_POD = 0.002
 
 
-async def run_bridge(api: Api, client: AsyncClient, platform: str, settings: Settings, lease_namespace: str) -> None:
-    trouble = Trouble("Kubernetes")
+async def run_bridge(
+    api: Api, client: AsyncClient, platform: str, settings: BridgeSettings, lease_namespace: str
+) -> None:
+    trouble = BridgeFailures("Kubernetes")
     lease = Lease(api, lease_namespace, trouble)
     await lease.run(lambda: _Bridge(api, lease, trouble, client, platform, settings).run())
 
 
 class _Bridge:
     def __init__(
-        self, api: Api, lease: Lease, trouble: Trouble, client: AsyncClient, platform: str, settings: Settings
+        self,
+        api: Api,
+        lease: Lease,
+        trouble: BridgeFailures,
+        client: AsyncClient,
+        platform: str,
+        settings: BridgeSettings,
     ) -> None:
         self._api, self._lease, self._client, self._settings = api, lease, client, settings
         self._changed = asyncio.Event()
-        self._kubernetes, self._ringyard = trouble, Trouble("Ringyard")
-        self._cluster = cluster = Cluster(platform)
+        self._kubernetes, self._ringyard = trouble, BridgeFailures("Ringyard")
+        self._cluster = cluster = ClusterCache(platform)
         ledger = Ledger(platform, KIND)
-        self._planner = Planner(cluster, ledger, settings)
-        self._follower = Follower(
+        self._planner = PodPlanner(cluster, ledger, settings)
+        self._follower = LedgerFollower(
             client, ledger, self._ringyard, self._changed.set, self._join, self._is_named_by_a_pod
         )
         self._attachment = Attachment(client, lease)
-        self._mirror = HostMirror(client, platform)
+        self._host_sync = HostSync(client, platform)
         self._notices = Notices(api, cluster)
         wake, storage = self._changed.set, cluster.storage
         self._watches = (
             Watch(api, "/api/v1/namespaces", Object, cluster.put_namespace, wake),
             Watch(api, "/api/v1/nodes", Node, cluster.put_node, wake),
             Watch(api, "/api/v1/pods", Pod, self._put_pod, wake),
-            Watch(api, "/api/v1/persistentvolumeclaims", Claim, into(storage.claims), wake),
+            Watch(api, "/api/v1/persistentvolumeclaims", VolumeClaim, into(storage.claims), wake),
             Watch(api, "/api/v1/persistentvolumes", Disk, into(storage.disks), wake),
             Watch(api, "/apis/storage.k8s.io/v1/csinodes", Drivers, into(storage.drivers), wake),
         )
@@ -87,7 +236,7 @@ class _Bridge:
 
     async def _join(self) -> None:
         await self._attachment.join()
-        await self._mirror.check_role()
+        await self._host_sync.check_role()
 
     def _put_pod(self, uid: str, pod: Pod | None) -> None:
         if pod and is_id(name := pod.metadata.annotations.request):
@@ -110,7 +259,7 @@ class _Bridge:
         if time.monotonic() >= self._next_reload:
             self._follower.distrust()
         if await self._follower.catch_up():
-            await self._mirror.load([self._cluster.identity])
+            await self._host_sync.load([self._cluster.identity])
             self._planner.start_over()
             self._next_reload = time.monotonic() + RELOAD_SECONDS
         if not self._sees_both_sides():
@@ -119,7 +268,7 @@ class _Bridge:
         departed: set[str] = set()
         if time.monotonic() >= self._next_review:
             self._review()
-            departed = self._mirror.stored.keys() - self._cluster.node_names.keys()
+            departed = self._host_sync.stored.keys() - self._cluster.node_names.keys()
 
         plan = self._planner.plan(_BATCH if binder.backlog < _BATCH else 0)
         plan.hosts = dict.fromkeys(departed) | plan.hosts
@@ -135,7 +284,7 @@ class _Bridge:
             self._announced = True
             log.info("mirroring %d nodes as %s", len(self._cluster.machines), self._cluster.platform)
 
-    async def _carry_out(self, plan: Plan, binder: Binder) -> None:
+    async def _carry_out(self, plan: PodActions, binder: Binder) -> None:
         for binding in plan.bindings:
             binder.bind(binding)
         for pod in plan.evictions:
@@ -143,7 +292,7 @@ class _Bridge:
                 binder.evict(pod)
         for uid, message in plan.notices.items():
             self._notices.pending(uid, message)
-        await self._mirror.write(plan.hosts)
+        await self._host_sync.write(plan.hosts)
         await for_each(self._follower.release, plan.releases)
         await for_each(self._shrink, plan.shrunk, at_once=1)
         await self._submit(plan.submissions)

@@ -1,13 +1,202 @@
-"""A node as a host, and conditions on nodes as a `where`."""
+"""Nodes as hosts: what a pod takes from one, and which selectors and tolerations match it."""
 
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
+from functools import lru_cache
 
-from ringyard.bridges.hosts import CLUSTER, CORDONED, PLATFORM, Amounts, Description, digest, host_name
-from ringyard.bridges.kubernetes.demand import amounts
-from ringyard.bridges.kubernetes.matching import NODE_NAME, holds
-from ringyard.bridges.kubernetes.objects import Expression, Labels, Node, Taint
+from ringyard.bridges.hosts import CLUSTER, CORDONED, PLATFORM, Amounts, Description, add, digest, host_name
+from ringyard.bridges.kubernetes.objects import (
+    Container,
+    Expression,
+    Labels,
+    Node,
+    NodeTerm,
+    Pod,
+    PodTerm,
+    Port,
+    Quantities,
+    Selector,
+    Taint,
+    Toleration,
+)
+
+# What a pod takes from its node, as kube-scheduler and the kubelet count it.
+
+PODS = "pods"
+_RENAMED = {"ephemeral-storage": "disk"}
+_QUANTITY = re.compile(r"(.*?)([KMGTPE]i|[numkMGTPE])?")
+_FACTORS: dict[str | None, int | Decimal] = {None: 1}
+_FACTORS |= {prefix: Decimal(1000) ** -power for power, prefix in enumerate("mun", start=1)}
+_FACTORS |= {prefix: 1000**power for power, prefix in enumerate("kMGTPE", start=1)}
+_FACTORS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", start=1)}
+_EVERY_ADDRESS = ("", "0.0.0.0")
+
+
+def demand(pod: Pod) -> Amounts:
+    spec = pod.spec
+    sidecars: Amounts = {}
+    starting: Amounts = {}
+    for container in spec.init_containers:
+        if container.restart_policy == "Always":
+            add(sidecars, _requests(container, pod))
+        else:
+            step = _exact(container.resources.requests)  # It runs beside the sidecars that come before it.
+            add(step, sidecars)
+            starting = _largest([starting, step])
+    running = sidecars
+    for container in spec.containers:
+        add(running, _requests(container, pod))
+    total = _largest([starting, running]) | _exact(spec.resources.requests)
+    add(total, _exact(spec.overhead))
+    if spec.resources.requests and (pod.status.resources.requests or pod.status.allocated_resources):
+        # The pod is resized as a whole. What the kubelet reports includes the overhead.
+        actual = _largest(map(_exact, (pod.status.resources.requests, pod.status.allocated_resources)))
+        total = total | actual if _cannot_resize(pod) else _largest([total, actual])
+    return _rounded(total) | {PODS: 1}
+
+
+def amounts(quantities: Quantities) -> Amounts:
+    return _rounded(_exact(quantities))
+
+
+def host_ports(pod: Pod) -> list[Port]:
+    sidecars = [container for container in pod.spec.init_containers if container.restart_policy == "Always"]
+    return [port for container in (*sidecars, *pod.spec.containers) for port in container.ports if port.host_port]
+
+
+def ports_clash(one: Pod, other: Pod) -> bool:
+    return any(
+        (a.host_port, a.protocol) == (b.host_port, b.protocol)
+        and (a.host_ip == b.host_ip or a.host_ip in _EVERY_ADDRESS or b.host_ip in _EVERY_ADDRESS)
+        for a in host_ports(one)
+        for b in host_ports(other)
+    )
+
+
+def _requests(container: Container, pod: Pod) -> Amounts:
+    """During a resize, the larger of the old and the new size."""
+    for status in (*pod.status.container_statuses, *pod.status.init_container_statuses):
+        if status.name == container.name and (status.resources is not None or status.allocated_resources):
+            sizes = [status.resources.requests if status.resources else {}, status.allocated_resources]
+            if not _cannot_resize(pod):
+                sizes.append(container.resources.requests)
+            return _largest(map(_exact, sizes))
+    return _exact(container.resources.requests)
+
+
+def _cannot_resize(pod: Pod) -> bool:
+    return any((each.type, each.reason) == ("PodResizePending", "Infeasible") for each in pod.status.conditions)
+
+
+def _largest(candidates: Iterable[Amounts]) -> Amounts:
+    largest: Amounts = {}
+    for candidate in candidates:
+        largest |= {name: amount for name, amount in candidate.items() if amount > largest.get(name, 0)}
+    return largest
+
+
+def _exact(quantities: Quantities) -> Amounts:
+    return {_RENAMED.get(name, name): _quantity(text) for name, text in quantities.items()}
+
+
+def _rounded(exact: Amounts) -> Amounts:
+    """Up, to thousandths of a core and to whole units of all else."""
+    return {
+        name: Decimal(math.ceil(amount * 1000)) / 1000 if name == "cpu" else math.ceil(amount)
+        for name, amount in sorted(exact.items())
+        if amount > 0
+    }
+
+
+@lru_cache(maxsize=4096)
+def _quantity(text: str) -> Decimal:
+    match = _QUANTITY.fullmatch(text)
+    assert match
+    # Kubernetes accepts any exponent, and caps the value when it reads it.
+    number = min(Decimal(match[1]), Decimal(2**63))
+    return number * _FACTORS[match[2]]
+
+
+# What Kubernetes' selectors and tolerations match.
+
+NODE_NAME = "<name>"
+"""Stands among a node's labels for its name. No real label is spelled so."""
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+
+
+def holds(expression: Expression, labels: Labels) -> bool:
+    value, values = labels.get(expression.key), expression.values
+    match expression.operator:
+        case "In":
+            return value in values
+        case "NotIn":
+            return value not in values
+        case "Exists":
+            return value is not None
+        case "DoesNotExist":
+            return value is None
+        case "Gt" | "Lt":
+            return value is not None and len(values) == 1 and _compares(value, expression.operator, values[0])
+    return False  # An operator from a later release must not pass for met.
+
+
+def selects(selector: Selector | None, labels: Labels) -> bool:
+    """An absent selector matches nothing, and an empty one everything."""
+    return (
+        selector is not None
+        and selector.match_labels.items() <= labels.items()
+        and all(holds(expression, labels) for expression in selector.match_expressions)
+    )
+
+
+def expressions_of(term: NodeTerm) -> list[Expression]:
+    """The only field that a term may name is the node's name."""
+    fields = [Expression(NODE_NAME, each.operator, each.values) for each in term.match_fields]
+    return [*term.match_expressions, *fields]
+
+
+def any_term_holds(terms: Iterable[NodeTerm], labels: Labels) -> bool:
+    """An empty term matches no node."""
+    return any(found and all(holds(each, labels) for each in found) for found in map(expressions_of, terms))
+
+
+def means(term: PodTerm, holder: Pod, other: Pod, namespaces: Mapping[str, Labels]) -> bool:
+    """Whether `other` is one of the pods that the term of `holder` is about."""
+    namespace = other.metadata.namespace
+    if stays_in_namespace(term):
+        in_scope = namespace == holder.metadata.namespace
+    else:
+        in_scope = namespace in term.namespaces or selects(term.namespace_selector, namespaces.get(namespace, {}))
+    return in_scope and selects(term.label_selector, other.metadata.labels)
+
+
+def stays_in_namespace(term: PodTerm) -> bool:
+    return not term.namespaces and term.namespace_selector is None
+
+
+def tolerated(taints: Iterable[Taint], tolerations: tuple[Toleration, ...]) -> bool:
+    return all(any(_tolerates(toleration, taint) for toleration in tolerations) for taint in taints)
+
+
+def _tolerates(toleration: Toleration, taint: Taint) -> bool:
+    if toleration.effect not in ("", taint.effect) or toleration.key not in ("", taint.key):
+        return False
+    if toleration.operator in ("", "Equal"):
+        return toleration.value == taint.value
+    return toleration.operator == "Exists"
+
+
+def _compares(value: str, operator: str, bound: str) -> bool:
+    if not (_INTEGER.fullmatch(value) and _INTEGER.fullmatch(bound)):
+        return False
+    return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
+
+
+# A node as a host, and conditions on nodes as a `where`.
 
 TAINTS = "ringyard/taints"
 """One value for each set of hard taints. A pod lists the sets that it tolerates, so a new taint keeps it off."""

@@ -14,11 +14,11 @@ Quantities = dict[str, str]
 Labels = dict[str, str]
 
 
-class Part(Struct, frozen=True, rename="camel", kw_only=True, gc=False):
+class KubeStruct(Struct, frozen=True, rename="camel", kw_only=True, gc=False):
     pass
 
 
-class Annotations(Part, frozen=True):
+class Annotations(KubeStruct, frozen=True):
     group_size: str = field(default="", name=GROUP_SIZE)
     request: str = field(default="", name=REQUEST)
     member: str = field(default="main", name=MEMBER)
@@ -27,11 +27,11 @@ class Annotations(Part, frozen=True):
     """On the bridge's lease."""
 
 
-class Owner(Part, frozen=True):
+class OwnerReference(KubeStruct, frozen=True):
     uid: str = ""
 
 
-class Metadata(Part, frozen=True):
+class Metadata(KubeStruct, frozen=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -40,40 +40,40 @@ class Metadata(Part, frozen=True):
     deletion_timestamp: str | None = None
     labels: Labels = {}
     annotations: Annotations = Annotations()
-    owner_references: tuple[Owner, ...] = ()
+    owner_references: tuple[OwnerReference, ...] = ()
 
 
-class Expression(Part, frozen=True):
+class Expression(KubeStruct, frozen=True):
     key: str
     operator: str
     values: tuple[str, ...] = ()
 
 
-class Selector(Part, frozen=True):
+class Selector(KubeStruct, frozen=True):
     match_labels: Labels = {}
     match_expressions: tuple[Expression, ...] = ()
 
 
-class NodeTerm(Part, frozen=True):
+class NodeTerm(KubeStruct, frozen=True):
     match_expressions: tuple[Expression, ...] = ()
     match_fields: tuple[Expression, ...] = ()
 
 
-class NodeTerms(Part, frozen=True):
+class NodeTerms(KubeStruct, frozen=True):
     node_selector_terms: tuple[NodeTerm, ...] = ()
 
 
-class PreferredNodes(Part, frozen=True):
+class PreferredNodes(KubeStruct, frozen=True):
     weight: int = 1
     preference: NodeTerm = NodeTerm()
 
 
-class NodeAffinity(Part, frozen=True):
+class NodeAffinity(KubeStruct, frozen=True):
     required: NodeTerms | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
     preferred: tuple[PreferredNodes, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
 
 
-class PodTerm(Part, frozen=True):
+class PodTerm(KubeStruct, frozen=True):
     """The API server has already merged `matchLabelKeys` and `mismatchLabelKeys` into the selector."""
 
     topology_key: str = ""
@@ -82,22 +82,22 @@ class PodTerm(Part, frozen=True):
     namespace_selector: Selector | None = None
 
 
-class PreferredPods(Part, frozen=True):
+class PreferredPods(KubeStruct, frozen=True):
     pod_affinity_term: PodTerm = PodTerm()
 
 
-class PodAffinity(Part, frozen=True):
+class PodAffinity(KubeStruct, frozen=True):
     required: tuple[PodTerm, ...] = field(default=(), name="requiredDuringSchedulingIgnoredDuringExecution")
     preferred: tuple[PreferredPods, ...] = field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
 
 
-class Affinity(Part, frozen=True):
+class Affinity(KubeStruct, frozen=True):
     node_affinity: NodeAffinity = NodeAffinity()
     pod_affinity: PodAffinity = PodAffinity()
     pod_anti_affinity: PodAffinity = PodAffinity()
 
 
-class Spread(Part, frozen=True):
+class Spread(KubeStruct, frozen=True):
     topology_key: str
     max_skew: int = 1
     when_unsatisfiable: str = "DoNotSchedule"
@@ -112,53 +112,53 @@ class Spread(Part, frozen=True):
         return self.when_unsatisfiable != "ScheduleAnyway"
 
 
-class Taint(Part, frozen=True):
+class Taint(KubeStruct, frozen=True):
     key: str
     effect: str
     value: str = ""
 
 
-class Toleration(Part, frozen=True):
+class Toleration(KubeStruct, frozen=True):
     key: str = ""
     operator: str = "Equal"
     value: str = ""
     effect: str = ""
 
 
-class Resources(Part, frozen=True):
+class Resources(KubeStruct, frozen=True):
     requests: Quantities = {}
 
 
-class Port(Part, frozen=True):
+class Port(KubeStruct, frozen=True):
     host_port: int = 0
     host_ip: str = field(default="", name="hostIP")
     protocol: str = "TCP"
 
 
-class Container(Part, frozen=True):
+class Container(KubeStruct, frozen=True):
     name: str = ""
     resources: Resources = Resources()
     ports: tuple[Port, ...] = ()
     restart_policy: str = ""
 
 
-class ClaimName(Part, frozen=True):
+class ClaimName(KubeStruct, frozen=True):
     claim_name: str = ""
 
 
-class Volume(Part, frozen=True):
+class Volume(KubeStruct, frozen=True):
     name: str = ""
     persistent_volume_claim: ClaimName | None = None
-    ephemeral: Part | None = None
-    config_map: Part | None = None
-    secret: Part | None = None
-    projected: Part | None = None
-    downward_api: Part | None = field(default=None, name="downwardAPI")
-    empty_dir: Part | None = None
-    host_path: Part | None = None
-    nfs: Part | None = None
-    image: Part | None = None
-    csi: Part | None = None
+    ephemeral: KubeStruct | None = None
+    config_map: KubeStruct | None = None
+    secret: KubeStruct | None = None
+    projected: KubeStruct | None = None
+    downward_api: KubeStruct | None = field(default=None, name="downwardAPI")
+    empty_dir: KubeStruct | None = None
+    host_path: KubeStruct | None = None
+    nfs: KubeStruct | None = None
+    image: KubeStruct | None = None
+    csi: KubeStruct | None = None
 
     @property
     def works_on_any_node(self) -> bool:
@@ -166,7 +166,7 @@ class Volume(Part, frozen=True):
         return any(kind is not None for kind in (*made_by_kubelet, self.host_path, self.nfs, self.csi))
 
 
-class PodSpec(Part, frozen=True):
+class PodSpec(KubeStruct, frozen=True):
     scheduler_name: str = ""
     node_name: str = ""
     containers: tuple[Container, ...] = ()
@@ -179,25 +179,25 @@ class PodSpec(Part, frozen=True):
     topology_spread_constraints: tuple[Spread, ...] = ()
     priority: int = 0
     preemption_policy: str = ""
-    scheduling_gates: tuple[Part, ...] = ()
-    resource_claims: tuple[Part, ...] = ()
+    scheduling_gates: tuple[KubeStruct, ...] = ()
+    resource_claims: tuple[KubeStruct, ...] = ()
     volumes: tuple[Volume, ...] = ()
-    workload_ref: Part | None = None
-    scheduling_group: Part | None = None
+    workload_ref: KubeStruct | None = None
+    scheduling_group: KubeStruct | None = None
 
 
-class ContainerStatus(Part, frozen=True):
+class ContainerStatus(KubeStruct, frozen=True):
     name: str = ""
     resources: Resources | None = None
     allocated_resources: Quantities = {}
 
 
-class Condition(Part, frozen=True):
+class Condition(KubeStruct, frozen=True):
     type: str = ""
     reason: str = ""
 
 
-class PodStatus(Part, frozen=True):
+class PodStatus(KubeStruct, frozen=True):
     phase: str = ""
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
@@ -206,7 +206,7 @@ class PodStatus(Part, frozen=True):
     allocated_resources: Quantities = {}
 
 
-class Object(Part, frozen=True):
+class Object(KubeStruct, frozen=True):
     metadata: Metadata
 
     @property
@@ -237,12 +237,12 @@ class Pod(Object, frozen=True):
         return (self.metadata.namespace, name) if name and self.spec.scheduler_name == SCHEDULER_NAME else None
 
 
-class NodeSpec(Part, frozen=True):
+class NodeSpec(KubeStruct, frozen=True):
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
 
 
-class NodeStatus(Part, frozen=True):
+class NodeStatus(KubeStruct, frozen=True):
     allocatable: Quantities = {}
 
 

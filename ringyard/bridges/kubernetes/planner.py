@@ -1,20 +1,145 @@
-"""Decide what to do next from what Kubernetes and Ringyard now show. A restart is nothing special: all is due."""
+"""The bridge's planner: which pods to submit, bind or evict next. No I/O."""
 
+import heapq
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ringyard import Request
-from ringyard.bridges.hosts import Amounts, Description, excess, host_name
-from ringyard.bridges.kubernetes import groups, seats
-from ringyard.bridges.kubernetes.backlog import Backlog
-from ringyard.bridges.kubernetes.cluster import IN_GROUP, JOINING, PENDING, Cluster
-from ringyard.bridges.kubernetes.groups import Held
-from ringyard.bridges.kubernetes.objects import Pod
-from ringyard.bridges.kubernetes.requests import Document, Settings, is_outdated, pod_uids, request_for
-from ringyard.bridges.ledger import Key, Ledger, key_of
+from ringyard import Instance, Request
+from ringyard.bridges.hosts import Amounts, Description, add, excess, host_name
+from ringyard.bridges.kubernetes import nodes, requests, rules
+from ringyard.bridges.kubernetes.cluster import IN_GROUP, IN_SEAT, JOINING, ON_NODE, PENDING, ClusterCache
+from ringyard.bridges.kubernetes.nodes import PODS, host_ports
+from ringyard.bridges.kubernetes.objects import Pod, PodAffinity
+from ringyard.bridges.kubernetes.requests import (
+    BridgeSettings,
+    Document,
+    Held,
+    by_age,
+    is_outdated,
+    pod_uids,
+    request_for,
+)
+from ringyard.bridges.ledger import Key, Ledger, key_of, seat_of
+
+# The pods that are due for a request, by priority and age. A pass costs what it takes, however many wait.
+
+_NO_RULES = PodAffinity()
+_OPEN_LANE = ""
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._uids: set[str] = set()
+        self._lanes: dict[str, list[tuple[tuple[int, str, str], str]]] = {}  # Heaps, which may hold discarded pods.
+
+    def __bool__(self) -> bool:
+        return bool(self._uids)
+
+    def add(self, pod: Pod) -> None:
+        if pod.uid not in self._uids:
+            self._uids.add(pod.uid)
+            heapq.heappush(self._lanes.setdefault(_lane_of(pod), []), (by_age(pod), pod.uid))
+
+    def discard(self, pods: Iterable[Pod]) -> None:
+        self._uids.difference_update(pod.uid for pod in pods)
+
+    def drain(self, start: Callable[[str], bool], most: int) -> None:
+        """Hand out pods until `start` has said of `most` that it submitted a request."""
+        heads = [(lane[0], name) for name, lane in self._lanes.items()]
+        heapq.heapify(heads)
+        while heads and most:
+            name = heapq.heappop(heads)[1]
+            _, uid = heapq.heappop(lane := self._lanes[name])
+            is_due = uid in self._uids
+            self._uids.discard(uid)
+            submitted = is_due and start(uid)
+            most -= submitted
+            if not lane:
+                del self._lanes[name]
+            elif name == _OPEN_LANE or not submitted:
+                heapq.heappush(heads, (lane[0], name))
+
+
+def _lane_of(pod: Pod) -> str:
+    """Pods with the same rules about each other go one a pass, so that each sees where the last one went."""
+    affinity = pod.spec.affinity
+    rules = (affinity.pod_affinity, affinity.pod_anti_affinity, pod.spec.topology_spread_constraints, host_ports(pod))
+    return _OPEN_LANE if rules == (_NO_RULES, _NO_RULES, (), []) else repr((pod.metadata.namespace, rules))
+
+
+# Pods on the instances of placed requests. A bound pod names its instance in an annotation, its seat.
+
+
+class Binding(NamedTuple):
+    pod: Pod
+    node: str
+    seat: str
+
+
+def instance_under(pod: Pod, cluster: ClusterCache, ledger: Ledger) -> Instance | None:
+    seat = ledger.seats.get(pod.metadata.annotations.seat)
+    return seat.instance if seat and seat.instance.host == host_name(pod.spec.node_name, cluster.platform) else None
+
+
+def describe(node: str, cluster: ClusterCache, ledger: Ledger) -> Description | None:
+    """Whatever no instance covers is reserved: the pods of other schedulers, and what a pod has grown by."""
+    if node not in cluster.machines:
+        return None
+    others: Amounts = {}
+    taken: set[str] = set()
+    for pod in cluster.find(ON_NODE, node):
+        seat = pod.metadata.annotations.seat
+        instance = None if seat in taken else instance_under(pod, cluster, ledger)
+        add(others, excess(cluster.demands[pod.uid], instance.resources if instance else {}))
+        taken.add(seat)
+    return nodes.describe(cluster.machines[node], others, cluster.platform, cluster.identity)
+
+
+def take(request: Request, pairs: Sequence[tuple[Pod, Instance]], cluster: ClusterCache) -> list[Binding]:
+    """Assume all the pods on their nodes, or none. Each is judged with the others in place."""
+    bindings = []
+    for pod, instance in pairs:
+        if instance.host not in cluster.node_names:
+            raise Held(f"the host {instance.host}, which Ringyard chose, is no longer a node")
+        bindings.append(Binding(pod, cluster.node_names[instance.host], seat_of(request, instance)))
+    for binding in bindings:
+        cluster.assume(*binding)
+    for pod, node, _ in bindings:
+        if cause := rules.veto(pod, node, cluster):
+            for binding in bindings:
+                cluster.unassume(binding.pod.uid)
+            raise Held(f"the node {node}, which Ringyard chose for {pod.metadata.name}, is ruled out by {cause}")
+    return bindings
+
+
+def join(pod: Pod, request: Request | None, cluster: ClusterCache, ledger: Ledger) -> list[Binding]:
+    """Seat a pod in a request that somebody else submitted."""
+    name, member = pod.metadata.annotations.request, pod.metadata.annotations.member
+    if cause := rules.unsupported(pod, cluster):
+        raise Held(cause)
+    if request is None or ledger.made_here(request):
+        raise Held(f"waiting until the request {name} is placed with instances on {cluster.platform}")
+    instances = [instance for instance in ledger.instances(request) if instance.member == member]
+    if not instances:
+        raise Held(f"the request {name} has no instance of a member {member} on {cluster.platform}")
+    for resource in excess(cluster.demands[pod.uid], {**instances[0].resources, PODS: 1}):
+        raise Held(f"the pod asks for more {resource} than the member {member} of the request {name} has")
+    refusal = Held(f"every instance of the member {member} of the request {name} has a pod")
+    for instance in instances:
+        if not cluster.find(IN_SEAT, seat_of(request, instance)):
+            try:
+                return take(request, [(pod, instance)], cluster)
+            except Held as held:
+                refusal = held
+    raise refusal
+
+
+# Decide what to do next from what Kubernetes and Ringyard now show. A restart is nothing special: all is due.
 
 
 @dataclass
-class Plan:
+class PodActions:
     """Hosts are to be written before any release, so that room still in use is reserved by then."""
 
     hosts: dict[str, Description | None] = field(default_factory=dict)
@@ -22,20 +147,20 @@ class Plan:
     shrunk: list[tuple[Request, str, Amounts]] = field(default_factory=list)
     """Members whose pod was made smaller, or has ended while others of the group still run, with their new amounts."""
     submissions: list[Document] = field(default_factory=list)
-    bindings: list[seats.Binding] = field(default_factory=list)
+    bindings: list[Binding] = field(default_factory=list)
     evictions: list[Pod] = field(default_factory=list)
     notices: dict[str, str] = field(default_factory=dict)
     """Why a pod is pending, by its uid."""
 
 
-class Planner:
-    def __init__(self, cluster: Cluster, ledger: Ledger, settings: Settings) -> None:
+class PodPlanner:
+    def __init__(self, cluster: ClusterCache, ledger: Ledger, settings: BridgeSettings) -> None:
         self._cluster, self._ledger, self._settings = cluster, ledger, settings
         self._request_of: dict[str, Key] = {}
         self._due = Backlog()
         self._resting: set[str] = set()  # Vetoed: not tried again before the next review.
         self._reviewing = False
-        self._plan = Plan()
+        self._plan = PodActions()
 
     @property
     def has_more(self) -> bool:
@@ -51,8 +176,8 @@ class Planner:
         self._cluster.touched_pods.update(self._cluster.pods, self._request_of)
         self._cluster.touched_nodes.update(self._cluster.machines)
 
-    def plan(self, most_submissions: int) -> Plan:
-        self._plan, cluster = Plan(), self._cluster
+    def plan(self, most_submissions: int) -> PodActions:
+        self._plan, cluster = PodActions(), self._cluster
         keys = self._absorb_ledger()
         touched, cluster.touched_pods = cluster.touched_pods, set()
         for key in sorted(keys | {self._request_of[uid] for uid in touched if uid in self._request_of}):
@@ -66,7 +191,7 @@ class Planner:
         # Nothing is learnt from the planner's own assumptions, and looking at them again would never end.
         cluster.touched_pods.clear()
         nodes, cluster.touched_nodes = cluster.touched_nodes, set()
-        self._plan.hosts = {host_name(n, cluster.platform): seats.describe(n, cluster, self._ledger) for n in nodes}
+        self._plan.hosts = {host_name(n, cluster.platform): describe(n, cluster, self._ledger) for n in nodes}
         self._reviewing = False
         return self._plan
 
@@ -93,7 +218,7 @@ class Planner:
         seated = {
             pod.uid
             for pod in map(cluster.running, uids)
-            if pod and pod.uid in instances and seats.instance_under(pod, cluster, self._ledger) is instances[pod.uid]
+            if pod and pod.uid in instances and instance_under(pod, cluster, self._ledger) is instances[pod.uid]
         }
         self._request_of |= dict.fromkeys(seated, key_of(request))
         if request.state not in ("pending", "placed") or (not seated and len(waiting) < len(uids)):
@@ -103,7 +228,7 @@ class Planner:
                 if self._reviewing and is_outdated(request, request_for(waiting, cluster, self._settings)):
                     return self._release(request)
                 return self._notice(waiting, _why_waiting(request))
-            self._plan.bindings += seats.take(request, [(pod, instances[pod.uid]) for pod in waiting], cluster)
+            self._plan.bindings += take(request, [(pod, instances[pod.uid]) for pod in waiting], cluster)
         except Held as held:
             self._notice(waiting, str(held))
             self._resting.update(pod.uid for pod in waiting)
@@ -137,7 +262,7 @@ class Planner:
             bool(annotations.seat)
             and pod in self._cluster.find(JOINING, annotations.request)
             and not pod.metadata.deletion_timestamp
-            and seats.instance_under(pod, self._cluster, self._ledger) is None
+            and instance_under(pod, self._cluster, self._ledger) is None
         )
 
     def _startable(self, uid: str) -> Pod | None:
@@ -151,14 +276,14 @@ class Planner:
         try:
             if pod.group:
                 pods = [each for each in cluster.find(IN_GROUP, pod.group) if cluster.pending(each.uid)]
-                needed = groups.quorum(pod, cluster)
+                needed = requests.quorum(pod, cluster)
                 if any(each.uid in self._request_of for each in pods) and needed:
                     return False  # The review looks at latecomers again.
                 self._due.discard(pods if needed else ())
                 pods = needed or [pod]
             elif name := pod.metadata.annotations.request:
                 request = self._ledger.requests.get((self._settings.tenant_of(pod), name))
-                self._plan.bindings += seats.join(pod, request, cluster, self._ledger)
+                self._plan.bindings += join(pod, request, cluster, self._ledger)
                 return False
             self._plan.submissions.append(request_for(pods, cluster, self._settings))
             return True

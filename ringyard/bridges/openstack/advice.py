@@ -7,7 +7,7 @@ from typing import Any
 from ringyard import ApiError, Client, Refused
 from ringyard.bridges.hosts import PLATFORM, host_name, is_on, spelled
 from ringyard.bridges.ledger import seat_of
-from ringyard.bridges.openstack.classes import ALLOCATE, KIND, SEAT, SERVER, amounts_of, is_left_to_nova
+from ringyard.bridges.openstack.providers import ALLOCATE, KIND, SEAT, SERVER, amounts_of, is_left_to_nova
 
 
 class NoHost(Exception):

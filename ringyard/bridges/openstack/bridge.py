@@ -1,40 +1,64 @@
-"""The OpenStack bridge's loop: read both sides, bring the allocations in line, then describe the hosts."""
+"""The OpenStack bridge's loop, which syncs allocations, hosts and pools."""
 
 import asyncio
 import time
+from collections.abc import Mapping
 
-from ringyard import AsyncClient, Request, RingyardError
+from ringyard import ApiError, AsyncClient, Request, RingyardError
 from ringyard.bridges.attachment import Attachment
-from ringyard.bridges.following import Follower, for_each
-from ringyard.bridges.ledger import Ledger
-from ringyard.bridges.mirror import HostMirror
+from ringyard.bridges.hosts import Description, HostSync, is_on, spelled
+from ringyard.bridges.ledger import Ledger, LedgerFollower, for_each
 from ringyard.bridges.openstack import planner
-from ringyard.bridges.openstack.claims import Claims
-from ringyard.bridges.openstack.classes import KIND
-from ringyard.bridges.openstack.marks import Marks
-from ringyard.bridges.openstack.placement import CONCURRENT_UPDATE, Placement
-from ringyard.bridges.openstack.pools import PoolMirror
-from ringyard.bridges.openstack.providers import Allocation, Cloud, cloud_of
-from ringyard.bridges.openstack.survey import Survey
-from ringyard.bridges.running import RELOAD_SECONDS, woken
-from ringyard.bridges.trouble import PlatformError, Trouble, log
+from ringyard.bridges.openstack.placement import CONCURRENT_UPDATE, Marks, PlacementApi, ProviderCache
+from ringyard.bridges.openstack.planner import Claims
+from ringyard.bridges.openstack.providers import KIND, Allocation, Cloud, cloud_of
+from ringyard.bridges.running import RELOAD_SECONDS, BridgeFailures, PlatformError, log, woken
+
+# Keep the sharing providers in Ringyard as pools.
+
+
+class PoolSync:
+    def __init__(self, client: AsyncClient, platform: str) -> None:
+        self._client, self._platform = client, platform
+        self._stored: dict[str, Description | None] = {}
+
+    async def load(self) -> None:
+        self._stored = {pool.name: None async for pool in self._client.list_pools() if is_on(pool.name, self._platform)}
+
+    async def write(self, pools: Mapping[str, Description]) -> None:
+        for name, pool in pools.items():
+            if self._stored.get(name) != pool:
+                await self._client.put_pool(name, {"resources": spelled(pool.resources), "where": pool.labels})
+                self._stored[name] = pool
+        for name in sorted(self._stored.keys() - pools.keys()):
+            try:
+                await self._client.delete_pool(name)
+            except ApiError as error:
+                if error.code == "in_use":  # No host carries its label any more, so it gets nothing new.
+                    continue
+                if error.code != "not_found":
+                    raise
+            del self._stored[name]
+
+
+# The OpenStack bridge's loop: read both sides, bring the allocations in line, then describe the hosts.
 
 _PASS_SECONDS = 0.05  # Lets changes gather.
 _REFUSALS = (400, 409)
 
 
 class Bridge:
-    def __init__(self, placement: Placement, client: AsyncClient, platform: str, poll_seconds: float) -> None:
+    def __init__(self, placement: PlacementApi, client: AsyncClient, platform: str, poll_seconds: float) -> None:
         self._placement, self._platform, self._poll_seconds = placement, platform, poll_seconds
         self._changed = asyncio.Event()
-        self._openstack, self._ringyard = Trouble("Placement"), Trouble("Ringyard")
+        self._openstack, self._ringyard = BridgeFailures("Placement"), BridgeFailures("Ringyard")
         self._ledger = Ledger(platform, KIND)
-        self._follower = Follower(client, self._ledger, self._ringyard, self._changed.set, self._join)
+        self._follower = LedgerFollower(client, self._ledger, self._ringyard, self._changed.set, self._join)
         self._marks = Marks(placement, platform)
         self._attachment = Attachment(client, self._marks)
         self._cloud_ids: list[str] = []
-        self._survey = Survey(placement)
-        self._hosts, self._pools = HostMirror(client, platform), PoolMirror(client, platform)
+        self._survey = ProviderCache(placement)
+        self._hosts, self._pools = HostSync(client, platform), PoolSync(client, platform)
         self._claims = Claims()
         self._refused: dict[str | None, str] = {}  # Placement's words, by the request's uid.
         self._familiar: set[str] = set()
@@ -103,7 +127,7 @@ class Bridge:
     def _cloud(self) -> Cloud:
         return cloud_of(self._survey.providers, self._platform, self._cloud_ids[0])
 
-    def _spare_strangers(self, plan: planner.Plan, cloud: Cloud, relisted: bool) -> None:
+    def _spare_strangers(self, plan: planner.AllocationChanges, cloud: Cloud, relisted: bool) -> None:
         """Another copy of the bridge may have written a consumer whose request this one has yet to hear of."""
         if relisted:
             self._familiar.update(plan.removals)
@@ -113,7 +137,7 @@ class Bridge:
             self._changed.set()
         self._familiar = (self._familiar & cloud.allocations.keys()) | planner.consumers(self._ledger)
 
-    async def _allocate(self, plan: planner.Plan, cloud: Cloud) -> list[Request]:
+    async def _allocate(self, plan: planner.AllocationChanges, cloud: Cloud) -> list[Request]:
         """Return the requests to undo. Writes go one by one, as those to one provider would only conflict."""
         for consumer in plan.removals:
             await self._write({consumer: {}}, cloud)

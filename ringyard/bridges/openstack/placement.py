@@ -1,7 +1,9 @@
-"""Calls to Placement, through keystoneauth. It blocks, so each runs in a thread."""
+"""The client of the Placement API, a polled cache of its providers, and the marks that the bridge keeps there."""
 
 import asyncio
-from collections.abc import Mapping
+import secrets
+import uuid
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -10,8 +12,13 @@ from keystoneauth1 import exceptions
 from keystoneauth1.adapter import Adapter
 from msgspec.structs import replace
 
-from ringyard.bridges.openstack.providers import Allocation, Inventory, Provider
-from ringyard.bridges.trouble import PlatformError, seconds_in
+from ringyard.bridges.attachment import Memory
+from ringyard.bridges.hosts import digest
+from ringyard.bridges.ledger import for_each
+from ringyard.bridges.openstack.providers import Allocation, Provider, ProviderInventory
+from ringyard.bridges.running import PlatformError, seconds_in
+
+# Calls to Placement, through keystoneauth. It blocks, so each runs in a thread.
 
 MICROVERSION = "1.28"
 """The first with consumer generations."""
@@ -26,7 +33,7 @@ class BadCloud(Exception):
     pass
 
 
-class Placement:
+class PlacementApi:
     def __init__(self, cloud: str | None) -> None:
         try:
             region = openstack.config.get_cloud_region(cloud=cloud, app_name="ringyard-bridge")
@@ -51,7 +58,7 @@ class Placement:
         parts = {
             part: (await self._call("GET", f"{path}/{part}"))[part] for part in ("inventories", "traits", "aggregates")
         }
-        inventories = msgspec.convert(parts["inventories"], dict[str, Inventory])
+        inventories = msgspec.convert(parts["inventories"], dict[str, ProviderInventory])
         traits, aggregates = tuple(parts["traits"]), tuple(parts["aggregates"])
         return await self.with_allocations(
             replace(listed, inventories=inventories, traits=traits, aggregates=aggregates)
@@ -127,3 +134,90 @@ class Placement:
         verb = verbs.get(reply.status_code, f"answered {reply.status_code}")
         pause = seconds_in(reply.headers.get("Retry-After", ""))
         raise PlatformError(f"Placement {verb}: {detail}", reply.status_code, code=code, retry_after_seconds=pause)
+
+
+# Keep a copy of Placement's providers by polling, since it has nothing to watch.
+#
+# A provider's generation shows most changes, but not a deleted or moved allocation. So each poll also reads the
+# allocations of the providers that have gone unread the longest.
+
+CALLS_AT_ONCE = 4
+_IN_TURN = 50
+_LISTED = ("generation", "name", "root_provider_uuid")
+
+
+class ProviderCache:
+    def __init__(self, placement: PlacementApi) -> None:
+        self._placement = placement
+        self.providers: dict[str, Provider] = {}
+        """The one read longest ago comes first."""
+
+    async def poll(self, everything: bool = False) -> None:
+        listed = {provider.uuid: provider for provider in await self._placement.list_providers()}
+        self.providers = {uuid: provider for uuid, provider in self.providers.items() if uuid in listed}
+        changed = {uuid: each for uuid, each in listed.items() if everything or self._differs(each)}
+        in_turn = [uuid for uuid in self.providers if uuid not in changed][:_IN_TURN]
+        await self._update(self._placement.with_details, changed.values())
+        await self.read_allocations(in_turn)
+
+    async def read_allocations(self, uuids: Iterable[str]) -> None:
+        providers = [self.providers[uuid] for uuid in set(uuids) if uuid in self.providers]
+        await self._update(self._placement.with_allocations, providers)
+
+    def _differs(self, listed: Provider) -> bool:
+        known = self.providers.get(listed.uuid)
+        return not known or any(getattr(known, each) != getattr(listed, each) for each in _LISTED)
+
+    async def _update(self, read: Callable[[Provider], Awaitable[Provider]], providers: Iterable[Provider]) -> None:
+        async def update(provider: Provider) -> None:
+            try:
+                fresh = await read(provider)
+            except PlatformError as error:
+                if error.status != _NOT_FOUND or not error.code:  # Without a code, it is not Placement that answered.
+                    raise
+                self.providers.pop(provider.uuid, None)
+            else:
+                self.providers.pop(provider.uuid, None)
+                self.providers[provider.uuid] = fresh
+
+        await for_each(update, providers, CALLS_AT_ONCE)
+
+
+# What the bridge keeps in Placement: the names of custom traits, which no provider has.
+
+_CLOUD = "CUSTOM_RINGYARD_CLOUD_"
+
+
+class Marks:
+    def __init__(self, placement: PlacementApi, platform: str) -> None:
+        self._placement = placement
+        self._prefix = f"CUSTOM_RINGYARD_{digest(platform).upper()}_"
+
+    async def cloud_ids(self, providers: Iterable[str]) -> list[str]:
+        """Placement has no id of its own. Copies that start together make the same one, if there is any provider."""
+        if not (traits := await self._placement.list_traits(_CLOUD)):
+            seed = min(providers, default=secrets.token_hex())
+            await self._placement.create_trait(trait := _CLOUD + digest(seed).upper())
+            traits = [trait]
+        return sorted(trait.removeprefix(_CLOUD).lower() for trait in traits)
+
+    async def recall(self) -> Memory:
+        ledger, incarnation, spared = "", "", set()
+        for trait in await self._placement.list_traits(self._prefix):
+            match trait.removeprefix(self._prefix).lower().split("_"):
+                case ["ledger", id, number]:
+                    ledger, incarnation = id, number
+                case ["spared", consumer]:
+                    spared.add(str(uuid.UUID(consumer)))
+        return Memory(ledger, incarnation, frozenset(spared))
+
+    async def remember(self, memory: Memory) -> None:
+        """The ledger is written last and nothing is deleted before it, so an interruption loses nothing."""
+        names = [f"spared_{uuid.UUID(consumer).hex}" for consumer in memory.spared]
+        wanted = [self._prefix + name.upper() for name in (*names, f"ledger_{memory.ledger}_{memory.incarnation}")]
+        stored = set(await self._placement.list_traits(self._prefix))
+        for trait in wanted:
+            if trait not in stored:
+                await self._placement.create_trait(trait)
+        for trait in stored.difference(wanted):
+            await self._placement.delete_trait(trait)

@@ -1,4 +1,4 @@
-"""Compare Ringyard's ledger with Placement's allocations, and say what would make them agree.
+"""The bridge's planner: what would make Placement's allocations agree with Ringyard. No I/O.
 
 Each allocation is counted once: by the instance that covers it, or else as room that others have taken.
 """
@@ -13,16 +13,31 @@ from fractions import Fraction
 
 from ringyard import Instance, Request
 from ringyard.bridges.hosts import Amounts, Description, add, excess
-from ringyard.bridges.ledger import Ledger, Seat, seat_of, section
-from ringyard.bridges.openstack.classes import KIND, SEAT, SERVER, amounts_of, class_of, is_left_to_nova, unit_of
-from ringyard.bridges.openstack.providers import Allocation, Cloud, Inventory, Provider, describe_host, describe_pool
+from ringyard.bridges.ledger import Ledger, PlacedInstance, key_of, seat_of, section
+from ringyard.bridges.openstack.providers import (
+    KIND,
+    SEAT,
+    SERVER,
+    Allocation,
+    Cloud,
+    Provider,
+    ProviderInventory,
+    amounts_of,
+    class_of,
+    describe_host,
+    describe_pool,
+    is_left_to_nova,
+    unit_of,
+)
+
+# Compare Ringyard's ledger with Placement's allocations, and say what would make them agree.
 
 Demands = dict[str, Amounts]
 """By host or pool."""
 
 
 @dataclass
-class Plan:
+class AllocationChanges:
     removals: list[str] = field(default_factory=list)
     """The bridge's consumers whose instances are gone."""
     writes: list[tuple[Request, dict[str, Allocation]]] = field(default_factory=list)
@@ -52,8 +67,8 @@ def consumers(ledger: Ledger) -> set[str]:
     return {consumer for consumer, _ in _covers(ledger)}
 
 
-def plan(cloud: Cloud, ledger: Ledger) -> Plan:
-    result, wanted = Plan(), consumers(ledger)
+def plan(cloud: Cloud, ledger: Ledger) -> AllocationChanges:
+    result, wanted = AllocationChanges(), consumers(ledger)
     result.removals = sorted(each for each in cloud.allocations if each not in wanted and is_own(each, cloud.platform))
     promised: Counter[tuple[str, str]] = Counter()
     for request in ledger.requests.values():
@@ -92,7 +107,7 @@ def _covers(ledger: Ledger) -> Iterator[tuple[str, Demands]]:
     for request in ledger.requests.values():
         if server := server_of(request, ledger):
             seat = ledger.seats.get(str(section(request, KIND).get(SEAT)))
-            taken = [Seat(request, instance) for instance in ledger.instances(request)]
+            taken = [PlacedInstance(request, instance) for instance in ledger.instances(request)]
             if seat and seat.request.tenant == request.tenant and is_left_to_nova(seat.request):
                 taken = [seat]
             yield from ((server, _demands(*each)) for each in taken)
@@ -152,10 +167,31 @@ def _choose(
     return chosen
 
 
-def _whole(amount: Fraction, inventory: Inventory) -> int:
+def _whole(amount: Fraction, inventory: ProviderInventory) -> int:
     return math.ceil(max(amount, Fraction(inventory.min_unit)) / inventory.step_size) * inventory.step_size
 
 
 def _signed(half: bytes, platform: str) -> uuid.UUID:
     first = uuid.UUID(bytes=half + bytes(8), version=5).bytes[:8]
     return uuid.UUID(bytes=first + hashlib.sha256(first + platform.encode()).digest()[:8], version=5)
+
+
+# When a claim by Nova's filter has ended. Nova tells nobody, so its server's allocation has to.
+
+GRACE_SECONDS = 15.0
+"""Nova writes the allocation right after weighing."""
+
+
+class Claims:
+    def __init__(self) -> None:
+        self._due_by: dict[str | None, float] = {}
+
+    def lapsed(self, ledger: Ledger, absent: list[Request], polled_at: float | None, now: float) -> list[Request]:
+        """Those whose allocation has gone, or did not come in time. Only a poll can show that it did not."""
+        missing = {key_of(request) for request in absent}
+        self._due_by = {
+            request.uid: self._due_by.get(request.uid, now + GRACE_SECONDS) if key in missing else 0.0
+            for key, request in ledger.requests.items()
+            if server_of(request, ledger)
+        }
+        return [request for request in absent if polled_at is not None and polled_at >= self._due_by[request.uid]]

@@ -1,4 +1,4 @@
-"""Resource providers as hosts and pools. A tree of providers is one host; one that shares itself is a pool."""
+"""Placement's resource providers and classes, as hosts, pools and resources."""
 
 import math
 from collections import defaultdict
@@ -9,8 +9,45 @@ from fractions import Fraction
 
 from msgspec import Struct
 
+from ringyard import Request
 from ringyard.bridges.hosts import CLUSTER, CORDONED, PLATFORM, Amounts, Description, host_name
-from ringyard.bridges.openstack.classes import resource_of, unit_of
+from ringyard.bridges.ledger import section
+
+# Placement's resource classes as Ringyard's resources, and the annotation that the bridge and the filter share.
+
+KIND = "openstack"
+SERVER = "server"
+"""In the annotation: the Nova server whose own allocation this request accounts for."""
+SEAT = "seat"
+"""With `server`: the instance of another request that the server has taken."""
+ALLOCATE = "allocate"
+"""False leaves the allocations of a request to Nova."""
+
+_RESOURCES = {"VCPU": ("cpu", 1), "MEMORY_MB": ("memory", 2**20), "DISK_GB": ("disk", 2**30)}
+_CLASSES = {resource: name for name, (resource, _) in _RESOURCES.items()}
+
+
+def resource_of(resource_class: str) -> str:
+    return _RESOURCES.get(resource_class, (resource_class, 1))[0]
+
+
+def class_of(resource: str) -> str:
+    return _CLASSES.get(resource, resource)
+
+
+def unit_of(resource_class: str) -> int:
+    return _RESOURCES.get(resource_class, (resource_class, 1))[1]
+
+
+def amounts_of(by_class: Mapping[str, int]) -> Amounts:
+    return {resource_of(name): amount * unit_of(name) for name, amount in by_class.items()}
+
+
+def is_left_to_nova(request: Request) -> bool:
+    return section(request, KIND).get(ALLOCATE) is False
+
+
+# Resource providers as hosts and pools. A tree of providers is one host; one that shares itself is a pool.
 
 _SHARES = "MISC_SHARES_VIA_AGGREGATE"
 _DISABLED = "COMPUTE_STATUS_DISABLED"
@@ -20,7 +57,7 @@ Allocation = dict[str, dict[str, int]]
 """One consumer's amounts, by provider and resource class."""
 
 
-class Inventory(Struct, frozen=True):
+class ProviderInventory(Struct, frozen=True):
     total: int
     reserved: int = 0
     min_unit: int = 1
@@ -38,7 +75,7 @@ class Provider(Struct, frozen=True):
     name: str
     root_provider_uuid: str
     generation: int = 0
-    inventories: dict[str, Inventory] = {}
+    inventories: dict[str, ProviderInventory] = {}
     traits: tuple[str, ...] = ()
     aggregates: tuple[str, ...] = ()
     allocations: dict[str, dict[str, int]] = {}

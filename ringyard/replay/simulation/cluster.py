@@ -1,34 +1,71 @@
-"""Shards without servers. A request takes the router's way: turns by digest, kicks, a survey, the coordinator."""
+"""A simulated cluster without servers, and the strategies that it can compare."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from coordinator.verdicts import counted_refusal, whole_cluster
-from ring.hashring import Member as RingMember
-from ring.hashring import Ring, RingRecord
-from ringyard.replay.simulation.policies import Policy
-from scheduler import fit
-from scheduler.booking import book, unbook
-from scheduler.digest import Digest, digest_of
-from scheduler.errors import Refusal, TooLarge
-from scheduler.hosts import Host, HostRecord, HostSpec, Usage
-from scheduler.needs import Surroundings
-from scheduler.offers import make_offer
-from scheduler.packing.mix import Shape, shape_of
+import numpy as np
+
+from ring.hashring import Ring, RingMember, RingRecord
+from scheduler.model import limits
+from scheduler.model.booking import book, unbook
+from scheduler.model.errors import Refusal, TooLarge
+from scheduler.model.hosts import Host, HostRecord, HostSpec, Usage
+from scheduler.model.requests import Grant, Member, RequestSpec, Strategy
+from scheduler.placement import fit, kernel
+from scheduler.placement.constraints import PlacementContext
+from scheduler.placement.devices import grant_on
+from scheduler.placement.offers import make_offer
+from scheduler.placement.pack_states import Shape, shape_of
 from scheduler.placement.place import place_on_offers
-from scheduler.requests import Grant, Member, RequestSpec
-from scheduler.table import HostTable
+from scheduler.placement.refusals import counted_refusal, whole_cluster
+from scheduler.placement.strategies import fill_in_order
+from scheduler.placement.table import HostTable
+from scheduler.shard.digest import Digest, digest_of
+
+# The strategies that a simulation can compare: Ringyard's two, and two classics as yardsticks.
+
+
+@dataclass(frozen=True)
+class Heuristic:
+    plan: Callable[[HostTable, RequestSpec], tuple[Grant, ...] | None] = kernel.plan
+    strategy: Strategy = "pack"
+    learns: bool = False
+
+
+def _first_fit(table: HostTable, spec: RequestSpec) -> tuple[Grant, ...] | None:
+    (member,) = spec.members
+    mask = fit.fitting(table, member)
+    if member.count == 1:
+        row = int(mask.argmax())
+        return (grant_on(table.hosts[table.names[row]], spec, 0, 1),) if mask[row] else None
+    counts = fill_in_order(fit.slots(table, member, mask), member.count)
+    rows = np.flatnonzero(counts).tolist()
+    if counts.sum() < member.count or len(rows) > limits.HOSTS_IN_PLACEMENT:
+        return None
+    return tuple(grant_on(table.hosts[table.names[row]], spec, 0, int(counts[row])) for row in rows)
+
+
+POLICIES = {
+    "pack": Heuristic(learns=True),
+    "spread": Heuristic(strategy="spread"),
+    "best-fit": Heuristic(),  # What `pack` does before it has learned anything.
+    "first-fit": Heuristic(_first_fit),
+}
+
+
+# Shards without servers. A request takes the router's way: turns by digest, kicks, a survey, the coordinator.
 
 _GOSSIP_SECONDS = 0.1
 
 
-class Placement(NamedTuple):
+class OfflinePlacement(NamedTuple):
     spec: RequestSpec
     grants: tuple[Grant, ...]
 
 
-class Cluster:
-    def __init__(self, hosts: Sequence[HostSpec], shards: int, policy: Policy) -> None:
+class OfflineCluster:
+    def __init__(self, hosts: Sequence[HostSpec], shards: int, policy: Heuristic) -> None:
         names = [f"r{number}" for number in range(1, shards + 1)]
         ring = Ring(0, RingRecord(tuple(RingMember(name, "", "") for name in names)))
         tables = {name: HostTable() for name in sorted(names)}
@@ -46,7 +83,7 @@ class Cluster:
         self._refused: dict[tuple[Shape, int, int], Refusal] = {}
         """A survey would only say the same until something is released."""
 
-    def place(self, member: Member, now: float) -> Placement | Refusal | TooLarge:
+    def place(self, member: Member, now: float) -> OfflinePlacement | Refusal | TooLarge:
         spec = RequestSpec("simulated", (member,), strategy=self._policy.strategy)
         if now - self._heard_at >= _GOSSIP_SECONDS:
             self._gossip(now)
@@ -63,13 +100,13 @@ class Cluster:
             self._refused[shape] = error.with_traceback(None)
             return error
         try:
-            placement = Placement(spec, grants or self._coordinate(spec))
+            placement = OfflinePlacement(spec, grants or self._coordinate(spec))
         except (Refusal, TooLarge) as error:
             return error
         self.kicks += max(len(set(tried)) - 1, 0)
         return placement
 
-    def release(self, placement: Placement) -> None:
+    def release(self, placement: OfflinePlacement) -> None:
         self._apply(unbook(self.hosts, *placement))
         self._refused.clear()
 
@@ -106,8 +143,8 @@ class Cluster:
         return self._try_in_turn(spec, self._rotated(able), tried)
 
     def _coordinate(self, spec: RequestSpec) -> tuple[Grant, ...]:
-        offers = [make_offer(table, spec, Surroundings()) for table in self.tables]
-        result = place_on_offers(spec, Surroundings(), offers)  # Exact for identical instances.
+        offers = [make_offer(table, spec, PlacementContext()) for table in self.tables]
+        result = place_on_offers(spec, PlacementContext(), offers)  # Exact for identical instances.
         if result.refusal:
             raise result.refusal
         grants = result.grants

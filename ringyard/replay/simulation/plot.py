@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
-from ringyard.replay.simulation.run import Result
+from ringyard.replay.simulation.run import SimulationResult
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _GAP = 900, 70, 870, 90, 62
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -12,7 +12,7 @@ _TIME_UNITS = (("days", 86_400), ("hours", 3_600), ("minutes", 60))
 _LEGEND_CHARS = 11
 
 
-def plot(result: Result, title: str) -> str:
+def plot(result: SimulationResult, title: str) -> str:
     summary, steps = result.summary, result.steps
     fullest = sorted(summary.allocation, key=lambda name: -summary.allocation[name].peak)[: len(_COLOURS)]
     allocation = {name: [step.percent[name] for step in steps] for name in sorted(fullest)}

@@ -12,18 +12,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coordinator.queue.order import Discipline
-from coordinator.queue.planner import Planner
+from coordinator.queue.order import QueuePolicy
+from coordinator.queue.planner import QueuePlanner
 from ring.errors import Fault
 from ringyard.replay.swf import Job, Log
-from scheduler.amounts import WHOLE, Amounts
-from scheduler.booking import added
-from scheduler.config import Config
-from scheduler.hosts import Host, HostRecord, HostSpec, Usage
+from scheduler.model.amounts import WHOLE, Amounts
+from scheduler.model.booking import added
+from scheduler.model.config import Config
+from scheduler.model.hosts import Host, HostRecord, HostSpec, Usage
+from scheduler.model.requests import PENDING, Member, RequestRecord, RequestSpec, Route
 from scheduler.placement.snapshot import Snapshot
-from scheduler.requests import PENDING, Member, RequestRecord, RequestSpec, Route
 
-ORDERS = {"fair": Discipline(), "easy": Discipline(starving_seconds=0.0, shortest_first=False)}
+ORDERS = {"fair": QueuePolicy(), "easy": QueuePolicy(starving_seconds=0.0, shortest_first=False)}
 _CPU = "cpu"
 _SHORTEST_RUN_SECONDS = 10.0
 """Bounded slowdown counts a shorter run as this long, or the shortest jobs would decide the mean alone."""
@@ -45,11 +45,11 @@ class QueueSummary:
 
 
 class _Machine:
-    """Tells the planner of every change, as the coordinator's office does."""
+    """Tells the planner of every change, as the coordinator's leader state does."""
 
-    def __init__(self, processors: int, discipline: Discipline) -> None:
-        self._scene, self._planner, self._config = Snapshot(), Planner(discipline), Config()
-        self._scene.table.put(Host(HostRecord(HostSpec("machine", {_CPU: processors * WHOLE}), 0), Usage(), 0))
+    def __init__(self, processors: int, queue_policy: QueuePolicy) -> None:
+        self._snapshot, self._planner, self._config = Snapshot(), QueuePlanner(queue_policy), Config()
+        self._snapshot.table.put(Host(HostRecord(HostSpec("machine", {_CPU: processors * WHOLE}), 0), Usage(), 0))
         self._used: dict[str, Amounts] = {}
 
     def submit(self, number: int, job: Job) -> None:
@@ -66,23 +66,23 @@ class _Machine:
         planner = self._planner
         due = planner.stirred or planner.overdue(now)
         while due:
-            for start in planner.plan(self._scene, self._used, self._config, now).starts:
-                placed = start.waiter.started(start.finding.grants, now)
+            for start in planner.plan(self._snapshot, self._used, self._config, now).starts:
+                placed = start.waiter.started(start.result.grants, now)
                 self._book(placed, 1)
                 planner.observe(placed.spec.key, start.waiter, placed, now)
                 yield placed
             due = planner.stirred
 
     def _book(self, record: RequestRecord, sign: int) -> None:
-        spec, (grant,), table = record.spec, record.grants, self._scene.table
+        spec, (grant,), table = record.spec, record.grants, self._snapshot.table
         host = table.hosts[grant.host]
         table.put(Host(host.record, added(host.usage, spec.members[0], grant, sign, False), host.version))
         self._used[spec.tenant] = {_CPU: self._used.get(spec.tenant, {}).get(_CPU, 0) + sign * spec.demand[_CPU]}
 
 
-def start_times(log: Log, discipline: Discipline, advance: Callable[[int], None] = lambda _: None) -> list[float]:
+def start_times(log: Log, queue_policy: QueuePolicy, advance: Callable[[int], None] = lambda _: None) -> list[float]:
     """When each job starts. At one moment, jobs end before others arrive."""
-    machine, arrivals = _Machine(log.processors, discipline), deque(enumerate(log.jobs))
+    machine, arrivals = _Machine(log.processors, queue_policy), deque(enumerate(log.jobs))
     ends: list[tuple[float, int, RequestRecord]] = []
     starts: dict[int, float] = {}
     while arrivals or ends:

@@ -1,16 +1,51 @@
-"""Offer a workload's requests at their times, release them at theirs, and keep count."""
+"""One simulation: its workload, its run and its counts."""
 
 import heapq
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ringyard.api.replies import Amount
-from ringyard.replay.simulation.cluster import Cluster, Placement
-from ringyard.replay.simulation.policies import Policy
-from ringyard.replay.simulation.workload import Workload
-from scheduler.amounts import to_number
+from ringyard.replay.simulation.cluster import Heuristic, OfflineCluster, OfflinePlacement
+from scheduler.model.amounts import to_number
+from scheduler.model.errors import Invalid
+from scheduler.model.hosts import HostSpec
+from scheduler.model.requests import Member
+
+# What every format is read into for a simulation.
+
+
+class TraceArrival(NamedTuple):
+    id: str
+    member: Member
+    at: float
+    """In seconds, as is the duration."""
+    duration: float | None = None
+    """None if it never departs."""
+
+
+@dataclass(frozen=True)
+class TraceWorkload:
+    hosts: list[HostSpec]
+    arrivals: list[TraceArrival]
+    """Those of one moment are offered in this order."""
+    notes: list[str] = field(default_factory=list)
+    """How the files were understood."""
+
+    def with_fewer_hosts(self, fewer: int) -> "TraceWorkload":
+        """Take hosts at even steps through the list, so that each kind loses its part."""
+        count = len(self.hosts)
+        if fewer >= count:
+            raise Invalid(f"--fewer-hosts: the trace has only {count:,} hosts, and at least one must stay")
+        gone = {(2 * step + 1) * count // (2 * fewer) for step in range(fewer)}
+        return replace(self, hosts=[host for index, host in enumerate(self.hosts) if index not in gone])
+
+    def without_departures(self) -> "TraceWorkload":
+        return replace(self, arrivals=[arrival._replace(duration=None) for arrival in self.arrivals])
+
+
+# Offer a workload's requests at their times, release them at theirs, and keep count.
 
 _STEPS = 400
 
@@ -51,7 +86,7 @@ class Summary:
     """From the first arrival to the last."""
 
 
-class Step(NamedTuple):
+class TimePoint(NamedTuple):
     """The highest figures in one equal slice of the time."""
 
     percent: dict[str, float]
@@ -61,29 +96,29 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
+class SimulationResult:
     summary: Summary
-    steps: list[Step]
+    steps: list[TimePoint]
 
 
 class _Meter:
     """What is allocated now, and the most that was in each step."""
 
-    def __init__(self, workload: Workload, cluster: Cluster) -> None:
+    def __init__(self, workload: TraceWorkload, cluster: OfflineCluster) -> None:
         capacity = Counter[str]()
         for host in workload.hosts:
             capacity.update(host.capacity)
         self.capacity = {name: amount for name, amount in sorted(capacity.items()) if amount}
         self.used = dict.fromkeys(self.capacity, 0)
         self.refusals = Counter[str]()
-        self.steps: list[Step] = []
+        self.steps: list[TimePoint] = []
         self._cluster = cluster
         self._most, self._most_hosts = dict(self.used), 0
 
     def percent(self, used: dict[str, int]) -> dict[str, float]:
         return {name: round(100 * amount / self.capacity[name], 3) for name, amount in used.items()}
 
-    def count(self, placement: Placement, sign: int) -> None:
+    def count(self, placement: OfflinePlacement, sign: int) -> None:
         (member,) = placement.spec.members
         for name, amount in member.resources.items():
             self.used[name] += sign * amount * member.count
@@ -92,24 +127,24 @@ class _Meter:
 
     def reach(self, step: int) -> None:
         while len(self.steps) < step:
-            self.steps.append(Step(self.percent(self._most), self._most_hosts, self.refusals.total()))
+            self.steps.append(TimePoint(self.percent(self._most), self._most_hosts, self.refusals.total()))
             self._most, self._most_hosts = dict(self.used), self._cluster.hosts_in_use
 
 
 def simulate(
-    workload: Workload,
+    workload: TraceWorkload,
     shards: int,
-    policy: Policy,
+    policy: Heuristic,
     advance: Callable[[int], None] = lambda _: None,
     *,
     until_refusal: bool = False,
-) -> Result:
+) -> SimulationResult:
     """It ends with the last arrival. At one moment, departures come first. A refused request is dropped."""
     arrivals = sorted(workload.arrivals, key=lambda arrival: arrival.at)
     start, span = arrivals[0].at, arrivals[-1].at - arrivals[0].at
-    cluster = Cluster(workload.hosts, shards, policy)
+    cluster = OfflineCluster(workload.hosts, shards, policy)
     meter, placed = _Meter(workload, cluster), 0
-    departures: list[tuple[float, int, Placement]] = []
+    departures: list[tuple[float, int, OfflinePlacement]] = []
     first_refusal, at_first_refusal = None, {}
 
     def step_of(moment: float) -> int:
@@ -124,7 +159,7 @@ def simulate(
         meter.reach(step_of(arrival.at))
         answer = cluster.place(arrival.member, arrival.at)
         advance(1)
-        if isinstance(answer, Placement):
+        if isinstance(answer, OfflinePlacement):
             placed += 1
             meter.count(answer, 1)
             if arrival.duration is not None:
@@ -162,4 +197,4 @@ def simulate(
         escalations=cluster.escalations,
         seconds=span,
     )
-    return Result(summary, meter.steps)
+    return SimulationResult(summary, meter.steps)

@@ -5,7 +5,7 @@ import logging
 from ringyard.api.roles import Access, Role
 from ringyard.server.call import Call
 from ringyard.server.route import Route
-from scheduler.requests import RequestSpec
+from scheduler.model.requests import RequestSpec
 
 log = logging.getLogger("ringyard.changes")
 

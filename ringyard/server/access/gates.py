@@ -14,7 +14,7 @@ from ring.socket_owners import peer_uid
 from ringyard.api.roles import ANYONE, Caller, Forbidden, Unauthenticated
 from ringyard.server.access.tokens import Keyring
 from ringyard.server.replies import WrongMediaType
-from scheduler.names import shown
+from scheduler.model.names import shown
 
 _AUTHORITY = re.compile(r"(?:\[([^\]]+)\]|([^:]*))(?::[0-9]*)?")
 _SENT_WITHOUT_ASKING = ("", "text/plain", "application/x-www-form-urlencoded", "multipart/form-data")

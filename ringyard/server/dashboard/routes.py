@@ -1,25 +1,79 @@
-"""The page, its files, and the calls that only it makes. Those under /dashboard may change with any release."""
+"""The dashboard's routes and static files."""
 
+import hashlib
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
 
-from aiohttp import web
+from aiohttp import hdrs, web
 
-from ringyard.api import internal as internal_api
+from ringyard.api import internal
 from ringyard.api.requests import STATES
 from ringyard.api.roles import Access
 from ringyard.server.call import Call
-from ringyard.server.dashboard.assets import asset_reply
-from ringyard.server.dashboard.heat import HeatQuestion
-from ringyard.server.dashboard.lookout import LOOKOUT
-from ringyard.server.dashboard.sharing import SHARED
+from ringyard.server.dashboard.aggregator import AGGREGATOR, SHARED, HeatQuestion
 from ringyard.server.replies import reply
 from ringyard.server.route import RouteTable
 from ringyard.server.views import View, host_view
-from scheduler.amounts import WHOLE, to_numbers
-from scheduler.errors import Invalid
-from scheduler.requests import RequestRecord
-from scheduler.selectors import parse_selector
+from scheduler.model.amounts import WHOLE, to_numbers
+from scheduler.model.errors import Invalid, NotFound
+from scheduler.model.names import shown
+from scheduler.model.requests import RequestRecord
+from scheduler.model.selectors import parse_selector
+
+# The page's files, read once from the package, and the headers that confine the page to them.
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # With no policy allowed, the browser itself refuses to parse any string as markup.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+class _Asset(NamedTuple):
+    body: bytes
+    content_type: str
+    tag: str
+
+
+def asset_reply(name: str, request: web.BaseRequest) -> web.Response:
+    asset = _assets().get(name)
+    if asset is None:
+        raise NotFound(f"the dashboard has no file {shown(name)}")
+    headers = {**_HEADERS, "ETag": asset.tag}
+    if asset.tag in request.headers.get(hdrs.IF_NONE_MATCH, ""):
+        return web.Response(status=304, headers=headers)
+    return web.Response(body=asset.body, content_type=asset.content_type, charset="utf-8", headers=headers)
+
+
+@cache
+def _assets() -> dict[str, _Asset]:
+    assets = {}
+    for file in (files(__package__) / "static").iterdir():
+        if content_type := _TYPES.get(file.name.rpartition(".")[2]):
+            body = file.read_bytes()
+            assets[file.name] = _Asset(body, content_type, f'"{hashlib.sha256(body).hexdigest()[:24]}"')
+    return assets
+
+
+# The page, its files, and the calls that only it makes. Those under /dashboard may change with any release.
 
 ROUTES = RouteTable()
 
@@ -27,17 +81,17 @@ _SPANS_SECONDS = {"5m": 300, "15m": 900, "1h": 3600}
 _MAP_WEIGHT = 50
 
 
-@ROUTES.serve(internal_api.GET_PAGE)
+@ROUTES.serve(internal.GET_PAGE)
 async def page(call: Call) -> web.Response:
     return asset_reply("index.html", call.http)
 
 
-@ROUTES.serve(internal_api.GET_ASSET)
+@ROUTES.serve(internal.GET_ASSET)
 async def asset(call: Call) -> web.Response:
     return asset_reply(call.http.match_info["file"], call.http)
 
 
-@ROUTES.serve(internal_api.GET_SESSION)
+@ROUTES.serve(internal.GET_SESSION)
 async def session(call: Call) -> web.Response:
     caller = call.caller
     return reply(
@@ -53,30 +107,30 @@ async def session(call: Call) -> web.Response:
     )
 
 
-@ROUTES.serve(internal_api.GET_PULSE)
+@ROUTES.serve(internal.GET_PULSE)
 async def pulse(call: Call) -> web.Response:
-    return await _shared(call, call.http.app[LOOKOUT].pulse)
+    return await _shared(call, call.http.app[AGGREGATOR].pulse)
 
 
-@ROUTES.serve(internal_api.GET_HISTORY)
+@ROUTES.serve(internal.GET_HISTORY)
 async def history(call: Call) -> web.Response:
     seconds = _SPANS_SECONDS.get(call.http.query.get("span", "5m"))
     if seconds is None:
         raise Invalid(f"span: must be one of {', '.join(_SPANS_SECONDS)}")
-    return await _shared(call, lambda: call.http.app[LOOKOUT].series(seconds))
+    return await _shared(call, lambda: call.http.app[AGGREGATOR].series(seconds))
 
 
-@ROUTES.serve(internal_api.GET_MAP)
+@ROUTES.serve(internal.GET_MAP)
 async def heat_map(call: Call) -> web.Response:
     resource, by, where, known = (call.http.query.get(name, "") for name in ("resource", "by", "where", "known"))
     if not f"{resource}{by}{where}{known}".isprintable():
         raise Invalid("the query has a character that no name or label has")
     question = HeatQuestion(resource, by, parse_selector(where, "where"), tuple(known.split(",")))
     call.weigh(_MAP_WEIGHT)
-    return await _shared(call, lambda: call.http.app[LOOKOUT].heat_map(question))
+    return await _shared(call, lambda: call.http.app[AGGREGATOR].heat_map(question))
 
 
-@ROUTES.serve(internal_api.GET_HOST_PAGE)
+@ROUTES.serve(internal.GET_HOST_PAGE)
 async def host(call: Call) -> web.Response:
     """As GET /v1/hosts/{name}, with each device."""
     found = await call.replica.reads.host(call.name("name"))
@@ -88,7 +142,7 @@ async def host(call: Call) -> web.Response:
     return reply(host_view(found, call.replica.context.membership.ring) | {"devices": devices})
 
 
-@ROUTES.serve(internal_api.LIST_SUMMARIES)
+@ROUTES.serve(internal.LIST_SUMMARIES)
 async def requests(call: Call) -> web.Response:
     """As GET /v1/requests, but without the instances, of which a page can have 50,000."""
     state = call.http.query.get("state")

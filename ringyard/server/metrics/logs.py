@@ -1,8 +1,20 @@
-"""Log lines as text or as JSON. A line's `fields` become keys of their own."""
+"""Structured logs, and the tracing and counting of requests."""
 
 import json
 import logging
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from typing import Any
+
+from coordinator import calls
+from coordinator.context import Context
+from ring.errors import Fault
+from ringyard.server.call import Call
+from ringyard.server.views import View
+from scheduler.model.errors import Conflicted, NeedsCoordinator, NoFit
+from scheduler.model.requests import RequestRecord, RequestSpec
+
+# Log lines as text or as JSON. A line's `fields` become keys of their own.
 
 requests_log = logging.getLogger("ringyard.requests")
 requests_log.setLevel(logging.WARNING)  # Only its own flag turns it on, whatever the level of the rest.
@@ -40,3 +52,76 @@ class JsonLines(logging.Formatter):
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)
+
+
+# Log the calls between replicas that concern one request. Unless that is asked for, nothing here is installed.
+
+_SIGNALS: dict[type[Fault], str] = {NoFit: "kicked", NeedsCoordinator: "escalated", Conflicted: "conflict"}
+
+
+def trace_calls(context: Context) -> None:
+    async def traced(name: str, handler: Callable[[Any], Awaitable[Any]], question: Any) -> Any:
+        subject = _subject(question)
+        if subject is None:
+            return await handler(question)
+        key, fields = subject
+        began, outcome = context.meter.clock(), "cut_short"
+        try:
+            answer = await handler(question)
+            outcome = _outcome(answer)
+            return answer
+        except Fault as fault:
+            outcome = _SIGNALS.get(type(fault), fault.code)
+            raise
+        finally:
+            log_step(context.name, name, key, outcome, context.meter.clock() - began, **fields)
+
+    context.link.intercept(traced)
+
+
+def _subject(question: object) -> tuple[str, dict[str, Any]] | None:
+    """The request's key, and more fields. Dry runs are left out, as one explanation makes dozens."""
+    if isinstance(question, calls.Attempt) and not question.order.dry_run:
+        return question.order.spec.key, {"uid": question.order.uid}
+    if isinstance(question, calls.Release):
+        return question.key, {"uid": question.record.uid} if question.record else {}
+    return None
+
+
+def _outcome(answer: object) -> str:
+    if isinstance(record := getattr(answer, "record", None), RequestRecord):
+        return record.state
+    return "placed" if isinstance(answer, calls.Granted) else "done"
+
+
+# Count how each submission ends, on the replica that received it. This is the one part on the request path.
+
+Submit = Callable[[Call, RequestSpec, bool], Awaitable[tuple[int, View]]]
+
+
+def counted(submit: Submit) -> Submit:
+    async def counting(call: Call, spec: RequestSpec, dry_run: bool) -> tuple[int, View]:
+        if dry_run:
+            return await submit(call, spec, dry_run)
+        context = call.replica.context
+        meter = context.meter
+        began = meter.clock()
+        try:
+            answer = status, view = await submit(call, spec, dry_run)
+        except Fault as fault:
+            meter.time("submit", seconds := meter.clock() - began)
+            meter.count("refusal", fault.code)
+            if requests_log.isEnabledFor(logging.INFO):
+                log_step(context.name, "submit", spec.key, fault.code, seconds, detail=fault.detail)
+            raise
+        meter.time("submit", seconds := meter.clock() - began)
+        if status == 201:
+            meter.count("placement", "coordinator" if view["route"]["coordinated"] else "shard")
+        else:
+            meter.count("queued" if status == 202 else "repeat")
+        if requests_log.isEnabledFor(logging.INFO):
+            outcome = "repeat" if status == 200 else view["state"]
+            log_step(context.name, "submit", spec.key, outcome, seconds, uid=view["uid"], **view["route"])
+        return answer
+
+    return counting

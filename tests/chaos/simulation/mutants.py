@@ -11,26 +11,28 @@ import pytest
 from msgspec import structs
 
 from chaos.simulation.run import simulate
-from coordinator import calls, lifecycle
+from coordinator import calls
+from coordinator.commit import lifecycle
 from coordinator.events.service import Events
-from coordinator.moves.pulses import Pulses
-from coordinator.office.quotas import Tickets
-from coordinator.office.timers import Timers
-from coordinator.owner import Owner
+from coordinator.leader.quotas import Tickets
+from coordinator.leader.timers import Timers
+from coordinator.moves.failure_detector import FailureDetector
 from coordinator.policy.chain import Chain
 from coordinator.queue import passes
-from coordinator.queue.freed import Freed
-from coordinator.router import Router
+from coordinator.queue.forecast import FreedHosts
+from coordinator.routing.owner import HostOwner
+from coordinator.routing.router import Router
 from ring import codec, journal
 from ring.errors import RingMoved, Unreachable
 from ring.membership import RING
 from ring.store import ANY_VERSION, Check, Committed, Conflict, Create, Delete, Put, Unknown
 from ring.writer import Writer
-from scheduler import booking, fit
+from scheduler.model import booking
+from scheduler.model.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry
+from scheduler.placement import fit
+from scheduler.placement.policy_result import PolicyResult
 from scheduler.plan import validate
-from scheduler.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry
-from scheduler.screening import Screening
-from scheduler.shard import Shard
+from scheduler.shard.shard import Shard
 
 
 def _rewrite_ops(patch, rewrite):
@@ -72,7 +74,7 @@ def no_fence_on_refusals(patch):
         call.claim = Claim(sweep=sys.maxsize)
         return None
 
-    patch.setattr(Owner, "_survey", survey_from_memory)
+    patch.setattr(HostOwner, "_survey", survey_from_memory)
     patch.setattr(Router, "_standing", standing_unless_dry)
 
 
@@ -136,15 +138,15 @@ def tickets_are_not_counted(patch):
 
 def release_wakes_nobody(patch):
     """Room that comes free on a host wakes no waiter."""
-    patch.setattr(Freed, "add", lambda *_: None)
+    patch.setattr(FreedHosts, "add", lambda *_: None)
 
 
 def eviction_ignores_priority(patch):
     """Any preemptible request may be evicted for any waiter."""
     fewest = passes.fewest_victims
 
-    def any_victims(scene, spec, *rest):
-        return fewest(scene, spec if spec.preemptible else structs.replace(spec, priority=1_000), *rest)
+    def any_victims(snapshot, spec, *rest):
+        return fewest(snapshot, spec if spec.preemptible else structs.replace(spec, priority=1_000), *rest)
 
     patch.setattr(passes, "fewest_victims", any_victims)
 
@@ -187,19 +189,19 @@ def growth_is_not_checked(patch):
 
 def outage_counts_as_silence(patch):
     """An owner that can hear its hosts again takes their grace to have run out meanwhile."""
-    restart = Pulses.restart
+    restart = FailureDetector.restart
 
     def run_out(self, graces, now):
         restart(self, graces, now - max(graces.values(), default=0))
 
-    patch.setattr(Pulses, "restart", run_out)
+    patch.setattr(FailureDetector, "restart", run_out)
 
 
 def queue_ignores_policies(patch):
     """What a gate or a filter holds back goes to the queue, which takes no notice of either."""
 
     async def screen(self, *_, **__):
-        return Screening(config=self.in_force.config)
+        return PolicyResult(config=self.in_force.config)
 
     patch.setattr(Chain, "screen", screen)
 
@@ -218,7 +220,7 @@ class Aim(NamedTuple):
     """What exposes a mutant soonest, and the violation that it must cause."""
 
     faults: list[str]
-    annex: tuple[str, ...] = ()
+    lifecycle: tuple[str, ...] = ()
     kind: str | None = None
 
 
@@ -239,7 +241,7 @@ MUTANTS = {
     queue_ignores_policies: Aim(["lose-reply"], ("queue", "policies"), "broken-policy"),
     stream_resumes_at_the_tail: Aim(["kill"], ("events",), "broken-stream"),
 }
-QUICK = [*(each for each, aim in MUTANTS.items() if not aim.annex), growth_is_not_checked, renewal_is_not_written]
+QUICK = [*(each for each, aim in MUTANTS.items() if not aim.lifecycle), growth_is_not_checked, renewal_is_not_written]
 MOST_SEEDS = 200
 """The bound that docs/simulation.md states."""
 
@@ -250,7 +252,7 @@ def catches(mutant, seeds, *, aimed):
     for seed in seeds:
         with pytest.MonkeyPatch.context() as patch:
             mutant(patch)
-            run = simulate(seed, aim.faults, aim.annex) if aimed else simulate(seed)
+            run = simulate(seed, aim.faults, aim.lifecycle) if aimed else simulate(seed)
         kinds = sorted({violation.kind.value for violation in run.judgement.violations})
         if aim.kind in kinds or (kinds and aim.kind is None):
             yield seed, kinds
@@ -260,7 +262,7 @@ def assert_caught(mutant):
     """By a seed that the unbroken product passes."""
     seed, _ = next(catches(mutant, range(1, MOST_SEEDS + 1), aimed=True), (None, None))
     assert seed, f"none of {MOST_SEEDS} seeds caught it"
-    run = simulate(seed, MUTANTS[mutant].faults, MUTANTS[mutant].annex)
+    run = simulate(seed, MUTANTS[mutant].faults, MUTANTS[mutant].lifecycle)
     assert run.passed, run.cause
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from chaos.history import FILE_NAME
 from chaos.simulation.run import simulate
-from coordinator.turns import Turns
+from coordinator.routing.shard_picker import ShardPicker
 from ringyard.cli.main import run
 
 
@@ -37,7 +37,7 @@ def test_several_processes_report_what_one_does(command, tmp_path):
 
 
 def test_failing_seeds_are_named_and_saved(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(Turns, "_hear", lambda _self, _gossip: 1 / 0)
+    monkeypatch.setattr(ShardPicker, "_hear", lambda _self, _gossip: 1 / 0)
     status, said = command("5-6")
     assert status == 1
     assert "seed 6: a replica logged" in said

@@ -9,12 +9,12 @@ from random import Random
 import pytest
 
 from chaos.history import Fault
-from chaos.simulation.climate import draw_climate
+from chaos.simulation.cluster import draw_conditions
 from chaos.simulation.faults import FAULTS
 from chaos.simulation.run import simulate
-from chaos.workload import ANNEX_FEATURES
-from coordinator.turns import Turns
-from scheduler.shard import Shard
+from chaos.workload import LIFECYCLE_FEATURES
+from coordinator.routing.shard_picker import ShardPicker
+from scheduler.shard.shard import Shard
 
 _DIGESTS = """
 import hashlib
@@ -30,7 +30,7 @@ _ONCE_FAILED = [(15, ""), (9, "replace")]  # Each also has a direct test, in tes
 
 @pytest.mark.parametrize(("seed", "fault"), _ONCE_FAILED)
 def test_a_seed_that_once_failed_passes(seed, fault):
-    run = simulate(seed, fault.split(), annex=())
+    run = simulate(seed, fault.split(), lifecycle=())
     assert run.passed, run.cause
 
 
@@ -42,19 +42,19 @@ def test_a_fixed_seed_passes(seed):
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_each_fault_takes_effect_and_is_survived(kind):
-    run = simulate(5, [kind], annex=())
+    run = simulate(5, [kind], lifecycle=())
     assert run.passed, run.cause
     assert {fault.kind for fault in run.history.all(Fault) if fault.took_effect} == {kind}
 
 
 def test_a_seed_that_draws_one_replica_gets_a_peer_to_be_cut_off_from():
-    assert draw_climate(Random(2)).replicas == 1
-    assert simulate(2, ["cut-peers"], annex=()).passed
+    assert draw_conditions(Random(2)).replicas == 1
+    assert simulate(2, ["cut-peers"], lifecycle=()).passed
 
 
 @pytest.mark.integration
 def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other_seed():
-    runs = simulate(1, annex=ANNEX_FEATURES), simulate(2, annex=())
+    runs = simulate(1, lifecycle=LIFECYCLE_FEATURES), simulate(2, lifecycle=())
     assert all(run.passed for run in runs)
     here = [hashlib.sha256(run.history.to_bytes()).hexdigest() for run in runs]
     for hash_seed in "12":
@@ -67,8 +67,8 @@ def test_an_error_in_a_replica_fails_the_run_although_no_client_saw_it(monkeypat
     async def hear(_self, _gossip):
         raise KeyError("deaf")
 
-    monkeypatch.setattr(Turns, "_hear", hear)
-    run = simulate(5, ["lose-reply"], annex=())
+    monkeypatch.setattr(ShardPicker, "_hear", hear)
+    run = simulate(5, ["lose-reply"], lifecycle=())
     assert (run.judgement.verdict, run.passed) == ("valid", False)
     assert "KeyError: 'deaf'" in run.cause
 

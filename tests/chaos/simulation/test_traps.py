@@ -6,10 +6,9 @@ from random import Random
 
 import pytest
 
-from chaos.simulation.loop import Process, Stuck, VirtualLoop
-from chaos.simulation.network import Network
+from chaos.simulation.loop import LoopStuck, VirtualLoop, VirtualProcess
+from chaos.simulation.network import Delay, Network
 from chaos.simulation.store import Ensemble
-from chaos.simulation.wire import Delay
 from ring.errors import Unreachable
 from ring.store import Committed, Create, Node, Put, Unknown
 
@@ -26,8 +25,8 @@ def simulated(test):
 
 async def two_clients(on_change=lambda: None):
     """The ensemble, the first client's process, and the clients. `/a` exists."""
-    ensemble, process = Ensemble(Random(1), Delay(Random(2), 0.001)), Process("one")
-    one, other = ensemble.client(process, SESSION_SECONDS), ensemble.client(Process("other"), SESSION_SECONDS)
+    ensemble, process = Ensemble(Random(1), Delay(Random(2), 0.001)), VirtualProcess("one")
+    one, other = ensemble.client(process, SESSION_SECONDS), ensemble.client(VirtualProcess("other"), SESSION_SECONDS)
     one.open(on_change)
     other.open(lambda: None)
     await asyncio.sleep(1)
@@ -114,7 +113,7 @@ async def test_an_election_stalls_writes():
 
 @simulated
 async def test_frames_arrive_after_their_sender_saw_the_link_end():
-    near, far = Network(Delay(Random(1), 0.001), 3).connect(Process("a"), Process("b"))
+    near, far = Network(Delay(Random(1), 0.001), 3).connect(VirtualProcess("a"), VirtualProcess("b"))
     await near.send(b"late")
     near.end(linger=2)
     assert (await near.receive(), asyncio.get_running_loop().time()) == (None, 0)
@@ -126,7 +125,7 @@ async def test_frames_arrive_after_their_sender_saw_the_link_end():
 async def test_a_link_that_is_cut_one_way_carries_the_other_until_it_falls_silent():
     network = Network(Delay(Random(1), 0.001), 3)
     network.cut.append(("a", "b"))
-    near, far = network.connect(Process("a"), Process("b"))
+    near, far = network.connect(VirtualProcess("a"), VirtualProcess("b"))
     await near.send(b"there")
     await far.send(b"back")
     assert await near.receive() == b"back"
@@ -137,7 +136,7 @@ async def test_a_link_that_is_cut_one_way_carries_the_other_until_it_falls_silen
 async def test_a_killed_process_says_no_last_words():
     _, process, one, other = await two_clients()
     network = Network(Delay(Random(1), 0.001), 3)
-    near, far = network.connect(process, Process("b"))
+    near, far = network.connect(process, VirtualProcess("b"))
     process.on_change.append(network.review)
     await one.commit([Create("/mine", ephemeral=True)])
 
@@ -159,5 +158,5 @@ async def test_a_killed_process_says_no_last_words():
 
 
 def test_waiting_for_nothing_is_reported():
-    with pytest.raises(Stuck, match="every task waits"):
+    with pytest.raises(LoopStuck, match="every task waits"):
         VirtualLoop().run(asyncio.Event().wait())

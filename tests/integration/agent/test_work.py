@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from ringyard import ApiError, Client
-from ringyard.local.ports import PortClaims
+from ringyard.local.process import PortClaims
 from tests.support import http
 from tests.support.cluster import Cluster
 from tests.support.jobs import OWN_USER

@@ -5,9 +5,9 @@ import pytest
 
 from bench.control_plane import ControlPlane
 from ringyard import Client
-from tests.client.conftest import closed_url  # noqa: F401
 from tests.integration.bridges.kube import Kube
 from tests.integration.bridges.openstack_servers import OpenStack
+from tests.ringyard.client.conftest import closed_url  # noqa: F401
 
 
 @pytest.fixture(scope="session")

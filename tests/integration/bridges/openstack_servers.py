@@ -13,8 +13,7 @@ from pathlib import Path
 from keystoneauth1 import adapter, exceptions, identity, session
 
 from bench.control_plane import START_SECONDS, tool
-from ringyard.local.ports import LOOPBACK, PortClaims
-from ringyard.local.process import Process, stop_all, wait_until
+from ringyard.local.process import LOOPBACK, PortClaims, Process, stop_all, wait_until
 
 CHECKOUT = Path(__file__).parents[3]
 _ENVIRONMENT = {"PATH": os.environ["PATH"], "HOME": "/nonexistent"}

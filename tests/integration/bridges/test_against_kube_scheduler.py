@@ -13,10 +13,10 @@ import pytest
 
 from bench.control_plane import node, pod
 from ringyard.bridges.kubernetes import rules
+from ringyard.bridges.kubernetes.cluster import Disk, Drivers, VolumeClaim
 from ringyard.bridges.kubernetes.objects import Node, Object, Pod
-from ringyard.bridges.kubernetes.storage import Claim, Disk, Drivers
-from tests.bridges.yard import REQUIRED, Yard
 from tests.integration.bridges.kube import Kube, soon
+from tests.ringyard.bridges.yard import REQUIRED, Yard
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 ZONE, HOST = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
@@ -136,7 +136,7 @@ def as_the_bridge_sees(kube):
         ("/api/v1/namespaces", Object, cluster.put_namespace),
         ("/api/v1/nodes", Node, cluster.put_node),
         ("/api/v1/pods", Pod, cluster.put_pod),
-        ("/api/v1/persistentvolumeclaims", Claim, storage.claims.__setitem__),
+        ("/api/v1/persistentvolumeclaims", VolumeClaim, storage.claims.__setitem__),
         ("/api/v1/persistentvolumes", Disk, storage.disks.__setitem__),
         (CSI_NODES, Drivers, storage.drivers.__setitem__),
     ):

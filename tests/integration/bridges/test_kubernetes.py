@@ -8,8 +8,8 @@ import yaml
 
 from bench.control_plane import MANIFESTS, pod
 from ringyard import Client
-from tests.bridges.yard import REQUIRED
 from tests.integration.bridges.kube import LEASES, soon
+from tests.ringyard.bridges.yard import REQUIRED
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 

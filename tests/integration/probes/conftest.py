@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ringyard.local.ports import PortClaims
-from ringyard.local.process import Process, stop_all, wait_until
+from ringyard.local.process import PortClaims, Process, stop_all, wait_until
 
 
 class Servers:

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.probes.asking import answer, failure, secrets_in
+from tests.ringyard.probes.asking import answer, failure, secrets_in
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.integration

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.probes.asking import answer, failure, secrets_in
+from tests.ringyard.probes.asking import answer, failure, secrets_in
 
 pytestmark = pytest.mark.integration
 

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ringyard.cli.main import run
-from tests.backup.ledgers import populate
+from tests.coordinator.backup.ledgers import populate
 from tests.formats.at_work import check_at_work
 from tests.formats.served import Served
 from tests.support import http

@@ -2,10 +2,10 @@
 
 import pytest
 
-from scheduler.errors import Invalid
+from scheduler.model.errors import Invalid
+from scheduler.model.requests import Member, RequestSpec
 from scheduler.policy.compiling import check_rule, compile_rule
 from scheduler.policy.rules import Failed
-from scheduler.requests import Member, RequestSpec
 
 SIXTY = str(list(range(60)))
 

@@ -1,0 +1,131 @@
+"""The lifecycle workload from end to end: what its clients need first, and how it comes to rest."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Coroutine
+from random import Random
+from typing import Any
+
+from chaos.checker.lifecycle.judge import FinalState
+from chaos.history import Operation
+from chaos.workload.clients import LIST_POOLS, LIST_REQUESTS, Calls, Client, Operator
+from chaos.workload.lifecycle import catalog
+from chaos.workload.lifecycle.clients import (
+    Auditor,
+    ConfigEditor,
+    Drainer,
+    EventReader,
+    HeartbeatSender,
+    JobWorker,
+    PolicyEditor,
+    QuotaEditor,
+    Submitter,
+)
+from ring.backoff import Backoff
+
+_BACKOFF = Backoff(0.5, 4.0)
+_LAST_ID = "last-event"
+
+
+class LifecycleWorkload:
+    def __init__(self, calls: Calls, operator: Operator, chance: Callable[[], Random]) -> None:
+        self._size = size = calls.size
+        self._operator = operator
+        tenants = itertools.islice(itertools.cycle(catalog.tenants(size)), size.bookers)
+        self.bookers = [Submitter(f"b{number}", calls, chance(), tenant) for number, tenant in enumerate(tenants)]
+        self._policy_editor, self._auditor = (
+            PolicyEditor("warden", calls, chance()),
+            Auditor("auditor", calls, chance()),
+        )
+        self._steady, self._flaky = (
+            HeartbeatSender(catalog.STEADY, calls, chance()),
+            HeartbeatSender(catalog.FLAKY, calls, chance()),
+        )
+        self._follower = EventReader("follower", calls, chance())
+        by_feature: dict[str, Client] = {
+            "quotas": QuotaEditor("bursar", calls, chance()),
+            "moves": Drainer("drainer", calls, chance()),
+            "heartbeats": self._flaky,
+            "policies": self._policy_editor,
+            "jobs": JobWorker("worker", calls, chance()),
+            "documents": ConfigEditor("clerk", calls, chance()),
+            "audits": self._auditor,
+        }
+        self.clients = [*self.bookers, *(client for name, client in by_feature.items() if name in size.lifecycle)]
+        self._background: list[asyncio.Task[None]] = []
+
+    async def set_up(self) -> list[Operation]:
+        insist, features = self._operator.insist, self._size.lifecycle
+        done = [
+            await insist("POST", "/v1/hosts", {"hosts": catalog.hosts()}),
+            await insist("PUT", f"/v1/pools/{catalog.POOL}", catalog.pool()),
+        ]
+        if "quotas" in features:
+            done.append(await insist("PUT", f"/v1/tenants/{catalog.CAPPED}", {"quota": {"slot": catalog.QUOTAS[0]}}))
+        if "heartbeats" in features:
+            self._start(self._steady.beat())
+            done += [await insist("POST", pulse.path, pulse.body) for pulse in (self._steady, self._flaky)]
+        if "events" in features:
+            self._start(self._follower.follow())
+            await self._wait_until(lambda: self._follower.after)
+        return done
+
+    async def settle(self) -> None:
+        """Twice, wait for all that is due: as the faults left things, and once the oldest placements have gone."""
+        for path, reading in self._policy_editor.openings:
+            await self._operator.insist("PUT", path, reading)
+        survey = await self._come_to_rest()
+        placed = [view for view in survey.requests if view["state"] == "placed"]
+        if len(placed) < len(survey.requests) and not survey.overdue():
+            await self._operator.release_all(sorted(placed, key=lambda view: view["submitted_at"])[::2])
+            await self._come_to_rest()
+
+    async def audit(self) -> None:
+        await self._operator.persist(self._auditor.audit)
+
+    async def hear_out(self) -> None:
+        """Let the follower reach the stream's end, which is one more release."""
+        if "events" in self._size.lifecycle:
+            await self._operator.insist(
+                "POST", "/v1/requests", self._operator.named(_LAST_ID, {"resources": {"seat": 1}})
+            )
+            await self._operator.release_all([{"id": _LAST_ID, "tenant": "default"}])
+            await self._wait_until(lambda: self._follower.released == _LAST_ID)
+
+    async def close(self) -> None:
+        for task in self._background:
+            task.cancel()
+        for task in self._background:
+            await asyncio.wait([task])
+            if not task.cancelled():
+                task.result()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._background.append(asyncio.create_task(work))
+
+    async def _come_to_rest(self) -> FinalState:
+        survey = FinalState(silent=[catalog.FLAKY])
+        paths = [f"/v1/state?hosts={','.join(catalog.HOSTS)}", LIST_POOLS]
+        paths += [f"/v1/{kind}?limit=1000" for kind in ("tenants", "policies", "profiles", "probes")]
+
+        async def is_at_rest() -> bool:
+            for path in (*paths, LIST_REQUESTS):
+                survey.take(await self._operator.insist("GET", path))
+            return not survey.overdue()
+
+        await self._poll(is_at_rest)
+        return survey
+
+    async def _wait_until(self, reached: Callable[[], object]) -> None:
+        async def ask() -> object:
+            return reached()
+
+        await self._poll(ask)
+
+    async def _poll(self, reached: Callable[[], Awaitable[object]]) -> None:
+        """Giving up is no failure here: the checker says what is missing."""
+        pauses = _BACKOFF.pauses()
+        for _ in range(int(self._size.recovery_seconds / _BACKOFF.longest_seconds) + 3):
+            if await reached():
+                return
+            await asyncio.sleep(next(pauses))

@@ -1,0 +1,114 @@
+"""What any replica asks of the coordinator about jobs and units."""
+
+from msgspec import Struct
+
+from coordinator.calls import Attempt, Done
+from coordinator.queue_signals import Entered
+from ring.link import Method
+from scheduler.model.amounts import Amounts
+from scheduler.model.requests import Member
+
+
+class JobInstance(Struct, frozen=True, array_like=True):
+    """One instance that is to run."""
+
+    key: str
+    """Names it for as long as it keeps its place; a request that is placed anew has other keys."""
+    member: int
+    index: int
+    host: str
+    devices: tuple[int, ...]
+    cells: tuple[int, ...]
+    attempt: str
+    """Empty until a worker has claimed it."""
+
+
+class Assignment(Struct, frozen=True, array_like=True):
+    tenant: str
+    id: str
+    member: Member
+    limits: Amounts
+    instances: list[JobInstance]
+    receipt: bytes
+    held: bool
+    """It may have run elsewhere since the backup, so it does not begin before other workers have had time to say so."""
+
+
+class LogRead(Struct, frozen=True):
+    id: str
+    job: str
+    offset: int
+
+
+class Pull(Struct, frozen=True):
+    host: str
+    after: str
+    seconds: float
+
+
+class Work(Struct, frozen=True):
+    version: str
+    incarnation: str
+    assignments: list[Assignment]
+    log_reads: list[LogRead]
+
+
+class JobReport(Struct, frozen=True):
+    host: str
+    request: str
+    """Its key."""
+    job: str
+    attempt: str
+    state: str
+    exit_status: int | None = None
+    detail: str = ""
+
+
+class Reported(Struct, frozen=True):
+    member: Member
+    """As it was asked for."""
+
+
+class Recalled(Struct, frozen=True):
+    """A job that a worker began before the ledger was restored, as it stands now."""
+
+    host: str
+    job: str
+    receipt: bytes
+    attempt: str
+    state: str
+    exit_status: int | None
+    detail: str
+
+
+class Recovered(Struct, frozen=True):
+    booked: bool
+    reason: str = ""
+    """Why it cannot be booked yet. Without one, a job that is not booked never will be."""
+
+
+class LogQuestion(Struct, frozen=True):
+    host: str
+    job: str
+    offset: int
+
+
+class LogPage(Struct, frozen=True):
+    text: str
+    offset: int
+    next: int
+    ended: bool
+
+
+class LogAnswer(Struct, frozen=True):
+    host: str
+    id: str
+    page: LogPage
+
+
+PULL = Method("jobs_pull", Pull, Work)
+REPORT = Method("jobs_report", JobReport, Reported)
+RECOVER = Method("jobs_recover", Recalled, Recovered)
+READ_LOG = Method("jobs_read_log", LogQuestion, LogPage)
+ANSWER_LOG = Method("jobs_answer_log", LogAnswer, Done)
+ENTER_UNIT = Method("jobs_enter_unit", Attempt, Entered)

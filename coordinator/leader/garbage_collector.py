@@ -1,0 +1,123 @@
+"""The garbage collector: it deletes old tombstones, then trims the journal that named them.
+
+Deleting a tombstone raises the sweep in the same transaction, which voids every claim made before it. So a slow copy
+of a request cannot take the missing tombstone for an unused id. All progress can be rebuilt from the journal.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from functools import partial
+from itertools import islice
+
+from msgspec import structs
+
+from coordinator.context import Context
+from ring import codec, journal
+from ring.errors import Fault
+from ring.journal import Position
+from ring.store import TRANSACTION_BYTES, Delete, Op, op_bytes
+from scheduler.model.errors import Conflicted
+from scheduler.model.records import TOMBSTONE, Entry, group_path, pool_path, request_path
+from scheduler.shard import decisions
+from scheduler.shard.draft import Draft
+
+log = logging.getLogger(__name__)
+
+PASS_SECONDS = 30.0
+_PASSES_KEPT = 10
+_ENTRIES_KEPT = 100_000
+_DELETES_PER_TRANSACTION = 1_000
+_TOMBSTONES_PER_TRANSACTION = 5_000
+_SWEEP_BYTES = TRANSACTION_BYTES * 3 // 4
+
+
+class GarbageCollector:
+    def __init__(self, context: Context, pass_seconds: float = PASS_SECONDS) -> None:
+        self._context = context
+        self._store = context.store
+        self._pass_seconds = pass_seconds
+        self._read_to: Position | None = None
+        self._seen: dict[str, int] = {}
+        """Tombstones that the last pass found, with their versions."""
+        self._swept_to: deque[Position] = deque(maxlen=_PASSES_KEPT)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(self._pass_seconds)
+            ring = self._context.membership.ring
+            try:
+                if ring.coordinator == self._context.name and self._context.shard.ready:
+                    await self.tidy(ring.epoch)
+            except journal.Trimmed:  # Another coordinator has been at work.
+                self._read_to = None
+            except Fault as fault:
+                log.info("%s: housekeeping put off: %s", self._context.name, fault.detail)
+
+    async def tidy(self, epoch: int) -> None:
+        await self._sweep(epoch)
+        if self._read_to is not None:
+            self._swept_to.append(self._read_to)
+            await self._trim(epoch, self._read_to)
+        self._seen, self._read_to = await self._find_tombstones(self._read_to or await journal.oldest(self._store))
+
+    async def _sweep(self, epoch: int) -> None:
+        """In few and large transactions, since each voids every claim."""
+        most = _TOMBSTONES_PER_TRANSACTION
+        while batch := self._next_batch(most):
+            try:
+                await self._context.shard.submit(partial(_delete_tombstones, batch), epoch)
+                done, most = batch, min(2 * most, _TOMBSTONES_PER_TRANSACTION)
+            except Conflicted:  # An id is in use again. A smaller batch is less likely to meet the next such.
+                standing = await self._tombstones([each.path for each in batch])
+                done = [each for each in batch if standing.get(each.path) != each.version]
+                most = max(len(batch) // 2, 1)
+            for each in done:
+                del self._seen[each.path]
+
+    def _next_batch(self, most: int) -> list[Delete]:
+        batch, size = [], 0
+        for path, version in islice(self._seen.items(), most):
+            if (size := size + op_bytes(len(path.encode()), 0)) > _SWEEP_BYTES:
+                break
+            batch.append(Delete(path, version))
+        return batch
+
+    async def _find_tombstones(self, start: Position) -> tuple[dict[str, int], Position]:
+        found: dict[str, int] = {}
+        end = await journal.head(self._store)
+        while start < end:
+            page, following = await journal.read_entries(self._store, start)
+            entries = [codec.decode(data, Entry) for _, data in page]
+            paths = list(dict.fromkeys(path for entry in entries for path in _may_have_ended(entry)))
+            for first in range(0, len(paths), _DELETES_PER_TRANSACTION):
+                found |= await self._tombstones(paths[first : first + _DELETES_PER_TRANSACTION])
+            start = following if page else end
+        return found, start
+
+    async def _tombstones(self, paths: list[str]) -> dict[str, int]:
+        nodes = zip(paths, await self._store.read(paths), strict=True)
+        return {path: node.version for path, node in nodes if node and node.data == TOMBSTONE}
+
+    async def _trim(self, epoch: int, swept_to: Position) -> None:
+        by_age = self._swept_to[0] if len(self._swept_to) == _PASSES_KEPT else Position()
+        by_count = Position(swept_to.epoch, swept_to.sequence - _ENTRIES_KEPT)
+        keep_from = max(by_age, by_count) if by_count.sequence > 0 else by_age
+        while ops := await journal.plan_trim(self._store, keep_from, _DELETES_PER_TRANSACTION):
+            await self._write(ops, epoch)
+
+    async def _write(self, ops: list[Op], epoch: int) -> None:
+        await self._context.shard.submit(partial(decisions.write, ops=ops, entry=Entry()), epoch)
+
+
+def _delete_tombstones(deletes: list[Delete], draft: Draft) -> None:
+    """From the draft's own rules: any that were read before it would be stale while the queue moves its reservation."""
+    draft.change_rules(structs.replace(draft.rules, sweep=draft.rules.sweep + 1), deletes)
+
+
+def _may_have_ended(entry: Entry) -> list[str]:
+    return [
+        *map(request_path, entry.released + entry.buried),
+        *map(pool_path, entry.pools),
+        *map(group_path, entry.groups),
+    ]

@@ -1,0 +1,171 @@
+"""Quota admission. Use has no stored counter: the leader adds it up from the requests, and hands out tickets for more.
+
+Invariant: a tenant's use as the leader last saw it, plus its outstanding tickets, is never less than its real use.
+`validate` lets a capped tenant grow only by a ticket, which is bound to the epoch, the config and a claim, and a claim
+lands at most once. A ticket ends when the leader sees its claim used or voided, or when a definite failure returns it.
+Time alone never ends one.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from coordinator.context import Context
+from coordinator.leader.state import LeaderState
+from ring.hashring import Ring
+from ring.store import Node
+from ring.tasks import Signal
+from scheduler.model.amounts import Amounts
+from scheduler.model.config import tenant_in
+from scheduler.model.errors import OverQuota
+from scheduler.model.records import Claim, Rules
+from scheduler.placement.charges import Headroom, depends_on_hosts, on_hosts
+from scheduler.plan.plan import Plan, Ticket
+from scheduler.plan.validate import quota_growth
+from scheduler.shard.draft import Draft
+
+_WAIT_SECONDS = 0.02
+_VOID_AFTER_SECONDS = 3.0
+"""A ticket that is in the way for this long has most likely been lost with a replica or a message."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Issued:
+    ticket: Ticket
+    key: str
+    claim: Claim
+    epoch: int
+    at: float
+
+
+class Tickets:
+    def __init__(self, context: Context, leader: LeaderState) -> None:
+        self._context = context
+        self._leader = leader
+        self._numbers = itertools.count()
+        self._issued: dict[int, _Issued] = {}
+        self._by_key: dict[str, list[_Issued]] = {}
+        self._outstanding: dict[str, Counter[str]] = {}
+        """By tenant."""
+        self._ended = Signal()
+        leader.node_observers.append(self._observe)
+        leader.on_caught_up.append(self._end_void)
+
+    def headroom(self, tenant: str) -> Headroom:
+        """By committed use alone, as the leader last saw it."""
+        quota = tenant_in(self._context.shard.slice.config, tenant).quota
+        return Headroom(tenant, quota, self._leader.requests.used.get(tenant, {}))
+
+    async def require(self, tenant: str, amounts: Mapping[str, int]) -> None:
+        """Raises `OverQuota` if committed use leaves no room for that much more."""
+        if self.headroom(tenant).quota:
+            await self._leader.catch_up()
+            if refusal := self.headroom(tenant).refusal(amounts):
+                raise refusal
+
+    async def check(self, plan: Plan) -> None:
+        """`require`, for a dry run of the plan."""
+        try:
+            await self.require(plan.tenant, await self._growth(plan))
+        except OverQuota as refusal:
+            raise self._explained(refusal, plan) from None
+
+    async def offer(self, ring: Ring, plan: Plan) -> Plan | None:
+        """The plan, with a ticket if it needs one. None if only other tickets are in the way. Raises `OverQuota`."""
+        if not (growth := await self._growth(plan)):
+            return plan
+        last = plan.changes[-1]
+        try:
+            ticket = await self.issue(ring, plan.tenant, last.key, last.claim, growth)
+        except OverQuota as refusal:
+            raise self._explained(refusal, plan) from None
+        return structs.replace(plan, ticket=ticket) if ticket else None
+
+    async def take(self, ring: Ring, plan: Plan) -> Plan:
+        """As `offer`, but waits for the tickets that are in the way."""
+        while (ticketed := await self.offer(ring, plan)) is None:
+            await self.wait(ring, plan.tenant)
+        return ticketed
+
+    async def issue(self, ring: Ring, tenant: str, key: str, claim: Claim, amounts: Amounts) -> Ticket | None:
+        """None if only other tickets are in the way. Only committed use, freshly counted, justifies `OverQuota`."""
+        leader, caught_up = self._leader, False
+        while True:
+            config = self._context.shard.slice.rules.config
+            if leader.follows(self._context.ring_at(ring.epoch).epoch, config):
+                headroom, outstanding = self.headroom(tenant), self._outstanding.get(tenant, Counter())
+                if not headroom.refusal({name: more + outstanding[name] for name, more in amounts.items()}):
+                    return self._issue(Ticket(tenant, next(self._numbers), config, amounts), key, claim, ring.epoch)
+                if caught_up:
+                    if refusal := headroom.refusal(amounts):
+                        raise refusal
+                    return None
+            await leader.catch_up()
+            caught_up = True
+
+    async def wait(self, ring: Ring, tenant: str) -> None:
+        """Until one of the tenant's tickets may have ended. A claim that stays open for too long is voided."""
+        overdue = self._context.world.now() - _VOID_AFTER_SECONDS
+        lost = [
+            each.claim.sweep for each in self._issued.values() if each.ticket.tenant == tenant and each.at < overdue
+        ]
+
+        def void_claims(draft: Draft) -> None:
+            if draft.rules.sweep <= max(lost):
+                draft.change_rules(structs.replace(draft.rules, sweep=draft.rules.sweep + 1))
+
+        if lost:
+            await self._context.shard.submit(void_claims, ring.epoch)
+        else:
+            await self._ended.wait(_WAIT_SECONDS)
+
+    def give_back(self, ticket: Ticket) -> None:
+        """After a failure that is known to have written nothing."""
+        if (issued := self._issued.get(ticket.number)) and issued.ticket == ticket:
+            self._end(issued)
+
+    async def _growth(self, plan: Plan) -> Amounts:
+        quota = self.headroom(plan.tenant).quota
+        if not quota or plan.config is None or plan.adopts:
+            return {}
+        sized = [name for each in plan.booked if depends_on_hosts(quota, each.spec) for name in each.hosts]
+        return quota_growth(plan, quota, await self._leader.device_sizes(sized))
+
+    def _explained(self, refusal: OverQuota, plan: Plan) -> OverQuota:
+        _, _, old, new = plan.changes[-1]
+        if new and not (old and old.grants) and not self.headroom(plan.tenant).refusal(new.spec.demand):
+            return on_hosts(refusal, len(new.hosts))
+        return refusal
+
+    def _issue(self, ticket: Ticket, key: str, claim: Claim, epoch: int) -> Ticket:
+        issued = self._issued[ticket.number] = _Issued(ticket, key, claim, epoch, self._context.world.now())
+        self._by_key.setdefault(key, []).append(issued)
+        self._outstanding.setdefault(ticket.tenant, Counter()).update(ticket.amounts)
+        return ticket
+
+    def _end(self, issued: _Issued) -> None:
+        ticket = issued.ticket
+        del self._issued[ticket.number]
+        self._by_key[issued.key].remove(issued)
+        if not self._by_key[issued.key]:
+            del self._by_key[issued.key]
+        self._outstanding[ticket.tenant].subtract(ticket.amounts)
+        if not any(self._outstanding[ticket.tenant].values()):
+            del self._outstanding[ticket.tenant]
+        self._ended.fire()
+
+    def _observe(self, key: str, node: Node | None, sweep: int) -> None:
+        """The leader has just counted this node. Versions start again after a sweep, so later claims stay open."""
+        for issued in list(self._by_key.get(key, ())) if node else ():
+            claim = issued.claim
+            if node and claim.sweep <= sweep and (claim.version is None or node.version > claim.version):
+                self._end(issued)
+
+    def _end_void(self, epoch: int, rules: Rules) -> None:
+        """The leader has counted all that landed before these rules, and nothing older can land under them."""
+        for issued in list(self._issued.values()):
+            if issued.epoch < epoch or issued.ticket.config < rules.config or issued.claim.sweep < rules.sweep:
+                self._end(issued)

@@ -1,0 +1,406 @@
+"""The target finder: new hosts for some instances of a placed request."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from msgspec import structs
+
+from coordinator.leader.request_cache import CachedRequest
+from coordinator.moves.wishes import Wishes
+from ring.world import World
+from scheduler.model.booking import book
+from scheduler.model.errors import NoRoom, NotFound, Refusal, Undecided
+from scheduler.model.groups import Standing
+from scheduler.model.hosts import Host
+from scheduler.model.instances import Instance, grants_by_instance, held_grants
+from scheduler.model.pools import Pool, book_pools, pools_of
+from scheduler.model.records import Reservation, Rules
+from scheduler.model.requests import Constraint, Grant, Move, RequestRecord, RequestSpec
+from scheduler.placement import fit
+from scheduler.placement.charges import Headroom, charge, device_sizes
+from scheduler.placement.constraints import ConstraintMasks, PlacementContext
+from scheduler.placement.devices import grant_on
+from scheduler.placement.fit import FeasibilityMask
+from scheduler.placement.offers import make_offer
+from scheduler.placement.place import PlacementResult, place, search, solve_quickly
+from scheduler.placement.policy_result import PolicyResult
+from scheduler.placement.problem_builder import ProblemBuilder
+from scheduler.placement.refusals import counted_refusal, ruled_out
+from scheduler.placement.snapshot import Snapshot
+from scheduler.placement.table import HostTable, Mask
+from scheduler.plan.checker import violations
+from scheduler.plan.plan import Change, Plan
+from scheduler.shard.reservations import reservation_mask
+from scheduler.solver.problem import Problem, Runner
+
+# Some instances of a placed request, as a request of their own, which the others bind as a group would.
+
+
+class Subrequest:
+    def __init__(
+        self,
+        table: HostTable,
+        record: RequestRecord,
+        placement_context: PlacementContext,
+        reservation_mask: FeasibilityMask,
+        moving: Iterable[Instance],
+        *,
+        gone: bool,
+    ) -> None:
+        """`placement_context` is that of the whole request, whose instances its groups count. If they are `gone`, the
+        moving instances leave their sources as they take their targets; otherwise either place may turn out to be
+        theirs."""
+        whole, places = record.spec, held_grants(record)
+        self.table = table
+        self.reservation_mask = reservation_mask
+        self._gone = gone
+        self.sources = {instance: places.pop(instance) for instance in sorted(moving)}
+        counts = Counter(member for member, _ in self.sources)
+        self.members = list(counts)
+        """The whole request's number for each member of `spec`."""
+        members = tuple(structs.replace(whole.members[number], count=count) for number, count in counts.items())
+        setting = ConstraintMasks(table, whole, PlacementContext())
+        rules: list[Constraint] = []
+        standing: list[Standing] = []
+        self.counted = setting.counted_values()
+        self._leaving: list[Counter[str]] = []
+        for number, rule in enumerate(whole.constraints):
+            sides = setting.sides[number]
+            if counts.keys().isdisjoint(sides[0] + sides[1]):
+                continue
+            leaving = [self._by_value(rule, side, self.sources.values()) for side in sides]
+            group = placement_context.standing_of(number)
+            if not rule.group:
+                staying = [self._by_value(rule, side, places.values()) for side in sides]
+            elif rule.type == "together" and not gone:  # Others may join the group at the source meanwhile.
+                staying = [Counter(group.ours), Counter[str]()]
+            else:
+                staying = [Counter(group.ours) - leaving[0], Counter(group.others) - leaving[1]]
+            rules.append(rule)
+            standing.append(Standing(*map(dict, staying)))
+            self._leaving.append(leaving[0])
+        self.spec = structs.replace(whole, members=members, constraints=tuple(rules))
+        self.placement_context = structs.replace(
+            placement_context, standing=standing, policy_result=_narrowed(placement_context.policy_result, self.members)
+        )
+
+    def faults(self, grants: Sequence[Grant]) -> Iterator[str]:
+        """The hard constraints that these grants for `spec` would break."""
+        pools = {pool.spec.name: pool for pool in self.placement_context.pools}
+        standing = [(each.ours, each.others) for each in self.placement_context.standing]
+        yield from violations(self.spec, grants, self.table.hosts, pools, standing, self.counted)
+        for number, rule in enumerate(self.spec.constraints):
+            # Leaving a value can break a spread between two others, which no placement could.
+            if rule.type == "spread" and not rule.soft:
+                staying = Counter(self.placement_context.standing[number].ours)
+                before = _skew(staying + self._leaving[number], self.counted[rule])
+                after = _skew(staying + self._by_value(rule, self.spec.sides(rule)[0], grants), self.counted[rule])
+                if after > max(rule.limit, before):
+                    yield f"the constraint '{rule.describe()}' is broken"
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Add to a refusal what binds a move and would not bind a new request."""
+        try:
+            yield
+        except Refusal as refusal:
+            causes, notes = refusal.facts.get("reasons", {}), []
+            if not self._gone and any(cause.startswith("pool:") for cause in causes):
+                notes.append("a move holds both places until it ends, in pools too")
+            for rule in self.spec.constraints:
+                if rule.type == "together" and f"group:{rule.group}" in causes:
+                    notes.append(f"the group {rule.group} holds it to its {rule.by}")
+            raise type(refusal)("; ".join([refusal.detail, *notes]), **refusal.facts) from None
+
+    def moves(self, grants: Sequence[Grant]) -> tuple[Move, ...]:
+        """Each target for an instance, in order. One that would get its own host stays as it is."""
+        targets: dict[int, list[Grant]] = {member: [] for member in self.members}
+        for (number, _), grant in grants_by_instance(grants).items():
+            targets[self.members[number]].append(structs.replace(grant, member=self.members[number]))
+        unpaired = []
+        for instance, source in self.sources.items():
+            own = targets[instance[0]]
+            same = next((at for at, target in enumerate(own) if target.host == source.host), None)
+            if same is None:
+                unpaired.append(instance)
+            else:
+                del own[same]
+        following = {member: iter(own) for member, own in targets.items()}
+        return tuple(Move(member, index, next(following[member])) for member, index in unpaired)
+
+    def _by_value(self, rule: Constraint, members: Sequence[int], grants: Iterable[Grant]) -> Counter[str]:
+        counts, bound = Counter[str](), frozenset(members)
+        for grant in grants:
+            if grant.member in bound and (value := self.table.hosts[grant.host].spec.label(rule.by)) is not None:
+                counts[value] += grant.count
+        return counts
+
+
+def with_companions(record: RequestRecord, moving: Iterable[Instance]) -> list[Instance]:
+    """These instances, and all that a hard `together` ties to them."""
+    spec, chosen = record.spec, set(moving)
+    ties = [set(spec.sides(rule)[0]) for rule in spec.constraints if rule.type == "together" and not rule.soft]
+    members, tied = {member for member, _ in chosen}, set[int]()
+    while more := [tie for tie in ties if tie & members and not tie <= tied]:
+        tied.update(*more)
+        members |= tied
+    return [instance for instance in held_grants(record) if instance in chosen or instance[0] in tied]
+
+
+def _narrowed(policy_result: PolicyResult, members: Sequence[int]) -> PolicyResult:
+    steps = (
+        structs.replace(step, choices=tuple(step.choices[member] for member in members)) if step.choices else step
+        for step in policy_result.steps
+    )
+    return structs.replace(policy_result, steps=tuple(steps))
+
+
+def _skew(counts: Mapping[str, int], counted: Sequence[str]) -> int:
+    amounts = [counts.get(value, 0) for value in counted]
+    return max(amounts, default=0) - min(amounts, default=0)
+
+
+# Targets for a part of a request: the best that the solver finds, or seats on hosts that the mover named.
+
+
+async def best_targets(
+    part: Subrequest, allowed: Mask, solver: Runner, seconds: float, *, thorough: bool = False
+) -> tuple[Move, ...]:
+    """Raises the `Refusal`. `seconds` is for a search, should the greedy pass find nothing, or, if it is to be
+    `thorough`, nothing that is known to be best for the wishes."""
+    offer = make_offer(part.table, part.spec, part.placement_context, allowed, part.reservation_mask)
+    builder = ProblemBuilder(part.spec, part.placement_context, [offer])
+    builder.counted = [part.counted.get(rule, []) for rule in part.spec.constraints]
+    tally = builder.tallies[0]
+    if not (offer.hosts or counted_refusal(part.spec, builder.tallies)):
+        raise NoRoom(
+            f"no other host has room{ruled_out(tally, part.spec, part.spec.members[0])}", reasons=tally.reasons
+        )
+    found = await search(solve_quickly(builder, best=thorough), solver, seconds)
+    if found.refusal:
+        raise found.refusal
+    if fault := next(part.faults(found.grants), None):
+        builder.problem = _evenly(builder.problem)
+        found = await search(solve_quickly(builder), solver, seconds)
+        if found.refusal or (fault := next(part.faults(found.grants), None)):
+            raise NoRoom(f"with the room that is free, {fault}", reasons=tally.reasons)
+    return part.moves(found.grants)
+
+
+def named_targets(part: Subrequest, hosts: Mapping[Instance, str]) -> tuple[Move, ...]:
+    """Raises `NoRoom`, with the cause. The table is left as it was."""
+    table, spec = part.table, part.spec
+    setting = ConstraintMasks(table, spec, part.placement_context, part.reservation_mask)
+    pools = {pool.spec.name: pool for pool in part.placement_context.pools}
+    before: dict[str, Host] = {}
+    grants: dict[Instance, Grant] = {}
+    try:
+        for instance in part.sources:
+            name, number = hosts[instance], part.members.index(instance[0])
+            if name not in table.hosts:
+                raise NotFound(f"there is no host {name}")
+            host, member = table.hosts[name], spec.members[number]
+            subject = f"host {name} cannot take instance {instance[1]} of {member.name}"
+            for cause, passing in fit.tests(table, member, setting.feasibility(number)):
+                if not passing[table.row_of[name]]:
+                    raise NoRoom(f"{subject}: it is ruled out by {cause}", reasons={cause: 1})
+            grant = grant_on(host, spec, number, 1)
+            if member.shared:
+                chosen = (_pool_for(host, list(pools.values()), *need, subject) for need in member.shared.items())
+                grant = structs.replace(grant, pools=(tuple(chosen),))
+                pools |= book_pools(pools, spec, (grant,), 1)
+            before.setdefault(name, host)
+            table.put(Host(host.record, book(table.hosts, spec, (grant,))[name], host.version))
+            grants[instance] = grant
+    finally:
+        for host in before.values():
+            table.put(host)
+    for fault in part.faults(list(grants.values())):
+        raise NoRoom(f"with these targets, {fault}", reasons={})
+    return tuple(Move(*instance, structs.replace(grant, member=instance[0])) for instance, grant in grants.items())
+
+
+def _pool_for(host: Host, pools: Sequence[Pool], resource: str, amount: int, subject: str) -> str:
+    for pool in pools:
+        if pool.free(resource) >= amount and host.spec.matches(pool.spec.where):
+            return pool.spec.name
+    raise NoRoom(f"{subject}: it is ruled out by pool:{resource}", reasons={f"pool:{resource}": 1})
+
+
+def _evenly(problem: Problem) -> Problem:
+    """With the least skew, the targets fill the values that the sources leave thin."""
+    rules = tuple(replace(rule, limit=1) if rule.kind == "spread" else rule for rule in problem.rules)
+    return replace(problem, rules=rules)
+
+
+# The target finder: finds moves on a snapshot, under all that binds a placement.
+
+Screen = Callable[[RequestSpec], Awaitable[PolicyResult]]
+
+WISH = "wish"
+"""The reason for a target that is worse for one of the request's wishes."""
+
+_SEARCH_SHARE = 0.25  # Of the time that is left, for one request.
+_LEAST_SECONDS = 0.05
+_WISH_SECONDS = 0.5  # A plan may try thousands of moves.
+
+
+class LeavesByItself(Refusal):
+    code = "unit"
+
+
+class RunsAJob(Refusal):
+    code = "job"
+
+
+class TargetFinder:
+    def __init__(
+        self, snapshot: Snapshot, world: World, rules: Rules, screen: Screen, solver: Runner, seconds: float
+    ) -> None:
+        self.snapshot = snapshot
+        self.heeds_reservation = True
+        self.spares_jobs = False
+        self.keeps_wishes = False
+        """Whether a move that worsens a wish is refused. Otherwise it is the last resort."""
+        self.headroom: Callable[[str], Headroom] = lambda tenant: Headroom(tenant, {}, {})
+        self._world = world
+        self._rules = rules
+        self._ask_chain = screen
+        self._solver = solver
+        self._seconds = seconds
+        self._deadline = world.now() + seconds
+        self.policy_results: dict[str, PolicyResult | Refusal] = {}
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - self._world.now()
+
+    def restart_budget(self) -> None:
+        self._deadline = self._world.now() + self._seconds
+
+    def is_reserved_for(self, spec: RequestSpec) -> bool:
+        return self._rules.reservation is not None and self._rules.reservation.key == spec.key
+
+    def spares(self, spec: RequestSpec) -> bool:
+        """Whether it stays because a move would start its jobs again, and it has not said that they can bear that."""
+        return self.spares_jobs and spec.executes and not (spec.preemptible or spec.reschedule)
+
+    async def best_moves(
+        self, record: RequestRecord, moving: Iterable[Instance], allowed: Mask, *, gone: bool = False
+    ) -> tuple[Move, ...]:
+        """Raises the `Refusal`."""
+        if record.spec.unit:
+            raise LeavesByItself("it is a unit, which leaves a draining host by itself once another has room")
+        if self.spares(record.spec):
+            raise RunsAJob("a move would stop its job, and start it again from the beginning")
+        if record.moves:
+            hosts = ", ".join(list(dict.fromkeys(move.target.host for move in record.moves))[:3])
+            raise NoRoom(f"it has a move to {hosts} under way; confirm or abort that one first", reasons={})
+        part = await self._part(record, moving, gone)
+        with part.explaining():
+            moves = await best_targets(part, allowed, self._solver, self._search_seconds)
+        if self.worsened(record, moves):
+            allowed = allowed & self._wishes(record).hosts_as_good_as(list(part.sources.values()))
+            seconds = min(self._search_seconds, _WISH_SECONDS)
+            with suppress(Refusal):
+                better = await best_targets(part, allowed, self._solver, seconds, thorough=True)
+                moves = moves if self.worsened(record, better) else better
+        return self._judged(record, moves)
+
+    async def named_moves(self, record: RequestRecord, hosts: Mapping[Instance, str]) -> tuple[Move, ...]:
+        part = await self._part(record, hosts, False)
+        with part.explaining():
+            moves = named_targets(part, hosts)
+        return self._judged(record, moves)
+
+    def worsened(self, record: RequestRecord, moves: Iterable[Move]) -> list[str]:
+        """The wishes that these moves would leave worse off. To be asked while the snapshot has `record`."""
+        return self._wishes(record).worsened_by(moves) if record.spec.has_wishes else []
+
+    async def find(self, spec: RequestSpec) -> PlacementResult:
+        """For a request that is not placed."""
+        policy_result = await self._screen(spec)
+        with self.snapshot.trial():
+            if reservation := self._reservation(spec):
+                self.snapshot.fill_pools(reservation.pools)
+            found = place(self.snapshot, spec, policy_result, self._reservation_mask(spec))
+        return await search(found, self._solver, self._search_seconds)
+
+    async def setting(self, spec: RequestSpec) -> ConstraintMasks:
+        return ConstraintMasks(
+            self.snapshot.table, spec, await self._placement_context(spec), self._reservation_mask(spec)
+        )
+
+    def plan(self, filed: CachedRequest, new: RequestRecord) -> Plan:
+        spec, screened = new.spec, self.policy_results.get(new.spec.key)
+        return Plan(
+            (Change(spec.key, filed.claim, filed.record, new),),
+            screened.config if isinstance(screened, PolicyResult) else None,
+            self._world.wall_time(),
+            ConstraintMasks(self.snapshot.table, spec, PlacementContext()).counted_values(),
+            ignores_reservation=not self.heeds_reservation,
+        )
+
+    @property
+    def _search_seconds(self) -> float:
+        return max(self.seconds_left * _SEARCH_SHARE, _LEAST_SECONDS)
+
+    def _wishes(self, record: RequestRecord) -> Wishes:
+        return Wishes(self.snapshot.table, record, self.snapshot.placement_context(record.spec))
+
+    def _judged(self, record: RequestRecord, moves: tuple[Move, ...]) -> tuple[Move, ...]:
+        if self.keeps_wishes and (worse := self.worsened(record, moves)):
+            targets = len({move.target.host for move in moves})
+            raise NoRoom(f"the move would worsen its wish '{worse[0]}'", reasons={WISH: targets})
+        return moves
+
+    async def _part(self, record: RequestRecord, moving: Iterable[Instance], gone: bool) -> Subrequest:
+        snapshot, spec, moving = self.snapshot, record.spec, list(moving)
+        placement_context = await self._placement_context(spec)
+        pools = placement_context.pools
+        if gone and pools:
+            places = grants_by_instance(record.grants)
+            with snapshot.trial():
+                snapshot.book(spec, tuple(places[instance] for instance in moving), -1)
+                pools = snapshot.placement_context(spec).pools
+        if reservation := self._reservation(spec):
+            barred = set(reservation.pools).difference(pools_of(record.grants))
+            pools = [pool for pool in pools if pool.spec.name not in barred]
+        part = Subrequest(
+            snapshot.table,
+            record,
+            structs.replace(placement_context, pools=pools),
+            self._reservation_mask(spec),
+            moving,
+            gone=gone,
+        )
+        given_back = charge(spec, part.sources.values(), device_sizes(snapshot.table.hosts))
+        part.reservation_mask = self.headroom(spec.tenant).reservation_mask(
+            snapshot.table, part.spec, part.reservation_mask, given_back
+        )
+        return part
+
+    async def _placement_context(self, spec: RequestSpec) -> PlacementContext:
+        return self.snapshot.placement_context(spec, await self._screen(spec))
+
+    async def _screen(self, spec: RequestSpec) -> PolicyResult:
+        if spec.key not in self.policy_results:
+            try:
+                async with asyncio.timeout(max(self.seconds_left, _LEAST_SECONDS)):
+                    self.policy_results[spec.key] = await self._ask_chain(spec)
+            except TimeoutError:
+                self.policy_results[spec.key] = Undecided("the policy chain did not answer in time", reasons={})
+            except Refusal as refusal:
+                self.policy_results[spec.key] = refusal
+        if isinstance(verdict := self.policy_results[spec.key], Refusal):
+            raise verdict
+        return verdict
+
+    def _reservation(self, spec: RequestSpec) -> Reservation | None:
+        return self._rules.binding(spec, self._world.wall_time()) if self.heeds_reservation else None
+
+    def _reservation_mask(self, spec: RequestSpec) -> FeasibilityMask:
+        return reservation_mask(self.snapshot.table, self._reservation(spec))

@@ -1,0 +1,137 @@
+"""The calls by which any replica reaches the queue."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+from msgspec import Struct
+
+from coordinator.calls import Attempt, Done
+from coordinator.context import Context
+from ring.errors import Fault, Unavailable
+from ring.link import Method, Q
+from scheduler.model.config import tenant_in
+from scheduler.model.errors import NoRoom, Refusal, Undecided
+from scheduler.model.records import Rules
+from scheduler.model.requests import RequestRecord, RequestSpec
+from scheduler.placement.charges import QUOTA
+from scheduler.shard.draft import Draft
+from scheduler.shard.reservations import RESERVED
+
+# What any replica tells the queue. These only save time: the coordinator finds every change in the journal.
+
+OFFER_SECONDS = 1.0
+
+
+class Nudge(Struct, frozen=True, array_like=True):
+    hosts: Sequence[str]
+    """None at all stands for a change that may concern any waiter."""
+
+
+class Import(Struct, frozen=True, array_like=True):
+    id: str
+    ended: bool
+
+
+NUDGE = Method("queue_nudge", Nudge, Done)
+IMPORT = Method("queue_import", Import, Done)
+RULES_CHANGED = Method("queue_rules_changed", Done, Done)
+
+
+def nudge(context: Context, hosts: Sequence[str]) -> None:
+    """Room has come free on these hosts."""
+    _tell(context, NUDGE, Nudge(hosts))
+
+
+async def offer(context: Context, hosts: Sequence[str] = ()) -> None:
+    """Let the waiters have their turn before the caller hears of a change, or its next request would pass them."""
+    if context.shard.slice.rules.needs_leader and context.membership.joined:
+        with contextlib.suppress(Fault, TimeoutError):
+            async with asyncio.timeout(OFFER_SECONDS):
+                await context.link.call(context.membership.ring.coordinator, NUDGE, Nudge(hosts))
+
+
+async def offer_room_of(context: Context, record: RequestRecord) -> None:
+    """After it has been released, or has shrunk."""
+    books = context.shard.slice
+    if not books.rules.needs_leader:
+        return
+    if not record.grants:
+        if books.rules.reservation and books.rules.reservation.key == record.spec.key:
+            await offer(context)
+    elif tenant_in(books.config, record.spec.tenant).quota:
+        await offer(context)
+    elif books.rules.reservation:  # Without one, nobody waits who could use the room.
+        await offer(context, () if record.spec.shares_records else record.hosts)
+
+
+def publish_rules(context: Context) -> None:
+    """An idle replica would learn that there are waiters only from its next commit."""
+    for name in context.membership.ring.members:
+        context.link.notify(name, RULES_CHANGED, Done())
+
+
+@contextlib.asynccontextmanager
+async def arriving_together(context: Context) -> AsyncIterator[None]:
+    """Keep the queue from matching waiters to the first hosts of a call, before the rest have come."""
+    id, announced = context.world.token(), False
+    with contextlib.suppress(Unavailable, TimeoutError):
+        await context.shard.barrier()
+        if announced := context.shard.slice.rules.needs_leader:
+            async with asyncio.timeout(OFFER_SECONDS):
+                await context.link.call(context.membership.ring.coordinator, IMPORT, Import(id, ended=False))
+    try:
+        yield
+    finally:
+        if announced:
+            _tell(context, IMPORT, Import(id, ended=True))
+    await offer(context)
+
+
+def _tell(context: Context, method: Method[Q, Done], message: Q) -> None:
+    async def here() -> None:
+        await context.link.call(context.name, method, message)
+
+    if context.coordinates:
+        context.tasks.start(here())
+    else:
+        context.link.notify(context.membership.ring.coordinator, method, message)
+
+
+# The router's way to the queue.
+
+
+class Entered(Struct, frozen=True, array_like=True):
+    record: RequestRecord
+    """Placed or pending."""
+
+
+ENTER = Method("queue_enter", Attempt, Entered)
+
+
+def queue_may_help(rules: Rules, spec: RequestSpec, refusal: Refusal, now: float, *, dry_run: bool) -> bool:
+    """It may wait, it may preempt, it may count for less on other hosts, or reserved hosts may have room to spare."""
+    if spec.wait and not dry_run:
+        return True
+    if QUOTA in refusal.facts.get("reasons", ()):
+        return True
+    if not isinstance(refusal, NoRoom | Undecided):
+        return False
+    if rules.lowest_preemptible is not None and spec.priority > rules.lowest_preemptible:
+        return True
+    if RESERVED in refusal.facts["reasons"]:  # Even if the reservation has ended since.
+        return True
+    bound = rules.reservation is not None and rules.reservation.binds(spec, now)
+    return bound and (len(spec.members) > 1 or not spec.plain)
+
+
+async def announce(context: Context, spec: RequestSpec) -> None:
+    """Before an attended request is stored, the rules must say that the coordinator has to look."""
+
+    def decide(draft: Draft) -> None:
+        if not draft.rules.expects(spec):
+            draft.change_rules(draft.rules.expecting(spec))
+
+    if not context.shard.slice.rules.expects(spec):
+        await context.shard.submit(decide, None)
+        publish_rules(context)

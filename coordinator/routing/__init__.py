@@ -1,0 +1,1 @@
+"""What runs on every replica: submit, release, read and edit."""

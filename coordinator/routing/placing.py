@@ -1,0 +1,178 @@
+"""One attempt at a request: the policy chain, round-robin, kicks, a survey of all shards, the coordinator."""
+
+from dataclasses import dataclass, field
+
+from coordinator import calls
+from coordinator.context import Context, IsOpen
+from coordinator.policy.chain import Chain
+from coordinator.policy.evaluation import Consultation
+from coordinator.routing.shard_picker import ShardPicker
+from ring.errors import RingMoved, Unavailable, Unreachable
+from ring.hashring import Ring
+from ring.link import Method
+from scheduler.model.errors import NeedsCoordinator, NoFit, NoRoom, TooLarge, Undecided
+from scheduler.model.records import Claim
+from scheduler.model.requests import RequestRecord, RequestSpec, Route
+from scheduler.placement.constraints import PlacementContext
+from scheduler.placement.policy_result import PolicyResult
+from scheduler.placement.refusals import counted_refusal, whole_cluster
+from scheduler.shard.decisions import Order
+
+
+@dataclass(slots=True)
+class Submission:
+    spec: RequestSpec
+    uid: str
+    submitted_at: float
+    dry_run: bool
+    is_open: IsOpen
+    claim: Claim
+    assume: calls.Assumptions
+    asked: RequestSpec | None
+    tried: list[str] = field(default_factory=list)
+    in_doubt: bool = False
+    """An attempt got no answer, so it may have landed or may yet. Every later one uses the same claim."""
+    policy_result: PolicyResult | None = None
+    consultation: Consultation | None = None
+
+    def order(self, *, coordinated: bool) -> Order:
+        route = Route(tuple(self.tried), coordinated)
+        return Order(
+            self.spec, self.uid, self.submitted_at, self.claim, route, self.dry_run, self.asked, self.policy_result
+        )
+
+    def doubt(self, error: Unavailable) -> None:
+        self.in_doubt |= not (self.dry_run or isinstance(error, Unreachable))
+
+
+class Placer:
+    def __init__(self, context: Context, shard_picker: ShardPicker, chain: Chain) -> None:
+        self._context = context
+        self._shard_picker = shard_picker
+        self._chain = chain
+
+    async def place(self, call: Submission, ring: Ring, untried: list[str] | None) -> RequestRecord:
+        """`untried` is None for a request that no shard can decide alone."""
+        if not self._chain.in_force.rulebook.entries:
+            call.policy_result = None
+            return await self._place(call, ring, untried)
+        consultation = call.consultation = call.consultation or self._consultation(call)
+        call.policy_result = await self._chain.admit(ring, consultation)
+        while True:
+            try:
+                return await self._place(call, ring, untried)
+            except NoRoom:
+                if not consultation.said:
+                    raise
+                # Others may have taken the hosts that a plug-in kept. Then it gets to choose again.
+                before, call.policy_result = call.policy_result, await self._chain.admit(ring, consultation)
+                if call.policy_result == before:
+                    raise
+
+    def _consultation(self, call: Submission) -> Consultation:
+        spec, lowest_preemptible = call.spec, self._context.shard.slice.rules.lowest_preemptible
+        may_displace = bool(spec.wait and not call.dry_run) or (
+            lowest_preemptible is not None and spec.priority > lowest_preemptible
+        )
+        return self._chain.consultation(
+            spec, may_displace=may_displace, dry_run=call.dry_run, uncordoned=call.assume.uncordoned
+        )
+
+    async def _place(self, call: Submission, ring: Ring, untried: list[str] | None) -> RequestRecord:
+        ranked = call.policy_result is not None and call.policy_result.ranks
+        if untried is not None and (
+            record := await (self._try_best if ranked else self._try_shards)(call, ring, untried)
+        ):
+            return record
+        if not call.dry_run:
+            self._context.meter.count("escalation")
+        try:
+            return await self._send(call, ring, ring.coordinator, calls.COORDINATE, patient=True)
+        except (Undecided, TooLarge):
+            # Wishes must not cause a refusal. A shard pays them no heed, and so does what it would do without them.
+            alone = (untried is None or ranked) and call.spec.plain_but_for_wishes and not call.assume.uncordoned
+            if alone and (record := await self._try_shards(call, ring, [])):
+                return record
+            raise
+
+    async def _try_best(self, call: Submission, ring: Ring, turn: list[str]) -> RequestRecord | None:
+        """For a request with scores. None means that its best hosts may lie in several shards."""
+        policy_result = call.policy_result
+        assert policy_result
+        if len(call.spec.members) > 1:
+            return None
+        if len(turn) < len(ring.members):  # A digest may lag, and the offers will show who has room.
+            turn = [*turn, *(shard for shard in ring.members if shard not in turn)]
+
+        async def try_shard(shard: str, with_floor: PolicyResult) -> RequestRecord | None:
+            call.policy_result = with_floor
+            try:
+                return await self._try_shard(call, ring, shard, patient=False)
+            finally:
+                call.policy_result = policy_result
+
+        try:
+            if record := await self._chain.score_router.place(ring, call.spec, policy_result, turn, try_shard):
+                return record
+        except (TooLarge, NeedsCoordinator):
+            pass
+        return await self._try_shards(call, ring, []) if call.spec.instances == 1 else None
+
+    async def _try_shards(self, call: Submission, ring: Ring, untried: list[str]) -> RequestRecord | None:
+        # After `TooLarge`, the whole cluster may still hold it on fewer hosts than that shard could.
+        try:
+            while untried:
+                if record := await self._try_shard(call, ring, untried[0], patient=False):
+                    return record
+                del untried[0]
+            return await self._try_by_survey(call, ring)
+        except (TooLarge, NeedsCoordinator):
+            return None
+
+    async def _try_by_survey(self, call: Submission, ring: Ring) -> RequestRecord | None:
+        """Digests lag, so ask the owners. None means that it takes the coordinator."""
+        spec = call.spec
+        inquiry = calls.Inquiry(
+            ring.epoch, spec, placement_context=PlacementContext(policy_result=call.policy_result or PolicyResult())
+        )
+        while True:
+            surveys, silence = await self._context.ask_all(ring.members, calls.SURVEY, inquiry)
+            if silence and not surveys:
+                raise silence
+            if refusal := counted_refusal(spec, whole_cluster(survey.tallies for survey in surveys.values())):
+                raise silence or refusal
+            able = [shard for shard, survey in surveys.items() if not counted_refusal(spec, survey.tallies)]
+            for shard in self._shard_picker.rotated(able):
+                if record := await self._try_shard(call, ring, shard, patient=True):
+                    return record
+            # For one member the survey is exact, so its room has just gone to someone else.
+            if not able or len(spec.members) > 1:
+                return None
+
+    async def _try_shard(self, call: Submission, ring: Ring, shard: str, *, patient: bool) -> RequestRecord | None:
+        if shard in call.tried:
+            call.tried.remove(shard)
+        call.tried.append(shard)
+        try:
+            return await self._send(call, ring, shard, calls.PLACE, patient=patient)
+        except NoFit:
+            if not call.dry_run:
+                self._context.meter.count("kick")
+            return None
+        except Unavailable as error:
+            if patient or isinstance(error, RingMoved):
+                raise
+            return None
+
+    async def _send(
+        self, call: Submission, ring: Ring, peer: str, method: Method[calls.Attempt, calls.Granted], *, patient: bool
+    ) -> RequestRecord:
+        order = call.order(coordinated=method is calls.COORDINATE)
+        try:
+            granted = await self._context.link.call(
+                peer, method, calls.Attempt(ring.epoch, order, patient, call.assume)
+            )
+        except Unavailable as error:
+            call.doubt(error)
+            raise
+        return order.record(granted.grants)

@@ -1,0 +1,83 @@
+"""Release a request: credit exactly what it debited, and leave a tombstone, in one transaction."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from coordinator import calls
+from coordinator.commit.applier import Applier
+from coordinator.context import Context, IsOpen
+from coordinator.queue_signals import offer_room_of
+from ring.errors import GaveUp, Unavailable, Unreachable
+from ring.hashring import Ring
+from scheduler.model.errors import Conflicted, Unreadable
+from scheduler.model.records import Claim, live_request
+from scheduler.model.requests import RequestRecord
+from scheduler.plan.plan import Change, Plan
+
+
+@dataclass(slots=True)
+class _Call:
+    key: str
+    uid: str | None
+    is_open: IsOpen
+    fresh: bool = False
+    in_doubt: bool = False
+    doubted_uid: str | None = None
+
+
+class Releases:
+    def __init__(self, context: Context, applier: Applier) -> None:
+        self._context = context
+        self._applier = applier
+        context.link.serve(calls.RELEASE_SHARED, self._release_shared)
+
+    async def release(self, key: str, uid: str | None, is_open: IsOpen) -> None:
+        """With a `uid`, only that holder of the id is touched."""
+        await self._context.persist(partial(self._release, _Call(key, uid, is_open)))
+
+    async def _release(self, call: _Call, ring: Ring) -> None:
+        while True:
+            # The first read may be stale: the write that follows is conditional on it.
+            fresh, call.fresh = call.fresh, True
+            node, claim = await self._context.look_up(call.key, fresh=fresh)
+            try:
+                record = live_request(node)
+            except Unreadable:
+                if call.uid is not None:
+                    raise
+                record = None  # Its room stays booked until the counters are repaired.
+            holder = record.uid if record else None
+            if call.uid is not None and holder != call.uid:
+                if fresh:
+                    return None
+                continue
+            if call.in_doubt and holder not in (None, call.doubted_uid):
+                raise GaveUp("the id may have been released and used again since this call was sent")
+            if not call.is_open():
+                raise GaveUp("the client has gone")
+            try:
+                return await self._write(ring, call.key, claim, record)
+            except Conflicted:
+                continue
+            except Unavailable as error:
+                if not isinstance(error, Unreachable) and not call.in_doubt:
+                    call.in_doubt, call.doubted_uid = True, holder
+                raise
+
+    async def _write(self, ring: Ring, key: str, claim: Claim, record: RequestRecord | None) -> None:
+        context, hosts = self._context, record.hosts if record else []
+        release, owners = calls.Release(ring.epoch, key, claim, record), list(ring.by_owner(hosts))
+        if record and hosts and record.spec.shares_records:
+            await context.link.call(ring.coordinator, calls.RELEASE_SHARED, release)
+        elif len(owners) <= 1:
+            await context.link.call(owners[0] if owners else context.name, calls.RELEASE, release)
+        else:
+            await self._applier.apply(ring, Plan((Change(key, claim, record, None),)))
+        if record:
+            await offer_room_of(context, record)
+
+    async def _release_shared(self, release: calls.Release) -> calls.Done:
+        """On the coordinator, so that writes to pools and groups do not abort each other."""
+        change = Change(release.key, release.claim, release.record, None)
+        await self._applier.apply(self._context.ring_at(release.epoch), Plan((change,)))
+        return calls.Done()

@@ -1,0 +1,152 @@
+"""A request's way from the replica that received it, to one outcome however often it is sent or tried."""
+
+from functools import partial
+from typing import NamedTuple
+
+from coordinator import calls
+from coordinator.context import CALL_SECONDS, Context, IsOpen
+from coordinator.job_calls import ENTER_UNIT
+from coordinator.policy.chain import Chain
+from coordinator.queue_signals import ENTER, announce, queue_may_help
+from coordinator.routing.hints import RefusalHints
+from coordinator.routing.placing import Placer, Submission
+from coordinator.routing.shard_picker import ShardPicker
+from ring.errors import Fault, GaveUp, Unavailable
+from ring.hashring import Ring
+from scheduler.model.config import tenant_in
+from scheduler.model.errors import Busy, Conflicted, GroupConflict, IdConflict, NeverFits, Refusal, TooLarge, Undecided
+from scheduler.model.records import Claim, live_request
+from scheduler.model.requests import RequestRecord, RequestSpec
+from scheduler.placement.policy_result import PoliciesChanged
+
+
+class Submitted(NamedTuple):
+    record: RequestRecord
+    created: bool
+
+
+class Router:
+    def __init__(self, context: Context, shard_picker: ShardPicker, hints: RefusalHints, chain: Chain) -> None:
+        self._chain = chain
+        self._placer = Placer(context, shard_picker, chain)
+        self._hints = hints
+        self._context = context
+        self._shard_picker = shard_picker
+
+    async def submit(
+        self,
+        spec: RequestSpec,
+        is_open: IsOpen,
+        *,
+        dry_run: bool = False,
+        assume: calls.Assumptions = calls.NO_ASSUMPTIONS,
+        asked: RequestSpec | None = None,
+    ) -> Submitted:
+        """Place or queue the request once, or return the one that already stands under its id.
+
+        `asked` is the request as the client sent it, if `spec`, which is what gets booked, differs.
+        """
+        context = self._context
+        now = await context.stamp()
+        uid = f"{int(now * 1000):011x}{context.world.token()}"
+        # Most ids are new, so the first attempt assumes as much, and saves a read.
+        call = Submission(spec, uid, now, dry_run, is_open, Claim(context.shard.slice.rules.sweep), assume, asked)
+        may_search = len(spec.members) > 1 or not spec.plain
+        seconds = context.set_seconds if may_search else CALL_SECONDS
+        seconds += self._chain.in_force.rulebook.plugin_seconds
+        self._shard_picker.open_calls += 1
+        try:
+            return await context.persist(partial(self._submit, call), seconds)
+        finally:
+            self._shard_picker.open_calls -= 1
+
+    async def _submit(self, call: Submission, ring: Ring) -> Submitted:
+        # A request that is sent again should not trouble a plug-in, nor wait for one.
+        looks_first = call.dry_run or self._chain.consults(call.spec)
+        if looks_first and (standing := await self._standing(call)):
+            return standing
+        if call.spec.needs_leader and not call.dry_run:
+            await announce(self._context, call.spec)
+        config = self._context.shard.slice.config
+        local = call.spec.plain and not (call.assume.uncordoned or tenant_in(config, call.spec.tenant).quota)
+        # Kept over a new claim, so that meeting a tombstone costs no shard its turn.
+        untried = self._shard_picker.order(call.spec, ring) if local else None
+        while True:
+            if not call.is_open():
+                raise GaveUp("the client has gone")
+            refusal: Fault | None = None
+            try:
+                if call.spec.unit:
+                    return Submitted(await self._enter_queue(call, ring), True)
+                return Submitted(await self._placer.place(call, ring, untried), True)
+            except Conflicted:
+                pass
+            except PoliciesChanged:
+                await self._context.shard.barrier()
+                raise
+            except (Refusal, TooLarge, GroupConflict) as error:
+                refusal = error
+            # The room may have gone to another copy of this very request.
+            if standing := await self._standing(call):
+                return standing
+            if isinstance(refusal, Refusal) and self._queue_may_help(call, refusal):
+                try:
+                    return Submitted(await self._enter_queue(call, ring), True)
+                except Conflicted:
+                    refusal = None
+                except Undecided:
+                    pass  # The queue makes no search for a caller, so the verdict of the one that was made stands.
+                except (Refusal, TooLarge, Busy) as error:
+                    refusal = error
+                if standing := await self._standing(call):
+                    return standing
+            if refusal and (not call.in_doubt or await self._bury(call, ring)):
+                raise (
+                    await self._hints.added_to(refusal, call.spec, ring) if isinstance(refusal, NeverFits) else refusal
+                )
+
+    async def _standing(self, call: Submission) -> Submitted | None:
+        """The request that has this id, if any; and if none, a new claim on the id."""
+        node, claim = await self._context.look_up(call.spec.key)
+        if not call.assume.ignore_id and (record := live_request(node)):
+            # Unless the rival wrote under this very claim, the unanswered attempt may have stood in between.
+            if call.in_doubt and record.uid != call.uid and claim != _after_one_write(call.claim):
+                raise GaveUp("the request may have been placed and released since it was sent")
+            if not (record.asked or record.spec).same_content(call.asked or call.spec):
+                raise IdConflict(f"the id {call.spec.id} stands with other content; release it, or choose another id")
+            return Submitted(record, record.uid == call.uid)
+        if call.in_doubt and claim != call.claim:
+            raise GaveUp("the request may have been placed and released since it was sent")
+        if claim != call.claim and not call.is_open():  # It may have deleted the id since, to void this very call.
+            raise GaveUp("the client has gone")
+        call.claim = claim
+        return None
+
+    def _queue_may_help(self, call: Submission, refusal: Refusal) -> bool:
+        rules, now = self._context.shard.slice.rules, self._context.world.wall_time()
+        apart = call.assume.uncordoned or call.spec.unit
+        return not apart and queue_may_help(rules, call.spec, refusal, now, dry_run=call.dry_run)
+
+    async def _enter_queue(self, call: Submission, ring: Ring) -> RequestRecord:
+        if call.consultation:
+            await self._chain.hand_over(ring, call.consultation)
+        attempt = calls.Attempt(ring.epoch, call.order(coordinated=True), True, call.assume)
+        method = ENTER_UNIT if call.spec.unit else ENTER
+        try:
+            return (await self._context.link.call(ring.coordinator, method, attempt)).record
+        except Unavailable as error:
+            call.doubt(error)
+            raise
+
+    async def _bury(self, call: Submission, ring: Ring) -> bool:
+        """A refusal stores nothing, so first make sure that the unanswered attempt can never land."""
+        release = calls.Release(ring.epoch, call.spec.key, call.claim, None)
+        try:
+            await self._context.link.call(self._context.name, calls.RELEASE, release)
+        except Conflicted:
+            return False
+        return True
+
+
+def _after_one_write(claim: Claim) -> Claim:
+    return Claim(claim.sweep, 0 if claim.version is None else claim.version + 1)

@@ -1,0 +1,1 @@
+"""The unit controller: it places fleet units, and keeps their rules true."""

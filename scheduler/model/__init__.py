@@ -1,0 +1,1 @@
+"""The data model: hosts, requests, pools, stored records, and the integer booking between them."""

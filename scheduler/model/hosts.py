@@ -1,0 +1,193 @@
+"""A host: what it is said to have, and what is in use on it."""
+
+from msgspec import Struct, structs
+
+from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts
+from scheduler.model.selectors import Selector, taints_in, tolerates
+
+HOST_LABEL = "host"
+READY, CORDONED, DRAINING, LOST = "ready", "cordoned", "draining", "lost"
+
+_NO_KEY = -1
+
+
+class CellLimits(Struct, frozen=True, gc=False):
+    """Of cpu and memory. A cell that does not list one is bounded only by its host."""
+
+    capacity: tuple[int, ...]
+    ceiling: tuple[int, ...]
+
+
+class HostSpec(Struct, frozen=True, omit_defaults=True, gc=False):
+    name: str
+    resources: Amounts
+    reserved: Amounts = {}
+    overcommit: dict[str, int] = {}
+    """Ratios, in thousandths."""
+    labels: dict[str, str] = {}
+    images: tuple[str, ...] = ()
+    cells: tuple[Amounts, ...] = ()
+    """Devices are numbered through the cells in order. A host that describes none is one cell."""
+
+    @property
+    def ceiling(self) -> Amounts:
+        """The most that one instance may get."""
+        if not self.reserved:
+            return self.resources
+        return {name: amount - self.reserved.get(name, 0) for name, amount in self.resources.items()}
+
+    @property
+    def capacity(self) -> Amounts:
+        if not self.overcommit:
+            return self.ceiling
+        capacity = {name: self.overcommitted(name, amount) for name, amount in self.ceiling.items()}
+        if GPU in capacity:
+            capacity[GPU] -= capacity[GPU] % WHOLE
+        return capacity
+
+    @property
+    def devices(self) -> int:
+        return self.capacity.get(GPU, 0) // WHOLE
+
+    @property
+    def device_memory(self) -> int:
+        """What each device can give in all. A reserved device keeps its part."""
+        devices = max(self.devices, self.resources.get(GPU, 0) // WHOLE)
+        return self.capacity.get(GPU_MEMORY, 0) // devices if devices else 0
+
+    @property
+    def device_ceiling(self) -> int:
+        """The most memory that one instance may get from one device."""
+        installed = self.resources.get(GPU, 0) // WHOLE
+        return min(self.device_memory, self.ceiling.get(GPU_MEMORY, 0) // installed) if installed else 0
+
+    @property
+    def cell_limits(self) -> list[CellLimits]:
+        limits = []
+        for cell in self.cells or ({},):
+            sizes = [cell.get(resource, self.ceiling.get(resource, 0)) for resource in CELL_RESOURCES]
+            capacity = tuple(map(self.overcommitted, CELL_RESOURCES, sizes))
+            limits.append(CellLimits(capacity, tuple(map(min, sizes, capacity))))
+        return limits
+
+    @property
+    def device_cells(self) -> list[int]:
+        """Each device's cell."""
+        if not self.cells:
+            return [0] * self.devices
+        return [index for index, cell in enumerate(self.cells) for _ in range(cell.get(GPU, 0) // WHOLE)][
+            : self.devices
+        ]
+
+    def overcommitted(self, resource: str, amount: int) -> int:
+        return amount * self.overcommit.get(resource, WHOLE) // WHOLE
+
+    def label(self, key: str) -> str | None:
+        return self.name if key == HOST_LABEL else self.labels.get(key)
+
+    def matches(self, selector: Selector) -> bool:
+        return not selector or all(term.accepts(self.label(term.key)) for term in selector)
+
+    def untolerated(self, where: Selector) -> list[str]:
+        """The labels of the taints that keep a member with this `where` away."""
+        taints = taints_in(self.labels) if self.labels else []
+        if not taints or self.name in named_hosts(where):
+            return []
+        return [key for key in taints if not tolerates(where, key)]
+
+    def takes(self, where: Selector) -> bool:
+        """Whether a member with this `where` may arrive. One that is here already only has to match."""
+        return self.matches(where) and not self.untolerated(where)
+
+
+class HostRecord(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The stored description."""
+
+    spec: HostSpec
+    key: int
+    """Names the usage record. A host that is deleted and added again has a new key."""
+    revision: int = 0
+    state: str = READY
+    grace: float = 0.0
+    """The seconds of silence after which it is lost; 0 if it sends no heartbeats."""
+    resumes: str = READY
+    """The state that a lost host returns to."""
+
+    @classmethod
+    def placeholder(cls, name: str, labels: dict[str, str]) -> "HostRecord":
+        """Stands in memory for a host whose description or usage cannot be read. It takes no work."""
+        return cls(HostSpec(name, {}, labels=labels), _NO_KEY, state=CORDONED)
+
+    @property
+    def unreadable(self) -> bool:
+        """Whether it is a placeholder, which is never stored."""
+        return self.key == _NO_KEY
+
+    def ordered(self, state: str) -> "HostRecord":
+        """An operator's order does not bring a lost host back, but outlasts the loss."""
+        return structs.replace(self, resumes=state) if self.state == LOST else structs.replace(self, state=state)
+
+    def lost(self) -> "HostRecord":
+        return self if self.state == LOST else structs.replace(self, state=LOST, resumes=self.state)
+
+    def found(self) -> "HostRecord":
+        return structs.replace(self, state=self.resumes, resumes=READY) if self.state == LOST else self
+
+    @property
+    def tag(self) -> str:
+        """The revision as users see it, which differs even after the host is deleted and added again."""
+        return f"{self.key:x}-{self.revision}"
+
+
+class Usage(Struct, frozen=True, array_like=True, gc=False):
+    """The stored counters. Lists leave out trailing zeros, and maps leave out zeros."""
+
+    revision: int = 0
+    """That of the description, so that a reader can tell whether the two belong together."""
+    instances: int = 0
+    wide_grants: int = 0
+    """Grants of requests on so many hosts that their release needs this record to stay small."""
+    amounts: Amounts = {}
+    device_shares: tuple[int, ...] = ()
+    device_memory: tuple[int, ...] = ()
+    cell_cpu: tuple[int, ...] = ()
+    cell_memory: tuple[int, ...] = ()
+
+    def in_cell(self, cell: int) -> tuple[int, ...]:
+        return tuple(used[cell] if cell < len(used) else 0 for used in (self.cell_cpu, self.cell_memory))
+
+
+class Host(Struct, frozen=True, array_like=True, gc=False):
+    record: HostRecord
+    usage: Usage
+    version: int
+    """Of the usage record."""
+
+    @property
+    def spec(self) -> HostSpec:
+        return self.record.spec
+
+    @property
+    def name(self) -> str:
+        return self.record.spec.name
+
+    def free_devices(self) -> tuple[list[int], list[int]]:
+        """The free share and the free memory of each device."""
+        spec, usage = self.spec, self.usage
+        devices = spec.devices
+        return _left(WHOLE, usage.device_shares, devices), _left(spec.device_memory, usage.device_memory, devices)
+
+    def free_cells(self) -> list[tuple[int, ...]]:
+        """The free cpu and memory of each cell."""
+        return [
+            tuple(max(most - used, 0) for most, used in zip(cell.capacity, self.usage.in_cell(index), strict=True))
+            for index, cell in enumerate(self.spec.cell_limits)
+        ]
+
+
+def named_hosts(where: Selector) -> list[str]:
+    return [name for term in where if term.key == HOST_LABEL and term.operator == "in" for name in term.values]
+
+
+def _left(each: int, used: tuple[int, ...], count: int) -> list[int]:
+    return [max(each - amount, 0) for amount in used[:count]] + [each] * (count - len(used))

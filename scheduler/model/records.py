@@ -1,0 +1,201 @@
+"""Where the ledger's records live in the store, and the small ones that belong to no host or request."""
+
+import math
+import zlib
+from collections.abc import Iterable
+from itertools import chain
+from typing import TypeVar
+
+from msgspec import Struct, field, structs
+
+from ring import codec
+from ring.errors import FormatTooNew
+from ring.store import Node, Op
+from scheduler.model.errors import Unreadable
+from scheduler.model.requests import RequestRecord, RequestSpec
+
+T = TypeVar("T")
+
+BUCKETS = 256
+HOSTS, USAGE, REQUESTS = "/hosts", "/usage", "/requests"
+POOLS, GROUPS, CONFIG = "/pools", "/groups", "/config"
+PROFILES = "/profiles"
+RULES = "/rules"
+TOMBSTONE = codec.pack((codec.FIRST_FORMAT, None))  # Known by its bytes, so they are the same in every format.
+
+
+class Restoring(Struct, frozen=True):
+    """A restore that has begun and not ended. No shard works meanwhile."""
+
+    backup: str
+    """The file's checksum."""
+    total: int
+    written: int = 0
+    abandoned: bool = False
+
+
+class Reservation(Struct, frozen=True):
+    """Where the first blocked waiter will start. Only the coordinator knows how much of that room is to spare."""
+
+    key: str
+    priority: int
+    starts_at: float
+    """Infinite if it waits for work that gave no duration."""
+    hosts: tuple[str, ...]
+    pools: tuple[str, ...] = ()
+
+    def binds(self, spec: RequestSpec, now: float) -> bool:
+        """Whether the request could delay the waiter, and has no right to."""
+        ends_in_time = now + spec.longest_run <= self.starts_at < math.inf
+        return spec.priority <= self.priority and not ends_in_time and spec.key != self.key
+
+
+class Identity(Struct, frozen=True):
+    """What tells this ledger from any other at the same address."""
+
+    id: str
+    incarnation: str
+    """New after every restore."""
+    key: bytes
+    """Encrypts the receipts that workers keep."""
+    accepted: tuple[str, ...] = ()
+    """Other ledgers, whose workers and bridges may work under this one."""
+    saved_at: float = 0.0
+    """When the backup began that it was last restored from, by the cluster's clock."""
+    restored_at: float = 0.0
+
+
+class Rules(Struct, frozen=True):
+    """Every transaction checks this record's version."""
+
+    sweep: int = 0
+    """Raised whenever tombstones are deleted."""
+    restoring: Restoring | None = None
+    restores: int = 0
+    """Raised whenever a restore ends, which makes every owner load its slice again."""
+    restored: str = ""
+    """The checksum of the file whose restore ended last, if that one was completed."""
+    config: int = 0
+    """Raised whenever a config document changes."""
+    needs_leader: bool = field(default=False, name="attended")
+    """Set before the first request that the coordinator may have to act on, so that a new one knows to look."""
+    lowest_preemptible: int | None = field(default=None, name="weakest")
+    """No preemptible request has a lower priority."""
+    reservation: Reservation | None = None
+    identity: Identity | None = None
+    """None until somebody asks for it."""
+
+    def binding(self, spec: RequestSpec, starts_at: float) -> Reservation | None:
+        """The reservation, if it binds that request."""
+        return self.reservation if self.reservation and self.reservation.binds(spec, starts_at) else None
+
+    def expects(self, spec: RequestSpec) -> bool:
+        """For an attended request: whether the rules already allow for it."""
+        return self.needs_leader and (
+            not spec.preemptible or (self.lowest_preemptible is not None and self.lowest_preemptible <= spec.priority)
+        )
+
+    def expecting(self, spec: RequestSpec) -> "Rules":
+        lowest_preemptible = spec.priority if spec.preemptible and not self.expects(spec) else self.lowest_preemptible
+        return structs.replace(self, needs_leader=True, lowest_preemptible=lowest_preemptible)
+
+
+class Claim(Struct, frozen=True, array_like=True, gc=False):
+    """The right to write a request's node: the state it was seen in while the client's call was open."""
+
+    sweep: int
+    version: int | None = None
+    """None for a node that is absent."""
+
+
+class Entry(Struct, omit_defaults=True):
+    """A journal entry: what one transaction touched."""
+
+    placed: list[str] = []
+    released: list[str] = []
+    buried: list[str] = []
+    """Ids that got a tombstone although no request stood there."""
+    hosts: list[str] = []
+    pools: list[str] = []
+    groups: list[str] = []
+    """By tenant and name, joined as a request's key is."""
+    changed: list[str] = []
+    """Requests that were written, but neither placed nor released: queued, ended, renewed, resized or moved."""
+    became: list[str] = []
+    """For each of `changed`: its new state, or nothing if that stayed."""
+    config: list[str] = []
+    profiles: list[str] = []
+    usage: list[str] = []
+    """The names of the usage records, which `journal_entry` fills in."""
+
+    def extend(self, other: "Entry") -> None:
+        for mine, theirs in zip(structs.astuple(self), structs.astuple(other), strict=True):
+            if theirs:
+                mine += theirs
+
+    def names(self) -> list[str]:
+        return list(chain.from_iterable(structs.astuple(self)))
+
+
+def journal_entry(entry: Entry, ops: Iterable[Op]) -> bytes | None:
+    """What a transaction appends, if anything. A tombstone names no hosts, so an audit needs the usage listed."""
+    usage = [op.path.rpartition("/")[2] for op in ops if op.path.startswith(USAGE)]
+    return codec.encode(structs.replace(entry, usage=usage), compress=False) if usage or entry.names() else None
+
+
+def bucket_of(name: str) -> int:
+    return zlib.crc32(name.encode()) % BUCKETS
+
+
+def bucket_path(folder: str, bucket: int) -> str:
+    return f"{folder}/{bucket:02x}"
+
+
+def host_path(name: str) -> str:
+    return f"{HOSTS}/{bucket_of(name):02x}/{name}"
+
+
+def usage_path(key: int) -> str:
+    return f"{USAGE}/{key % BUCKETS:02x}/{key:016x}"
+
+
+def request_path(key: str) -> str:
+    return f"{REQUESTS}/{zlib.crc32(key.encode()) % BUCKETS:02x}/{key}"
+
+
+def pool_path(name: str) -> str:
+    return f"{POOLS}/{name}"
+
+
+def group_path(key: str) -> str:
+    return f"{bucket_path(GROUPS, bucket_of(key))}/{key}"
+
+
+def profile_path(key: str) -> str:
+    return f"{bucket_path(PROFILES, bucket_of(key))}/{key}"
+
+
+def config_path(key: str) -> str:
+    return f"{CONFIG}/{key}"
+
+
+def live(node: Node | None, kind: type[T]) -> T | None:
+    """The record in a node; None for a tombstone or no node. Raises `Unreadable`."""
+    try:
+        return None if node is None or node.data == TOMBSTONE else codec.decode(node.data, kind)
+    except (FormatTooNew, *codec.DECODE_ERRORS) as error:
+        cause = str(error)[:200] or type(error).__name__
+        raise Unreadable(f"its stored record cannot be read ({cause}); `ringyard audit` names it") from None
+
+
+def live_request(node: Node | None) -> RequestRecord | None:
+    return live(node, RequestRecord)
+
+
+def skeleton() -> dict[str, bytes]:
+    """The nodes of an empty ledger, parents first."""
+    nodes = {RULES: codec.encode(Rules()), POOLS: b"", CONFIG: b""}
+    for folder in (HOSTS, USAGE, REQUESTS, GROUPS, PROFILES):
+        nodes[folder] = b""
+        nodes |= {bucket_path(folder, bucket): b"" for bucket in range(BUCKETS)}
+    return nodes

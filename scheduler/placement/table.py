@@ -1,0 +1,331 @@
+"""The host table: a shard's resources and labels as NumPy columns."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE
+from scheduler.model.hosts import CORDONED, HOST_LABEL, READY, Host, HostSpec, named_hosts
+from scheduler.model.selectors import TAINT_LABELS, Requirement, Selector, taints_in, tolerates
+from scheduler.placement.devices import free_shares
+from scheduler.placement.pack_score import Packer
+
+# Host labels as columns of integer codes, so that a selector is a few array operations.
+
+Mask = NDArray[np.bool_]
+
+_Key = Selector | str | tuple[str, Selector]
+
+_CACHED_SELECTORS = 256
+
+
+class LabelColumn:
+    """Code 0 means that the host lacks the label."""
+
+    def __init__(self, rows: int) -> None:
+        self.codes = np.zeros(rows, np.int32)
+        self.values: list[str | None] = [None]
+        self.code_of: dict[str, int] = {}
+        self._users = [0]
+        self._unused: list[int] = []
+
+    def set(self, row: int, value: str) -> None:
+        code = self.code_of.get(value)
+        if code is None:
+            if not self._unused:
+                self._unused.append(len(self.values))
+                self.values.append(None)
+                self._users.append(0)
+            code = self.code_of[value] = self._unused.pop()
+            self.values[code] = value
+        self._users[code] += 1
+        self.codes[row] = code
+
+    def clear(self, row: int, value: str) -> None:
+        code = self.code_of[value]
+        self.codes[row] = 0
+        self._users[code] -= 1
+        if not self._users[code]:
+            del self.code_of[value]
+            self.values[code] = None
+            self._unused.append(code)
+
+    def accepted(self, term: Requirement) -> Mask:
+        if term.operator in (">", "<"):
+            by_code = np.array([term.accepts(value) for value in self.values])
+        else:
+            by_code = np.full(len(self.values), term.operator in ("notin", "exists"))
+            by_code[[self.code_of[value] for value in term.values if value in self.code_of]] = term.operator == "in"
+            by_code[0] = term.accepts(None)
+        accepted: Mask = by_code[self.codes]
+        return accepted
+
+
+class Labels:
+    def __init__(self, rows: int) -> None:
+        self.columns: dict[str, LabelColumn] = {}
+        self._rows = rows
+        self._masks: dict[_Key, Mask] = {}
+        self._rows_with_image: dict[str, set[int]] = {}
+        self._tainted = 0
+
+    def grow(self, rows: int) -> None:
+        for column in self.columns.values():
+            column.codes = np.pad(column.codes, (0, rows - self._rows))
+        self._rows = rows
+        self._masks.clear()
+
+    def add(self, row: int, spec: HostSpec) -> None:
+        for key, value in {**spec.labels, HOST_LABEL: spec.name}.items():
+            if key not in self.columns:
+                self.columns[key] = LabelColumn(self._rows)
+            self.columns[key].set(row, value)
+        for image in spec.images:
+            self._rows_with_image.setdefault(image, set()).add(row)
+        self._tainted += bool(taints_in(spec.labels))
+        self._masks.clear()
+
+    def remove(self, row: int, spec: HostSpec) -> None:
+        for key, value in {**spec.labels, HOST_LABEL: spec.name}.items():
+            self.columns[key].clear(row, value)
+            if not self.columns[key].code_of:
+                del self.columns[key]
+        for image in spec.images:
+            self._rows_with_image[image].remove(row)
+            if not self._rows_with_image[image]:
+                del self._rows_with_image[image]
+        self._tainted -= bool(taints_in(spec.labels))
+        self._masks.clear()
+
+    def matching(self, selector: Selector) -> Mask:
+        """Shared between callers, who must not change it. Empty rows may match."""
+        mask = self._masks.get(selector)
+        if mask is None:
+            mask = np.ones(self._rows, np.bool_)
+            for term in selector:
+                column = self.columns.get(term.key)
+                mask &= column.accepted(term) if column else term.accepts(None)
+            self._remember(selector, mask)
+        return mask
+
+    def tolerated(self, where: Selector) -> Mask | None:
+        """The hosts whose taints do not keep this `where` away; None if no host has a taint. Shared like `matching`."""
+        if not self._tainted:
+            return None
+        mask = self._masks.get(("tolerated", where))
+        if mask is None:
+            mask = np.ones(self._rows, np.bool_)
+            for key, harmless in TAINT_LABELS.items():
+                if (column := self.columns.get(key)) and not tolerates(where, key):
+                    mask &= np.isin(column.codes, (0, column.code_of.get(harmless, 0) if harmless else 0))
+            if names := named_hosts(where):
+                mask |= self.matching((Requirement(HOST_LABEL, "in", tuple(names)),))
+            self._remember(("tolerated", where), mask)
+        return mask
+
+    def taking(self, where: Selector) -> Mask:
+        """The hosts on which a member with this `where` may arrive. Shared like `matching`."""
+        tolerated = self.tolerated(where)
+        return self.matching(where) if tolerated is None else self.matching(where) & tolerated
+
+    def having_image(self, image: str) -> Mask:
+        mask = self._masks.get(image)
+        if mask is None:
+            mask = np.zeros(self._rows, np.bool_)
+            mask[list(self._rows_with_image.get(image, ()))] = True
+            self._remember(image, mask)
+        return mask
+
+    def _remember(self, key: _Key, mask: Mask) -> None:
+        if len(self._masks) >= _CACHED_SELECTORS:
+            self._masks.clear()
+        self._masks[key] = mask
+
+
+# A shard's hosts, as one NumPy column per resource. Rows are reused; an empty row has nothing free.
+
+Counts = NDArray[np.int64]
+Scores = NDArray[np.float64]
+
+_FIRST_ROWS = 64
+
+
+class ResourceColumn:
+    def __init__(self, rows: int) -> None:
+        self.capacity: Counts = np.zeros(rows, np.int64)
+        self.ceiling: Counts = np.zeros(rows, np.int64)
+        """The most that one instance could get on the empty host."""
+        self.free: Counts = np.zeros(rows, np.int64)
+        self.usable: Counts = np.zeros(rows, np.int64)
+        """The most that one instance can get now."""
+        self.hosts = 0
+        self.weight = 0.0
+
+    def grow(self, extra: int) -> None:
+        self.capacity, self.ceiling, self.free, self.usable = (
+            np.pad(array, (0, extra)) for array in (self.capacity, self.ceiling, self.free, self.usable)
+        )
+
+
+class HostTable:
+    def __init__(self) -> None:
+        self.hosts: dict[str, Host] = {}
+        self.row_of: dict[str, int] = {}
+        self.names: list[str] = [""] * _FIRST_ROWS
+        self.columns: dict[str, ResourceColumn] = {}
+        self.labels = Labels(_FIRST_ROWS)
+        self.present: Mask = np.zeros(_FIRST_ROWS, np.bool_)
+        self.ready: Mask = np.zeros(_FIRST_ROWS, np.bool_)
+        self.unready: dict[str, Mask] = {CORDONED: np.zeros(_FIRST_ROWS, np.bool_)}
+        """The hosts in each other state."""
+        self.instances: Counts = np.zeros(_FIRST_ROWS, np.int64)
+        self.device_shares: Counts = np.zeros((0, _FIRST_ROWS), np.int64)
+        """What is free, by device and row; and likewise memory."""
+        self.device_memory: Counts = np.zeros((0, _FIRST_ROWS), np.int64)
+        self.device_ceiling: Counts = np.zeros(_FIRST_ROWS, np.int64)
+        self.device_size: Counts = np.zeros(_FIRST_ROWS, np.int64)
+        """The memory that each of a host's devices can give in all."""
+        self.device_cells: Counts = np.zeros((0, _FIRST_ROWS), np.int64)
+        """-1 where there is no device."""
+        self.has_cells: Mask = np.zeros(_FIRST_ROWS, np.bool_)
+        self.cell_free: Counts = np.zeros((0, len(CELL_RESOURCES), _FIRST_ROWS), np.int64)
+        """By cell, resource and row, for hosts that describe cells; and likewise the ceiling, -1 for no cell."""
+        self.cell_ceiling: Counts = np.zeros((0, len(CELL_RESOURCES), _FIRST_ROWS), np.int64)
+        self.changes = 0
+        self.packer = Packer(self)
+        self.watchers = [self.packer.touched]
+        """Each gets the rows that are put or removed."""
+        self._slack: Scores | None = None
+        self._empty_rows = list(reversed(range(_FIRST_ROWS)))
+
+    @property
+    def slack(self) -> Scores:
+        """Each host's free room: the sum over resources of its part of the largest host's capacity."""
+        if self._slack is None:
+            self._slack = np.zeros(len(self.names))
+            for column in self.columns.values():
+                column.weight = 1 / max(int(column.capacity.max()), 1)
+                self._slack += column.free * column.weight
+        return self._slack
+
+    def mask_of(self, names: Iterable[str]) -> Mask:
+        mask = np.zeros(len(self.names), np.bool_)
+        mask[[self.row_of[name] for name in names if name in self.row_of]] = True
+        return mask
+
+    def put(self, host: Host) -> None:
+        name = host.record.spec.name
+        before = self.hosts.get(name)
+        if before is None or before.record is not host.record:
+            if before is not None:
+                self.remove(name)
+            self._describe(host)
+        self.hosts[name] = host
+        row = self.row_of[name]
+        self._count(row, host)
+        for watcher in self.watchers:
+            watcher.add(row)
+        self.changes += 1
+
+    def remove(self, name: str) -> None:
+        host = self.hosts.pop(name, None)
+        if host is None:
+            return
+        row = self.row_of.pop(name)
+        for resource in host.spec.resources:
+            column = self.columns[resource]
+            column.capacity[row] = column.ceiling[row] = column.free[row] = column.usable[row] = 0
+            column.hosts -= 1
+            if not column.hosts:
+                del self.columns[resource]
+        self.labels.remove(row, host.spec)
+        if host.record.state != READY:
+            self.unready[host.record.state][row] = False
+        self.present[row] = self.ready[row] = self.has_cells[row] = False
+        self.cell_free[:, :, row], self.cell_ceiling[:, :, row], self.device_cells[:, row] = 0, -1, -1
+        self.device_shares[:, row] = self.device_memory[:, row] = self.device_ceiling[row] = self.device_size[row] = 0
+        self.names[row] = ""
+        self._empty_rows.append(row)
+        self._slack, self.packer.redescribed = None, True
+        for watcher in self.watchers:
+            watcher.add(row)
+        self.changes += 1
+
+    def _describe(self, host: Host) -> None:
+        if not self._empty_rows:
+            self._grow()
+        spec, row = host.spec, self._empty_rows.pop()
+        self.row_of[spec.name], self.names[row] = row, spec.name
+        ceiling = spec.ceiling
+        for resource, capacity in spec.capacity.items():
+            if resource not in self.columns:
+                self.columns[resource] = ResourceColumn(len(self.names))
+            column = self.columns[resource]
+            column.capacity[row], column.ceiling[row] = capacity, min(ceiling[resource], capacity)
+            column.hosts += 1
+        if devices := spec.devices:
+            self.device_shares, self.device_memory = (
+                _widened(self.device_shares, devices),
+                _widened(self.device_memory, devices),
+            )
+            self.device_cells = _widened(self.device_cells, devices, -1)
+            self.device_ceiling[row], self.device_cells[:devices, row] = spec.device_ceiling, spec.device_cells
+            self.device_size[row] = spec.device_memory
+        if cells := len(spec.cells):
+            self.cell_free, self.cell_ceiling = _widened(self.cell_free, cells), _widened(self.cell_ceiling, cells, -1)
+            self.has_cells[row], self.cell_ceiling[:cells, :, row] = True, [cell.ceiling for cell in spec.cell_limits]
+        self.labels.add(row, spec)
+        self.present[row], self.ready[row] = True, host.record.state == READY
+        if host.record.state != READY:
+            self.unready.setdefault(host.record.state, np.zeros_like(self.ready))[row] = True
+        self._slack, self.packer.redescribed = None, True
+
+    def _count(self, row: int, host: Host) -> None:
+        spec, used = host.record.spec, host.usage.amounts
+        ceiling, slack = spec.ceiling, 0.0
+        capacities = spec.capacity if spec.overcommit else ceiling
+        for resource, capacity in capacities.items():
+            column, most, free = self.columns[resource], ceiling[resource], capacity - used.get(resource, 0)
+            column.free[row] = free = free if free > 0 else 0
+            column.usable[row] = free if free < most else most
+            slack += free * column.weight
+        self.instances[row] = host.usage.instances
+        if self._slack is not None:
+            self._slack[row] = slack
+        if devices := capacities.get(GPU, 0) // WHOLE:
+            if GPU_MEMORY in capacities:
+                self.device_shares[:devices, row], self.device_memory[:devices, row] = host.free_devices()
+            else:
+                self.device_shares[:devices, row] = free_shares(host, devices)
+        if spec.cells:
+            self.cell_free[: len(spec.cells), :, row] = host.free_cells()
+
+    def _grow(self) -> None:
+        rows = len(self.names)
+        extra = max(rows // 4, _FIRST_ROWS)  # Every request pays for empty rows too.
+        self.names += [""] * extra
+        self._empty_rows = list(reversed(range(rows, rows + extra)))
+        for column in self.columns.values():
+            column.grow(extra)
+        self.labels.grow(rows + extra)
+        self.unready = {state: np.pad(hosts, (0, extra)) for state, hosts in self.unready.items()}
+        of_devices = "device_ceiling", "device_size", "device_shares", "device_memory"
+        for name in ("present", "ready", "has_cells", "instances", *of_devices):
+            setattr(self, name, _lengthened(getattr(self, name), extra))
+        self.cell_free, self.cell_ceiling = (
+            _lengthened(self.cell_free, extra),
+            _lengthened(self.cell_ceiling, extra, -1),
+        )
+        self.device_cells = _lengthened(self.device_cells, extra, -1)
+
+
+def _lengthened(array: Counts, extra_rows: int, filler: int = 0) -> Counts:
+    return np.concatenate([array, np.full((*array.shape[:-1], extra_rows), filler, array.dtype)], axis=-1)
+
+
+def _widened(array: Counts, size: int, filler: int = 0) -> Counts:
+    """With room for at least this many devices, or cells."""
+    if size <= len(array):
+        return array
+    return np.concatenate([array, np.full((size - len(array), *array.shape[1:]), filler, array.dtype)])

@@ -1,0 +1,126 @@
+"""A real worker through the loss of its ledger, and what follows: a restore, or an operator's acceptance."""
+
+import pytest
+
+from coordinator.jobs import service
+from tests.ringyard.agent.test_worker import ends, started, submit
+from tests.support.jobs import assert_audit_passes, get, in_state, soon
+from tests.support.losable import losable_door
+from tests.support.processes import has_ended
+
+pytestmark = pytest.mark.usefixtures("worker")
+
+
+@pytest.fixture
+async def door(tmp_path):
+    async with losable_door(tmp_path) as door:
+        yield door
+
+
+@pytest.fixture
+async def worker(working):
+    return await working()
+
+
+def lasting(tmp_path):
+    return {"shell": f"echo $$ >> {tmp_path}/starts; exec sleep 600"}
+
+
+async def refusal(caplog):
+    async def probe():
+        return next((line for line in caplog.messages if "accept-ledger" in line), None)
+
+    return await soon(probe)
+
+
+async def test_after_a_restore_jobs_go_on_and_none_runs_twice(door, client, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(service, "HOLD_SECONDS", 1.0)
+    ledger = (await client.get_cluster()).ledger
+    await submit(door, "old", lasting(tmp_path))
+    old = await started(tmp_path)
+    await submit(door, "cancelled", lasting(tmp_path))
+    cancelled = await started(tmp_path, 2)
+    await client.put_policy("shut", {"gate": "site.open > 0"})
+    await client.submit(id="waiter", resources={"cpu": 0.1}, wait="1h", run={"shell": f"echo 1 >> {tmp_path}/ran"})
+    await door.back_up()
+    await client.report({"open": 1}, ttl="1h")
+    await in_state(door, "waiter", "succeeded")
+    await client.release("cancelled")
+    await ends(cancelled)
+    await submit(door, "new", lasting(tmp_path))
+    new, uid = await started(tmp_path, 3), (await get(door, "new"))["uid"]
+
+    await door.lose()
+    assert ledger in await refusal(caplog)
+    assert (await door.call("GET", "/v1/hosts")).body["items"] == []
+    await door.restore()
+    await door.call("PUT", "/v1/metrics/site", {"values": {"open": 1}})
+
+    async def booked():
+        return (await get(door, "new")).get("uid") == uid
+
+    await soon(booked)
+    await in_state(door, "waiter", "succeeded")
+    assert "stopped between the backup" in (await in_state(door, "cancelled", "failed"))["cause"]
+    await submit(door, "later", {"command": ["true"]})
+    await in_state(door, "later", "succeeded")
+    assert (await client.get_cluster()).ledger == ledger and await door.rig.cores_used() == 0.2
+    assert not has_ended(old) and not has_ended(new)
+    assert (tmp_path / "ran").read_text() == "1\n" and len((tmp_path / "starts").read_text().split()) == 3
+    await assert_audit_passes(door)
+    await client.release("new")
+    await ends(new)
+
+
+async def test_a_restarted_worker_still_waits_until_an_operator_accepts(door, worker, start_agent, tmp_path, caplog):
+    await submit(door, "a", lasting(tmp_path))
+    process = await started(tmp_path)
+    await worker()
+    await door.lose()
+    await start_agent(work=True)
+    command = (await refusal(caplog)).partition(": ringyard ")[2].split()
+    assert not has_ended(process) and (await door.call("GET", "/v1/hosts/h1")).status == 404
+
+    await door.command(*command)
+    await ends(process)
+    assert (await door.call("GET", "/v1/hosts/h1")).status == 200
+
+
+async def test_a_job_without_room_goes_on_and_is_booked_when_there_is_some(door, client, tmp_path, caplog):
+    whole = {"cpu": (await client.get_host("h1")).capacity["cpu"]}
+    await client.submit(id="gone", resources=whole)
+    await door.back_up()
+    await client.release("gone")
+    await submit(door, "a", lasting(tmp_path))
+    process = await started(tmp_path)
+    await door.lose()
+    await door.restore()
+
+    async def warned():
+        return "job default/a goes on, but is not booked: host h1 has no room" in caplog.text
+
+    async def booked():
+        return (await get(door, "a")).get("state") == "placed"
+
+    await soon(warned)
+    await client.release("gone")
+    await soon(booked)
+    assert not has_ended(process)
+
+
+async def test_a_job_is_booked_again_on_a_host_that_the_backup_has_cordoned(door, client, tmp_path):
+    await client.cordon("h1")
+    await door.back_up()
+    await client.uncordon("h1")
+    await submit(door, "a", lasting(tmp_path))
+    process, uid = await started(tmp_path), (await get(door, "a"))["uid"]
+    await door.lose()
+    await door.restore()
+
+    async def booked():
+        return (await get(door, "a")).get("uid") == uid
+
+    await soon(booked)
+    assert (await client.get_host("h1")).state == "cordoned" and await door.rig.cores_used() == 0.1
+    assert not has_ended(process)
+    await assert_audit_passes(door)
