@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from bench.kinds import KINDS, measure_kinds
 from bench.load import LoadFailed
 from bench.near_full import measure_near_full
 from bench.replicas import measure_replicas
@@ -20,7 +21,7 @@ from bench.targets import measure_peer, plot, targets
 from ring.errors import Fault
 from ringyard import RingyardError
 
-_PARTS = ("speed", "near-full", "replicas", "scale")
+_PARTS = ("speed", "kinds", "kinds-at-scale", "near-full", "replicas", "scale")
 _FILLINGS: tuple[Filling, ...] = ("gangs", "singles")
 
 Step = tuple[str, Callable[[], dict[str, Any]]]
@@ -35,6 +36,16 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
         yield "gangs", partial(measure_gangs, hosts, hosts // 5)
         if options.placement:
             yield "Placement", partial(measure_peer, options.placement, hosts=hosts, requests=200, clients=8)
+    kinds = partial(measure_kinds, requests=requests // 8, only=options.kind or ())
+    if "kinds" in parts:
+        yield "kinds", partial(kinds, hosts)
+        for apps in (50, 1) if options.kube else ():
+            sizes = {"hosts": hosts, "requests": 1000, "clients": CLIENTS, "apps": apps}
+            yield f"kube-scheduler, {apps} apps", partial(measure_peer, options.kube, "--kinds", **sizes)
+    if "kinds-at-scale" in parts:
+        yield from [] if "kinds" in parts else [("kinds", partial(kinds, hosts))]
+        yield "kinds, 10 times the hosts", partial(kinds, 10 * hosts)
+        yield "kinds, 8 replicas", partial(kinds, hosts, replicas=8)
     if "near-full" in parts:
         yield "near full", partial(measure_near_full, hosts, requests // 2)
     if "replicas" in parts:
@@ -52,14 +63,22 @@ def _run(name: str, step: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     psutil.cpu_times_percent()
     figures = step()
     figures["stolen_percent"] = getattr(psutil.cpu_times_percent(), "steal", 0.0)
-    shown = (f"{key} {value:,.2f}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items())
-    print(f"{name}: {', '.join(shown)}", flush=True)
+    print(f"{name}: {_shown(figures)}", flush=True)
     return figures
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(
+            f"\n  {k}: {_shown(v)}" if isinstance(v, dict) else f"{k} {_shown(v)}" for k, v in value.items()
+        )
+    return f"{value:,.2f}" if isinstance(value, float) else str(value)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_PARTS, help="run only these parts")
+    parser.add_argument("--kind", nargs="+", choices=KINDS, help="measure only these kinds, beside the plain one")
     parser.add_argument("--kube", type=Path, metavar="SCRIPT", help="the script that measures kube-scheduler")
     parser.add_argument("--placement", type=Path, metavar="SCRIPT", help="the script that measures OpenStack Placement")
     parser.add_argument("--hosts", type=int, default=5_000, metavar="N", help="default 5,000")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -92,6 +93,16 @@ class Measured:
     def server_microseconds(self, count: int) -> float:
         """The processor time of the replicas and ZooKeeper, for each of `count` things."""
         return sum(seconds for name, seconds in self.cpu_seconds.items() if name != "load generator") * 1e6 / count
+
+    def figures(self, count: int, leader: str) -> dict[str, float]:
+        """The rate, and where the processor time of each of `count` requests went."""
+        replicas = {name: each * 1e6 / count for name, each in self.cpu_seconds.items() if re.fullmatch(r"r\d+", name)}
+        return {
+            "per_second": count / self.outcome.seconds,
+            "cpu_us": self.server_microseconds(count),
+            "leader_us": replicas.pop(leader),
+            "each_other_us": sum(replicas.values()) / max(len(replicas), 1),
+        }
 
 
 class Site:

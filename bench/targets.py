@@ -15,6 +15,16 @@ from ringyard.local.process import PortClaims
 
 Results = Mapping[str, Mapping[str, Any]]
 
+_SHARES = {"quota": 0.5, "prefer": 0.5, "image": 0.5, "pool": 0.3, "apart": 0.3, "spread": 0.3, "3": 0.2, "8": 0.2}
+"""Of the plain rate, by the first word of a kind."""
+_IN_KUBE = {
+    "prefer": (50, "prefer"),
+    "apart, 50 groups": (50, "apart"),
+    "apart, one group": (1, "apart"),
+    "spread, 50 groups": (50, "spread"),
+    "spread, one group": (1, "spread"),
+}
+
 
 class Target(NamedTuple):
     name: str
@@ -47,6 +57,7 @@ def targets(results: Results) -> Iterator[Target]:
         yield Target(
             "instances/s in gangs, over kube-scheduler's", results["gangs"]["instances_per_second"] / rate, 100, True
         )
+    yield from _of_kinds(results)
     if full := results.get("near full"):
         yield Target(
             "rate at 95% occupancy, over the empty cluster's", full["per_second"] / full["empty_per_second"], 0.7, True
@@ -60,6 +71,19 @@ def targets(results: Results) -> Iterator[Target]:
             )
 
 
+def _of_kinds(results: Results) -> Iterator[Target]:
+    kinds = {name: each for name, each in results.get("kinds", {}).items() if isinstance(each, dict)}
+    for name, figures in kinds.items():
+        rate = figures["per_second"]
+        if share := _SHARES.get(name.split()[0].rstrip(",")):
+            yield Target(f"rate of '{name}', over the plain one", rate / kinds["plain"]["per_second"], share, True)
+        apps, peer_name = _IN_KUBE.get(name, (0, ""))
+        if kube := results.get(f"kube-scheduler, {apps} apps"):
+            yield Target(f"rate of '{name}', over kube-scheduler's", rate / kube[f"{peer_name}_per_s"], 5, True)
+        if large := results.get("kinds, 10 times the hosts", {}).get(name):
+            yield Target(f"cost of '{name}' on 10 times the hosts", large["cpu_us"] / figures["cpu_us"], 2, False)
+
+
 # Run the scripts that measure the peers, which are kept outside this repository with the peers' binaries.
 #
 # Each takes --hosts, --requests, --clients, --port (the first of three) and --timeout, and ends with a line of JSON.
@@ -67,11 +91,13 @@ def targets(results: Results) -> Iterator[Target]:
 _LIMIT_SECONDS = 900
 
 
-def measure_peer(script: Path, **flags: int) -> dict[str, Any]:
+def measure_peer(script: Path, *switches: str, **flags: int) -> dict[str, Any]:
     with closing(PortClaims()) as ports:
         flags |= {"port": ports.claim(3), "timeout": _LIMIT_SECONDS}
         arguments = [f"--{name}={value}" for name, value in flags.items()]
-        with subprocess.Popen([sys.executable, script, *arguments], stdout=subprocess.PIPE, text=True) as peer:
+        with subprocess.Popen(
+            [sys.executable, script, *switches, *arguments], stdout=subprocess.PIPE, text=True
+        ) as peer:
             try:
                 output, _ = peer.communicate()
             finally:

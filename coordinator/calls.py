@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from ring.link import Method
+from scheduler.model.amounts import Amounts
 from scheduler.model.hosts import Host, HostSpec
 from scheduler.model.pools import Pool, PoolSpec
 from scheduler.model.records import Claim
@@ -10,6 +11,7 @@ from scheduler.model.requests import Grant, Member, RequestRecord, RequestSpec
 from scheduler.placement.constraints import PlacementContext
 from scheduler.placement.fit import Tally
 from scheduler.placement.offers import Offer
+from scheduler.plan.plan import Ticket
 from scheduler.shard.decisions import Order
 from scheduler.shard.digest import Digest
 from scheduler.shard.lending import HoldRequest
@@ -107,16 +109,29 @@ class HostChange(Struct, frozen=True):
     """None deletes the host."""
 
 
+class TicketRequest(Struct, frozen=True, array_like=True):
+    epoch: int
+    tenant: str
+    key: str
+    claim: Claim
+    amounts: Amounts
+
+
+class ReturnedTicket(Struct, frozen=True, array_like=True):
+    epoch: int
+    ticket: Ticket
+
+
 class Gossip(Struct, frozen=True):
     shard: str
     digest: Digest
 
 
-PLACE = Method("place", Attempt, Granted)
+PLACE = Method("place", Attempt, Granted, urgent=True)
 COORDINATE = Method("coordinate", Attempt, Granted)
 SURVEY = Method("survey", Inquiry, Survey)
 OFFER = Method("offer", Inquiry, Offer)
-HOLD = Method("hold", HoldRequest, Hosts)
+HOLD = Method("hold", HoldRequest, Hosts, urgent=True)
 SETTLE = Method("settle", Settlement, Done)
 RELEASE = Method("release", Release, Done)
 RELEASE_SHARED = Method("release_shared", Release, Done)
@@ -125,5 +140,7 @@ VOCABULARY = Method("vocabulary", NameQuestion, Vocabulary)
 CHANGE_POOL = Method("change_pool", PoolChange, PoolChanged)
 DESCRIBE_HOSTS = Method("describe_hosts", Descriptions, Hosts)
 CHANGE_HOST = Method("change_host", HostChange, Hosts)
+TICKET = Method("ticket", TicketRequest, Ticket)
+RETURN_TICKET = Method("return_ticket", ReturnedTicket, Done)
 GOSSIP = Method("gossip", Gossip, Done)
 DIGEST = Method("digest", Done, Digest)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ring.backoff import Backoff
 from ring.clock import Clock
@@ -88,6 +88,17 @@ class Context:
         if self.membership.ring.epoch != epoch:
             raise RingMoved(f"ring {epoch} is no longer current")
         return self.membership.ring
+
+    def tell(self, peer: str, method: Method[Q, Any], message: Q) -> None:
+        """Send to any replica, this one included, without waiting. The message may be lost."""
+
+        async def here() -> None:
+            await self.link.call(peer, method, message)
+
+        if peer == self.name:
+            self.tasks.start(here())
+        else:
+            self.link.notify(peer, method, message)
 
     async def ask_all(
         self, shards: Iterable[str], method: Method[Q, T], question: Q

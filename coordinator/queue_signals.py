@@ -9,7 +9,7 @@ from msgspec import Struct
 from coordinator.calls import Attempt, Done
 from coordinator.context import Context
 from ring.errors import Fault, Unavailable
-from ring.link import Method, Q
+from ring.link import Method
 from scheduler.model.config import tenant_in
 from scheduler.model.errors import NoRoom, Refusal, Undecided
 from scheduler.model.records import Rules
@@ -40,7 +40,7 @@ RULES_CHANGED = Method("queue_rules_changed", Done, Done)
 
 def nudge(context: Context, hosts: Sequence[str]) -> None:
     """Room has come free on these hosts."""
-    _tell(context, NUDGE, Nudge(hosts))
+    context.tell(context.membership.ring.coordinator, NUDGE, Nudge(hosts))
 
 
 async def offer(context: Context, hosts: Sequence[str] = ()) -> None:
@@ -84,18 +84,8 @@ async def arriving_together(context: Context) -> AsyncIterator[None]:
         yield
     finally:
         if announced:
-            _tell(context, IMPORT, Import(id, ended=True))
+            context.tell(context.membership.ring.coordinator, IMPORT, Import(id, ended=True))
     await offer(context)
-
-
-def _tell(context: Context, method: Method[Q, Done], message: Q) -> None:
-    async def here() -> None:
-        await context.link.call(context.name, method, message)
-
-    if context.coordinates:
-        context.tasks.start(here())
-    else:
-        context.link.notify(context.membership.ring.coordinator, method, message)
 
 
 # The router's way to the queue.

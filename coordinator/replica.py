@@ -100,11 +100,11 @@ class Replica:
         self.backups = Backups(context)
         self.reads = Reads(context, self.shard_picker)
         self.health = Health(context)
+        self._batches = CrossShardScheduler(context, leader, applier, tickets, self._solver, chain).batches
         self._timers = TimerController(context, leader, applier)
         # These act only when the link or the leader calls them.
         HostOwner(context, chain.judge, self.repairs)
         explain.serve(context, chain.judge)
-        CrossShardScheduler(context, leader, applier, tickets, self._solver, chain.in_force)
 
     @property
     def ready(self) -> bool:
@@ -120,6 +120,7 @@ class Replica:
             "gossip": self.shard_picker.gossip,
             "cleanup": self._garbage_collector.run,
             "leader_state": self.leader.run,
+            "batches": self._batches.run,
             "queue": self.queue.run,
             "policy": self.chain.run,
             "events": self.events.run,

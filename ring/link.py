@@ -105,6 +105,8 @@ class Method(Generic[Q, A]):
     answer: type[A]
     unhurried: bool = False
     """While other calls flow, its messages wait briefly for their next frame, as a frame of its own is dear."""
+    urgent: bool = False
+    """Its callers have other peers to turn to, so it fails as soon as the peer has fallen silent."""
 
     @cached_property
     def read_question(self) -> Callable[[msgspec.Raw], Q]:
@@ -136,6 +138,7 @@ class _Connection:
 
     def __init__(self, channel: Channel) -> None:
         self.calls: dict[int, asyncio.Future[Any]] = {}
+        self.urgent: dict[int, asyncio.Future[Any]] = {}
         self._channel = channel
         self._outbox: deque[bytes] = deque()
         self._outbox_bytes = 0
@@ -209,6 +212,7 @@ class Link:
         self._connections: dict[str, _Connection] = {}
         self._numbers = itertools.count(1)
         self._answering = 0
+        self._silent: set[str] = set()
 
     def serve(self, method: Method[Q, A], handler: Callable[[Q], Awaitable[A]]) -> None:
         """A handler that returns a future saves the task that a coroutine needs."""
@@ -224,12 +228,23 @@ class Link:
         for member in list(self._keepers):
             if members.get(member.name) != member:
                 self._keepers.pop(member).cancel()
+                self._silent.discard(member.name)
         for member in members.values():
             if member.name != self._name and member not in self._keepers:
                 self._keepers[member] = self._tasks.start(self._keep_connected(member))
 
     def reaches(self, peer: str) -> bool:
-        return peer == self._name or peer in self._connections
+        return peer == self._name or (peer in self._connections and peer not in self._silent)
+
+    def set_silent(self, peer: str, silent: bool) -> None:
+        """A peer that is paused keeps its connection for a while, but should be given no urgent call."""
+        if not silent:
+            self._silent.discard(peer)
+            return
+        self._silent.add(peer)
+        for future in self._connections[peer].urgent.values() if peer in self._connections else ():
+            if not future.done():
+                future.set_exception(Unavailable(f"replica {peer} has fallen silent"))
 
     async def call(self, peer: str, method: Method[Q, A], question: Q) -> A:
         """Raises the handler's `Fault`; `Unreachable` if nothing was sent; or `Unavailable` if no answer came."""
@@ -240,7 +255,7 @@ class Link:
             answer = await self._handlers[method.name][1](question)
             return answer
         connection = self._connections.get(peer)
-        if connection is None:
+        if connection is None or (method.urgent and peer in self._silent):
             raise Unreachable(f"replica {peer} cannot be reached")
         number = next(self._numbers)
         if not connection.post(
@@ -248,9 +263,12 @@ class Link:
         ):
             raise Unreachable(f"replica {peer} is not reading its calls")
         connection.calls[number] = future = connection.loop.create_future()
+        if method.urgent:
+            connection.urgent[number] = future
         try:
             return method.read_answer(await future)
         finally:
+            connection.urgent.pop(number, None)
             del connection.calls[number]
 
     def notify(self, peer: str, method: Method[Q, Any], question: Q) -> None:

@@ -131,6 +131,16 @@ class Signal:
         await wait_at_most(self._event, seconds)
 
 
+def settle(future: asyncio.Future[T], result: T | Exception) -> None:
+    """Give a future its result or its failure, unless it has one or was cancelled."""
+    if future.done():
+        return
+    if isinstance(result, Exception):
+        future.set_exception(result)
+    else:
+        future.set_result(result)
+
+
 async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):

@@ -24,6 +24,10 @@ Outcome = Fault | None
 _TRIES = 8
 
 
+class TicketsInTheWay(NoFit):
+    """The tenant's quota has room for the plan only if some of its tickets go unused."""
+
+
 class Applier:
     def __init__(self, context: Context, shared: SharedRows, tickets: Tickets) -> None:
         self._context = context
@@ -33,30 +37,37 @@ class Applier:
     async def apply(self, ring: Ring, plan: Plan, holding: Holding | None = None) -> None:
         """Raises `Conflicted`, `NoFit` or `OverQuota`. A `holding` of the caller's must have the plan's hosts."""
         # A holder must not wait for tickets, whose plans may be waiting for its hosts.
-        ticketed = await (self._tickets.offer if holding else self._tickets.take)(ring, plan)
-        if ticketed is None:
-            raise NoFit("other requests of the tenant are being placed")
+        ticketed = await (self._ticketed if holding else self._tickets.take)(ring, plan)
         (fault,) = await self._commit(ring, [ticketed], holding)
         if fault:
             raise fault
 
     async def apply_all(self, ring: Ring, plans: Sequence[Plan]) -> list[Outcome]:
         """Why each plan failed, if it did. They share one round of holds and, as far as they fit, one transaction."""
-        outcomes: list[Outcome] = [None] * len(plans)
-        ready: dict[int, Plan] = {}
-        for at, plan in enumerate(plans):
-            try:
-                if ticketed := await self._tickets.offer(ring, plan):
-                    ready[at] = ticketed
-            except Fault as fault:
-                outcomes[at] = fault
-        for at, outcome in zip(ready, await self._commit(ring, list(ready.values())), strict=True):
-            outcomes[at] = outcome
-        waiting = [at for at, outcome in enumerate(outcomes) if at not in ready and not outcome]
+        outcomes = await self.apply_ready(ring, plans)
+        waiting = [at for at, outcome in enumerate(outcomes) if isinstance(outcome, TicketsInTheWay)]
         later = await asyncio.gather(*(self.apply(ring, plans[at]) for at in waiting), return_exceptions=True)
         for at, result in zip(waiting, later, strict=True):
             outcomes[at] = _outcome(result)
         return outcomes
+
+    async def apply_ready(self, ring: Ring, plans: Sequence[Plan]) -> list[Outcome]:
+        """As `apply_all`, but a plan that would have to wait for a ticket fails with `TicketsInTheWay`."""
+        outcomes: list[Outcome] = [None] * len(plans)
+        ready: dict[int, Plan] = {}
+        for at, plan in enumerate(plans):
+            try:
+                ready[at] = await self._ticketed(ring, plan)
+            except Fault as fault:
+                outcomes[at] = fault
+        for at, outcome in zip(ready, await self._commit(ring, list(ready.values())), strict=True):
+            outcomes[at] = outcome
+        return outcomes
+
+    async def _ticketed(self, ring: Ring, plan: Plan) -> Plan:
+        if ticketed := await self._tickets.offer(ring, plan):
+            return ticketed
+        raise TicketsInTheWay("other requests of the tenant are being placed")
 
     async def _commit(self, ring: Ring, plans: Sequence[Plan], holding: Holding | None = None) -> list[Outcome]:
         outcomes: list[Outcome] = [Unreachable("the hosts, pools or groups keep changing") for _ in plans]

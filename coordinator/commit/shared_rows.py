@@ -70,8 +70,7 @@ class SharedRows:
 
     def doubt(self, rows: Rows) -> None:
         """After a plan was turned down. No conflict would ever show that it went by a stale row."""
-        shared: list[Row[Any]] = [*rows.pools.values(), *rows.groups.values()]
-        for row in shared:
+        for row in Rows(None, rows.pools, rows.groups):
             if self._rows.get(row.path) is row:
                 del self._rows[row.path]
 

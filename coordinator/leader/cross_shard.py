@@ -1,5 +1,6 @@
 """The cross-shard scheduler: on the leader, places what no single shard can decide, in one transaction or not at all.
 
+A request goes to the batch scheduler first. If that finds no place, the shards' offers are joined into one problem.
 Invariant: a refusal rests on a fenced offer from every shard.
 """
 
@@ -9,12 +10,13 @@ import contextlib
 from msgspec import structs
 
 from coordinator import calls
-from coordinator.commit.applier import Applier
+from coordinator.commit.applier import Applier, TicketsInTheWay
 from coordinator.commit.holding import HOLD_SECONDS, Holding
 from coordinator.context import Context
+from coordinator.leader.batches import Batches
 from coordinator.leader.quotas import Tickets
 from coordinator.leader.state import LeaderState
-from coordinator.policy.in_force import InForce
+from coordinator.policy.chain import Chain
 from ring.errors import Unavailable, Unreachable
 from ring.hashring import Ring
 from scheduler.model.errors import Conflicted, NoFit, NoRoom
@@ -24,28 +26,22 @@ from scheduler.placement.place import PlacementResult, place_on_offers, search
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.solver.problem import Runner
 
+_BATCH_TRIES = 4
 _OPTIMISTIC_TRIES = 2
 _SOLUTIONS_KEPT = 16
 
 
 class CrossShardScheduler:
     def __init__(
-        self,
-        context: Context,
-        leader: LeaderState,
-        applier: Applier,
-        tickets: Tickets,
-        solver: Runner,
-        policies: InForce,
+        self, context: Context, leader: LeaderState, applier: Applier, tickets: Tickets, solver: Runner, chain: Chain
     ) -> None:
         self._context = context
         self._leader = leader
         self._applier = applier
         self._tickets = tickets
         self._solver = solver
-        self._policies = policies
-        self._turn = asyncio.Lock()
-        """Rivals would only choose the same hosts, and all but one lose. A search does not hold it."""
+        self._chain, self._policies = chain, chain.in_force
+        self.batches = Batches(context, leader, applier, tickets, chain.in_force)
         self._searched: dict[str, tuple[PolicyResult | None, PlacementResult]] = {}
         """By uid. A sweep during a search voids the claim, and the next attempt should not search again."""
         context.link.serve(calls.COORDINATE, self._coordinate)
@@ -60,13 +56,15 @@ class CrossShardScheduler:
 
     async def _place(self, attempt: calls.Attempt) -> tuple[Grant, ...]:
         order = attempt.order
-        if order.dry_run:
-            await self._context.shard.barrier()  # No commit will show that the quota was stale.
-        await self._tickets.require(order.spec.tenant, order.spec.demand)
         policy_result, searched = self._searched.pop(order.uid, (None, None))
         if searched and policy_result == order.policy_result:
             with contextlib.suppress(NoFit):
                 return await self._commit(attempt, searched)
+        if order.dry_run:
+            await self._context.shard.barrier()  # No commit will show that the quota was stale.
+        elif grants := await self._in_a_batch(attempt):
+            return grants
+        await self._tickets.require(order.spec.tenant, order.spec.demand)
         while True:
             for _ in range(_OPTIMISTIC_TRIES):
                 with contextlib.suppress(NoFit):
@@ -74,11 +72,25 @@ class CrossShardScheduler:
             with contextlib.suppress(NoFit):
                 return await self._hold_then_solve(attempt)
 
+    async def _in_a_batch(self, attempt: calls.Attempt) -> tuple[Grant, ...]:
+        order, ring = attempt.order, self._ring(attempt)
+        policy_result = order.policy_result or PolicyResult()
+        if not policy_result.empty:
+            try:
+                policy_result = await self._chain.gathering.filled_in(ring, order.spec, policy_result)
+            except Unavailable:  # The offers do without a silent shard where they can.
+                return ()
+        for _ in range(_BATCH_TRIES):
+            try:
+                return await self.batches.place(attempt, policy_result)
+            except TicketsInTheWay:
+                await self._tickets.wait(ring, order.spec.tenant)
+            except NoFit:
+                self._context.meter.count("conflict")
+        return ()
+
     async def _solve_then_hold(self, attempt: calls.Attempt) -> tuple[Grant, ...]:
-        async with self._turn:
-            result, silence = await self._collect_offers(attempt)
-            if result.grants:
-                return await self._commit(attempt, result)
+        result, silence = await self._collect_offers(attempt)
         result = await self._search(attempt, result)
         if result.refusal:
             raise silence or result.refusal
@@ -95,7 +107,8 @@ class CrossShardScheduler:
         result, silence = await self._collect_offers(attempt)
         if result.builder is None:
             raise silence or result.refusal or NoFit()
-        with Holding(self._context, self._ring(attempt), seconds=self._budget(attempt) + HOLD_SECONDS) as holding:
+        holding = Holding(self._context, self._ring(attempt), seconds=self._budget(attempt) + HOLD_SECONDS)
+        with holding, self.batches.avoiding(result.builder.hosts):
             await holding.take(result.builder.hosts)
             result, silence = await self._collect_offers(attempt, within=holding.id)
             result = await self._search(attempt, result)

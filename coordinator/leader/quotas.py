@@ -13,8 +13,10 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from coordinator import calls
 from coordinator.context import Context
 from coordinator.leader.state import LeaderState
+from ring.errors import Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.store import Node
 from ring.tasks import Signal
@@ -53,6 +55,8 @@ class Tickets:
         self._ended = Signal()
         leader.node_observers.append(self._observe)
         leader.on_caught_up.append(self._end_void)
+        context.link.serve(calls.TICKET, self._serve)
+        context.link.serve(calls.RETURN_TICKET, self._take_back)
 
     def headroom(self, tenant: str) -> Headroom:
         """By committed use alone, as the leader last saw it."""
@@ -97,6 +101,9 @@ class Tickets:
             config = self._context.shard.slice.rules.config
             if leader.follows(self._context.ring_at(ring.epoch).epoch, config):
                 headroom, outstanding = self.headroom(tenant), self._outstanding.get(tenant, Counter())
+                for twin in self._by_key.get(key, ()):
+                    if twin.claim == claim:  # Only one of them can land.
+                        outstanding = outstanding - Counter(twin.ticket.amounts)
                 if not headroom.refusal({name: more + outstanding[name] for name, more in amounts.items()}):
                     return self._issue(Ticket(tenant, next(self._numbers), config, amounts), key, claim, ring.epoch)
                 if caught_up:
@@ -126,6 +133,21 @@ class Tickets:
         """After a failure that is known to have written nothing."""
         if (issued := self._issued.get(ticket.number)) and issued.ticket == ticket:
             self._end(issued)
+
+    async def _serve(self, request: calls.TicketRequest) -> Ticket:
+        ring = self._context.ring_at(request.epoch)
+        try:
+            while not (ticket := await self.issue(ring, request.tenant, request.key, request.claim, request.amounts)):
+                await self.wait(ring, request.tenant)
+        except Unavailable as error:  # Nothing of the request has been written.
+            raise error if isinstance(error, Unreachable) else Unreachable(error.detail) from None
+        return ticket
+
+    async def _take_back(self, returned: calls.ReturnedTicket) -> calls.Done:
+        issued = self._issued.get(returned.ticket.number)
+        if issued and issued.epoch == returned.epoch:
+            self.give_back(returned.ticket)
+        return calls.Done()
 
     async def _growth(self, plan: Plan) -> Amounts:
         quota = self.headroom(plan.tenant).quota

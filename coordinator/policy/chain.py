@@ -45,7 +45,7 @@ class Chain:
         self.score_router = ScoreRouter(context, self.judge)
         self.plugins = Plugins(context)
         self._inquiries = Inquiries(context, self.judge)
-        self._gathering = AnswerCache(context, in_force, self._inquiries)
+        self.gathering = AnswerCache(context, in_force, self._inquiries)
         self._chain_evaluator = ChainEvaluator(context, in_force, self._site)
         self._waker = Waker(context, self.judge, self._site, self._hosts, lambda causes: self.wake(causes))
         self._plugin_cache = PluginCache(context, partial(self.consultation, may_displace=True), self._answered)
@@ -149,9 +149,9 @@ class Chain:
             spec, partial(self._plugin_cache.consult, spec, patience)
         )
         if evaluation.refusal:
-            evaluation.refusal.facts["reasons"] = await self._gathering.reasons(ring, spec, evaluation.policy_result)
+            evaluation.refusal.facts["reasons"] = await self.gathering.reasons(ring, spec, evaluation.policy_result)
             raise evaluation.refusal
-        return await self._gathering.filled_in(ring, spec, evaluation.policy_result)
+        return await self.gathering.filled_in(ring, spec, evaluation.policy_result)
 
     def _answered(self, plugin: str) -> None:
         self.wake([PolicyFailed.code, NoRoom.code, cause_of(plugin)])

@@ -1,5 +1,7 @@
 """One attempt at a request: the policy chain, round-robin, kicks, a survey of all shards, the coordinator."""
 
+import contextlib
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from coordinator import calls
@@ -7,15 +9,18 @@ from coordinator.context import Context, IsOpen
 from coordinator.policy.chain import Chain
 from coordinator.policy.evaluation import Consultation
 from coordinator.routing.shard_picker import ShardPicker
-from ring.errors import RingMoved, Unavailable, Unreachable
+from ring.errors import Fault, RingMoved, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.link import Method
+from scheduler.model.config import tenant_in
 from scheduler.model.errors import NeedsCoordinator, NoFit, NoRoom, TooLarge, Undecided
 from scheduler.model.records import Claim
 from scheduler.model.requests import RequestRecord, RequestSpec, Route
+from scheduler.placement.charges import depends_on_hosts
 from scheduler.placement.constraints import PlacementContext
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.refusals import counted_refusal, whole_cluster
+from scheduler.plan.plan import Ticket
 from scheduler.shard.decisions import Order
 
 
@@ -34,15 +39,29 @@ class Submission:
     """An attempt got no answer, so it may have landed or may yet. Every later one uses the same claim."""
     policy_result: PolicyResult | None = None
     consultation: Consultation | None = None
+    ticket: Ticket | None = None
+    heeds_wishes: bool = True
 
     def order(self, *, coordinated: bool) -> Order:
         route = Route(tuple(self.tried), coordinated)
         return Order(
-            self.spec, self.uid, self.submitted_at, self.claim, route, self.dry_run, self.asked, self.policy_result
+            self.spec,
+            self.uid,
+            self.submitted_at,
+            self.claim,
+            route,
+            self.dry_run,
+            self.asked,
+            self.policy_result,
+            self.ticket,
+            self.heeds_wishes,
         )
 
     def doubt(self, error: Unavailable) -> None:
         self.in_doubt |= not (self.dry_run or isinstance(error, Unreachable))
+
+
+_TryShards = Callable[[Submission, Ring, list[str]], Awaitable[RequestRecord | None]]
 
 
 class Placer:
@@ -79,21 +98,68 @@ class Placer:
         )
 
     async def _place(self, call: Submission, ring: Ring, untried: list[str] | None) -> RequestRecord:
-        ranked = call.policy_result is not None and call.policy_result.ranks
-        if untried is not None and (
-            record := await (self._try_best if ranked else self._try_shards)(call, ring, untried)
-        ):
-            return record
+        spec, ranked = call.spec, call.policy_result is not None and call.policy_result.ranks
+        if untried is not None and (spec.plain or not ranked):
+            try_shards = self._try_best if ranked else self._try_shards if spec.plain else self._try_in_turn
+            if record := await self._within_quota(call, ring, untried, try_shards):
+                return record
         if not call.dry_run:
             self._context.meter.count("escalation")
         try:
             return await self._send(call, ring, ring.coordinator, calls.COORDINATE, patient=True)
         except (Undecided, TooLarge):
-            # Wishes must not cause a refusal. A shard pays them no heed, and so does what it would do without them.
-            alone = (untried is None or ranked) and call.spec.plain_but_for_wishes and not call.assume.uncordoned
-            if alone and (record := await self._try_shards(call, ring, [])):
-                return record
+            # Wishes must not cause a refusal, so a shard may do what it would do without them.
+            if (spec.plain and not ranked) or not spec.plain_but_for_wishes or call.assume.uncordoned:
+                raise
+            call.heeds_wishes = False
+            try:
+                record = await self._within_quota(call, ring, [], self._try_shards)
+            finally:
+                call.heeds_wishes = True
+            if record is None:
+                raise
+            return record
+
+    async def _within_quota(
+        self, call: Submission, ring: Ring, untried: list[str], attempt: _TryShards
+    ) -> RequestRecord | None:
+        """Try the shards, with a ticket if the tenant has a quota."""
+        spec = call.spec
+        quota = tenant_in(self._context.shard.slice.config, spec.tenant).quota
+        amounts = {resource: amount for resource, amount in spec.demand.items() if resource in quota} if quota else {}
+        if quota and (depends_on_hosts(quota, spec) or (amounts and call.dry_run)):
+            return None
+        if not amounts:
+            return await attempt(call, ring, untried)
+        link, unused = self._context.link, False
+        try:
+            request = calls.TicketRequest(ring.epoch, spec.tenant, spec.key, call.claim, amounts)
+            call.ticket = ticket = await link.call(ring.coordinator, calls.TICKET, request)
+        except Unavailable as error:  # A ticket writes nothing.
+            raise error if isinstance(error, Unreachable) else Unreachable(error.detail) from None
+        try:
+            record = await attempt(call, ring, untried)
+            unused = record is None
+        except Fault:
+            unused = True
             raise
+        finally:
+            call.ticket = None
+            if unused and not call.in_doubt:
+                self._context.tell(ring.coordinator, calls.RETURN_TICKET, calls.ReturnedTicket(ring.epoch, ticket))
+        return record
+
+    async def _try_in_turn(self, call: Submission, ring: Ring, untried: list[str]) -> RequestRecord | None:
+        with contextlib.suppress(TooLarge, NeedsCoordinator):
+            return await self._take_turns(call, ring, untried)
+        return None
+
+    async def _take_turns(self, call: Submission, ring: Ring, untried: list[str]) -> RequestRecord | None:
+        while untried:
+            if record := await self._try_shard(call, ring, untried[0], patient=False):
+                return record
+            del untried[0]
+        return None
 
     async def _try_best(self, call: Submission, ring: Ring, turn: list[str]) -> RequestRecord | None:
         """For a request with scores. None means that its best hosts may lie in several shards."""
@@ -121,11 +187,7 @@ class Placer:
     async def _try_shards(self, call: Submission, ring: Ring, untried: list[str]) -> RequestRecord | None:
         # After `TooLarge`, the whole cluster may still hold it on fewer hosts than that shard could.
         try:
-            while untried:
-                if record := await self._try_shard(call, ring, untried[0], patient=False):
-                    return record
-                del untried[0]
-            return await self._try_by_survey(call, ring)
+            return await self._take_turns(call, ring, untried) or await self._try_by_survey(call, ring)
         except (TooLarge, NeedsCoordinator):
             return None
 

@@ -1,5 +1,6 @@
 """Release a request: credit exactly what it debited, and leave a tombstone, in one transaction."""
 
+import asyncio
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,8 +8,9 @@ from coordinator import calls
 from coordinator.commit.applier import Applier
 from coordinator.context import Context, IsOpen
 from coordinator.queue_signals import offer_room_of
-from ring.errors import GaveUp, Unavailable, Unreachable
+from ring.errors import GaveUp, RingMoved, Unavailable, Unreachable
 from ring.hashring import Ring
+from ring.tasks import settle
 from scheduler.model.errors import Conflicted, Unreadable
 from scheduler.model.records import Claim, live_request
 from scheduler.model.requests import RequestRecord
@@ -29,6 +31,9 @@ class Releases:
     def __init__(self, context: Context, applier: Applier) -> None:
         self._context = context
         self._applier = applier
+        self._shared: list[tuple[calls.Release, asyncio.Future[calls.Done]]] = []
+        """Those that wait for the next batch."""
+        self._releasing = False
         context.link.serve(calls.RELEASE_SHARED, self._release_shared)
 
     async def release(self, key: str, uid: str | None, is_open: IsOpen) -> None:
@@ -76,8 +81,25 @@ class Releases:
         if record:
             await offer_room_of(context, record)
 
-    async def _release_shared(self, release: calls.Release) -> calls.Done:
-        """On the coordinator, so that writes to pools and groups do not abort each other."""
-        change = Change(release.key, release.claim, release.record, None)
-        await self._applier.apply(self._context.ring_at(release.epoch), Plan((change,)))
-        return calls.Done()
+    def _release_shared(self, release: calls.Release) -> asyncio.Future[calls.Done]:
+        """On the leader, so that writes to pools and groups do not abort each other."""
+        self._shared.append((release, answer := asyncio.get_running_loop().create_future()))
+        if not self._releasing:
+            self._releasing = True
+            self._context.tasks.start(self._release_in_batches())
+        return answer
+
+    async def _release_in_batches(self) -> None:
+        """One at a time, each would wait for the last one's hold on the same host."""
+        try:
+            while self._shared:
+                batch, self._shared, ring = self._shared, [], self._context.membership.ring
+                for release, answer in batch:
+                    if release.epoch != ring.epoch:
+                        settle(answer, RingMoved(f"ring {release.epoch} is no longer current"))
+                current = [(release, answer) for release, answer in batch if not answer.done()]
+                plans = [Plan((Change(each.key, each.claim, each.record, None),)) for each, _ in current]
+                for (_, answer), fault in zip(current, await self._applier.apply_all(ring, plans), strict=True):
+                    settle(answer, fault or calls.Done())
+        finally:
+            self._releasing = False

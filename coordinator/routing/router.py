@@ -13,11 +13,11 @@ from coordinator.routing.placing import Placer, Submission
 from coordinator.routing.shard_picker import ShardPicker
 from ring.errors import Fault, GaveUp, Unavailable
 from ring.hashring import Ring
-from scheduler.model.config import tenant_in
 from scheduler.model.errors import Busy, Conflicted, GroupConflict, IdConflict, NeverFits, Refusal, TooLarge, Undecided
 from scheduler.model.records import Claim, live_request
 from scheduler.model.requests import RequestRecord, RequestSpec
 from scheduler.placement.policy_result import PoliciesChanged
+from scheduler.placement.small_sets import suits_a_shard
 
 
 class Submitted(NamedTuple):
@@ -67,8 +67,7 @@ class Router:
             return standing
         if call.spec.needs_leader and not call.dry_run:
             await announce(self._context, call.spec)
-        config = self._context.shard.slice.config
-        local = call.spec.plain and not (call.assume.uncordoned or tenant_in(config, call.spec.tenant).quota)
+        local = suits_a_shard(call.spec) and not call.assume.uncordoned
         # Kept over a new claim, so that meeting a tombstone costs no shard its turn.
         untried = self._shard_picker.order(call.spec, ring) if local else None
         while True:

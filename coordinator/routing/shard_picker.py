@@ -14,7 +14,8 @@ _BUSY_TURN = 8  # Under load a turn is several requests, which then share their 
 _LONGEST_TURN = 48  # Only while the load lasts, so that a burst is still spread over all shards.
 _CROWD_PER_STEP = 16
 _GOSSIP_SECONDS = 0.1
-_REPEAT_EVERY = 10  # An unchanged digest is sent again this often, for peers that have only just connected.
+_REPEAT_EVERY = 4  # An unchanged digest is sent again this often, as a sign of life.
+_SILENT_AFTER = 15  # In rounds of gossip and not in seconds, so that this replica's own pause silences nobody.
 
 
 class ShardPicker:
@@ -22,6 +23,8 @@ class ShardPicker:
         self.digests: dict[str, Digest] = {}
         self.open_calls = 0
         self._context = context
+        self._unheard: dict[str, int] = {}
+        """For each peer that has gossiped, the rounds since."""
         self._turn = self._served = 0
         self._crowd = self._crowd_at_gossip = 0
         """How many requests have met a busy replica since its last lull."""
@@ -55,6 +58,7 @@ class ShardPicker:
         while True:
             await asyncio.sleep(_GOSSIP_SECONDS)
             self._notice_lull()
+            self._notice_silence()
             quiet += 1
             if not context.shard.ready or (table.changes == digested and quiet < _REPEAT_EVERY):
                 continue
@@ -71,6 +75,15 @@ class ShardPicker:
             self._crowd = 0
         self._crowd_at_gossip = self._crowd
 
+    def _notice_silence(self) -> None:
+        members = self._context.membership.ring.members
+        self._unheard = {name: rounds + 1 for name, rounds in self._unheard.items() if name in members}
+        for name, rounds in self._unheard.items():
+            if rounds == _SILENT_AFTER:
+                self._context.link.set_silent(name, True)
+
     async def _hear(self, gossip: calls.Gossip) -> calls.Done:
+        self._unheard[gossip.shard] = 0
+        self._context.link.set_silent(gossip.shard, False)
         self.digests[gossip.shard] = gossip.digest
         return calls.Done()

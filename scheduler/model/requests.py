@@ -206,6 +206,11 @@ class RequestSpec(Struct, frozen=True, omit_defaults=True, gc=False):
         return all(each.soft for each in self.constraints) and not self.shares_records
 
     @property
+    def without_wishes(self) -> "RequestSpec":
+        members = tuple(structs.replace(each, prefer=(), image="") for each in self.members)
+        return structs.replace(self, members=members, constraints=tuple(c for c in self.constraints if not c.soft))
+
+    @property
     def has_wishes(self) -> bool:
         return any(each.soft for each in self.constraints) or any(each.prefer or each.image for each in self.members)
 

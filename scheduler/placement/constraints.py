@@ -73,13 +73,10 @@ class ConstraintMasks:
         return [tuple(pools.tolist()) for pools in sets], of_row
 
     def codes(self, label: str) -> NDArray[np.int32]:
-        """Each row's code for its value of the label; 0 if it has none."""
-        column = self.table.labels.columns.get(label)
-        return column.codes if column else np.zeros(len(self.table.names), np.int32)
+        return self.table.labels.codes(label)
 
     def values(self, label: str) -> Sequence[str | None]:
-        column = self.table.labels.columns.get(label)
-        return column.values if column else [None]
+        return self.table.labels.values(label)
 
     def rules_of(self, member: int) -> list[int]:
         return self._rules[member]

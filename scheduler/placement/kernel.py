@@ -45,13 +45,13 @@ def plan(
             name = policy_mask.winner.host.name
             policy_mask.winner = Winner(spec.members[0], table.hosts[name], table.changes)
             return (Grant(name, 0, 1),)
-        return _plan_member(table, spec, 0, allowed, policy_mask, limits.HOSTS_IN_PLACEMENT)
+        return plan_member(table, spec, 0, allowed, policy_mask, limits.HOSTS_IN_PLACEMENT)
     before: dict[str, Host] = {}
     grants: list[Grant] = []
     try:
-        for member in _largest_first(table, spec):
+        for member in largest_first(table, spec):
             fair_part = limits.HOSTS_IN_PLACEMENT * spec.members[member].count // spec.instances
-            found = _plan_member(table, spec, member, allowed, policy_mask, max(fair_part, 1))
+            found = plan_member(table, spec, member, allowed, policy_mask, max(fair_part, 1))
             if found is None:
                 return None
             for grant in found:
@@ -94,7 +94,7 @@ def _wins_again(table: HostTable, winner: Winner, member: Member) -> bool:
     return all(table.columns[resource].usable.item(row) >= amount for resource, amount in member.resources.items())
 
 
-def _plan_member(
+def plan_member(
     table: HostTable,
     spec: RequestSpec,
     index: int,
@@ -170,7 +170,7 @@ def _share_out(
     return rows, fill_evenly(slots[rows], level[rows], step[rows], member.count)
 
 
-def _largest_first(table: HostTable, spec: RequestSpec) -> list[int]:
+def largest_first(table: HostTable, spec: RequestSpec) -> list[int]:
     largest = {name: max(int(column.capacity.max()), 1) for name, column in table.columns.items()}
 
     def order(index: int) -> tuple[bool, float]:

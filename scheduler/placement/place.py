@@ -1,6 +1,6 @@
 """Decide where one request goes. This is the only place that orders the stages, from the cheapest to the dearest:
 
-1. the kernel, which works on whole columns;
+1. the kernel, or for a small request with rules or wishes a greedy pass, both on whole columns;
 2. counting, which may prove a refusal;
 3. the solver's quick stages, on the hosts that are offered;
 4. its search, in another process.
@@ -22,6 +22,7 @@ from scheduler.placement.policy_result import PolicyMask, PolicyResult
 from scheduler.placement.problem_builder import ProblemBuilder
 from scheduler.placement.refusals import counted_refusal
 from scheduler.placement.serving import with_serving
+from scheduler.placement.small_sets import is_small, place_small
 from scheduler.placement.snapshot import NO_POLICIES, Snapshot
 from scheduler.placement.table import HostTable
 from scheduler.plan.plan import Counted
@@ -52,26 +53,35 @@ def place(
     policy_result: PolicyResult = NO_POLICIES,
     reservation_mask: FeasibilityMask = NO_MASK,
     policy_mask: PolicyMask | None = None,
+    *,
+    best: bool = False,
 ) -> PlacementResult:
-    """Takes a few milliseconds at most. A shard gives the `policy_mask`, since it has its hosts' readings."""
-    table = snapshot.table
+    """Takes a few milliseconds at most. A shard gives the `policy_mask`, since it has its hosts' readings.
+
+    With `best`, a placement that may not meet the wishes as well as another is left to a `search`.
+    """
+    table, plain = snapshot.table, spec.plain
+    allowed = None if reservation_mask is NO_MASK else reservation_mask.passing
     if policy_mask is None and not policy_result.empty:
         policy_mask = PolicyMask(table, policy_result)
-    if not snapshot.whole or (spec.plain and (len(spec.members) == 1 or not policy_result.ranks)):
-        if grants := kernel.plan(
-            table, spec, None if reservation_mask is NO_MASK else reservation_mask.passing, policy_mask
-        ):
-            return PlacementResult(grants)
+    by_kernel = plain and (len(spec.members) == 1 or not policy_result.ranks)
+    if by_kernel and (grants := kernel.plan(table, spec, allowed, policy_mask)):
+        return PlacementResult(grants)
+    try:
+        if not plain and is_small(spec) and (grants := place_small(snapshot, spec, allowed, policy_mask)):
+            return PlacementResult(grants, counted=_counted(snapshot, spec))
         if not snapshot.whole:
             return _KICK
-        if refusal := counted_refusal(spec, tallies(table, spec, reservation_mask, policy_mask)):
-            return PlacementResult(refusal=refusal)
-    try:
         placement_context = snapshot.placement_context(spec, policy_result)
     except GroupConflict as conflict:
         return PlacementResult(refusal=NoRoom(conflict.detail, reasons={}))
+    if by_kernel and (refusal := counted_refusal(spec, tallies(table, spec, reservation_mask, policy_mask))):
+        return PlacementResult(refusal=refusal)
     return place_on_offers(
-        spec, placement_context, [make_offer(table, spec, placement_context, None, reservation_mask, policy_mask)]
+        spec,
+        placement_context,
+        [make_offer(table, spec, placement_context, None, reservation_mask, policy_mask)],
+        best=best,
     )
 
 
@@ -87,7 +97,7 @@ def tallies(
 def place_on_offers(
     spec: RequestSpec, placement_context: PlacementContext, offers: Sequence[Offer], *, best: bool = False
 ) -> PlacementResult:
-    """With `best`, a placement that may not meet the wishes as well as another is left to a `search`."""
+    """As `place`, on the hosts that shards have offered."""
     return solve_quickly(ProblemBuilder(spec, placement_context, offers), best=best)
 
 
@@ -108,6 +118,12 @@ async def search(result: PlacementResult, solver: Runner, seconds: float) -> Pla
     if isinstance(verdict, OutOfTime) and (builder.spec.has_wishes or builder.problem.wishes):
         verdict = best_effort(builder.problem) or verdict  # Every worker may have been busy.
     return _result(builder, verdict, seconds)
+
+
+def _counted(snapshot: Snapshot, spec: RequestSpec) -> Counted:
+    spreads = (rule for rule in spec.constraints if rule.type == "spread")
+    values = snapshot.table.labels.values
+    return {rule: [str(values(rule.by)[code]) for code in snapshot.counted(spec, rule).tolist()] for rule in spreads}
 
 
 def _result(builder: ProblemBuilder, verdict: Verdict | None, seconds: float) -> PlacementResult:

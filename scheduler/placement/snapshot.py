@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import TypeVar
 
+import numpy as np
 from msgspec import structs
 
 from scheduler.model.booking import added
@@ -12,11 +14,16 @@ from scheduler.model.groups import GroupCounts, Sides, Standing, groups_in, rule
 from scheduler.model.hosts import Host, Usage
 from scheduler.model.pools import Pool, book_pools
 from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
-from scheduler.placement.constraints import PlacementContext
+from scheduler.model.selectors import Selector
+from scheduler.placement.constraints import ConstraintMasks, PlacementContext
 from scheduler.placement.policy_result import PolicyResult
-from scheduler.placement.table import HostTable
+from scheduler.placement.table import Counts, HostTable
+
+K = TypeVar("K")
 
 NO_POLICIES = PolicyResult()
+_LARGE_GROUP = 32
+_MOST_CACHED = 256
 
 
 class Snapshot:
@@ -28,6 +35,10 @@ class Snapshot:
         self.pools: dict[str, Pool] = {}
         self.groups: dict[str, GroupCounts] = {}
         """By tenant and name."""
+        self._heights: dict[GroupCounts, Counts] = {}
+        self._counted: dict[tuple[str, frozenset[Selector]], Counts] = {}
+        self._labels_version = -1
+        """That of the two caches above."""
         self._undo: list[Callable[[], object]] = []
 
     @contextmanager
@@ -96,7 +107,7 @@ class Snapshot:
 
     def fill_pools(self, names: Iterable[str]) -> None:
         """Leave these pools no room."""
-        for name in self.pools.keys() & set(names):
+        for name in self.pools.keys() & names:
             self.set_pool(Pool(self.pools[name].spec, self.pools[name].spec.resources))
 
     def drop_group(self, key: str) -> None:
@@ -107,12 +118,46 @@ class Snapshot:
         """Good until the snapshot next changes. Raises `GroupConflict` if a group stands with another rule."""
         if not spec.shares_records:
             return PlacementContext(policy_result=policy_result)
-        wanted = {resource for member in spec.members for resource in member.shared}
-        pools = [self.pools[name] for name in sorted(self.pools)] if wanted else []
         standing = [self._group(spec, rule).standing if rule.group else Standing() for rule in spec.constraints]
-        return PlacementContext(
-            standing, [each for each in pools if wanted & each.spec.resources.keys()], (), policy_result
-        )
+        return PlacementContext(standing, list(self.pools_for(spec).values()), (), policy_result)
+
+    def pools_for(self, spec: RequestSpec) -> dict[str, Pool]:
+        """Those with a resource that the request asks for, in name order."""
+        wanted = {resource for member in spec.members for resource in member.shared}
+        pools = sorted(self.pools.items()) if wanted else ()
+        return {name: pool for name, pool in pools if not wanted.isdisjoint(pool.spec.resources)}
+
+    def heights(self, spec: RequestSpec, constraint: Constraint) -> Counts:
+        """The instances of the constraint's group, by side and by the label's code. Callers must not change it."""
+        group = self._group(spec, constraint) if constraint.group else None
+        self._forget_if_relabelled()
+        if group in self._heights:
+            return self._heights[group]
+        heights = np.zeros((2, len(self.table.labels.values(constraint.by))), np.int64)
+        if group:
+            self._copy_heights(group, heights, [*group.standing.ours, *group.standing.others])
+            if len(group.hosts) > _LARGE_GROUP:  # So that a request's cost does not grow with its group.
+                _remember(self._heights, group, heights)
+        return heights
+
+    def counted(self, spec: RequestSpec, constraint: Constraint) -> Counts:
+        """The codes of the values that a `spread` is measured over."""
+        key = constraint.by, frozenset(spec.members[member].where for member in spec.sides(constraint)[0])
+        self._forget_if_relabelled()
+        if key not in self._counted:
+            setting = ConstraintMasks(self.table, spec, PlacementContext())
+            _remember(self._counted, key, setting.counted(spec.constraints.index(constraint)))
+        return self._counted[key]
+
+    def _forget_if_relabelled(self) -> None:
+        if self._labels_version != self.table.labels.version:
+            self._heights, self._counted, self._labels_version = {}, {}, self.table.labels.version
+
+    def _copy_heights(self, group: GroupCounts, heights: Counts, values: Iterable[str | None]) -> None:
+        column, standing = self.table.labels.columns.get(group.rule.by), group.standing
+        for value in values:
+            if column and value is not None and (code := column.code_of.get(value)):
+                heights[0, code], heights[1, code] = standing.ours.get(value, 0), standing.others.get(value, 0)
 
     def _group(self, spec: RequestSpec, constraint: Constraint) -> GroupCounts:
         group = self.groups.get(request_key(spec.tenant, constraint.group))
@@ -121,8 +166,19 @@ class Snapshot:
 
     def _count(self, key: str, group: GroupCounts, name: str, change: Sides) -> None:
         host = self.table.hosts.get(name)
-        group.add(name, host.spec.label(group.rule.by) if host else None, change)
+        value = host.spec.label(group.rule.by) if host else None
+        former = group.hosts[name][0] if name in group.hosts else None
+        group.add(name, value, change)
+        self._forget_if_relabelled()
+        if group in self._heights:
+            self._copy_heights(group, self._heights[group], {former, value})
         if group.hosts:
             self.groups[key] = group
         else:
             self.groups.pop(key, None)
+
+
+def _remember(cache: dict[K, Counts], key: K, value: Counts) -> None:
+    if len(cache) == _MOST_CACHED:
+        del cache[next(iter(cache))]
+    cache[key] = value

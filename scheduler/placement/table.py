@@ -1,6 +1,6 @@
 """The host table: a shard's resources and labels as NumPy columns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +65,8 @@ class LabelColumn:
 class Labels:
     def __init__(self, rows: int) -> None:
         self.columns: dict[str, LabelColumn] = {}
+        self.version = 0
+        """Rises whenever a host comes, goes or is described anew."""
         self._rows = rows
         self._masks: dict[_Key, Mask] = {}
         self._rows_with_image: dict[str, set[int]] = {}
@@ -74,7 +76,7 @@ class Labels:
         for column in self.columns.values():
             column.codes = np.pad(column.codes, (0, rows - self._rows))
         self._rows = rows
-        self._masks.clear()
+        self._changed()
 
     def add(self, row: int, spec: HostSpec) -> None:
         for key, value in {**spec.labels, HOST_LABEL: spec.name}.items():
@@ -84,7 +86,7 @@ class Labels:
         for image in spec.images:
             self._rows_with_image.setdefault(image, set()).add(row)
         self._tainted += bool(taints_in(spec.labels))
-        self._masks.clear()
+        self._changed()
 
     def remove(self, row: int, spec: HostSpec) -> None:
         for key, value in {**spec.labels, HOST_LABEL: spec.name}.items():
@@ -96,7 +98,17 @@ class Labels:
             if not self._rows_with_image[image]:
                 del self._rows_with_image[image]
         self._tainted -= bool(taints_in(spec.labels))
-        self._masks.clear()
+        self._changed()
+
+    def codes(self, label: str) -> NDArray[np.int32]:
+        """Each row's code for its value of the label; 0 if it has none."""
+        column = self.columns.get(label)
+        return column.codes if column else np.zeros(self._rows, np.int32)
+
+    def values(self, label: str) -> Sequence[str | None]:
+        """By code."""
+        column = self.columns.get(label)
+        return column.values if column else [None]
 
     def matching(self, selector: Selector) -> Mask:
         """Shared between callers, who must not change it. Empty rows may match."""
@@ -136,6 +148,10 @@ class Labels:
             mask[list(self._rows_with_image.get(image, ()))] = True
             self._remember(image, mask)
         return mask
+
+    def _changed(self) -> None:
+        self._masks.clear()
+        self.version += 1
 
     def _remember(self, key: _Key, mask: Mask) -> None:
         if len(self._masks) >= _CACHED_SELECTORS:

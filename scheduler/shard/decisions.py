@@ -16,7 +16,7 @@ from scheduler.model.records import Claim, Entry
 from scheduler.model.requests import Grant, RequestRecord, RequestSpec, Route
 from scheduler.placement import place as placement
 from scheduler.placement.policy_result import PolicyMask, PolicyResult
-from scheduler.plan.plan import Change, Counted, Plan
+from scheduler.plan.plan import Change, Counted, Plan, Ticket
 from scheduler.plan.validate import check_claim
 from scheduler.shard.draft import Draft
 from scheduler.shard.holds import Blocked
@@ -36,13 +36,16 @@ class Order(Struct, frozen=True, array_like=True, gc=False):
     """As the client sent it, if `spec` differs."""
     policy_result: PolicyResult | None = None
     """None if the sender knows of no policy."""
+    ticket: Ticket | None = None
+    heeds_wishes: bool = True
+    """If so, a shard takes it only where it meets them all."""
 
     def record(self, grants: tuple[Grant, ...]) -> RequestRecord:
         return RequestRecord(self.spec, self.uid, grants, self.route, self.submitted_at, asked=self.asked)
 
     def plan(self, grants: tuple[Grant, ...], config: int, counted: Counted) -> Plan:
         change = Change(self.spec.key, self.claim, None, self.record(grants))
-        return Plan((change,), config, self.submitted_at, counted)
+        return Plan((change,), config, self.submitted_at, counted, self.ticket)
 
 
 def place(draft: Draft, order: Order, policy_mask: PolicyMask | None = None, *, patient: bool) -> tuple[Grant, ...]:
@@ -51,7 +54,8 @@ def place(draft: Draft, order: Order, policy_mask: PolicyMask | None = None, *, 
     A `patient` attempt waits for held hosts; any other looks elsewhere.
     """
     check_claim(draft.rules, order.claim)
-    table, spec, held = draft.table, order.spec, draft.holds.held
+    table, held = draft.table, draft.holds.held
+    spec = order.spec if order.heeds_wishes else order.spec.without_wishes
     mask = unheld = reservation_mask(table, draft.rules.binding(spec, order.submitted_at))
     if held:
         unheld = replace(mask, further=(*mask.further, ("held", ~table.mask_of(held))))

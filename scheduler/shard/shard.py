@@ -16,7 +16,7 @@ from ring.errors import Fault, RingMoved, Unavailable, Unreachable
 from ring.membership import Membership
 from ring.meter import Meter
 from ring.store import ANY_VERSION, Check, Committed, Conflict, Create, Node, Op, Store, TransactionTooLarge
-from ring.tasks import wait_at_most
+from ring.tasks import settle, wait_at_most
 from ring.writer import Writer
 from scheduler.model.errors import Conflicted, NeedsCoordinator, NoFit, TooLarge
 from scheduler.model.records import RULES, journal_entry
@@ -43,14 +43,6 @@ class _Job:
     result: Any = None
     ops: range = range(0)
     rounds: int = 0
-
-    def finish(self, result: Any) -> None:
-        if self.future.done():
-            return
-        if isinstance(result, Exception):
-            self.future.set_exception(result)
-        else:
-            self.future.set_result(result)
 
 
 class Shard:
@@ -102,7 +94,7 @@ class Shard:
                 self._unpark()
                 refusal = error if isinstance(error, Unreachable) else Unreachable(error.detail)
                 while self._queue:
-                    self._queue.popleft().finish(refusal)
+                    settle(self._queue.popleft().future, refusal)
                 self._work.clear()
                 await wait_at_most(self._work, _RETRY_SECONDS)
                 self._work.set()
@@ -150,7 +142,7 @@ class Shard:
                     self.slice.rules_version = None
                     self._work.set()
                 for job in jobs:
-                    job.finish(job.result)
+                    settle(job.future, job.result)
             elif outcome is None:
                 self._abandon(draft, jobs)
             elif outcome.index == 0:
@@ -167,7 +159,7 @@ class Shard:
             if job.future.done():
                 continue
             if job.epoch is not None and job.epoch != epoch:
-                job.finish(RingMoved(f"ring {job.epoch} is no longer current"))
+                settle(job.future, RingMoved(f"ring {job.epoch} is no longer current"))
                 continue
             first_op = len(draft.ops)
             try:
@@ -181,7 +173,7 @@ class Shard:
                 NeedsCoordinator,
                 StaleRow,
             ) as kick:  # It decides nothing, so it need not wait for the fence.
-                job.finish(kick)
+                settle(job.future, kick)
             except Exception as error:
                 if not isinstance(error, Fault):
                     log.exception("a job failed")
@@ -206,7 +198,7 @@ class Shard:
         self._mark_stale(subject for index, subject in enumerate(merged, len(draft.ops)) if index in stale)
         for job in jobs:
             if paths := [ops[index].path for index in job.ops if index in stale]:
-                job.finish(Conflicted("a record changed since it was read", path=paths[0]))
+                settle(job.future, Conflicted("a record changed since it was read", path=paths[0]))
         self._abandon(draft, jobs)
 
     def _mark_stale(self, subjects: Iterable[str | Row[Any]]) -> None:
@@ -221,11 +213,11 @@ class Shard:
     ) -> None:
         draft.roll_back()
         for job in failed:
-            job.finish(error)
+            settle(job.future, error)
         for job in jobs:
             job.rounds += 1
             if job.rounds > _ROUNDS_PER_JOB:
-                job.finish(Unreachable("the store kept refusing this replica's transactions"))
+                settle(job.future, Unreachable("the store kept refusing this replica's transactions"))
         self._requeue(jobs)
         self._work.set()
 

@@ -7,6 +7,7 @@ from random import Random
 import msgspec
 import pytest
 
+from coordinator.leader.batches import Batches
 from coordinator.leader.garbage_collector import GarbageCollector
 from ringyard.server.host_parser import parse_host, parse_pool
 from ringyard.server.request_parser import parse_request
@@ -46,6 +47,8 @@ def members(*cores):
 async def searching(tmp_path, monkeypatch):
     """A rig in which every set that reaches the coordinator needs a search."""
     monkeypatch.setattr("scheduler.placement.place.quick", lambda _problem: None)
+    monkeypatch.setattr("scheduler.placement.small_sets._MOST_STEPS", 0)
+    monkeypatch.setattr(Batches, "_decide", lambda *_: None)
     solver = GatedSolver()
     async with running_rig(tmp_path, solver=solver) as rig:
         await rig.add_on("r1", 8)

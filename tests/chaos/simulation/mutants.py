@@ -3,6 +3,7 @@
 `python -m tests.chaos.simulation.mutants [COUNT [--aimed] [NAME...]]` prints the seeds that catch each of them.
 """
 
+import asyncio
 import itertools
 import sys
 from typing import NamedTuple
@@ -32,6 +33,7 @@ from scheduler.model.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, En
 from scheduler.placement import fit
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.plan import validate
+from scheduler.shard.draft import Draft
 from scheduler.shard.shard import Shard
 
 
@@ -136,6 +138,30 @@ def tickets_are_not_counted(patch):
     patch.setattr(Tickets, "_issue", lambda _self, ticket, *_: ticket)
 
 
+def ticket_ends_on_time_alone(patch):
+    """A ticket that is in the way is dropped after a while, and its claim is left open."""
+
+    async def wait(self, _ring, tenant):
+        await asyncio.sleep(0.02)
+        for issued in [each for each in self._issued.values() if each.ticket.tenant == tenant]:
+            self._end(issued)
+
+    patch.setattr(Tickets, "wait", wait)
+
+
+def batch_is_not_validated(patch):
+    """A plan on held hosts is booked as the leader's snapshot had it, whether or not it still fits."""
+    apply = Draft.apply
+
+    def trusting(self, plan, *more, **options):
+        with pytest.MonkeyPatch.context() as unchecked:
+            if "rows" in options:
+                unchecked.setattr(booking, "_within", lambda *_: True)
+            apply(self, plan, *more, **options)
+
+    patch.setattr(Draft, "apply", trusting)
+
+
 def release_wakes_nobody(patch):
     """Room that comes free on a host wakes no waiter."""
     patch.setattr(FreedHosts, "add", lambda *_: None)
@@ -231,6 +257,8 @@ MUTANTS = {
     no_tombstone: Aim(["break-links", "delay"]),
     gang_in_two_parts: Aim(["kill"]),
     tickets_are_not_counted: Aim(["lose-reply"], ("quotas", "resizes"), "over-quota"),
+    ticket_ends_on_time_alone: Aim(["delay", "lose-reply"], ("quotas",), "over-quota"),
+    batch_is_not_validated: Aim(["delay"], kind="overbooked"),
     release_wakes_nobody: Aim(["lose-reply"], ("queue",), "lost-wake-up"),
     eviction_ignores_priority: Aim(["lose-reply"], ("queue", "preemption"), "wrongly-evicted"),
     renewal_is_not_written: Aim(["lose-reply"], ("leases",), "ended-early"),

@@ -77,7 +77,7 @@ async def test_a_hung_one_holds_up_no_other_ensemble(rig):
     ensemble = {"count": 2, "constraints": [{"type": "apart", "by": "host"}]}
     held = asyncio.create_task(rig.submit("x", tenant="ci", **ensemble))
     await until(lambda: questions)
-    assert (await rig.submit("y", **ensemble)).record.route.coordinated and not held.done()
+    assert (await rig.submit("y", **ensemble)).record.grants and not held.done()
     answer.set_result(["a", "f"])
     assert hosts_of(await held) == ["a", "f"]
 

@@ -159,6 +159,7 @@ async def test_a_set_starts_from_the_queue_though_its_first_searches_find_the_wo
     monkeypatch.setattr(
         "scheduler.placement.place.quick", lambda _problem: None
     )  # So that even this set takes a search.
+    monkeypatch.setattr("scheduler.placement.small_sets._MOST_STEPS", 0)
     await rig.submit("tight", count=2, constraints=[{"type": "apart", "by": "host"}], wait="1h")
     await rig.add(*({"name": name, "resources": {"cpu": 2}} for name in "ab"))
     await becomes(rig, "tight", "placed")
