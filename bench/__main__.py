@@ -13,15 +13,18 @@ import psutil
 from bench.kinds import KINDS, measure_kinds
 from bench.load import LoadFailed
 from bench.near_full import measure_near_full
+from bench.neighbours import measure_neighbours
 from bench.replicas import measure_replicas
 from bench.scale import Filling, measure_scale
+from bench.secured import measure_secured
 from bench.site import CLIENTS, progress
 from bench.speed import measure_gangs, measure_speed
 from bench.targets import measure_peer, plot, targets
 from ring.errors import Fault
 from ringyard import RingyardError
+from scheduler.model.limits import WAITERS
 
-_PARTS = ("speed", "kinds", "kinds-at-scale", "near-full", "replicas", "scale")
+_PARTS = ("speed", "secured", "kinds", "kinds-at-scale", "neighbours", "near-full", "replicas", "scale")
 _FILLINGS: tuple[Filling, ...] = ("gangs", "singles")
 
 Step = tuple[str, Callable[[], dict[str, Any]]]
@@ -36,6 +39,8 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
         yield "gangs", partial(measure_gangs, hosts, hosts // 5)
         if options.placement:
             yield "Placement", partial(measure_peer, options.placement, hosts=hosts, requests=200, clients=8)
+    if "secured" in parts:
+        yield "secured", partial(measure_secured, hosts, requests)
     kinds = partial(measure_kinds, requests=requests // 8, only=options.kind or ())
     if "kinds" in parts:
         yield "kinds", partial(kinds, hosts)
@@ -46,6 +51,8 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
         yield from [] if "kinds" in parts else [("kinds", partial(kinds, hosts))]
         yield "kinds, 10 times the hosts", partial(kinds, 10 * hosts)
         yield "kinds, 8 replicas", partial(kinds, hosts, replicas=8)
+    if "neighbours" in parts:
+        yield "neighbours", partial(measure_neighbours, hosts, min(WAITERS, 10 * hosts), max(requests / 2000, 2))
     if "near-full" in parts:
         yield "near full", partial(measure_near_full, hosts, requests // 2)
     if "replicas" in parts:

@@ -64,7 +64,7 @@ class Site:
 
 
 class InPlace:
-    async def solve(self, problem: Problem, seconds: float) -> Verdict:
+    async def solve(self, problem: Problem, seconds: float, tenant: str) -> Verdict:
         return solve(problem, seconds)
 
     async def close(self) -> None:

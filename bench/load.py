@@ -10,8 +10,9 @@ import json
 import re
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from ssl import SSLContext
 from typing import cast
 
 import uvloop
@@ -59,6 +60,10 @@ def encode_call(method: str, path: str, body: object = None) -> bytes:
     return head.encode() + content
 
 
+def with_token(call: bytes, token: str) -> bytes:
+    return call.replace(b"\r\n", f"\r\nAuthorization: Bearer {token}\r\n".encode(), 1)
+
+
 def whole_reply(received: bytes) -> tuple[int, bytes] | None:
     """The status and the body, once both have arrived."""
     head, blank_line, body = received.partition(b"\r\n\r\n")
@@ -70,22 +75,28 @@ def whole_reply(received: bytes) -> tuple[int, bytes] | None:
     return (status, body) if length is None or len(body) >= int(length[1]) else None
 
 
-def send_all(ports: Sequence[int], calls: Sequence[bytes], clients: int, limit_seconds: float = 300) -> Outcome:
+def send_all(
+    ports: Sequence[int],
+    calls: Iterable[bytes],
+    clients: int,
+    limit_seconds: float = 300,
+    tls: SSLContext | None = None,
+) -> Outcome:
     """Send each call once, from `clients` connections spread evenly over the loopback `ports`."""
     try:
-        return uvloop.run(asyncio.wait_for(_send_all(ports, calls, clients), limit_seconds))
+        return uvloop.run(asyncio.wait_for(_send_all(ports, calls, clients, tls), limit_seconds))
     except TimeoutError:
-        raise LoadFailed(f"{len(calls)} calls took more than {limit_seconds:g} s") from None
+        raise LoadFailed(f"the calls took more than {limit_seconds:g} s") from None
 
 
-async def _send_all(ports: Sequence[int], calls: Sequence[bytes], clients: int) -> Outcome:
+async def _send_all(ports: Sequence[int], calls: Iterable[bytes], clients: int, tls: SSLContext | None) -> Outcome:
     loop = asyncio.get_running_loop()
     outcome, unsent = Outcome(), iter(calls)
     connections: list[_Connection] = []
     try:
         for number in range(clients):
             port = ports[number % len(ports)]
-            _, connection = await loop.create_connection(lambda: _Connection(unsent, outcome), LOOPBACK, port)
+            _, connection = await loop.create_connection(lambda: _Connection(unsent, outcome), LOOPBACK, port, ssl=tls)
             connections.append(connection)
         began = time.perf_counter()
         for connection in connections:

@@ -58,6 +58,7 @@ def targets(results: Results) -> Iterator[Target]:
             "instances/s in gangs, over kube-scheduler's", results["gangs"]["instances_per_second"] / rate, 100, True
         )
     yield from _of_kinds(results)
+    yield from _of_neighbours(results.get("neighbours", {}))
     if full := results.get("near full"):
         yield Target(
             "rate at 95% occupancy, over the empty cluster's", full["per_second"] / full["empty_per_second"], 0.7, True
@@ -69,6 +70,14 @@ def targets(results: Results) -> Iterator[Target]:
             yield Target(
                 f"MB in a replica at full scale ({filling})", max(large["replica_mb"], large["survivor_mb"]), 600, False
             )
+
+
+def _of_neighbours(floods: Mapping[str, Any]) -> Iterator[Target]:
+    for flood, figures in floods.items():
+        for call in figures if isinstance(figures, dict) else ():
+            if usual := figures.get(f"usual_{call}"):
+                name = f"latency of '{call.removesuffix('_ms')}' beside {flood}, over usual"
+                yield Target(name, figures[call] / usual, 3, False)
 
 
 def _of_kinds(results: Results) -> Iterator[Target]:

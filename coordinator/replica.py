@@ -38,6 +38,7 @@ from coordinator.routing.router import Router
 from coordinator.routing.shard_picker import ShardPicker
 from ring.clock import Clock
 from ring.clock_sync import ClockSync
+from ring.fairness import FairSlots
 from ring.link import Dial, Link
 from ring.membership import Membership
 from ring.meter import Meter
@@ -102,6 +103,7 @@ class Replica:
         self.health = Health(context)
         self._batches = CrossShardScheduler(context, leader, applier, tickets, self._solver, chain).batches
         self._timers = TimerController(context, leader, applier)
+        self.explain_steps = FairSlots(explain.STEPS_AT_ONCE)
         # These act only when the link or the leader calls them.
         HostOwner(context, chain.judge, self.repairs)
         explain.serve(context, chain.judge)

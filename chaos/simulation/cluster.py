@@ -154,9 +154,9 @@ class _Solver(InlineRunner):
         super().__init__(clock=lambda: 0.0)
         self._virtual_seconds = virtual_seconds
 
-    async def solve(self, problem: Problem, seconds: float) -> Verdict:
+    async def solve(self, problem: Problem, seconds: float, tenant: str) -> Verdict:
         await asyncio.sleep(min(seconds, self._virtual_seconds))
-        return await super().solve(problem, _REAL_SOLVE_SECONDS)
+        return await super().solve(problem, _REAL_SOLVE_SECONDS, tenant)
 
 
 async def _no_probes(_names: ProbeNames) -> Statuses:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -28,7 +29,7 @@ from coordinator.policy.evaluation import Consultation
 from coordinator.replica import Replica
 from ring.hashring import Ring
 from scheduler.model.config import tenant_in
-from scheduler.model.errors import NotFound, Refusal, Undecided
+from scheduler.model.errors import Busy, NotFound, Refusal, Undecided
 from scheduler.model.hosts import HostSpec
 from scheduler.model.requests import PENDING, RequestRecord, RequestSpec, hosts_of
 from scheduler.placement.charges import Headroom
@@ -118,13 +119,23 @@ class Explainer:
 
     async def _dry_run(self, trial: Trial, seconds: float | None) -> RequestRecord:
         assume = calls.Assumptions(trial.uncordoned, seconds or 0.0, ignore_id=True)
-        return (await self._replica.router.submit(trial.spec, self._is_open, dry_run=True, assume=assume)).record
+        async with self._turn(trial.spec.tenant):
+            return (await self._replica.router.submit(trial.spec, self._is_open, dry_run=True, assume=assume)).record
 
     async def _summary(self, spec: RequestSpec, host: str | None = None) -> CapacitySummary:
         chain = self._replica.chain
         consultation = chain.consultation(spec, may_displace=False, dry_run=True)
         seconds = CALL_SECONDS + chain.in_force.rulebook.plugin_seconds
-        return await self._context.persist(partial(self._ask_shards, consultation, host), seconds)
+        async with self._turn(spec.tenant):
+            return await self._context.persist(partial(self._ask_shards, consultation, host), seconds)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, tenant: str) -> AsyncIterator[None]:
+        """For one step, not the whole call, so that a long explanation keeps no short one waiting."""
+        async with self._replica.explain_steps.take(tenant, CALL_SECONDS) as taken:
+            if not taken:
+                raise Busy(f"too many plans and explanations are ahead of this one of the tenant {tenant}")
+            yield
 
     async def _ask_shards(self, consultation: Consultation, host: str | None, ring: Ring) -> CapacitySummary:
         context, spec = self._context, consultation.spec

@@ -20,6 +20,9 @@ class HostQuestion(Struct, frozen=True):
     host: str = ""
 
 
+STEPS_AT_ONCE = 2
+"""The dry runs and counts of room that one replica runs for plans, explanations and capacity."""
+
 ROOM = Method("explain_room", HostQuestion, ShardRoom)
 HOST_VERDICT = Method("explain_host", HostQuestion, HostVerdict)
 

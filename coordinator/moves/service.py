@@ -26,6 +26,7 @@ from coordinator.moves.trial import MoveTrial, OutOfBudget
 from coordinator.policy.chain import Chain
 from coordinator.queue_signals import nudge
 from ring.errors import Fault, Unreachable
+from ring.fairness import FairSlots
 from ring.link import Method
 from ring.tasks import wait_at_most
 from scheduler.model.errors import Conflicted, NoFit, NotFound, Refusal
@@ -44,6 +45,8 @@ from scheduler.solver.problem import Problem, Runner, Verdict
 T = TypeVar("T")
 
 _HOSTS_COPIED_AT_ONCE = 200
+_OPERATORS = ""
+"""Drains and defrags take their turns as one tenant would."""
 
 
 class MoveRequest(Struct, frozen=True):
@@ -88,7 +91,7 @@ class _SearchNeeded(Exception):
 class _NoSolver:
     """For the leader's own snapshot, which others wait for."""
 
-    async def solve(self, problem: Problem, seconds: float) -> Verdict:
+    async def solve(self, problem: Problem, seconds: float, tenant: str) -> Verdict:
         raise _SearchNeeded
 
     async def close(self) -> None:
@@ -106,8 +109,8 @@ class MoveService:
         self._tickets = tickets
         self._chain = chain
         self._solver = solver
-        self._planning = asyncio.Lock()
-        """One copy of the snapshot at a time."""
+        self._copies = FairSlots(1)
+        """For copies of the snapshot, which are large."""
         context.link.serve(CLAIM, self._claim)
         context.link.serve(PLAN, self._plan)
 
@@ -188,8 +191,9 @@ class MoveService:
         self, seconds: float, screened: dict[str, PolicyResult | Refusal], key: str = "", *, gone: bool = False
     ) -> AsyncIterator[tuple[MoveTrial, CachedRequest | None]]:
         """A copy of the snapshot that nobody else waits for, and the request under `key` as the copy has it."""
-        copy = Snapshot()
-        async with self._planning, AsyncExitStack() as boards:
+        copy, filed = Snapshot(), self.requests.get(key)
+        async with AsyncExitStack() as stack:
+            await stack.enter_context(self._copies.claim(filed.record.spec.tenant if filed else _OPERATORS))
             async with self._leader.snapshot() as snapshot:
                 hosts, copy.pools = list(snapshot.table.hosts.values()), dict(snapshot.pools)
                 copy.groups = {name: group.copy() for name, group in snapshot.groups.items()}
@@ -197,7 +201,7 @@ class MoveService:
                     self._target_finder(copy, self._solver, seconds, screened),
                     self.requests.get(key),
                 )
-                trial = boards.enter_context(MoveTrial(target_finder, self.requests, gone=gone))
+                trial = stack.enter_context(MoveTrial(target_finder, self.requests, gone=gone))
             for number, host in enumerate(hosts, start=1):
                 copy.table.put(host)
                 if number % _HOSTS_COPIED_AT_ONCE == 0:

@@ -164,8 +164,8 @@ class Round:
             arrival.settle(Conflicted("the id is in use"))
         elif not arrival.waits:
             self._equivalence_classes[key] = arrival, arrival.alone()
-        elif len(room.waiters) >= limits.WAITERS:
-            arrival.settle(Busy(f"the queue is full, with {limits.WAITERS} requests"))
+        elif not room.places.admits(tenant := order.spec.tenant, limits.WAITERS):
+            arrival.settle(Busy(f"the queue is full, and {room.places.of(tenant)} of its requests are {tenant}'s"))
         else:
             equivalence_class = room.add(arrival.record)
             equivalence_class.screened, self._equivalence_classes[key] = True, (arrival, equivalence_class)

@@ -28,7 +28,7 @@ from scheduler.placement.place import PlacementResult, search
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.solver.problem import Runner
 
-# Waiters that only the solver can decide. One is searched at a time, so the other workers stay free for callers.
+# Waiters that only the solver can decide. One of each tenant is searched at a time, to leave workers for callers.
 
 _BACKOFF = Backoff(1.0, 600.0)
 
@@ -38,17 +38,16 @@ class Searches:
         self._context = context
         self._solver = solver
         self._wake = wake
-        self._unsolved: dict[EquivalenceClass, PlacementResult] = {}
+        self._unsolved: dict[str, dict[EquivalenceClass, PlacementResult]] = {}
+        """By tenant, for as long as its searches run."""
         self._again_at: dict[EquivalenceClass, float] = {}
-        self._searching = False
 
     def add(self, unsolved: Mapping[EquivalenceClass, PlacementResult]) -> None:
-        self._unsolved |= {
-            equivalence_class: result for equivalence_class, result in unsolved.items() if equivalence_class.patient
-        }
-        if self._unsolved and not self._searching:
-            self._searching = True
-            self._context.tasks.start(self._run())
+        for equivalence_class, result in unsolved.items():
+            if equivalence_class.patient:
+                if (tenant := equivalence_class.spec.tenant) not in self._unsolved:
+                    self._context.tasks.start(self._run(tenant))
+                self._unsolved.setdefault(tenant, {})[equivalence_class] = result
 
     def repeat_due(self) -> None:
         """A search may have run out of time only because the workers were busy, and no event will tell of that."""
@@ -63,13 +62,14 @@ class Searches:
             ):
                 self._wake(equivalence_class)
 
-    async def _run(self) -> None:
+    async def _run(self, tenant: str) -> None:
+        own = self._unsolved[tenant]
         try:
-            while self._unsolved:
-                equivalence_class = next(iter(self._unsolved))
-                await self._search(equivalence_class, self._unsolved.pop(equivalence_class))
+            while own:
+                equivalence_class = next(iter(own))
+                await self._search(equivalence_class, own.pop(equivalence_class))
         finally:
-            self._searching = False
+            del self._unsolved[tenant]
 
     async def _search(self, equivalence_class: EquivalenceClass, result: PlacementResult) -> None:
         if not (equivalence_class.waiters and result.builder):
@@ -85,7 +85,11 @@ class Searches:
         elif equivalence_class.would_evict:
             equivalence_class.searched_in_vain = True
             self._wake(equivalence_class)
-        elif found.refusal and not equivalence_class.awake and equivalence_class not in self._unsolved:
+        elif (
+            found.refusal
+            and not equivalence_class.awake
+            and equivalence_class not in self._unsolved[equivalence_class.spec.tenant]
+        ):
             equivalence_class.sleep(found.refusal, behind_reservation=equivalence_class.behind_reservation)
 
 

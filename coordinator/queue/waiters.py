@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from msgspec import msgpack, structs
 
 from coordinator.calls import Attempt
+from ring.fairness import Shares
 from scheduler.model.errors import NoRoom, Refusal, Undecided
 from scheduler.model.hosts import HostSpec
 from scheduler.model.requests import PENDING, PendingReason, RequestRecord, RequestSpec
@@ -100,6 +101,7 @@ class WaitingRoom:
     def __init__(self, is_ruled: Callable[[RequestSpec], bool]) -> None:
         self.equivalence_classes: dict[bytes, EquivalenceClass] = {}
         self.waiters: dict[str, tuple[RequestRecord, bytes]] = {}
+        self.places = Shares()
         self.by_age = ClassesByTenant(lambda each: (-each.spec.priority, *age_order(each.waiters[0])))
         self.by_length = ClassesByTenant(
             lambda each: (-each.spec.priority, each.longest_run, *age_order(each.waiters[0]))
@@ -130,12 +132,14 @@ class WaitingRoom:
         bisect.insort(equivalence_class.waiters, record, key=age_order)
         self._list(equivalence_class)
         self.waiters[spec.key] = record, signature
+        self.places.add(spec.tenant, 1)
         return equivalence_class
 
     def remove(self, key: str) -> None:
         if key not in self.waiters:
             return
         record, signature = self.waiters.pop(key)
+        self.places.add(record.spec.tenant, -1)
         equivalence_class = self.equivalence_classes[signature]
         self._unlist(equivalence_class)
         del equivalence_class.waiters[bisect.bisect_left(equivalence_class.waiters, age_order(record), key=age_order)]
@@ -151,7 +155,15 @@ class WaitingRoom:
     def regroup(self) -> None:
         """Wakes everybody."""
         records = [record for record, _ in self.waiters.values()]
-        for index in (self.equivalence_classes, self.waiters, self.by_age, self.by_length, self.appetites, self.least):
+        for index in (
+            self.equivalence_classes,
+            self.waiters,
+            self.places,
+            self.by_age,
+            self.by_length,
+            self.appetites,
+            self.least,
+        ):
             index.clear()
         for record in records:
             self.add(record)

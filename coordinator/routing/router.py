@@ -12,12 +12,16 @@ from coordinator.routing.hints import RefusalHints
 from coordinator.routing.placing import Placer, Submission
 from coordinator.routing.shard_picker import ShardPicker
 from ring.errors import Fault, GaveUp, Unavailable
+from ring.fairness import FairSlots
 from ring.hashring import Ring
 from scheduler.model.errors import Busy, Conflicted, GroupConflict, IdConflict, NeverFits, Refusal, TooLarge, Undecided
 from scheduler.model.records import Claim, live_request
 from scheduler.model.requests import RequestRecord, RequestSpec
 from scheduler.placement.policy_result import PoliciesChanged
 from scheduler.placement.small_sets import suits_a_shard
+
+_MEMBERS_AT_ONCE = 128
+"""Of the sets that one replica is routing. Each member costs every shard and the leader time on its event loop."""
 
 
 class Submitted(NamedTuple):
@@ -30,6 +34,7 @@ class Router:
         self._chain = chain
         self._placer = Placer(context, shard_picker, chain)
         self._hints = hints
+        self._sets = FairSlots(_MEMBERS_AT_ONCE)
         self._context = context
         self._shard_picker = shard_picker
 
@@ -56,7 +61,13 @@ class Router:
         seconds += self._chain.in_force.rulebook.plugin_seconds
         self._shard_picker.open_calls += 1
         try:
-            return await context.persist(partial(self._submit, call), seconds)
+            if len(spec.members) == 1:
+                return await context.persist(partial(self._submit, call), seconds)
+            weight = min(len(spec.members), _MEMBERS_AT_ONCE // 2)
+            async with self._sets.take(spec.tenant, CALL_SECONDS, weight) as taken:
+                if not taken:
+                    raise Busy(f"too many sets of the tenant {spec.tenant} are ahead of this one; nothing was changed")
+                return await context.persist(partial(self._submit, call), seconds)
         finally:
             self._shard_picker.open_calls -= 1
 

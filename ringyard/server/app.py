@@ -66,7 +66,8 @@ class FrontDoor:
         try:
             if self._draining and route.path != "/healthz":
                 raise Unavailable("this replica is shutting down; use another")
-            call = Call(request, self._replica, self._let_in(request, route, ticket), ticket, content, gate=self._gate)
+            caller = self._let_in(request, route, ticket, content)
+            call = Call(request, self._replica, caller, ticket, content, gate=self._gate)
             if INCARNATION_HEADER in request.headers:
                 await check_incarnation(route, call)
             return await (_run_logged if is_administrative(route, call) else _run)(route, call)
@@ -108,11 +109,12 @@ class FrontDoor:
 
         return handle
 
-    def _let_in(self, request: web.Request, route: Route, ticket: Permit) -> Caller:
+    def _let_in(self, request: web.Request, route: Route, ticket: Permit, content: bytes | None) -> Caller:
         caller = NOBODY
         if route.access is not Access.OPEN:
             caller = self._gate.identify(request)
             caller.require(route.access, request.match_info.get("name"))
+            ticket.charge_to(caller.tenant or request.query.get("tenant"), content if request.body_exists else b"")
             ticket.enter()
         if request.query_string:
             _check_query(request, route)

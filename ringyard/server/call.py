@@ -36,7 +36,10 @@ async def read_body(request: web.BaseRequest, ticket: Permit) -> bytes:
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise Invalid("the body cannot be read: it is cut short, or its chunks are malformed") from None
     encoding = request.headers.get(hdrs.CONTENT_ENCODING)
-    return body if encoding is None else _expand(body, encoding.lower(), ticket)
+    if encoding is not None:
+        body = _expand(body, encoding.lower(), ticket)
+    ticket.enter_with(body)
+    return body
 
 
 async def _await_body(request: web.BaseRequest, ticket: Permit) -> bytes:
@@ -47,7 +50,6 @@ async def _await_body(request: web.BaseRequest, ticket: Permit) -> bytes:
         _check_size(len(body) + len(chunk))
         ticket.hold_bytes(len(chunk))
         body += chunk
-    ticket.enter()
     return bytes(body)
 
 

@@ -114,7 +114,7 @@ async def search(result: PlacementResult, solver: Runner, seconds: float) -> Pla
     """Settle an undecided result, if the solver can in that time. It needs the snapshot no more."""
     if not (result.undecided and (builder := result.builder)):
         return result
-    verdict = await solver.solve(builder.problem, seconds)
+    verdict = await solver.solve(builder.problem, seconds, builder.spec.tenant)
     if isinstance(verdict, OutOfTime) and (builder.spec.has_wishes or builder.problem.wishes):
         verdict = best_effort(builder.problem) or verdict  # Every worker may have been busy.
     return _result(builder, verdict, seconds)

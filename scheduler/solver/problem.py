@@ -170,7 +170,7 @@ Verdict = Solved | Impossible | OutOfTime
 class Runner(Protocol):
     """Runs all the stages, away from the event loop."""
 
-    async def solve(self, problem: Problem, seconds: float) -> Verdict:
+    async def solve(self, problem: Problem, seconds: float, tenant: str) -> Verdict:
         """Returns within about `seconds`, waiting for a worker included, whatever the worker does."""
 
     async def close(self) -> None: ...

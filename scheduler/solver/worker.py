@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ring.fairness import CEILING_FACTOR, FairSlots
 from scheduler.solver import stages
 from scheduler.solver.problem import Clock, OutOfTime, Problem, Verdict
 from scheduler.solver.worker_main import LENGTH, framed
@@ -50,7 +51,7 @@ class InlineRunner:
     def warm(self) -> None:
         pass
 
-    async def solve(self, problem: Problem, seconds: float) -> Verdict:
+    async def solve(self, problem: Problem, seconds: float, tenant: str) -> Verdict:
         return stages.solve(problem, seconds, self._clock)
 
     async def close(self) -> None:
@@ -58,19 +59,20 @@ class InlineRunner:
 
 
 class WorkerPool:
-    """Up to `most` workers, started as they are needed.
+    """Workers, started as they are needed: `most` for a tenant alone, and more for those that come while it has them.
 
     The last free worker is lent only for short turns, so hard sets cannot keep an easy one waiting.
     """
 
     def __init__(self, most: int = _MOST_WORKERS) -> None:
-        self._most = most
+        self._most = CEILING_FACTOR * most
         self._workers: set[_Worker] = set()
         self._idle: list[_Worker] = []
         self._starting = 0
         self._failed_starts = 0
         self._waiting = 0
-        self._long_solves = asyncio.Semaphore(max(most - 1, 1))
+        self._solves = FairSlots(most)
+        self._long_solves = FairSlots(max(most - 1, 1))
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -85,22 +87,17 @@ class WorkerPool:
         if not self._workers and not self._starting:
             self._grow()
 
-    async def solve(self, problem: Problem, seconds: float) -> Verdict:
+    async def solve(self, problem: Problem, seconds: float, tenant: str) -> Verdict:
         """Waiting for a busy worker counts against the budget, and waiting for one to start does not."""
         deadline = _Deadline(asyncio.get_running_loop().time() + seconds)
-        if self._long_solves.locked() and self._most > 1:
-            verdict = await self._attempt(problem, deadline, _TURN_SECONDS)
+        if not self._long_solves.is_free_for(tenant):
+            verdict = await self._in_turn(problem, tenant, deadline, _TURN_SECONDS)
             if not isinstance(verdict, OutOfTime):
                 return verdict
-        try:
-            async with asyncio.timeout_at(deadline.at):
-                await self._long_solves.acquire()
-        except TimeoutError:
-            return OutOfTime()
-        try:
-            return await self._attempt(problem, deadline, seconds)
-        finally:
-            self._long_solves.release()
+        with self._long_solves.claim(tenant) as granted:
+            if not await self._wait(granted, deadline):
+                return OutOfTime()
+            return await self._in_turn(problem, tenant, deadline, seconds)
 
     async def close(self) -> None:
         self._closed = True
@@ -109,6 +106,21 @@ class WorkerPool:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._starting = 0
         self._changed.set()
+
+    async def _wait(self, granted: asyncio.Future[None], deadline: _Deadline) -> bool:
+        loop = asyncio.get_running_loop()
+        while not (granted.done() or self._closed) and (since := loop.time()) < deadline.at:
+            starting = self._starting
+            await asyncio.wait([granted], timeout=min(_TURN_SECONDS, deadline.at - since))
+            if starting:
+                deadline.postpone(loop.time() - since)
+        return granted.done()
+
+    async def _in_turn(self, problem: Problem, tenant: str, deadline: _Deadline, most_seconds: float) -> Verdict:
+        with self._solves.claim(tenant) as granted:
+            if not await self._wait(granted, deadline):
+                return OutOfTime()
+            return await self._attempt(problem, deadline, most_seconds)
 
     async def _attempt(self, problem: Problem, deadline: _Deadline, most_seconds: float) -> Verdict:
         loop = asyncio.get_running_loop()

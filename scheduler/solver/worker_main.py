@@ -15,7 +15,7 @@ from scheduler.solver import stages
 LENGTH = struct.Struct("!Q")
 
 _PR_SET_PDEATHSIG = 1
-_NICENESS = 5
+_NICENESS = 10  # A tenth of a replica's weight. At the lowest priority, a busy machine would decide no set.
 _WATCH_SECONDS = 0.5
 
 

@@ -34,9 +34,9 @@ class GatedSolver(InlineRunner):
         super().__init__()
         self.searches, self.meanwhile = 0, lambda: asyncio.sleep(0)
 
-    async def solve(self, problem, seconds):
+    async def solve(self, problem, seconds, tenant):
         self.searches += 1
-        return await self.meanwhile() or await super().solve(problem, 60)
+        return await self.meanwhile() or await super().solve(problem, 60, tenant)
 
 
 def members(*cores):

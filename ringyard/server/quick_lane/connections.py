@@ -31,8 +31,9 @@ class QuickConnections(Connections):
 
     @property
     def full(self) -> bool:
+        """Whether a submission would be refused, whoever its tenant is."""
         arriving = len(self.arriving) + self.lane.arriving
-        return self.admission.weight + _SUBMISSION_WEIGHT * arriving >= self.admission.limit
+        return self.admission.weight + _SUBMISSION_WEIGHT * arriving >= self.admission.ceiling
 
     def remove(self, connection: Connection) -> None:
         self.arriving.discard(connection)

@@ -24,9 +24,9 @@ from tests.scheduler.solver.problems import packing, problem_of
 
 async def main():
     pool = WorkerPool()
-    await pool.solve(problem_of([1], [1]), 60)
+    await pool.solve(problem_of([1], [1]), 60, "a")
     print(*pool.pids, flush=True)
-    await pool.solve(packing(1, 30, 8, 5), 600)
+    await pool.solve(packing(1, 30, 8, 5), 600, "a")
 
 asyncio.run(main())
 """
@@ -55,7 +55,7 @@ def wait_until_busy(pid):
 
 
 async def started(pool):
-    assert isinstance(await pool.solve(EASY, 60), Solved)
+    assert isinstance(await pool.solve(EASY, 60, "a"), Solved)
     (pid,) = pool.pids
     return pid
 
@@ -63,19 +63,19 @@ async def started(pool):
 async def test_a_worker_is_reused_runs_at_low_priority_and_agrees_with_the_inline_runner(pool):
     assert pool.pids == []
     pid = await started(pool)
-    assert await pool.solve(EASY, 60) == await InlineRunner().solve(EASY, 60)
+    assert await pool.solve(EASY, 60, "a") == await InlineRunner().solve(EASY, 60, "a")
     assert pool.pids == [pid]
-    assert psutil.Process(pid).nice() == min(psutil.Process().nice() + 5, 19)
+    assert psutil.Process(pid).nice() == min(psutil.Process().nice() + 10, 19)
 
 
 async def test_starting_does_not_use_up_the_budget(pool):
-    assert isinstance(await pool.solve(problem_of([1], [1]), 0.2), Solved)
+    assert isinstance(await pool.solve(problem_of([1], [1]), 0.2, "a"), Solved)
 
 
 async def test_a_solve_survives_its_workers_death(pool):
     pid = await started(pool)
     os.kill(pid, signal.SIGSTOP)
-    solving = asyncio.create_task(pool.solve(EASY, 60))
+    solving = asyncio.create_task(pool.solve(EASY, 60, "a"))
     await asyncio.sleep(0.05)
     os.kill(pid, signal.SIGKILL)
     assert isinstance(await solving, Solved)
@@ -85,16 +85,16 @@ async def test_a_solve_survives_its_workers_death(pool):
 async def test_a_hung_worker_is_replaced(pool):
     pid = await started(pool)
     os.kill(pid, signal.SIGSTOP)
-    assert await pool.solve(EASY, 0.1) == OutOfTime()
+    assert await pool.solve(EASY, 0.1, "a") == OutOfTime()
     assert await started(pool) != pid
     assert has_ended(pid)
 
 
 async def test_hard_sets_do_not_hold_up_an_easy_one_and_cancelling_ends_them(pool):
     pid = await started(pool)
-    hard = [asyncio.create_task(pool.solve(HARD, FOREVER)) for _ in range(3)]
+    hard = [asyncio.create_task(pool.solve(HARD, FOREVER, "a")) for _ in range(3)]
     await asyncio.to_thread(wait_until_busy, pid)
-    assert isinstance(await pool.solve(problem_of([1], [1]), 60), Solved)
+    assert isinstance(await pool.solve(problem_of([1], [1]), 60, "a"), Solved)
     assert len(pool.pids) <= 2 and not any(task.done() for task in hard)
     for task in hard:
         task.cancel()
@@ -102,10 +102,21 @@ async def test_hard_sets_do_not_hold_up_an_easy_one_and_cancelling_ends_them(poo
     await asyncio.to_thread(eventually, lambda: has_ended(pid))
 
 
+async def test_a_tenant_gets_a_worker_however_many_hard_sets_another_has_sent(pool, monkeypatch):
+    monkeypatch.setattr("scheduler.solver.worker._TURN_SECONDS", FOREVER)
+    hard = [asyncio.create_task(pool.solve(HARD, FOREVER, "greedy")) for _ in range(64)]
+    await asyncio.sleep(0)
+    assert isinstance(await pool.solve(EASY, 60, "modest"), Solved)
+    assert len(pool.pids) <= 3 and not any(task.done() for task in hard)
+    for task in hard:
+        task.cancel()
+    await asyncio.gather(*hard, return_exceptions=True)
+
+
 async def test_workers_that_cannot_start_give_no_verdict(pool, monkeypatch, caplog):
     monkeypatch.setattr(sys, "executable", "/bin/false")
     start = time.monotonic()
-    assert await pool.solve(EASY, FOREVER) == OutOfTime()
+    assert await pool.solve(EASY, FOREVER, "a") == OutOfTime()
     assert time.monotonic() - start < FOREVER / 10 and "did not start" in caplog.text
 
 

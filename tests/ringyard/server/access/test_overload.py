@@ -56,7 +56,7 @@ async def test_a_full_replica_refuses_new_work_but_not_probes_or_releases(open_d
     await door.rig.submit("old")
     with stalled_store(door):
         batch = asyncio.create_task(door.call("POST", "/v1/batch", {"requests": [request(f"b{n}") for n in range(12)]}))
-        await until(lambda: door.connections.full)
+        await until(lambda: door.admission.weight == 13)
         reader, writer = await door.connect(post(json.dumps(request("shed")).encode()))
         for reply in (await read_reply(reader), await door.call("GET", "/v1/hosts")):
             assert (reply.status, reply.outcome, reply.headers["Retry-After"]) == (429, "busy", "1")
@@ -71,6 +71,28 @@ async def test_a_full_replica_refuses_new_work_but_not_probes_or_releases(open_d
         await until(lambda: door.admission.weight == 14)
     assert ((await batch).status, (await release).status, door.admission.weight) == (200, 204, 0)
     assert await door.rig.ids() == sorted(f"b{n}" for n in range(12))
+
+
+@pytest.mark.parametrize("padding", [0, 20_000])
+@pytest.mark.parametrize(("query", "named"), [("?tenant={}", False), ("", True)])
+async def test_a_replica_that_one_tenant_has_filled_takes_anothers_calls(open_door, query, named, padding):
+    def send(tenant, path, body):
+        return door.call("POST", path + query.format(tenant), json.dumps(body).encode().ljust(padding))
+
+    def of(tenant, id):
+        return request(id) | ({"tenant": tenant} if named else {})
+
+    door = await open_door(admission=Admission(10))
+    await door.rig.add(host("h1", 100))
+    with stalled_store(door):
+        batch = asyncio.create_task(
+            send("greedy", "/v1/batch", {"requests": [of("greedy", f"b{n}") for n in range(12)]})
+        )
+        await until(lambda: door.admission.shares.of("greedy") == 13)
+        assert (await send("greedy", "/v1/requests", of("greedy", "more"))).status == 429
+        modest = asyncio.create_task(send("modest", "/v1/requests", of("modest", "one")))
+        await until(lambda: door.admission.shares.of("modest") == 2)
+    assert ((await batch).status, (await modest).status, door.admission.weight) == (200, 201, 0)
 
 
 async def test_slow_bodies_hold_their_bytes_but_no_place_for_work(open_door):

@@ -84,7 +84,8 @@ async def test_users_names_add_only_so_many_series(door):
 
 
 async def test_a_full_replica_can_still_be_scraped_and_counts_what_it_sheds(door):
-    door.admission.weight = door.admission.limit
+    door.admission.shares.add("default", door.admission.ceiling - 1)
+    door.connections.lane.arriving = 1
     await door.connect(b"POST /v1/requests HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}")
     assert (await door.call("GET", "/v1/hosts")).status == 429
     await scrape_until(door, "http_errors_total busy", 2)
