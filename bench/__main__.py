@@ -14,6 +14,7 @@ from bench.kinds import KINDS, measure_kinds
 from bench.load import LoadFailed
 from bench.near_full import measure_near_full
 from bench.neighbours import measure_neighbours
+from bench.queue_kinds import measure_queue_kinds
 from bench.replicas import measure_replicas
 from bench.scale import Filling, measure_scale
 from bench.secured import measure_secured
@@ -44,6 +45,7 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
     kinds = partial(measure_kinds, requests=requests // 8, only=options.kind or ())
     if "kinds" in parts:
         yield "kinds", partial(kinds, hosts)
+        yield from [] if options.kind else [("queue kinds", partial(measure_queue_kinds, hosts, requests))]
         for apps in (50, 1) if options.kube else ():
             sizes = {"hosts": hosts, "requests": 1000, "clients": CLIENTS, "apps": apps}
             yield f"kube-scheduler, {apps} apps", partial(measure_peer, options.kube, "--kinds", **sizes)

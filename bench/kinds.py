@@ -47,15 +47,17 @@ def host(number: int) -> Body:
 def measure_kinds(
     hosts: int, requests: int, replicas: int = 3, only: Sequence[str] = ()
 ) -> dict[str, dict[str, float]]:
-    """`requests` of each kind are timed, and four times as many plain ones, after a quarter as many to warm up."""
+    """About `requests` of each kind are timed, after a quarter as many to warm up."""
+    counts = {"plain": 4 * requests, "8 together by rack": requests // 2}
+    counts["apart, one group"] = min(4 * requests, 3 * hosts // 10)  # Each needs a host that is not yet full.
     with running_site(0, replicas) as site:
         site.client.put_hosts(map(host, range(hosts)))
         site.client.put_pool("net", {"resources": {"ip": 2 * requests}})
         for number in range(_TENANTS):
             site.client.put_tenant(f"capped-{number}", quota={"cpu": 2 * requests})
-        site.place(site.new_ids(2 * requests))
+        site.place(site.new_ids(8 * requests))
         kinds = [name for name in KINDS if not only or name == "plain" or name in only]
-        figures = {name: _measure(site, name, 4 * requests if name == "plain" else requests) for name in kinds}
+        figures = {name: _measure(site, name, counts.get(name, requests)) for name in kinds}
         _check(site, kinds)
         return figures
 

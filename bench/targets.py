@@ -17,6 +17,7 @@ Results = Mapping[str, Mapping[str, Any]]
 
 _SHARES = {"quota": 0.5, "prefer": 0.5, "image": 0.5, "pool": 0.3, "apart": 0.3, "spread": 0.3, "3": 0.2, "8": 0.2}
 """Of the plain rate, by the first word of a kind."""
+_QUEUE_SHARES = {"joining": 0.2, "starts": 0.2, "preemption": 0.1}
 _IN_KUBE = {
     "prefer": (50, "prefer"),
     "apart, 50 groups": (50, "apart"),
@@ -59,6 +60,11 @@ def targets(results: Results) -> Iterator[Target]:
         )
     yield from _of_kinds(results)
     yield from _of_neighbours(results.get("neighbours", {}))
+    if queue := results.get("queue kinds"):
+        for name, share in _QUEUE_SHARES.items():
+            rate = queue[name]["per_second"] / queue["plain"]["per_second"]
+            yield Target(f"rate of the queue's {name}, over the plain one", rate, share, True)
+        yield Target("ms of event-loop lag beside blocked urgent waiters", queue["blocked"]["lag_ms"], 250, False)
     if full := results.get("near full"):
         yield Target(
             "rate at 95% occupancy, over the empty cluster's", full["per_second"] / full["empty_per_second"], 0.7, True

@@ -10,10 +10,11 @@ from coordinator.calls import Attempt, Done
 from coordinator.context import Context
 from ring.errors import Fault, Unavailable
 from ring.link import Method
+from scheduler.model.amounts import Amounts
 from scheduler.model.config import tenant_in
 from scheduler.model.errors import NoRoom, Refusal, Undecided
 from scheduler.model.records import Rules
-from scheduler.model.requests import RequestRecord, RequestSpec
+from scheduler.model.requests import PENDING, RequestRecord, RequestSpec
 from scheduler.placement.charges import QUOTA
 from scheduler.shard.draft import Draft
 from scheduler.shard.reservations import RESERVED
@@ -90,6 +91,9 @@ async def arriving_together(context: Context) -> AsyncIterator[None]:
 
 # The router's way to the queue.
 
+_EXPECTED_SECONDS = 1.0
+_MOST_EXPECTED = 1_024
+
 
 class Entered(Struct, frozen=True, array_like=True):
     record: RequestRecord
@@ -97,6 +101,39 @@ class Entered(Struct, frozen=True, array_like=True):
 
 
 ENTER = Method("queue_enter", Attempt, Entered)
+
+
+class RecentEntries:
+    """The kinds of request that have just had to wait or evict. More of them skip the shards, which would refuse them.
+
+    It is only a guess: the queue places one that fits, and the router tries the shards before any refusal.
+    """
+
+    def __init__(self) -> None:
+        self._recent: dict[tuple[str, int, bool], tuple[float, Amounts]] = {}
+
+    def expects(self, spec: RequestSpec, now: float) -> bool:
+        """Only for requests that the queue decides without a search."""
+        if not self._recent or (recent := self._recent.get(_kind(spec))) is None:
+            return False
+        until, demand = recent
+        as_large = all(spec.demand.get(name, 0) >= amount for name, amount in demand.items())
+        return now < until and as_large and spec.plain and len(spec.members) == 1
+
+    def note(self, record: RequestRecord, now: float) -> None:
+        """What the queue made of a request."""
+        self.forget(record.spec)
+        if record.state == PENDING or record.evicts:
+            if len(self._recent) == _MOST_EXPECTED:
+                del self._recent[next(iter(self._recent))]
+            self._recent[_kind(record.spec)] = now + _EXPECTED_SECONDS, record.spec.demand
+
+    def forget(self, spec: RequestSpec) -> None:
+        self._recent.pop(_kind(spec), None)
+
+
+def _kind(spec: RequestSpec) -> tuple[str, int, bool]:
+    return spec.tenant, spec.priority, bool(spec.wait)
 
 
 def queue_may_help(rules: Rules, spec: RequestSpec, refusal: Refusal, now: float, *, dry_run: bool) -> bool:

@@ -189,6 +189,11 @@ class FreedHosts:
         self.hosts: dict[str, None] = {}
         self.serial = 0
         """An equivalence class that was refused under this number has seen them all."""
+        self.stalled_at = math.inf
+        """The serial since which every pass has used up its time on refusals.
+
+        Those refused since wait until the others have been tried, or steady releases would keep the rest from a turn.
+        """
 
     def add(self, hosts: Iterable[str]) -> None:
         self.hosts |= dict.fromkeys(hosts)
@@ -202,9 +207,11 @@ class FreedRoom:
         self, table: HostTable, freed: FreedHosts, running: RunningWork, now: float, promise: Forecast | None
     ) -> None:
         self._table, self._serial, self._now, self._promise = table, freed.serial, now, promise
+        self._stalled_at = freed.stalled_at
         self._names = [name for name in freed.hosts if name in table.row_of and table.ready[table.row_of[name]]]
         self._rows = np.array([table.row_of[name] for name in self._names], np.int64)
-        self._lowest_preemptible = min(map(running.lowest_preemptible_on, self._names), default=math.inf)
+        self._lowest_preemptible = min(map(running.preemptible.lowest_priority_on, self._names), default=math.inf)
+        self._evictable = running.preemptible.held_on(table, self._rows) if self._lowest_preemptible < math.inf else {}
         self._read()
 
     def anew(self) -> "FreedRoom":
@@ -216,9 +223,13 @@ class FreedRoom:
         """For one that sleeps: whether one of its instances might fit, if need be after an eviction."""
         if not self._names or equivalence_class.refused_at == self._serial or not equivalence_class.lacks_room:
             return False
+        if equivalence_class.refused_at >= self._stalled_at and (
+            self._promise or equivalence_class.hopeless
+        ):  # Never the first in line.
+            return False
         spec = equivalence_class.spec
         if spec.priority > self._lowest_preemptible:
-            kind = "empty"
+            kind = "evicted"
         else:
             kind = "spare" if self._promise and self._promise.reservation.binds(spec, self._now) else "free"
         return any(_within(amounts, self._most(appetite, kind)) for appetite, amounts in equivalence_class.needs)
@@ -236,7 +247,7 @@ class FreedRoom:
             )
 
     def _tempting(self, room: WaitingRoom) -> Iterator[Iterable[EquivalenceClass]]:
-        kind = "free" if self._lowest_preemptible == math.inf else "empty"
+        kind = "free" if self._lowest_preemptible == math.inf else "evicted"
         for appetite, least in room.least.items() if self._names else ():
             if _within(least, self._most(appetite, kind)):
                 yield room.appetites[appetite]
@@ -250,7 +261,8 @@ class FreedRoom:
             for resource, used in reserved[name].amounts.items() if name in reserved else ():
                 if resource in columns:
                     spare[resource][at] = min(free[resource][at], columns[resource].capacity[rows[at]] - used)
-        self._amounts = {"free": free, "spare": spare, "empty": {name: columns[name].ceiling[rows] for name in columns}}
+        evicted = {resource: amounts + self._evictable.get(resource, 0) for resource, amounts in free.items()}
+        self._amounts = {"free": free, "spare": spare, "evicted": evicted}
         self._known: dict[tuple[Appetite, str], _Most] = {}
 
     def _most(self, appetite: Appetite, kind: str) -> _Most:

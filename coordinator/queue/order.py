@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from coordinator.queue.preemptible import Preemptible
 from coordinator.queue.waiters import EquivalenceClass, WaitingRoom
 from scheduler.model.amounts import WHOLE, Amounts
 from scheduler.model.config import Config, tenant_in
@@ -173,8 +174,7 @@ _KNOWN_AFTER_SECONDS = 3_600.0  # A newcomer's first runs are trials, and say li
 class RunningWork:
     def __init__(self) -> None:
         self.ending: dict[str, RequestRecord] = {}
-        self.preemptible: dict[str, RequestRecord] = {}
-        self._preemptible_on: dict[str, dict[str, int]] = {}
+        self.preemptible = Preemptible()
         self._runs: dict[str, tuple[float, deque[float]]] = {}
         """By tenant: when the first began, and how long the last ones took."""
         self._typical: dict[str, float] = {}
@@ -182,23 +182,14 @@ class RunningWork:
     def observe(self, key: str, old: RequestRecord | None, new: RequestRecord | None, now: float) -> None:
         if old and old.state == PLACED:
             self.ending.pop(key, None)
-            for host in old.hosts if self.preemptible.pop(key, None) else ():
-                del self._preemptible_on[host][key]
-                if not self._preemptible_on[host]:
-                    del self._preemptible_on[host]
+            self.preemptible.remove(key)
             if new is None or (new.ended_at and new.state != PREEMPTED):
                 self._note_run(old.spec.tenant, old.started_at, now)
         if new and new.state == PLACED:
             if new.spec.duration or new.spec.max_runtime:
                 self.ending[key] = new
             if new.spec.preemptible:
-                self.preemptible[key] = new
-                for host in new.hosts:
-                    self._preemptible_on.setdefault(host, {})[key] = new.spec.priority
-
-    def lowest_preemptible_on(self, host: str) -> float:
-        """The lowest priority of a preemptible request there."""
-        return min(self._preemptible_on[host].values()) if host in self._preemptible_on else math.inf
+                self.preemptible.add(new)
 
     def estimate(self, spec: RequestSpec) -> float:
         """It only orders waiters. Whether one could delay a reservation is judged by what it declared."""

@@ -1,7 +1,8 @@
 """One pass over the queue: start waiters in order, reserve room for the first that is blocked, and backfill."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -18,7 +19,8 @@ from scheduler.placement.place import PlacementResult, place
 from scheduler.placement.snapshot import Snapshot
 from scheduler.shard.reservations import RESERVED
 
-_TRIES = 200  # The event loop waits for a pass. What is left over goes into the next.
+_TRIES = 200  # Also where time stands still. What is left over goes into the next pass.
+_LEAST_TRIES = 2  # However late it is: the first blocked waiter, and one more.
 _HOPEFULS, _HOPEFULS_PER_START = 20, 4  # How far down the queue the matcher looks.
 _SCREENED_TOGETHER = 20
 
@@ -36,6 +38,8 @@ class PassResult:
     vacated: list[str] = field(default_factory=list)
     """Hosts that starts were moved away from, which those who were refused before may be able to use."""
     unfinished: bool = False
+    exhausted: bool = False
+    """Whether it is unfinished for lack of time or tries."""
     reviewed: bool = False
     """Whether it got as far as the reservation."""
 
@@ -51,14 +55,19 @@ class PassState:
 
 
 class Pass:
-    def __init__(self, setting: PassState, snapshot: Snapshot, shares: Shares, now: float) -> None:
+    def __init__(
+        self, setting: PassState, snapshot: Snapshot, shares: Shares, now: float, is_late: Callable[[], bool] = bool
+    ) -> None:
         self._room, self._running, self._freed = setting.room, setting.running, setting.freed
         self._queue_policy = setting.queue_policy
         self._snapshot = snapshot
         self._shares = shares
         self._now = now
         self._out = PassResult()
-        self._tries = self._polished = 0
+        self._is_late = is_late
+        self._tries = self._tried = self._polished = 0
+        self._victims: list[RequestRecord] = []
+        self._highest_victim = -math.inf
         self._started: dict[EquivalenceClass, int] = {}
 
     def run(self, callers: Sequence[EquivalenceClass], promise: Forecast | None, *, stale: bool) -> PassResult:
@@ -79,7 +88,7 @@ class Pass:
                 equivalence_class.behind_reservation or freed.may_help(equivalence_class)
             ):
                 equivalence_class.wake()
-            if self._must_stop() or not equivalence_class.screened:
+            if self._must_stop(equivalence_class) or not equivalence_class.screened:
                 for later, _ in () if equivalence_class.screened else itertools.islice(turns, _SCREENED_TOGETHER):
                     if not later.awake and freed.may_help(later):
                         later.wake()
@@ -92,6 +101,9 @@ class Pass:
             line.drop(equivalence_class)
             if not (equivalence_class.patient and equivalence_class.lacks_room) or equivalence_class.hopeless:
                 continue
+            if self._victims:  # A forecast would count them as running.
+                out.unfinished = True
+                return out
             self._polish(freed)
             if stale or tried or out.starts or not promise or promise.reservation.key != waiter.spec.key:
                 out.promise = self._forecast(equivalence_class, waiter)
@@ -130,12 +142,12 @@ class Pass:
     def _freed_room(self, promise: Forecast | None) -> FreedRoom:
         return FreedRoom(self._snapshot.table, self._freed, self._running, self._now, promise)
 
-    def _must_stop(self) -> bool:
-        return self._tries >= _TRIES or self._evicted()
-
-    def _evicted(self) -> bool:
-        """Room that an eviction leaves over can be used only once it has been committed."""
-        return bool(self._out.starts and self._out.starts[-1].victims)
+    def _must_stop(self, next_up: EquivalenceClass) -> bool:
+        """Victims wait again only once they are stored, and nobody whom they would be ahead of may start before."""
+        if next_up.spec.priority <= self._highest_victim:
+            return True
+        self._out.exhausted = self._tries >= _TRIES or (self._tried >= _LEAST_TRIES and self._is_late())
+        return self._out.exhausted
 
     def _start_in_turn(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> bool:
         start = None
@@ -147,6 +159,8 @@ class Pass:
         return start is not None
 
     def _keep(self, start: Start) -> None:
+        if start.victims:
+            self._book_eviction(start)
         self._out.starts.append(start)
         self._out.refusals.pop(start.equivalence_class, None)
         self._out.open.pop(start.equivalence_class, None)
@@ -155,12 +169,21 @@ class Pass:
         start.equivalence_class.would_evict = start.equivalence_class.searched_in_vain = False
         self._shares.add(start.waiter.spec, start.result.grants)
 
+    def _book_eviction(self, start: Start) -> None:
+        for earlier in self._out.starts:  # They are committed first, so they must not move into the victims' room.
+            earlier.pinned = True
+        for victim in start.victims:
+            self._snapshot.credit(victim)
+            self._highest_victim = max(self._highest_victim, victim.spec.priority)
+        self._victims += start.victims
+        self._snapshot.book(start.waiter.spec, start.result.grants, 1)
+
     def _try(
         self, equivalence_class: EquivalenceClass, waiter: RequestRecord, promise: Forecast | None
     ) -> Start | None:
         """Book it in the snapshot, or put its equivalence class to sleep."""
         snapshot, spec = self._snapshot, waiter.spec
-        self._tries += 1
+        self._tries, self._tried = self._tries + 1, self._tried + 1
         bound = promise if promise and promise.reservation.binds(spec, self._now) else None
         if over := self._shares.over_quota(spec):
             result, spare = PlacementResult(refusal=over), False
@@ -214,9 +237,7 @@ class Pass:
         """Move the starts of this pass, if that makes room for one more."""
         movable = self._movable(self._out.starts)
         if not (
-            equivalence_class.lacks_room
-            and is_matchable(equivalence_class)
-            and any(each.equivalence_class is not equivalence_class for each in movable)
+            equivalence_class.lacks_room and is_matchable(equivalence_class) and _differ(equivalence_class, movable)
         ):
             return None
         if self._shares.limits_hosts(waiter.spec) or not has_choice(self._snapshot, movable):
@@ -239,15 +260,21 @@ class Pass:
             if promise and bound:
                 promise.hide_pools(snapshot)
             eviction = fewest_victims(
-                snapshot, spec, equivalence_class.policy_result, reservation_mask, self._running.preemptible.values()
+                snapshot,
+                spec,
+                equivalence_class.policy_result,
+                reservation_mask,
+                self._running.preemptible,
+                self._victims,
+                self._now,
             )
         searched, equivalence_class.searched_in_vain = equivalence_class.searched_in_vain, False
         equivalence_class.would_evict = (
             bool(eviction) and equivalence_class.patient and equivalence_class in self._out.open and not searched
         )
-        if equivalence_class.would_evict:
+        if eviction is None or equivalence_class.would_evict:
             return None
-        return Start(equivalence_class, waiter, eviction.result, eviction.victims, pinned=True) if eviction else None
+        return Start(equivalence_class, waiter, eviction.result, eviction.victims, pinned=True)
 
     def _forecast(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Forecast | None:
         self._tries += 5
@@ -287,11 +314,11 @@ class Pass:
     def _polish(self, freed: FreedRoom) -> None:
         """Choose the hosts of those that start in order so as to waste least, and leave the most to the others."""
         movable = self._movable(self._out.starts)
-        if not movable or self._evicted() or len(movable) == self._polished or not has_choice(self._snapshot, movable):
+        if not movable or self._victims or len(movable) == self._polished or not has_choice(self._snapshot, movable):
             return
         self._polished = len(movable)
         hopefuls = self._hopefuls(_distinct(self._untried(freed)), len(movable))
-        if len({each.equivalence_class for each in (*movable, *hopefuls)}) > 1:
+        if _differ(movable[0].equivalence_class, (*movable, *hopefuls)):
             self._rematch(movable, hopefuls)
             for each in hopefuls:
                 self._snapshot.book(each.waiter.spec, each.result.grants, -1)
@@ -336,7 +363,7 @@ class Pass:
         for equivalence_class in turns:
             if not (equivalence_class.awake or freed.may_help(equivalence_class)):
                 continue
-            if self._must_stop() or unscreened == _SCREENED_TOGETHER:
+            if self._must_stop(equivalence_class) or unscreened == _SCREENED_TOGETHER:
                 out.unfinished = True
                 break
             if slept := not equivalence_class.awake:
@@ -378,7 +405,7 @@ class Pass:
         """Backfill took waiters one by one. Matched together, more of them may fit."""
         out, promise = self._out, self._out.promise
         assert promise
-        if not movable or self._evicted() or not has_choice(self._snapshot, movable):
+        if not movable or self._victims or not has_choice(self._snapshot, movable):
             return
         unreserved, all_were_tried = promise.reservation_mask(self._snapshot.table).passing, not out.unfinished
         first = self._room.equivalence_class_of(promise.reservation.key)
@@ -405,6 +432,18 @@ class Pass:
 
 def _terms(promise: Forecast) -> tuple[object, object]:
     return promise.reservation, promise.usage
+
+
+def _differ(equivalence_class: EquivalenceClass, starts: Iterable[Start]) -> bool:
+    """Whether the matcher could tell any of them from that equivalence class. If not, it has nothing to gain."""
+
+    def shape(each: EquivalenceClass) -> tuple[object, ...]:
+        return each.spec.members, each.spec.constraints, each.policy_result
+
+    return any(
+        each.equivalence_class is not equivalence_class and shape(each.equivalence_class) != shape(equivalence_class)
+        for each in starts
+    )
 
 
 def _distinct(equivalence_classes: Iterable[EquivalenceClass]) -> Iterator[EquivalenceClass]:

@@ -1,5 +1,6 @@
 """The queue's decisions, without I/O or a clock: hear what changed, wake whom it may help, and plan a pass."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from coordinator.queue.forecast import Forecast, FreedHosts
@@ -139,23 +140,30 @@ class QueuePlanner:
         config: Config,
         now: float,
         callers: Sequence[EquivalenceClass] = (),
+        is_late: Callable[[], bool] = bool,
     ) -> PassResult:
-        """`callers` will not wait. The starts count once they are observed; the snapshot is left as it was."""
+        """`callers` will not wait. The starts count once they are observed; the snapshot is left as it was.
+
+        Once `is_late`, the pass ends unfinished.
+        """
         # The journal cannot tell a pool's edit from its use, as either may share a transaction with a placement.
         before, self._pools = self._pools, {name: pool.spec for name, pool in snapshot.pools.items()}
         self._described |= before != self._pools
         self.rouse(config)
         with snapshot.trial():
-            one = Pass(self._setting, snapshot, Shares(snapshot, used, config), now)
+            one = Pass(self._setting, snapshot, Shares(snapshot, used, config), now, is_late)
             outcome = one.run(callers, self.promise, stale=self._stale or self.overdue(now))
         self.promise, self._stale = outcome.promise, (self._stale or bool(outcome.starts)) and not outcome.reviewed
         for equivalence_class in outcome.refusals:
             equivalence_class.refused_at = self._freed.serial
-        if not outcome.unfinished:
+        freed, stalled = self._freed, outcome.exhausted and not outcome.starts
+        deferred = freed.stalled_at < freed.serial
+        freed.stalled_at = min(freed.stalled_at, freed.serial) if stalled else math.inf
+        if not (outcome.unfinished or deferred):
             self._freed.hosts = {}
         if outcome.vacated:
             self._freed.add(outcome.vacated)
-        self.stirred |= outcome.unfinished or bool(outcome.vacated)
+        self.stirred |= outcome.unfinished or deferred or bool(outcome.vacated)
         for start in outcome.starts:
             snapshot.table.packer.learn(start.waiter.spec)
         return outcome

@@ -21,12 +21,15 @@ from ring.errors import Fault, RingMoved, Unavailable
 from ring.hashring import Ring
 from ring.tasks import gather_all
 from scheduler.model import limits
-from scheduler.model.errors import Busy, Conflicted, NoRoom, PlacementFailed, Refusal, TooLarge, Unreadable
+from scheduler.model.errors import Busy, Conflicted, NoFit, NoRoom, PlacementFailed, Refusal, TooLarge, Unreadable
 from scheduler.model.requests import PendingReason
 from scheduler.placement.snapshot import Snapshot
 from scheduler.plan.plan import Change, Plan
 
 _SCREENED_PER_ROUND = 100
+_PASS_SECONDS = 0.04
+"""The event loop waits for this. What is left over goes into the next pass."""
+_MOST_PASSED_OVER = 2
 
 
 @dataclass(frozen=True)
@@ -134,8 +137,10 @@ class Round:
         callers = [
             equivalence_class for arrival, equivalence_class in self._equivalence_classes.values() if not arrival.waits
         ]
+        world = round_context.context.world
+        until = world.now() + _PASS_SECONDS
         try:
-            self.outcome = planner.plan(snapshot, used, books.config, now, callers)
+            self.outcome = planner.plan(snapshot, used, books.config, now, callers, lambda: world.now() > until)
         finally:
             for key in self._equivalence_classes:  # They come back through the request cache, once they are stored.
                 planner.room.remove(key)
@@ -232,11 +237,21 @@ class Round:
                 for _ in start.victims:
                     self._round_context.context.meter.count("preemption")
         for arrival, equivalence_class in self._equivalence_classes.values():
-            if arrival.waits:
+            if arrival.direct and self._may_still_fit(equivalence_class):
+                arrival.passed_over += 1
+                if arrival.passed_over > _MOST_PASSED_OVER:
+                    arrival.settle(NoFit("the queue has not come to it"))
+            elif arrival.waits:
                 self._pending.append((arrival, equivalence_class.pending_reason or _NOT_YET_TRIED))
             elif equivalence_class in self.outcome.refusals and not self.failed:
                 refusal = self.outcome.refusals[equivalence_class]
                 arrival.settle(Fault(refusal.detail) if isinstance(refusal, PlacementFailed) else refusal)
+
+    def _may_still_fit(self, equivalence_class: EquivalenceClass) -> bool:
+        unreached = (
+            self.outcome.unfinished and equivalence_class.lacks_room and equivalence_class not in self.outcome.refusals
+        )
+        return equivalence_class.awake or unreached
 
     async def _store_pending(self, ring: Ring) -> None:
         records = [

@@ -214,7 +214,7 @@ class Queue:
             _answer(offers)
         if offers and not one.outcome.starts:
             self._vain_offers.append(self._context.world.now())
-        if one.wrote:
+        if one.wrote and (one.outcome.open or not self._arrivals):  # Else the next round begins with it.
             await self._leader.catch_up()
         if failed_again or (one.outcome.unfinished and not one.wrote):
             await asyncio.sleep(_REST_SECONDS if failed_again else _BREATH_SECONDS)

@@ -121,18 +121,14 @@ class WaitingRoom:
         signature = msgpack.encode(spec.key if ruled else traits)
         equivalence_class = self.equivalence_classes.get(signature)
         if equivalence_class is None:
-            equivalence_class = self.equivalence_classes[signature] = EquivalenceClass(
-                spec, ruled=ruled, screened=not ruled, pending_reason=record.pending_reason
-            )
-            for appetite, amounts in equivalence_class.needs:
-                self.appetites.setdefault(appetite, {})[equivalence_class] = None
-                self.least[appetite] = tuple(map(min, amounts, self.least.get(appetite, amounts)))
+            equivalence_class = self._new_equivalence_class(signature, record, ruled=ruled)
         else:
             self._unlist(equivalence_class)
         bisect.insort(equivalence_class.waiters, record, key=age_order)
         self._list(equivalence_class)
+        if spec.key not in self.waiters:
+            self.places.add(spec.tenant, 1)
         self.waiters[spec.key] = record, signature
-        self.places.add(spec.tenant, 1)
         return equivalence_class
 
     def remove(self, key: str) -> None:
@@ -154,18 +150,18 @@ class WaitingRoom:
 
     def regroup(self) -> None:
         """Wakes everybody."""
-        records = [record for record, _ in self.waiters.values()]
-        for index in (
-            self.equivalence_classes,
-            self.waiters,
-            self.places,
-            self.by_age,
-            self.by_length,
-            self.appetites,
-            self.least,
-        ):
+        before = dict(self.equivalence_classes)
+        for index in (self.equivalence_classes, self.by_age, self.by_length, self.appetites, self.least):
             index.clear()
-        for record in records:
+        regrouped: list[RequestRecord] = []
+        for signature, old in before.items():
+            if old.ruled or any(self._is_ruled(each.spec) for each in old.waiters):
+                regrouped += old.waiters
+            else:  # Adding them one by one would hold up the event loop.
+                equivalence_class = self._new_equivalence_class(signature, old.waiters[0], ruled=False)
+                equivalence_class.waiters += old.waiters
+                self._list(equivalence_class)
+        for record in regrouped:
             self.add(record)
 
     def may_want(self, host: HostSpec) -> bool:
@@ -173,6 +169,15 @@ class WaitingRoom:
             host.takes(where) and all(resource in host.resources for resource in resources)
             for where, resources in self.appetites
         )
+
+    def _new_equivalence_class(self, signature: bytes, first: RequestRecord, *, ruled: bool) -> EquivalenceClass:
+        equivalence_class = self.equivalence_classes[signature] = EquivalenceClass(
+            first.spec, ruled=ruled, screened=not ruled, pending_reason=first.pending_reason
+        )
+        for appetite, amounts in equivalence_class.needs:
+            self.appetites.setdefault(appetite, {})[equivalence_class] = None
+            self.least[appetite] = tuple(map(min, amounts, self.least.get(appetite, amounts)))
+        return equivalence_class
 
     def _list(self, equivalence_class: EquivalenceClass) -> None:
         self.by_age.enter(equivalence_class)
@@ -183,7 +188,7 @@ class WaitingRoom:
         self.by_length.strike(equivalence_class)
 
 
-# Requests that were just refused, and whose callers are still on the line.
+# Requests that were just refused, or are expected to be, and whose callers are still on the line.
 
 
 @dataclass(eq=False)
@@ -191,6 +196,7 @@ class Arrival:
     attempt: Attempt
     screened: PolicyResult | Refusal
     answer: asyncio.Future[RequestRecord]
+    passed_over: int = 0
 
     @property
     def record(self) -> RequestRecord:
@@ -199,6 +205,11 @@ class Arrival:
     @property
     def waits(self) -> bool:
         return bool(self.attempt.order.spec.wait) and not self.attempt.order.dry_run
+
+    @property
+    def direct(self) -> bool:
+        """Whether it came without asking the shards, so that it may well fit."""
+        return not self.attempt.patient
 
     def alone(self) -> EquivalenceClass:
         assert isinstance(self.screened, PolicyResult)

@@ -7,14 +7,24 @@ from coordinator import calls
 from coordinator.context import CALL_SECONDS, Context, IsOpen
 from coordinator.job_calls import ENTER_UNIT
 from coordinator.policy.chain import Chain
-from coordinator.queue_signals import ENTER, announce, queue_may_help
+from coordinator.queue_signals import ENTER, RecentEntries, announce, queue_may_help
 from coordinator.routing.hints import RefusalHints
 from coordinator.routing.placing import Placer, Submission
 from coordinator.routing.shard_picker import ShardPicker
 from ring.errors import Fault, GaveUp, Unavailable
 from ring.fairness import FairSlots
 from ring.hashring import Ring
-from scheduler.model.errors import Busy, Conflicted, GroupConflict, IdConflict, NeverFits, Refusal, TooLarge, Undecided
+from scheduler.model.errors import (
+    Busy,
+    Conflicted,
+    GroupConflict,
+    IdConflict,
+    NeverFits,
+    NoFit,
+    Refusal,
+    TooLarge,
+    Undecided,
+)
 from scheduler.model.records import Claim, live_request
 from scheduler.model.requests import RequestRecord, RequestSpec
 from scheduler.placement.policy_result import PoliciesChanged
@@ -37,6 +47,7 @@ class Router:
         self._sets = FairSlots(_MEMBERS_AT_ONCE)
         self._context = context
         self._shard_picker = shard_picker
+        self._recent = RecentEntries()
 
     async def submit(
         self,
@@ -78,6 +89,8 @@ class Router:
             return standing
         if call.spec.needs_leader and not call.dry_run:
             await announce(self._context, call.spec)
+        if self._recent.expects(call.spec, self._context.world.now()) and (record := await self._direct(call, ring)):
+            return Submitted(record, True)
         local = suits_a_shard(call.spec) and not call.assume.uncordoned
         # Kept over a new claim, so that meeting a tombstone costs no shard its turn.
         untried = self._shard_picker.order(call.spec, ring) if local else None
@@ -137,16 +150,32 @@ class Router:
         apart = call.assume.uncordoned or call.spec.unit
         return not apart and queue_may_help(rules, call.spec, refusal, now, dry_run=call.dry_run)
 
-    async def _enter_queue(self, call: Submission, ring: Ring) -> RequestRecord:
+    async def _direct(self, call: Submission, ring: Ring) -> RequestRecord | None:
+        """Ask the queue before the shards. None if it stored nothing."""
+        special = call.dry_run or call.in_doubt or call.spec.unit or self._chain.in_force.rulebook.entries
+        if special or not call.is_open() or not self._context.link.reaches(ring.coordinator):
+            return None
+        try:
+            return await self._enter_queue(call, ring, patient=False)
+        except Conflicted:
+            return None
+        except (Refusal, NoFit, TooLarge, Busy, Unavailable):
+            self._recent.forget(call.spec)
+            return None
+
+    async def _enter_queue(self, call: Submission, ring: Ring, *, patient: bool = True) -> RequestRecord:
         if call.consultation:
             await self._chain.hand_over(ring, call.consultation)
-        attempt = calls.Attempt(ring.epoch, call.order(coordinated=True), True, call.assume)
+        attempt = calls.Attempt(ring.epoch, call.order(coordinated=True), patient, call.assume)
         method = ENTER_UNIT if call.spec.unit else ENTER
         try:
-            return (await self._context.link.call(ring.coordinator, method, attempt)).record
+            record = (await self._context.link.call(ring.coordinator, method, attempt)).record
         except Unavailable as error:
             call.doubt(error)
             raise
+        if not (call.dry_run or call.spec.unit):
+            self._recent.note(record, self._context.world.now())
+        return record
 
     async def _bury(self, call: Submission, ring: Ring) -> bool:
         """A refusal stores nothing, so first make sure that the unanswered attempt can never land."""

@@ -258,6 +258,39 @@ async def test_hosts_of_one_call_arrive_together_though_one_owner_is_slow(rig):
     assert [(await becomes(rig, id, "placed")).hosts for id in ("easy", "choosy")] == [[slow], [quick]]
 
 
+async def test_preemptors_that_follow_another_skip_the_shards_and_evict_only_if_they_must(rig, monkeypatch):
+    for owner in rig.replicas:
+        await rig.add_on(owner, 1)
+    for number in range(3):
+        await rig.submit(f"v{number}", preemptible=True)
+
+    monkeypatch.setattr(queue_signals, "_EXPECTED_SECONDS", 600)
+
+    async def urgent(id):
+        record = (await rig.submit(id, priority=1, via="r2")).record
+        return len(record.evicts), record.route.shards
+
+    await urgent("first")
+    assert await urgent("second") == (1, ())
+    await rig.release("first")
+    assert (await urgent("fits"))[0] == 0
+    assert (await urgent("last"))[0] == 1
+    with pytest.raises(NoRoom):
+        await urgent("refused")
+    assert await rig.cores_used() == 3
+
+
+async def test_one_that_follows_a_waiter_is_placed_at_once_if_it_fits_and_is_stored_once(rig):
+    await rig.add_on("r1", 4)
+    await rig.submit("blocked", where={"host": "elsewhere"}, wait="1h", via="r2")
+    assert (await rig.submit("blocked", where={"host": "elsewhere"}, wait="1h", via="r2")).created is False
+    assert (await rig.submit("fits", wait="1h", via="r2")).record.state == "placed"
+    await cap(rig, 2)
+    racing = (rig.submit(f"w{number}", wait="1h", via="r2") for number in range(10))
+    assert await outcomes(racing) == {"placed": 1, "pending": 9}
+    assert (await rig.submit("late", wait="1h", via="r2")).record.pending_reason.code == "quota"
+
+
 async def test_a_matched_set_is_judged_by_the_labels_that_its_hosts_have_at_the_commit(rig, monkeypatch):
     def machine(name, lab):
         return {"name": name, "resources": {"cpu": 1}, "labels": {"lab": lab}}
