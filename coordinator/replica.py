@@ -68,7 +68,7 @@ class Replica:
         tasks, meter, clock = Tasks(), Meter(world.wall_time), Clock(world)
         world = replace(world, wall_time=clock.time)
         membership = Membership(store, world, name, url, skeleton(), tuning.name_wait_seconds, self._ring_changed)
-        link, shard = Link(name, dial, tasks), Shard(store, membership, meter)
+        link, shard = Link(name, dial, tasks), Shard(store, membership, meter, clock.time)
         self._clock_sync = ClockSync(clock, store, membership, link)
         reader, controllers = Reader(store, tasks), Controllers(name, world)
         self.context = context = Context(

@@ -16,12 +16,14 @@ from ring.hashring import Ring
 from ring.link import Method
 from scheduler.model.amounts import Amounts
 from scheduler.model.booking import added, rebook
+from scheduler.model.calendar import calendar_in
 from scheduler.model.errors import Conflicted, NoFit, NoRoom
 from scheduler.model.hosts import Host, Usage
 from scheduler.model.records import Reservation, live_request
 from scheduler.model.requests import RequestRecord
 from scheduler.placement.resizing import member_index, resized, shortages
 from scheduler.plan.plan import Change, Plan
+from scheduler.plan.validate import check_calendar, growing
 from scheduler.shard.reservations import RESERVED
 from scheduler.shard.slice import read_hosts
 
@@ -75,6 +77,7 @@ class Resizes:
                 raise NoRoom(detail, reasons=reasons) from None
             except Conflicted:
                 continue
+            self._require_open(hosts, old, new)
             config = context.shard.slice.rules.config  # Taken first: the policies may be replaced while they are asked.
             await permit_growth(context, old, new)
             try:
@@ -86,6 +89,14 @@ class Resizes:
                 continue  # Something has changed since the reads above, which alone may refuse.
             await offer_room_of(context, old)
             return Entered(new)
+
+    def _require_open(self, hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord) -> None:
+        """Work that overlaps a window of the calendar stays, but does not grow."""
+        if calendar := calendar_in(self._context.shard.slice.config, self._context.world.wall_time()):
+            try:
+                check_calendar(calendar, hosts, new, list(growing(old, new)))
+            except NoFit as closed:
+                raise NoRoom(f"{closed.detail}; the old size stands", **closed.facts) from None
 
     async def _require_spare(self, old: RequestRecord, new: RequestRecord) -> Reservation | None:
         """The reservation that binds the request, once it is known to spare the room."""

@@ -1,8 +1,11 @@
 """Parts of the sentences in an explanation."""
 
+import math
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from scheduler.model.amounts import BYTE_RESOURCES, WHOLE, to_text
+from scheduler.model.calendar import Occurrence
 from scheduler.model.requests import Constraint, RequestSpec
 
 _MOST_LISTED = 6
@@ -43,6 +46,20 @@ def amount_text(resource: str, units: int) -> str:
             if size >= unit:
                 return f"{size * 100 // unit / 100:g}{suffix}"
     return exact_text(resource, units)
+
+
+def time_text(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def window_text(occurrence: Occurrence, now: float) -> str:
+    """Why a window of the calendar rules a host out."""
+    window, started = occurrence.window, occurrence.start <= now
+    text = f"it is kept for {listed(window.tenants) if window.tenants else 'maintenance'}"
+    text += "" if started else f" from {time_text(occurrence.start)}"
+    text += f" until {time_text(occurrence.end)}" if occurrence.end < math.inf else ", with no end"
+    text += f" ({window.reason})" if window.reason else ""
+    return text if started else f"{text}; work may begin there if its max_runtime ends in time, or if it is preemptible"
 
 
 def by_evicting(victims: int) -> str:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from coordinator.explain.phrases import amount_text, listed, quoted
+from coordinator.explain.phrases import amount_text, listed, quoted, window_text
 from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts
+from scheduler.model.calendar import WINDOW
 from scheduler.model.errors import NotFound
 from scheduler.model.hosts import CORDONED, Host
 from scheduler.model.jobs import TENANTS_LABEL
@@ -16,9 +17,9 @@ from scheduler.model.pools import Pool
 from scheduler.model.requests import Member
 from scheduler.model.selectors import TAINT, selector_text
 from scheduler.placement import fit
+from scheduler.placement.admission import TENANT
 from scheduler.placement.constraints import ConstraintMasks
 from scheduler.placement.policy_result import is_policy
-from scheduler.placement.serving import TENANT
 from scheduler.placement.table import Counts, HostTable
 
 # How many identical instances the pools allow, when each draws only on pools that its host reaches.
@@ -233,6 +234,8 @@ def _detail(cause: str, host: Host, member: Member, setting: ConstraintMasks) ->
         return f"takes only requests whose `where` asks for {taints}, or names the host"
     if kind == TENANT:
         return f"its agent runs only the jobs of {host.spec.label(TENANTS_LABEL)}; see its --tenant"
+    if kind == WINDOW and (calendar := setting.table.calendar):
+        return window_text(next(each for each in calendar.occurrences if each.name == subject), calendar.now)
     if kind == CORDONED:
         return f"it is {host.record.state}"
     if kind == "resource":

@@ -17,6 +17,7 @@ from ring.errors import RingMoved, Unavailable, Unreachable
 from ring.journal import Position
 from ring.store import Node
 from ring.tasks import wait_at_most
+from scheduler.model.calendar import calendar_in
 from scheduler.model.errors import Unreadable
 from scheduler.model.records import BUCKETS, REQUESTS, Entry, Rules, bucket_path, live_request, request_path
 from scheduler.placement.charges import DeviceSize, device_sizes
@@ -108,6 +109,7 @@ class LeaderState:
                 raise Unreachable(error.detail) from error
             if cache_sync is not self._cache_sync or not self.open:
                 raise Unreachable("the coordinator is reading its requests again")
+            snapshot.table.calendar = calendar_in(self._context.shard.slice.config, self._context.world.wall_time())
             with snapshot.trial():
                 yield snapshot
 

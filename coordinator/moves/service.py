@@ -196,6 +196,7 @@ class MoveService:
             await stack.enter_context(self._copies.claim(filed.record.spec.tenant if filed else _OPERATORS))
             async with self._leader.snapshot() as snapshot:
                 hosts, copy.pools = list(snapshot.table.hosts.values()), dict(snapshot.pools)
+                copy.table.calendar = snapshot.table.calendar
                 copy.groups = {name: group.copy() for name, group in snapshot.groups.items()}
                 target_finder, filed = (
                     self._target_finder(copy, self._solver, seconds, screened),

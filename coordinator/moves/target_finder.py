@@ -82,7 +82,8 @@ class Subrequest:
             rules.append(rule)
             standing.append(Standing(*map(dict, staying)))
             self._leaving.append(leaving[0])
-        self.spec = structs.replace(whole, members=members, constraints=tuple(rules))
+        rest = table.calendar.remainder(record) if table.calendar else whole
+        self.spec = structs.replace(rest, members=members, constraints=tuple(rules))
         self.placement_context = structs.replace(
             placement_context, standing=standing, policy_result=_narrowed(placement_context.policy_result, self.members)
         )

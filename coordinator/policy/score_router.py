@@ -20,9 +20,9 @@ from ring.hashring import Ring
 from ring.link import Method
 from scheduler.model.requests import RequestRecord, RequestSpec
 from scheduler.placement import fit
+from scheduler.placement.admission import with_admission
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.ranking import ScoreLevel, levels
-from scheduler.placement.serving import with_serving
 from scheduler.policy.best_scores import LEVELS, BestScores
 from scheduler.policy.rules import fingerprint
 from scheduler.shard.reservations import reservation_mask
@@ -191,7 +191,7 @@ class ScoreRouter:
         policy_mask = self._judge.policy_mask(poll.spec, poll.policy_result)
         assert policy_mask
         feasibility = reservation_mask(owned.table, owned.rules.binding(poll.spec, self._context.world.wall_time()))
-        feasibility = with_serving(feasibility, owned.table, poll.spec.tenant, member)
+        feasibility = with_admission(feasibility, owned.table, poll.spec, member)
         hosts = policy_mask.narrowed(0, fit.fitting(owned.table, member, feasibility)) & ~owned.table.mask_of(
             owned.holds.held
         )

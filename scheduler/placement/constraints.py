@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from scheduler.model.groups import Standing
 from scheduler.model.pools import Pool
 from scheduler.model.requests import Constraint, RequestSpec
+from scheduler.placement.admission import with_admission
 from scheduler.placement.fit import NO_MASK, FeasibilityMask
 from scheduler.placement.policy_result import PolicyMask, PolicyResult
-from scheduler.placement.serving import with_serving
 from scheduler.placement.table import Counts, HostTable, Mask
 
 
@@ -121,7 +121,7 @@ class ConstraintMasks:
             (*self.reservation_mask.further, *further), tuple(ever), self.ready, self.reservation_mask.first
         )
         return self.policy_mask.feasibility(
-            member, with_serving(feasibility, self.table, self.spec.tenant, self.spec.members[member])
+            member, with_admission(feasibility, self.table, self.spec, self.spec.members[member])
         )
 
     def _allowed_by_group(self, number: int, member: int) -> Mask | None:

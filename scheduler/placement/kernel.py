@@ -10,11 +10,11 @@ from scheduler.model.booking import book
 from scheduler.model.hosts import Host
 from scheduler.model.requests import Grant, Member, RequestSpec, Strategy
 from scheduler.placement import fit
+from scheduler.placement.admission import admitted
 from scheduler.placement.devices import grant_on
 from scheduler.placement.pack_score import Miss
 from scheduler.placement.policy_result import PolicyMask, Winner
 from scheduler.placement.ranking import best_rows, split_at
-from scheduler.placement.serving import serving
 from scheduler.placement.strategies import fill_evenly, fill_fewest, fill_in_order, lowest
 from scheduler.placement.table import Counts, HostTable, Mask, Scores
 
@@ -25,8 +25,8 @@ def plan(
     table: HostTable, spec: RequestSpec, allowed: Mask | None = None, policy_mask: PolicyMask | None = None
 ) -> tuple[Grant, ...] | None:
     """Grants for the whole request, or None. The table is left as it was."""
-    if spec.executes and (served := serving(table, spec.tenant)) is not None:
-        allowed = served if allowed is None else allowed & served
+    if spec.executes or table.calendar:
+        allowed = admitted(table, spec, allowed)
     if len(spec.members) == 1:
         if spec.members[0].count == 1 and spec.strategy == "pack" and not (policy_mask and policy_mask.scores):
             best = table.packer.best(spec.members[0])

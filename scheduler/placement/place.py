@@ -15,13 +15,13 @@ from msgspec import Struct
 from scheduler.model.errors import GroupConflict, NoRoom, Refusal, Undecided
 from scheduler.model.requests import Grant, RequestSpec
 from scheduler.placement import fit, kernel
+from scheduler.placement.admission import with_admission
 from scheduler.placement.constraints import PlacementContext
 from scheduler.placement.fit import NO_MASK, FeasibilityMask, Tally
 from scheduler.placement.offers import Offer, make_offer
 from scheduler.placement.policy_result import PolicyMask, PolicyResult
 from scheduler.placement.problem_builder import ProblemBuilder
 from scheduler.placement.refusals import counted_refusal
-from scheduler.placement.serving import with_serving
 from scheduler.placement.small_sets import is_small, place_small
 from scheduler.placement.snapshot import NO_POLICIES, Snapshot
 from scheduler.placement.table import HostTable
@@ -89,7 +89,7 @@ def tallies(
     table: HostTable, spec: RequestSpec, reservation_mask: FeasibilityMask, policy_mask: PolicyMask | None
 ) -> list[Tally]:
     """For each member on its own, how many instances fit these hosts, and why the others take none."""
-    masks = (with_serving(reservation_mask, table, spec.tenant, member) for member in spec.members)
+    masks = (with_admission(reservation_mask, table, spec, member) for member in spec.members)
     masks = (policy_mask.feasibility(at, mask) if policy_mask else mask for at, mask in enumerate(masks))
     return [fit.tally(table, member, mask) for member, mask in zip(spec.members, masks, strict=True)]
 

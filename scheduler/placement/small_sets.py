@@ -13,8 +13,8 @@ from scheduler.model.hosts import HOST_LABEL
 from scheduler.model.pools import Pool, book_pools
 from scheduler.model.requests import Constraint, Grant, Member, RequestSpec
 from scheduler.placement import fit, kernel
+from scheduler.placement.admission import admitted
 from scheduler.placement.policy_result import PolicyMask
-from scheduler.placement.serving import serving
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import Mask
 
@@ -44,9 +44,8 @@ def place_small(
     if policy_mask and policy_mask.scores and (spec.instances > 1 or spec.members[0].image or not snapshot.whole):
         return None
     table = snapshot.table
+    allowed = admitted(table, spec, allowed)
     allowed = table.present if allowed is None else allowed
-    if spec.executes and (served := serving(table, spec.tenant)) is not None:
-        allowed = allowed & served
     with snapshot.trial():
         return _Attempt(snapshot, spec, allowed, policy_mask).run()
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE
+from scheduler.model.calendar import Calendar
 from scheduler.model.hosts import CORDONED, HOST_LABEL, READY, Host, HostSpec, named_hosts
 from scheduler.model.selectors import TAINT_LABELS, Requirement, Selector, taints_in, tolerates
 from scheduler.placement.devices import free_shares
@@ -208,6 +209,8 @@ class HostTable:
         self.cell_free: Counts = np.zeros((0, len(CELL_RESOURCES), _FIRST_ROWS), np.int64)
         """By cell, resource and row, for hosts that describe cells; and likewise the ceiling, -1 for no cell."""
         self.cell_ceiling: Counts = np.zeros((0, len(CELL_RESOURCES), _FIRST_ROWS), np.int64)
+        self.calendar: Calendar | None = None
+        """The windows at the moment of a decision. Whoever keeps the table sets it before each."""
         self.changes = 0
         self.packer = Packer(self)
         self.watchers = [self.packer.touched]

@@ -2,7 +2,7 @@
 
 Invariant: whatever decided a plan, it lands only if its claims are current, and all that it takes fits its hosts and
 pools, keeps its constraints and groups, is covered by its tenant's quota, was judged under the policies in force, and
-leaves reserved room alone.
+leaves alone both reserved room and the hosts that the calendar keeps for others.
 """
 
 from collections import ChainMap
@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from scheduler.model.amounts import Amounts
 from scheduler.model.booking import book, rebook, unbook
+from scheduler.model.calendar import Calendar
 from scheduler.model.config import Config, tenant_in
 from scheduler.model.errors import Conflicted, GroupConflict, NeedsCoordinator, NoFit
 from scheduler.model.groups import Group, GroupCounts, Sides, groups_in, rule_of, sides_by_host
@@ -36,6 +37,7 @@ class View(Struct, frozen=True, gc=False):
     groups: Mapping[str, Group] = {}
     counts: Mapping[str, GroupCounts] = {}
     """Needed only of the groups that gain an instance."""
+    calendar: Calendar | None = None
 
 
 class Recounted(NamedTuple):
@@ -86,6 +88,16 @@ def check_claim(rules: Rules, claim: Claim) -> None:
         raise Conflicted("tombstones were deleted since the id was looked at")
 
 
+def check_calendar(
+    calendar: Calendar, hosts: Mapping[str, Host], record: RequestRecord, taken: Sequence[Grant]
+) -> None:
+    """Raises `NoFit`, with `reasons`, if a window keeps the request from taking this room."""
+    names = {grant.host for grant in taken} & hosts.keys()
+    for each in calendar.closed_to(record.spec, record.started_at):
+        if closed := [name for name in names if each.window.covers(hosts[name].spec)]:
+            raise NoFit(f"the reservation {each.name} keeps host {min(closed)}", reasons={each.cause: len(closed)})
+
+
 def quota_growth(plan: Plan, quota: Amounts, size: DeviceSize) -> Amounts:
     """What the plan adds to its tenant's use of the resources that the quota caps."""
     growth = dict.fromkeys(quota, 0)
@@ -117,9 +129,11 @@ def _admit(
     spec = new.spec
     if arriving and not is_whole(spec, new.grants):
         raise NoFit("the set is not whole")
-    if not plan.adopts and (taken := [*arriving, *_growing(old, new)] if old else arriving):
+    if not plan.adopts and (taken := [*arriving, *growing(old, new)] if old else arriving):
         if plan.config != view.rules.config or spec.tenant != plan.tenant:
             raise NoFit("a quota or a policy has changed")
+        if view.calendar:
+            check_calendar(view.calendar, view.hosts, new, taken)
         if view.rules.reservation:
             _check_reservation(plan, view.rules, old, new, taken)
     if spec.plain:
@@ -133,7 +147,7 @@ def _admit(
         _book_shared(view, effects, new, 1)
 
 
-def _growing(old: RequestRecord, new: RequestRecord) -> Iterator[Grant]:
+def growing(old: RequestRecord, new: RequestRecord) -> Iterator[Grant]:
     """The grants of members that ask for more than they did."""
     for grant in new.debits if old.spec.members != new.spec.members else ():
         before, after = old.spec.members[grant.member].resources, new.spec.members[grant.member].resources

@@ -47,7 +47,7 @@ class Draft:
         self.rows: dict[Row[Any], Any] = {}
         """Each with its value before this transaction."""
         self.full = False
-        self._view = View(rules, config, table.hosts)
+        self._view = View(rules, config, table.hosts, calendar=table.calendar)
         self._recounted: list[tuple[GroupCounts, Recounted]] = []
         self._paths: set[str] = set()
         self._bytes = 0
@@ -151,6 +151,7 @@ class Draft:
             {name: row.value for name, row in rows.pools.items() if row.value},
             {key: row.value for key, row in rows.groups.items() if row.value},
             {key: row.counts for key, row in rows.groups.items() if row.counts},
+            calendar=self.table.calendar,
         )
 
     def _stage_with(self, rows: Rows, ops: Sequence[Op], entry: Entry, effects: Effects) -> None:

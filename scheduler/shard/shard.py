@@ -18,6 +18,7 @@ from ring.meter import Meter
 from ring.store import ANY_VERSION, Check, Committed, Conflict, Create, Node, Op, Store, TransactionTooLarge
 from ring.tasks import settle, wait_at_most
 from ring.writer import Writer
+from scheduler.model.calendar import calendar_in
 from scheduler.model.errors import Conflicted, NeedsCoordinator, NoFit, TooLarge
 from scheduler.model.records import RULES, journal_entry
 from scheduler.shard.draft import Draft, Postponed
@@ -46,7 +47,8 @@ class _Job:
 
 
 class Shard:
-    def __init__(self, store: Store, membership: Membership, meter: Meter) -> None:
+    def __init__(self, store: Store, membership: Membership, meter: Meter, wall_time: Callable[[], float]) -> None:
+        self._wall_time = wall_time
         self._meter = meter
         self.slice = Slice(store, membership.name, self._unpark)
         self._store = store
@@ -114,6 +116,7 @@ class Shard:
     async def _commit_next(self, writer: Writer) -> None:
         ring, rules_version = self.slice.ring, self.slice.rules_version
         assert ring is not None and rules_version is not None
+        self.slice.table.calendar = calendar_in(self.slice.config, self._wall_time())
         draft = Draft(self.slice.table, self.slice.holds, self.slice.rules, self.slice.config)
         jobs = self._decide(draft, ring.epoch)
         merged = draft.merged_ops()
