@@ -7,6 +7,8 @@ from functools import partial
 
 from coordinator.backup.repairs import Repairs
 from coordinator.backup.service import Backups
+from coordinator.calendar.controller import CalendarController
+from coordinator.calendar.service import Windows
 from coordinator.commit.applier import Applier
 from coordinator.commit.lifecycle import Lifecycle
 from coordinator.commit.shared_rows import SharedRows
@@ -103,6 +105,8 @@ class Replica:
         self.health = Health(context)
         self._batches = CrossShardScheduler(context, leader, applier, tickets, self._solver, chain).batches
         self._timers = TimerController(context, leader, applier)
+        self.windows = Windows(context, leader, self.config)
+        self._calendar = CalendarController(context, leader, applier, self.config, self.queue.wake_all)
         self.explain_steps = FairSlots(explain.STEPS_AT_ONCE)
         # These act only when the link or the leader calls them.
         HostOwner(context, chain.judge, self.repairs)
@@ -130,6 +134,7 @@ class Replica:
             "moves": self.moves.rescheduler.run,
             "units": self.jobs.run,
             "timers": self._timers.run,
+            "calendar": self._calendar.run,
             "unreadable_records": self.health.run,
         }
         supervise = context.controllers.supervise

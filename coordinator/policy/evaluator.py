@@ -17,6 +17,7 @@ from ring.link import Method
 from ring.tasks import gather_all
 from scheduler.model.requests import RequestSpec
 from scheduler.placement import fit
+from scheduler.placement.admission import admitted
 from scheduler.placement.fit import NO_MASK, Tally
 from scheduler.placement.policy_result import UNSCORED, PolicyMask, PolicyOutcome, PolicyResult
 from scheduler.placement.table import HostTable, Mask
@@ -165,6 +166,8 @@ class Inquiries:
             if inquiry.occupied
             else fit.fitting(table, member, fit.FeasibilityMask(ready=ready))
         )
+        if (passing := admitted(table, inquiry.spec, None)) is not None:
+            hosts = hosts & passing
         if policy_mask := self._judge.policy_mask(inquiry.spec, inquiry.policy_result):
             hosts = policy_mask.narrowed(inquiry.member, hosts)
         return Eligible(_names(table, hosts), int(fit.slots(table, member, hosts).sum()))

@@ -17,10 +17,10 @@ from coordinator.queue.preemptible import ENDS, Candidates, Preemptible, holding
 from scheduler.model.amounts import Amounts
 from scheduler.model.requests import Constraint, Member, RequestRecord, RequestSpec, hosts_of
 from scheduler.placement import fit
+from scheduler.placement.admission import admitted
 from scheduler.placement.fit import FeasibilityMask
 from scheduler.placement.place import PlacementResult, place
 from scheduler.placement.policy_result import PolicyResult
-from scheduler.placement.serving import serving
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import Counts, HostTable, Mask
 
@@ -86,13 +86,8 @@ class _Choice:
     ) -> None:
         self._snapshot, self._table, self._now = snapshot, snapshot.table, now
         self._spec, self._policy_result, self._reservation_mask = spec, policy_result, reservation_mask
-        allowed = (
-            snapshot.table.ready
-            if reservation_mask.passing is None
-            else snapshot.table.ready & reservation_mask.passing
-        )
-        if spec.executes and (served := serving(snapshot.table, spec.tenant)) is not None:
-            allowed = allowed & served
+        passing = admitted(snapshot.table, spec, reservation_mask.passing)
+        allowed = snapshot.table.ready if passing is None else snapshot.table.ready & passing
         self._possible = [fit.possible(snapshot.table, member) & allowed for member in spec.members]
 
     def may_suffice(self, candidates: Candidates) -> bool:

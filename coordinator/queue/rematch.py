@@ -14,6 +14,7 @@ from scheduler.model.errors import NoFit, TooLarge
 from scheduler.model.hosts import HOST_LABEL
 from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, hosts_of
 from scheduler.placement import fit
+from scheduler.placement.admission import admitted
 from scheduler.placement.devices import grant_on
 from scheduler.placement.place import PlacementResult
 from scheduler.placement.policy_result import PolicyMask
@@ -117,7 +118,8 @@ def _over_all(spec: RequestSpec, rule: Constraint) -> bool:
 
 
 def _slots(table: HostTable, start: Start) -> list[Counts]:
-    allowed = table.present if start.allowed is None else start.allowed
+    passing = admitted(table, start.equivalence_class.spec, start.allowed)
+    allowed = table.present if passing is None else passing
     policy_mask = PolicyMask(table, start.equivalence_class.policy_result)
     return [
         fit.slots(table, member, policy_mask.narrowed(index, fit.fitting(table, member) & allowed))

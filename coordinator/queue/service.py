@@ -130,7 +130,7 @@ class Queue:
         self._recheck_at, self._retry_failed_at = 0.0, math.inf
         leader.requests.observers.append(self._observe)
         leader.entry_observers.append(self._note)
-        leader.on_reopen.append(self._reopen)
+        leader.on_reopen.append(self.wake_all)
         context.link.serve(ENTER, self._enter)
         context.link.serve(queue_signals.NUDGE, self._nudge)
         context.link.serve(queue_signals.IMPORT, self._import)
@@ -139,6 +139,10 @@ class Queue:
     def wake(self, causes: Iterable[str]) -> None:
         """On the coordinator: try again the waiters that have one of these as their code, or among their reasons."""
         self.planner.wake(causes)
+        self._due.set()
+
+    def wake_all(self) -> None:
+        self.planner.wake_all()
         self._due.set()
 
     async def run(self) -> None:
@@ -279,10 +283,6 @@ class Queue:
 
     def _note(self, entry: Entry) -> None:
         self.planner.note(entry)
-        self._due.set()
-
-    def _reopen(self) -> None:
-        self.planner.wake_all()
         self._due.set()
 
 

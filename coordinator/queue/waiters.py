@@ -118,7 +118,7 @@ class WaitingRoom:
         spec = record.spec
         ruled = self._is_ruled(spec)  # A policy may look at any part of a request.
         traits = spec.tenant, spec.priority, spec.longest_run, spec.strategy, spec.members, spec.constraints
-        signature = msgpack.encode(spec.key if ruled else traits)
+        signature = msgpack.encode(spec.key if ruled else (traits, spec.preemptible, spec.max_runtime))
         equivalence_class = self.equivalence_classes.get(signature)
         if equivalence_class is None:
             equivalence_class = self._new_equivalence_class(signature, record, ruled=ruled)

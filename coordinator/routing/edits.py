@@ -22,7 +22,7 @@ from ring.store import ANY_VERSION, Delete, Op, put_or_create
 from ring.tasks import gather_all
 from scheduler.model import limits
 from scheduler.model.config import Config, ConfigChange, ConfigItem, config_key
-from scheduler.model.errors import InUse, NotFound, TooLarge
+from scheduler.model.errors import Changed, InUse, NotFound, TooLarge
 from scheduler.model.hosts import Host, HostSpec
 from scheduler.model.names import did_you_mean
 from scheduler.model.pools import Pool, PoolSpec
@@ -214,13 +214,18 @@ class ConfigEdits:
     async def current(self) -> Config:
         return await self._context.persist(lambda _ring: self._context.shard.submit(lambda draft: draft.config, None))
 
-    async def change(self, changes: Sequence[ConfigChange], *, dry_run: bool = False) -> Config:
-        """Make all the changes or none, and return the config as it was before."""
+    async def change(
+        self, changes: Sequence[ConfigChange], *, dry_run: bool = False, decided_on: Config | None = None
+    ) -> Config:
+        """Make all the changes or none, and return the config as it was before.
+
+        Raises `Changed` if the documents of the kinds that change are no longer as they were in `decided_on`.
+        """
         items = {config_key(change.kind, change.name): _item(change) for change in changes}
 
         async def attempt(_ring: Ring) -> Config:
             try:
-                return await self._context.shard.submit(partial(_change, items, dry_run), None)
+                return await self._context.shard.submit(partial(_change, items, dry_run, decided_on), None)
             except Unreachable:
                 raise
             except Unavailable as error:  # Sent again, it could undo someone else's later edit.
@@ -241,8 +246,12 @@ def _item(change: ConfigChange) -> ConfigItem | None:
     return ConfigItem(change.kind, change.name, body)
 
 
-def _change(items: dict[str, ConfigItem | None], dry_run: bool, draft: Draft) -> Config:
+def _change(items: dict[str, ConfigItem | None], dry_run: bool, decided_on: Config | None, draft: Draft) -> Config:
     old = draft.config.items
+    if decided_on:
+        kinds = {key.partition("+")[0] for key in items}
+        if any(item.kind in kinds for item in set(old.values()) ^ set(decided_on.items.values())):
+            raise Changed("another edit came first")
     changed = {key: item for key, item in items.items() if item != old.get(key)}
     for kind, count in Counter(item.kind for item in (old | changed).values() if item).items():
         if count > limits.CONFIG_ITEMS:

@@ -153,6 +153,7 @@ IN_PATH = {
     "pools": Parameter("name", Name, "The pool.", "net-a"),
     "requests": Parameter("id", Name, "The request's id, within its tenant.", "web"),
     "tenants": Parameter("name", Name, "The tenant.", "retail"),
+    "reservations": Parameter("name", Name, "The reservation.", "new-switch"),
     "policies": Parameter("name", Name, "The policy.", "emptiest-first"),
     "probes": Parameter("name", Name, "The probe.", "database"),
     "profiles": Parameter("name", Name, "The profile.", "build"),

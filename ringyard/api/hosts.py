@@ -8,7 +8,8 @@ import msgspec
 from ringyard.api.decoding import Body
 from ringyard.api.endpoints import PAGING, Parameter, Section, SelectorText, Takes, one_of
 from ringyard.api.fields import AmountMap, DurationOrNone, Key, Name, Where, bounded, like
-from ringyard.api.replies import Amount, Document, Listing, NoContent, Nullable, Numbers, so_far
+from ringyard.api.replies import Amount, Document, Listing, NoContent, Nullable, Numbers, Omitted, so_far
+from ringyard.api.reservations import ReservedTime
 from ringyard.api.roles import Access
 from scheduler.model import limits
 
@@ -71,6 +72,8 @@ class Host(Document):
     images: tuple[str, ...] = ()
     cells: tuple[Numbers, ...] = ()
     cells_used: tuple[Numbers, ...] = ()
+    reservations: Omitted[tuple[ReservedTime, ...]] = ()
+    """Those that cover it and have not ended, the earliest first."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

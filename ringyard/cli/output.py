@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import datetime
 from decimal import Decimal
 from itertools import compress
 
@@ -163,6 +164,11 @@ def selector_text(where: str | Mapping[str, str | Sequence[str]]) -> str:
     return ",".join(
         f"{key}={values[0]}" if len(values) == 1 else f"{key} in ({','.join(values)})" for key, values in listed.items()
     )
+
+
+def local_time(time: datetime) -> str:
+    local = time.astimezone()
+    return f"{local:%Y-%m-%d %H:%M}{f':{local:%S}' if local.second else ''} {local:%Z}"
 
 
 def some_of(names: Iterable[str], most: int = 3) -> str:

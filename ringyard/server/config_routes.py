@@ -70,10 +70,14 @@ class ConfigKind(Generic[T]):
         return reply({**page, **self.unreadable_view(config)})
 
     async def get(self, call: Call) -> web.Response:
+        return reply(self.view(call.name("name"), await self.stored(call)))
+
+    async def stored(self, call: Call) -> T:
+        """The document that the path names."""
         name, config = call.name("name"), await call.replica.config.current()
         self._require_stored(config, name)
         self.require_readable(config, name)
-        return reply(self.view(name, self.of(config)[name]))
+        return self.of(config)[name]
 
     async def put(self, call: Call) -> web.Response:
         name = call.name("name")

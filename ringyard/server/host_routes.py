@@ -1,6 +1,7 @@
 """The handlers of hosts and pools."""
 
 import asyncio
+from collections.abc import Sequence
 
 from aiohttp import web
 
@@ -12,10 +13,12 @@ from ringyard.api.hosts import HOST_STATES, HeartbeatBody, HostBody, HostsBody, 
 from ringyard.server.call import Call
 from ringyard.server.host_parser import host_spec, pool_spec
 from ringyard.server.replies import NO_CONTENT, BareReply, reply
+from ringyard.server.reservation_routes import reservations_view
 from ringyard.server.route import Lane, RouteTable
 from ringyard.server.views import View, host_view, pool_view
 from scheduler.model import limits
 from scheduler.model.amounts import parse_duration
+from scheduler.model.calendar import calendar_in
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.hosts import CORDONED, READY, Host, HostSpec
 from scheduler.model.names import check_name
@@ -65,7 +68,7 @@ async def list_hosts(call: Call) -> web.Response:
     selector = parse_selector(call.http.query.get("selector", ""), "selector")
     wanted, reads = HostFilter(selector, call.choice("state", HOST_STATES)), call.replica.reads
     page = await (reads.hosts(*call.page) if wanted == HostFilter() else reads.hosts_passing(*call.page, wanted))
-    return reply({"items": [_view(call, host) for host in page.items], "next": page.next})
+    return reply({"items": _views(call, page.items), "next": page.next})
 
 
 @ROUTES.serve(hosts_api.DELETE_HOST)
@@ -101,7 +104,13 @@ async def stop_heartbeats(call: Call) -> web.Response:
 
 
 def _view(call: Call, host: Host) -> View:
-    return host_view(host, call.replica.context.membership.ring)
+    return _views(call, [host])[0]
+
+
+def _views(call: Call, hosts: Sequence[Host]) -> list[View]:
+    context = call.replica.context
+    calendar = calendar_in(context.shard.slice.config, context.world.wall_time())
+    return [host_view(host, context.membership.ring) | reservations_view(host, calendar) for host in hosts]
 
 
 @ROUTES.serve(hosts_api.PUT_POOL)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from scheduler.model.config import Config
+from scheduler.model.errors import Invalid
 from scheduler.model.hosts import HOST_LABEL, HostSpec
 from scheduler.model.requests import RequestRecord, RequestSpec
 from scheduler.model.selectors import Requirement, Selector
@@ -17,7 +18,8 @@ from scheduler.model.selectors import Requirement, Selector
 WINDOW = "reservation"
 """The kind of its config document, and the first part of its name among a refusal's reasons."""
 
-SHORTEST_PERIOD_SECONDS = 1.0
+LAST_TIME = 32_503_679_999.0  # The end of the year 2999.
+_SHORTEST_PERIOD_SECONDS = 1.0
 _PER_SECOND = 1_000
 
 
@@ -122,6 +124,15 @@ class Calendar:
         if not spec.max_runtime:
             return spec
         return structs.replace(spec, max_runtime=max(record.started_at + spec.max_runtime - self.now, 1 / _PER_SECOND))
+
+
+def check_times(window: Window) -> None:
+    if not window.start < window.end:
+        raise Invalid("end: must be after start, which is now unless it is given")
+    if window.every and window.end == math.inf:
+        raise Invalid("end: this field is required with `every`")
+    if window.every and not (window.every >= _SHORTEST_PERIOD_SECONDS and window.every > window.end - window.start):
+        raise Invalid("every: must be longer than the time from start to end, and at least a second")
 
 
 def calendar_in(config: Config, now: float) -> Calendar | None:

@@ -67,6 +67,8 @@ def validate(plan: Plan, view: View) -> Effects:
             continue
         old = change.old if change.old and change.old.debits else None
         new = change.new if change.new and change.new.debits else None
+        if not new and plan.config not in (None, view.rules.config):
+            raise NoFit("the config that it was to end under has changed")
         _book_hosts(plan, view, effects, old, new)
         if old and old.spec.shares_records:
             _credit_shared(view, effects, old)
