@@ -5,8 +5,9 @@ commits. Invariant: it only ever places. Whatever it cannot place is decided on 
 """
 
 import asyncio
+import itertools
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from coordinator.policy.in_force import InForce
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.tasks import settle
+from scheduler.model.errors import NoFit
 from scheduler.model.requests import Grant
 from scheduler.placement.fit import FeasibilityMask
 from scheduler.placement.place import place
@@ -31,6 +33,7 @@ from scheduler.shard.reservations import reservation_mask
 _PLANNING_SECONDS = 0.025
 """The event loop waits for this. What is left over goes into the next batch."""
 _MOST_PLANS = 500
+_MOST_UNCOUNTED = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +42,8 @@ class _Arrival:
     policy_result: PolicyResult
     answer: asyncio.Future[tuple[Grant, ...]]
     number: int
+    exact: bool
+    """Whether it needs a snapshot with every write that was acknowledged before it came."""
 
 
 class Batches:
@@ -52,15 +57,19 @@ class Batches:
         self._policies = policies
         self._arrivals: dict[str, deque[_Arrival]] = {}
         """By tenant, in the order of their turns."""
-        self._count = 0
+        self._count = self._seen = 0
+        """The number of the last arrival, and of the last that came before the leader caught up."""
+        self._uncounted: dict[_Arrival, Plan] = {}
+        """Plans that the leader may not have seen land."""
         self._arrived = asyncio.Event()
         self._long_held = Counter[str]()
         self._unheard: tuple[object, Mask] | None = None
 
-    async def place(self, attempt: Attempt, policy_result: PolicyResult) -> tuple[Grant, ...]:
-        """Empty if it found no place. Raises `NoFit` if the place that it found was gone by the commit."""
+    async def place(self, attempt: Attempt, policy_result: PolicyResult, *, again: bool) -> tuple[Grant, ...]:
+        """Empty if it found no place. Raises `NoFit` if it went by a snapshot that was out of date."""
         self._count += 1
-        arrival = _Arrival(attempt, policy_result, asyncio.get_running_loop().create_future(), self._count)
+        exact = again or attempt.order.spec.has_wishes or policy_result.ranks
+        arrival = _Arrival(attempt, policy_result, asyncio.get_running_loop().create_future(), self._count, exact)
         self._arrivals.setdefault(attempt.order.spec.tenant, deque()).append(arrival)
         self._arrived.set()
         return await arrival.answer
@@ -76,39 +85,41 @@ class Batches:
 
     async def run(self) -> None:
         committing: asyncio.Task[None] | None = None
-        uncounted: list[Plan] = []
         while True:
             await self._arrived.wait()
-            if committing and committing.done():
-                committing, uncounted = None, []
-            ring, seen = self._context.membership.ring, self._count
+            ring, count = self._context.membership.ring, self._count
+            # Under load the leader catches up beside the commits, and only a wish or a second try waits for that.
+            hurried = 1 < len(self._uncounted) < _MOST_UNCOUNTED
+            fresh = not hurried or any(own[0].exact for own in self._arrivals.values())
             try:
-                async with self._leader.snapshot() as snapshot:
-                    batch = self._plan(ring, snapshot, uncounted, seen)
+                async with self._leader.snapshot(fresh=fresh) as snapshot:
+                    self._seen = count if fresh else self._seen
+                    batch = self._plan(ring, snapshot)
             except Exception as error:
                 self._fail_all(error)
                 if isinstance(error, Fault):
                     continue
                 raise
+            self._uncounted |= batch
+            if batch and committing:
+                await asyncio.wait([committing])
             if batch:
-                if committing:
-                    await asyncio.wait([committing])
-                committing, uncounted = self._context.tasks.start(self._commit(ring, batch)), list(batch.values())
+                committing = self._context.tasks.start(self._commit(ring, batch))
+            await asyncio.sleep(0)
 
-    def _plan(self, ring: Ring, snapshot: Snapshot, uncounted: list[Plan], seen: int) -> dict[_Arrival, Plan]:
-        """The snapshot has every write that was acknowledged before arrival number `seen`."""
-        for plan in uncounted:
+    def _plan(self, ring: Ring, snapshot: Snapshot) -> dict[_Arrival, Plan]:
+        for plan in self._uncounted.values():
             if (record := plan.changes[0].new) and plan.changes[0].key not in self._leader.requests.nodes:
                 snapshot.debit(record)
         batch: dict[_Arrival, Plan] = {}
         avoided, until = self._avoided(ring, snapshot.table), self._context.world.now() + _PLANNING_SECONDS
-        for arrival in self._in_turn(seen):
+        for arrival in self._in_turn():
             try:
                 self._context.ring_at(arrival.attempt.epoch)
                 if plan := self._decide(snapshot, arrival, avoided):
                     batch[arrival] = plan
                 else:
-                    settle(arrival.answer, ())
+                    settle(arrival.answer, () if arrival.number <= self._seen else NoFit())
             except Exception as error:  # It fails alone.
                 settle(arrival.answer, error)
             if len(batch) == _MOST_PLANS or self._context.world.now() > until:
@@ -117,13 +128,13 @@ class Batches:
             self._arrived.clear()
         return batch
 
-    def _in_turn(self, seen: int) -> Iterator[_Arrival]:
-        """One of each tenant at a time. Room that came free a moment ago matters only to a wish, which waits for it."""
+    def _in_turn(self) -> Iterator[_Arrival]:
+        """One of each tenant at a time."""
         turns = deque(self._arrivals)
         while turns:
             tenant = turns.popleft()
             own = self._arrivals[tenant]
-            if own[0].number > seen and (own[0].attempt.order.spec.has_wishes or own[0].policy_result.ranks):
+            if own[0].exact and own[0].number > self._seen:
                 continue
             arrival = own.popleft()
             del self._arrivals[tenant]
@@ -170,16 +181,25 @@ class Batches:
                 placed = plan.changes[0].new
                 assert placed
                 settle(arrival.answer, outcome or placed.grants)
-        finally:
+                if outcome:
+                    self._uncounted.pop(arrival, None)
+        except Exception:
             for arrival in live:
                 settle(arrival.answer, Unavailable("the batch was not seen to its end"))
+            self._uncounted.clear()
+            raise
+        self._context.tasks.start(self._count_in(batch))
+
+    async def _count_in(self, batch: Iterable[_Arrival]) -> None:
+        try:
+            await self._leader.catch_up()
+        finally:
+            for arrival in batch:
+                self._uncounted.pop(arrival, None)
 
     def _fail_all(self, error: Exception) -> None:
         arrivals, self._arrivals = self._arrivals, {}
         self._arrived.clear()
-        for own in arrivals.values():
-            for arrival in own:
-                settle(
-                    arrival.answer,
-                    Unreachable(error.detail if isinstance(error, Fault) else "the batch scheduler failed"),
-                )
+        cause = error.detail if isinstance(error, Fault) else "the batch scheduler failed"
+        for arrival in itertools.chain.from_iterable(arrivals.values()):
+            settle(arrival.answer, Unreachable(cause))

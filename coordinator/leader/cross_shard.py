@@ -80,13 +80,13 @@ class CrossShardScheduler:
                 policy_result = await self._chain.gathering.filled_in(ring, order.spec, policy_result)
             except Unavailable:  # The offers do without a silent shard where they can.
                 return ()
-        for _ in range(_BATCH_TRIES):
+        for number in range(_BATCH_TRIES):
             try:
-                return await self.batches.place(attempt, policy_result)
+                return await self.batches.place(attempt, policy_result, again=number > 0)
             except TicketsInTheWay:
                 await self._tickets.wait(ring, order.spec.tenant)
             except NoFit:
-                self._context.meter.count("conflict")
+                continue
         return ()
 
     async def _solve_then_hold(self, attempt: calls.Attempt) -> tuple[Grant, ...]:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
 from scheduler.model.booking import added
 from scheduler.model.errors import GroupConflict, NoFit
@@ -20,9 +21,10 @@ from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.table import Counts, HostTable
 
 K = TypeVar("K")
+V = TypeVar("V")
+Heights = NDArray[np.int32]
 
 NO_POLICIES = PolicyResult()
-_LARGE_GROUP = 32
 _MOST_CACHED = 256
 
 
@@ -35,7 +37,7 @@ class Snapshot:
         self.pools: dict[str, Pool] = {}
         self.groups: dict[str, GroupCounts] = {}
         """By tenant and name."""
-        self._heights: dict[GroupCounts, Counts] = {}
+        self._heights: dict[GroupCounts, Heights] = {}
         self._counted: dict[tuple[str, frozenset[Selector]], Counts] = {}
         self._labels_version = -1
         """That of the two caches above."""
@@ -127,16 +129,16 @@ class Snapshot:
         pools = sorted(self.pools.items()) if wanted else ()
         return {name: pool for name, pool in pools if not wanted.isdisjoint(pool.spec.resources)}
 
-    def heights(self, spec: RequestSpec, constraint: Constraint) -> Counts:
+    def heights(self, spec: RequestSpec, constraint: Constraint) -> Heights:
         """The instances of the constraint's group, by side and by the label's code. Callers must not change it."""
         group = self._group(spec, constraint) if constraint.group else None
         self._forget_if_relabelled()
         if group in self._heights:
             return self._heights[group]
-        heights = np.zeros((2, len(self.table.labels.values(constraint.by))), np.int64)
+        heights = np.zeros((2, len(self.table.labels.values(constraint.by))), np.int32)
         if group:
             self._copy_heights(group, heights, [*group.standing.ours, *group.standing.others])
-            if len(group.hosts) > _LARGE_GROUP:  # So that a request's cost does not grow with its group.
+            if group.hosts:  # So that a request's cost does not grow with its group.
                 _remember(self._heights, group, heights)
         return heights
 
@@ -153,7 +155,7 @@ class Snapshot:
         if self._labels_version != self.table.labels.version:
             self._heights, self._counted, self._labels_version = {}, {}, self.table.labels.version
 
-    def _copy_heights(self, group: GroupCounts, heights: Counts, values: Iterable[str | None]) -> None:
+    def _copy_heights(self, group: GroupCounts, heights: Heights, values: Iterable[str | None]) -> None:
         column, standing = self.table.labels.columns.get(group.rule.by), group.standing
         for value in values:
             if column and value is not None and (code := column.code_of.get(value)):
@@ -178,7 +180,7 @@ class Snapshot:
             self.groups.pop(key, None)
 
 
-def _remember(cache: dict[K, Counts], key: K, value: Counts) -> None:
+def _remember(cache: dict[K, V], key: K, value: V) -> None:
     if len(cache) == _MOST_CACHED:
         del cache[next(iter(cache))]
     cache[key] = value

@@ -117,3 +117,13 @@ async def test_a_silent_shard_holds_up_only_what_needs_its_hosts(yard, monkeypat
     for pipe, frame in withheld:
         pipe.outbox.put_nowait(frame)
     assert (await waiting).record.hosts == [its_host]
+
+
+async def test_room_that_a_busy_leader_has_not_yet_seen_freed_is_found(yard):
+    async def churn(client):
+        for number in range(8):
+            await yard.rig.submit(f"c{client}-{number}", shared={"ip": 2})
+            await yard.rig.release(f"c{client}-{number}")
+
+    await asyncio.gather(*map(churn, range(10)))
+    assert (await yard.rig.any.pools.get("net")).used == {}
