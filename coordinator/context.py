@@ -1,4 +1,4 @@
-"""What every part of a replica is given, and how a call outlasts a change of the ring."""
+"""The dependencies that all parts of a replica share, and retries of a call across a change of the ring."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -31,6 +31,8 @@ IsOpen = Callable[[], bool]
 
 @dataclass(frozen=True)
 class Context:
+    """The dependencies that every part of a replica is given."""
+
     name: str
     store: Store
     world: World

@@ -40,6 +40,8 @@ _HEALTH = Method("health", _Question, ReplicaHealth)
 
 
 class Health:
+    """Collects the health reports of this replica and its peers."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._records = context.shard.slice.aside.records

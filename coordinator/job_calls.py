@@ -1,4 +1,4 @@
-"""What any replica asks of the coordinator about jobs and units."""
+"""The RPC messages about jobs and units, which any replica sends to the leader."""
 
 from msgspec import Struct
 

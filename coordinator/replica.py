@@ -64,6 +64,8 @@ class Tuning:
 
 
 class Replica:
+    """One server's scheduler: its shard, its router, and the controllers that run while it leads."""
+
     def __init__(
         self, name: str, url: str, store: Store, dial: Dial, world: World, tuning: Tuning, solver: Runner | None = None
     ) -> None:

@@ -40,6 +40,8 @@ _RESIZE = Method("resize", Resize, Entered)
 
 
 class Resizes:
+    """The resize service. Any replica takes a call, and the leader decides it."""
+
     def __init__(self, context: Context, leader: LeaderState, applier: Applier, planner: QueuePlanner) -> None:
         self._context = context
         self._leader = leader

@@ -35,6 +35,8 @@ _SAMPLE = Method("clock", bool, Sample)
 
 
 class ClockSync:
+    """The loop that synchronises one replica's clock with the leader's."""
+
     def __init__(self, clock: Clock, store: Store, membership: Membership, link: Link) -> None:
         self.first_aligned = asyncio.Event()
         self._clock = clock

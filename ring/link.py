@@ -1,4 +1,7 @@
-"""The RPC link between replicas: typed calls, their wire format and the shared secret."""
+"""The RPC link between replicas: typed calls, their wire format and the shared secret.
+
+On the wire, each frame is a msgpack list of messages, each `[kind, number, name, body]`.
+"""
 
 import asyncio
 import hmac
@@ -20,8 +23,6 @@ from ring.errors import Fault, Unavailable, Unreachable, rebuild_fault
 from ring.hashring import RingMember
 from ring.store import Create, Store
 from ring.tasks import Tasks
-
-# The link's wire format: each frame is a msgpack list of messages, each `[kind, number, name, body]`.
 
 FRAME_BYTES = 64 * 2**20
 _HEADERS = msgpack.Packer()
@@ -83,8 +84,6 @@ def unpack_failure(message: Message) -> tuple[str, dict[str, Any]]:
     return detail, facts
 
 
-# Typed calls between replicas, over persistent connections with many calls to a frame.
-
 log = logging.getLogger(__name__)
 
 Q = TypeVar("Q")
@@ -134,7 +133,10 @@ Dial = Callable[[RingMember], Awaitable[Channel]]
 
 
 class _Connection:
-    """Whatever is posted during one turn of the event loop leaves in one frame."""
+    """A persistent connection to one peer.
+
+    Whatever is posted during one turn of the event loop leaves in one frame.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self.calls: dict[int, asyncio.Future[Any]] = {}
@@ -355,12 +357,12 @@ class Link:
             self._tasks.start(connection.close())  # Which tells the caller that no answer will come.
 
 
-# The secret by which replicas know each other. It lies in the store, so whoever may write the ledger has it.
-
 SECRET_PATH = "/link-secret"
 
 
 class LinkSecret:
+    """The secret by which replicas authenticate each other. Whoever can read the store has it."""
+
     def __init__(self, store: Store, make: Callable[[], bytes] = secrets.token_bytes) -> None:
         self._store = store
         self._make = make

@@ -37,6 +37,8 @@ def fence_path(member: RingMember) -> str:
 
 
 class Membership:
+    """One replica's registration in the ring, and its view of the other members."""
+
     def __init__(
         self,
         store: Store,

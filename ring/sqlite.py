@@ -51,7 +51,7 @@ def _split(path: str) -> tuple[str, str]:
 
 
 class _Tree:
-    """The nodes, as blocking calls."""
+    """The tree of nodes in SQLite, behind blocking calls."""
 
     def __init__(self, file: Path) -> None:
         self._sql = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
@@ -206,6 +206,8 @@ def open_database(folder: Path) -> Iterator[SqliteDatabase]:
 
 
 class SqliteStore:
+    """The `Store` of one client of a `SqliteDatabase`."""
+
     def __init__(self, database: SqliteDatabase, session: int) -> None:
         self._database = database
         self._tree = database.tree

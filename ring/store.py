@@ -13,8 +13,6 @@ from msgspec import Struct
 from ring.errors import Unavailable
 from ring.tasks import Tasks
 
-# The store: a tree of versioned nodes, changed only by all-or-nothing transactions.
-
 ANY_VERSION = -1
 
 TRANSACTION_BYTES = 1_030_000
@@ -147,10 +145,9 @@ def check_size(ops: Iterable[Op]) -> None:
         raise TransactionTooLarge(f"a transaction of {size} bytes is past the limit of {TRANSACTION_BYTES}")
 
 
-# Single reads, gathered into one call to the store.
-
-
 class Reader:
+    """A batching reader: it gathers single reads into one call to the store."""
+
     def __init__(self, store: Store, tasks: Tasks) -> None:
         self._store = store
         self._tasks = tasks

@@ -22,7 +22,7 @@ _COUNTER_LIMIT = 2**30  # Versions and journal numbers have 31 bits. A new seat 
 
 
 class Writer:
-    """One per seat. The caller keeps one transaction in flight at a time."""
+    """The fenced writer of one membership. The caller keeps one transaction in flight at a time."""
 
     def __init__(self, store: Store, membership: Membership, seat: RingMember) -> None:
         self.seat = seat

@@ -1,4 +1,8 @@
-"""The store on ZooKeeper, through kazoo, with its credentials, its TLS and the calls that kazoo lacks."""
+"""The store on ZooKeeper, through kazoo, with its credentials and TLS.
+
+kazoo lacks multiRead, a lean transaction, and results that go straight to an event loop. These use `KazooClient._call`,
+the only private part of kazoo that Ringyard needs.
+"""
 
 import asyncio
 import contextlib
@@ -38,10 +42,6 @@ from ring.store import (
     Unknown,
     check_size,
 )
-
-# What kazoo lacks: ZooKeeper's multiRead, a lean transaction, results straight to an event loop, and a cheap wait.
-#
-# The first three go through `KazooClient._call`, the only private part of kazoo that Ringyard uses.
 
 _HEADER = struct.Struct("!iBi")  # Operation, done, error.
 _INT = struct.Struct("!i")
@@ -189,8 +189,6 @@ def send(client: KazooClient, request: object) -> asyncio.Future[Any]:
     return future
 
 
-# Credentials and TLS for ZooKeeper, and closing a tree to everyone without those credentials.
-
 log = logging.getLogger(__name__)
 
 _USER_CHARS = 28  # So that the access list fits the room that ring.store allows in a Create.
@@ -278,8 +276,6 @@ class TlsHandler(PollingHandler):
         return (decrypted, [], []) if decrypted else super().select(read, write, errors, timeout)
 
 
-# The store on ZooKeeper, through kazoo.
-
 _CALL_SECONDS = 15.0  # Electing a ZooKeeper leader stalls writes for about 5 s at full scale.
 _CALLS_IN_FLIGHT = 64  # At about 280, kazoo blocks the calling thread.
 _PATHS_PER_READ = 500
@@ -291,6 +287,8 @@ class AccessDenied(Fault):
 
 
 class ZooKeeperStore:
+    """The `Store` on one kazoo client."""
+
     failure = None
 
     def __init__(

@@ -50,6 +50,8 @@ def audit(
 
 
 class _Auditor:
+    """One audit of a copy of the ledger, and the faults that it has found."""
+
     def __init__(self, snapshot: LedgerCopy, advance: Callable[[int], None]) -> None:
         self.differences: list[Difference] = []
         self._snapshot = snapshot

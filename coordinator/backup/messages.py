@@ -1,4 +1,4 @@
-"""What the commands and a replica say to each other. A replica keeps nothing between calls, so any one can answer."""
+"""The messages between the backup commands and a replica. Replicas keep no state between calls, so any can answer."""
 
 import re
 from collections.abc import Awaitable

@@ -50,6 +50,8 @@ _REWRITE_HOST = Method("rewrite_host", _Rewriting, Done)
 
 
 class Repairs:
+    """The leader's service for `ringyard audit --repair`."""
+
     def __init__(self, context: Context, leader: LeaderState, shared: SharedRows) -> None:
         self._context = context
         self._leader = leader

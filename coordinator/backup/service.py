@@ -41,8 +41,6 @@ from scheduler.model.records import RULES, TOMBSTONE, Entry, Identity, Reservati
 from scheduler.model.requests import PLACED, RequestRecord
 from scheduler.shard.slice import PAUSE_SECONDS, read_rules
 
-# What a backup or a restore asks of every shard. Both only help: no promise rests on an answer.
-
 _RELOAD_SECONDS = 5.0
 
 
@@ -56,6 +54,8 @@ RELOAD = Method("reload", Done, Done)
 
 
 class Shards:
+    """The calls that a backup or a restore makes to every shard. They aid progress; safety rests on none of them."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         context.link.serve(PAUSE, self._on_pause)
@@ -100,12 +100,6 @@ class Shards:
         return Done()
 
 
-# A replica's side of a backup or an audit: pages of stored records, and those that the journal names since.
-#
-# A record is read again after every entry that names it. So when the journal holds no entry after the last read, the
-# caller's copy is the store as it stood at that moment. Under steady writes that would never happen, as each round of
-# reads takes time; so the shards are paused for the last rounds. It is still the journal that proves the moment.
-
 NODES_PER_REPLY = 10_000
 BYTES_PER_REPLY = 4 * 2**20
 _MANY_ENTRIES = 250
@@ -123,6 +117,13 @@ class _Reply:
 
 
 class Exports:
+    """The read side of a backup or an audit: pages of stored records, and those that the journal has named since.
+
+    A record is read again after every entry that names it. So when the journal holds no entry after the last read, the
+    caller's copy is the store as it stood at that moment. Under steady writes that would never happen, as each round of
+    reads takes time; so the shards are paused for the last rounds. It is still the journal that proves the moment.
+    """
+
     def __init__(self, context: Context, shards: Shards) -> None:
         self._store = context.store
         self._world = context.world
@@ -207,12 +208,6 @@ class Exports:
             raise Unavailable("this replica's session with the store ended during the read")
 
 
-# A replica's side of a restore.
-#
-# The rules record says that a restore is under way, which stops every shard, and how many of its records are written.
-# Each transaction here replaces that record at its expected version. So the steps form one line whoever takes them, a
-# step that is sent twice lands once, and an interrupted restore goes on where it stopped.
-
 T = TypeVar("T")
 
 _TRIES = 10
@@ -238,6 +233,13 @@ class _Write(NamedTuple):
 
 
 class Restores:
+    """The write side of a restore.
+
+    The rules record says that a restore is under way, which stops every shard, and how many of its records are written.
+    Each transaction here replaces that record at its expected version. So the steps form one line whoever takes them, a
+    step that is sent twice lands once, and an interrupted restore goes on where it stopped.
+    """
+
     def __init__(self, context: Context, shards: Shards) -> None:
         self._store = context.store
         self._world = context.world
@@ -430,9 +432,6 @@ def _part_of_rules(field: str, data: bytes, kind: type[T]) -> T | None:
         return codec.decode(data, kind) if data else None
     except (FormatTooNew, *codec.DECODE_ERRORS) as error:
         raise Invalid(f"{field}: it cannot be read: {shown(str(error))}") from None
-
-
-# A replica's part in backups, restores and audits, wired together.
 
 
 class Backups:

@@ -29,6 +29,8 @@ class TicketsInTheWay(NoFit):
 
 
 class Applier:
+    """Takes the tickets, rows and holds that a plan needs, and commits it through this replica's shard."""
+
     def __init__(self, context: Context, shared: SharedRows, tickets: Tickets) -> None:
         self._context = context
         self._shared = shared

@@ -20,6 +20,8 @@ HOLD_SECONDS = 5.0
 
 
 class Holding:
+    """The holds that this replica takes on other shards' hosts."""
+
     def __init__(self, context: Context, ring: Ring, *, frees: bool = False, seconds: float = HOLD_SECONDS) -> None:
         self.id = context.world.token()
         self.hosts: dict[str, Host] = {}

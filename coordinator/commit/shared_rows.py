@@ -24,6 +24,8 @@ _MOST_ROWS = 4_096
 
 
 class SharedRows:
+    """The cached pools and groups, each with the version at which it was read."""
+
     def __init__(self, context: Context, leader: LeaderState) -> None:
         self._context = context
         self._leader = leader

@@ -1,4 +1,7 @@
-"""The event service: it follows the journal, and feeds the streams and long polls of one replica."""
+"""The event service: it follows the journal, and feeds the streams and long polls of one replica.
+
+All readers of a replica share one buffer of the newest entries, and each keeps only its position in it.
+"""
 
 import asyncio
 from collections import Counter, deque
@@ -15,8 +18,6 @@ from ring.journal import Position
 from ring.link import Method
 from ring.tasks import Signal, wait_at_most
 from scheduler.model.errors import Busy
-
-# The journal's newest entries, which all readers of a replica share. Each keeps only its own place in them.
 
 _NAMES_KEPT = 50_000
 
@@ -46,8 +47,6 @@ class Tail:
         return commits[::-1]
 
 
-# Follow the journal for all who listen at one replica. While nobody does, it reads nothing.
-
 _BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS = 0.02, 0.1
 _LINGER_SECONDS = 10.0
 """Finding the journal's end lists a whole segment, which is too much for each long poll of a series."""
@@ -67,6 +66,8 @@ def hurry_listeners(context: Context) -> None:
 
 
 class JournalFollower:
+    """Follows the journal for all of a replica's readers. While there are none, it reads nothing."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self.tail: Tail | None = None
@@ -172,8 +173,6 @@ class JournalFollower:
                 touched.set()
 
 
-# Streams of events and long polls at one replica. Readers pull, so a slow one costs no memory and delays nobody.
-
 T = TypeVar("T")
 
 STREAMS, POLLS = "event streams", "long polls"
@@ -189,6 +188,8 @@ Send = Callable[[list[Event], Cursor], Awaitable[None]]
 
 
 class Events:
+    """Event streams and long polls. Readers pull, so a slow one costs no memory and delays nobody."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._follower = JournalFollower(context)

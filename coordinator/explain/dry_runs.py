@@ -1,4 +1,7 @@
-"""Dry runs of variants of a request, and searches over them, within one call's time."""
+"""Dry runs of variants of a request, and searches over them, within one call's time.
+
+Invariant: what a search returns has passed its test, even if the test is not monotonic.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
@@ -12,8 +15,6 @@ from msgspec.structs import replace
 from ring.world import World
 from scheduler.model.errors import GroupConflict, NeverFits, NoRoom, OverQuota, Refusal, TooLarge, Undecided
 from scheduler.model.requests import Constraint, Member, RequestRecord, RequestSpec
-
-# Requests that differ from a given one, each still valid.
 
 
 class Trial(Struct, frozen=True):
@@ -96,8 +97,6 @@ def _narrowed(constraint: Constraint, members: Collection[str]) -> Constraint | 
     return replace(constraint, members=kept) if kept else None
 
 
-# Dry runs within one call's time.
-
 DryRun = Callable[[Trial, float | None], Awaitable[RequestRecord]]
 """Takes the seconds for its search, or None for as many as a real request gets."""
 
@@ -105,6 +104,8 @@ _SHARE_OF_ONE_PROBE = 0.05
 
 
 class DryRunner:
+    """Runs the dry runs of one call, within its time budget."""
+
     def __init__(self, dry_run: DryRun, world: World, budget_seconds: float) -> None:
         self._dry_run = dry_run
         self._world = world
@@ -174,8 +175,6 @@ class DryRunner:
     async def fits(self, trial: Trial) -> bool:
         return await self.verdict(trial) is True
 
-
-# Two searches over a test that is slow. What each returns has passed the test, even if the test is not monotonic.
 
 T = TypeVar("T")
 

@@ -63,6 +63,8 @@ class Explanation:
 
 
 class Explainer:
+    """Answers one `plan`, `explain` or `capacity` call."""
+
     def __init__(self, replica: Replica, is_open: IsOpen, budget_seconds: float = BUDGET_SECONDS) -> None:
         self._replica = replica
         self._context = replica.context

@@ -1,4 +1,7 @@
-"""What would make a refused request fit, and its smallest part that is still refused."""
+"""Suggestions that make a refused request fit, and its fewest members and constraints that are still refused.
+
+Invariant: no suggestion is given before a dry run has placed it.
+"""
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
@@ -11,8 +14,6 @@ from coordinator.explain.dry_runs import DryRunner, Trial, fewest, highest, part
 from coordinator.explain.phrases import by_evicting, listed, quoted
 from coordinator.explain.relaxations import Relaxation
 from scheduler.model.requests import Constraint, Member, RequestSpec
-
-# The fewest members and constraints of a refused request that are still refused.
 
 
 class Conflict(Struct, frozen=True):
@@ -61,8 +62,6 @@ def _text(spec: RequestSpec, names: tuple[str, ...], indices: tuple[int, ...]) -
     return f"{subject} even on its own" if len(names) == 1 and len(spec.members) > 1 else subject
 
 
-# The smallest changes that make a refused request fit. None is given out before a dry run has placed it.
-
 MOST_SUGGESTIONS = 10
 _PROBES_TO_SPARE_HOSTS = 60
 
@@ -93,6 +92,8 @@ async def suggest(
 
 
 class _Search:
+    """The search for the smallest relaxations that make one request fit."""
+
     def __init__(self, prober: DryRunner, spec: RequestSpec, cordoned: tuple[str, ...]) -> None:
         self._prober = prober
         self._spec = spec

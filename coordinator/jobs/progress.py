@@ -1,4 +1,4 @@
-"""Which instances of a request are to run, and what workers' reports make of its record. No I/O."""
+"""Job progress: which instances of a request are to run, and how workers' reports change its record. No I/O."""
 
 import hashlib
 from collections.abc import Iterator, Sequence

@@ -1,6 +1,11 @@
 """Recovery of a restored ledger from the receipts that workers keep beside their jobs.
 
 Quotas, policies and reservations are not asked: they decide what may start, and this has started.
+
+A receipt is a request's placement, encrypted under the ledger's key.
+
+After a restore they bring back what the backup lacks. A worker can neither read nor forge one, so a host's token
+cannot book anything that the ledger did not give to that host.
 """
 
 import contextlib
@@ -28,11 +33,6 @@ from scheduler.model.requests import EXPIRED, RequestRecord
 from scheduler.plan.plan import Change, Plan
 from scheduler.shard.draft import Draft
 
-# Receipts: a request's placement, encrypted under the ledger's key, which a worker keeps beside each job.
-#
-# After a restore they bring back what the backup lacks. A worker can neither read nor forge one, so a host's token
-# cannot book anything that the ledger did not give to that host.
-
 
 class _Content(Struct, frozen=True):
     incarnation: str
@@ -53,8 +53,6 @@ def earlier_placement(receipt: bytes, host: str, identity: Identity) -> RequestR
         return None
     return content.record if content.incarnation != identity.incarnation else None
 
-
-# On the coordinator: bring a restored ledger up to date with what workers ran since its backup.
 
 _WRITE_SECONDS = 60.0
 """The longest that a placement is taken to need from its stamp to the store."""
@@ -95,6 +93,8 @@ def _amended(
 
 
 class Recovery:
+    """On the leader: brings a restored ledger up to date with what workers ran since its backup."""
+
     def __init__(self, context: Context, leader: LeaderState, applier: Applier, identities: Identities) -> None:
         self._context, self._leader, self._applier, self._identities = context, leader, applier, identities
         self._incarnation = ""

@@ -38,8 +38,6 @@ from scheduler.model.jobs import RUNNING, JobStatus
 from scheduler.model.records import Identity
 from scheduler.model.requests import Member, RequestRecord
 
-# On the coordinator: answer workers that pull, and pass logs from them to readers. Nobody dials a worker.
-
 LOG_SECONDS = 5.0
 HOLD_SECONDS = 15.0
 """How long workers get, after a restore, to tell of their jobs before any from the backup begins."""
@@ -47,6 +45,8 @@ _READS_PER_HOST, _READS = 32, 256
 
 
 class JobDispatcher:
+    """On the leader: answers workers that pull, and passes their logs to readers. Nobody dials a worker."""
+
     def __init__(self, context: Context, leader: LeaderState, identities: Identities) -> None:
         self._context, self._leader, self._identities = context, leader, identities
         self._incarnation, self._held_until = "", 0.0
@@ -135,12 +135,12 @@ class JobDispatcher:
         return Done()
 
 
-# On the coordinator: write workers' reports. Those for one request share a transaction, rather than race.
-
 _Waiting = tuple[JobReport, "asyncio.Future[Reported | Fault]"]
 
 
 class JobReports:
+    """On the leader: stores workers' reports. Those for one request share a transaction, so they cannot race."""
+
     def __init__(self, context: Context, lifecycle: Lifecycle) -> None:
         self._context, self._lifecycle = context, lifecycle
         self._waiting: dict[str, list[_Waiting]] = {}
@@ -186,13 +186,13 @@ class JobReports:
         return [each if isinstance(each, Fault) else Reported(members[each.member]) for each in outcomes]
 
 
-# Jobs that workers run, and units. Any replica takes the calls, and the coordinator answers them.
-
 Q = TypeVar("Q")
 A = TypeVar("A")
 
 
 class Jobs:
+    """The entry point for calls about jobs and units. Any replica takes them, and the leader answers."""
+
     def __init__(
         self,
         context: Context,

@@ -47,6 +47,8 @@ class _Arrival:
 
 
 class Batches:
+    """The batch scheduler's queue of arrived requests, and the loop that plans and commits them."""
+
     def __init__(
         self, context: Context, leader: LeaderState, applier: Applier, tickets: Tickets, policies: InForce
     ) -> None:

@@ -22,6 +22,8 @@ _PER_READ = 500
 
 
 class CacheSync:
+    """Applies the cluster's changes to the leader's snapshot, lazily."""
+
     def __init__(self, store: Store, requests: RequestCache, aside: SetAside) -> None:
         self.snapshot = Snapshot()
         self._store = store

@@ -32,6 +32,8 @@ _SOLUTIONS_KEPT = 16
 
 
 class CrossShardScheduler:
+    """Places one request across shards: in a batch if it can, and otherwise from every shard's offers."""
+
     def __init__(
         self, context: Context, leader: LeaderState, applier: Applier, tickets: Tickets, solver: Runner, chain: Chain
     ) -> None:

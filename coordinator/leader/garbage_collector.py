@@ -33,6 +33,8 @@ _SWEEP_BYTES = TRANSACTION_BYTES * 3 // 4
 
 
 class GarbageCollector:
+    """The leader's controller that bounds the number of tombstones and journal entries."""
+
     def __init__(self, context: Context, pass_seconds: float = PASS_SECONDS) -> None:
         self._context = context
         self._store = context.store

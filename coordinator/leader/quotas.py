@@ -44,6 +44,8 @@ class _Issued:
 
 
 class Tickets:
+    """The outstanding quota tickets. Each lets one claim add to its tenant's use."""
+
     def __init__(self, context: Context, leader: LeaderState) -> None:
         self._context = context
         self._leader = leader

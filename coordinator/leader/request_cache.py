@@ -31,6 +31,8 @@ def _reraise(_key: str, error: Exception) -> None:
 
 
 class RequestCache:
+    """All live requests, indexed by host and by tenant."""
+
     def __init__(self, on_error: Callable[[str, Exception], None] = _reraise) -> None:
         self._on_error = on_error
         self.observers: list[Observer] = []

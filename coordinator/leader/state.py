@@ -32,6 +32,8 @@ _BUCKETS_PER_READ = 8
 
 
 class LeaderState:
+    """The leader's in-memory view of the cluster, which its controllers share."""
+
     def __init__(self, context: Context) -> None:
         self.requests = RequestCache(partial(context.controllers.item_failed, "leader_state"))
         self.timers = Timers(context.world, context.clock)

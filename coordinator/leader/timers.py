@@ -26,6 +26,8 @@ class TimerRule(NamedTuple):
 
 
 class Timers:
+    """The pending deadlines of all requests."""
+
     def __init__(self, world: World, clock: Clock) -> None:
         self.rules: list[TimerRule] = []
         self._world = world

@@ -2,11 +2,11 @@
 
 A host is lost after one grace of silence. After its first loss it is back with its next heartbeat. After each further
 one it must first be heard without a break for twice as long as the time before, starting with one grace.
+
+docs/moves.md lists the limits for users.
 """
 
 from dataclasses import dataclass
-
-# How soon a silent host is given up, and how fast its work is placed again. docs/moves.md lists these for users.
 
 DEFAULT_GRACE_SECONDS = 30.0
 GRACE_SECONDS = (1.0, 86_400.0)
@@ -35,8 +35,6 @@ class FailoverSettings:
     """Once the brake has been on for `brake_seconds`."""
 
 
-# When an owner last heard each of its hosts, and what follows from that. No I/O; time is passed in.
-
 _MOST_DOUBLINGS = 20
 
 
@@ -53,6 +51,8 @@ class _LastHeard:
 
 
 class FailureDetector:
+    """Tracks when an owner last heard each of its hosts, and decides which are lost."""
+
     def __init__(self, pace: FailoverSettings) -> None:
         self._pace = pace
         self._by_host: dict[str, _LastHeard] = {}
@@ -104,13 +104,13 @@ class FailureDetector:
         return bool(steady_for >= min(probation, self._pace.longest_probation_seconds))
 
 
-# How many requests may leave lost hosts now: a token bucket with a brake. No I/O; time is passed in.
-#
-# Many hosts that fall silent together more likely lost their way to the scheduler than their work. So the brake first
-# stops all moves, and if the silence lasts it lets them go at a trickle.
-
-
 class Throttle:
+    """The rate limit on requests that leave lost hosts: a token bucket with a circuit breaker.
+
+    Many hosts that fall silent together are more likely cut off from the scheduler than dead. So the breaker first
+    stops all moves, and if the silence lasts it allows them at a low rate.
+    """
+
     def __init__(self, pace: FailoverSettings) -> None:
         self.braked_since: float | None = None
         self._pace = pace

@@ -1,4 +1,4 @@
-"""Hear hosts at their owner, and mark those lost that fall silent. Only the opt-in and the state are stored.
+"""Heartbeats: an owner receives them, and marks silent hosts as lost. Only the opt-in and the state are stored.
 
 Invariant: a host is marked lost only after a whole grace during which it could have been heard. That is: under one
 ring, with the store and every peer in reach, and with this process running.
@@ -54,6 +54,8 @@ ALARM = Method("alarm", Done, Done)
 
 
 class Heartbeats:
+    """Receives the heartbeats of this replica's hosts, and stores their changes of state."""
+
     def __init__(self, context: Context, pace: FailoverSettings) -> None:
         self._context = context
         self._slice = context.shard.slice

@@ -1,4 +1,12 @@
-"""Move planners: empty a host, free whole hosts, or make room for a blocked request."""
+"""Move planners: empty a host, free whole hosts, or make room for a blocked request.
+
+An instance that fits nowhere may move once smaller ones have moved out of its way.
+
+Freeing whole hosts takes the cheapest first, and never moves work onto an empty host.
+
+A host is first priced by its instances. If one of them has nowhere to go, it is tried again later with others making
+way, at the price that this turns out to have.
+"""
 
 import heapq
 from collections import Counter
@@ -30,8 +38,6 @@ from scheduler.model.requests import Grant, RequestRecord, RequestSpec
 from scheduler.model.selectors import Selector
 from scheduler.placement import fit
 from scheduler.placement.table import Counts, HostTable, Mask
-
-# Plan the moves that take instances off a host.
 
 _DRAIN_ORDERS = 4
 
@@ -121,8 +127,6 @@ def stuck_on(record: RequestRecord, host: str, refusal: Refusal) -> Stuck:
     return Stuck(record.spec.tenant, record.spec.id, host, instances, refusal.code, refusal.detail, reasons)
 
 
-# Move an instance that fits nowhere, by first moving smaller ones out of its way.
-
 _HOSTS_LOOKED_AT = 30
 _OPENINGS_TRIED = 8
 
@@ -154,11 +158,6 @@ async def _make_way(trial: MoveTrial, key: str, instance: Instance, allowed: Mas
         trial.rewind(start)
     return False
 
-
-# Plan moves that empty whole hosts, the cheapest first, and never onto an empty host.
-#
-# A host is first priced by its instances. If one of them has nowhere to go, it is tried again later with others making
-# way, at the price that this turns out to have.
 
 _ORDERS = 2
 
@@ -246,14 +245,6 @@ def _could_be_emptied(table: HostTable, in_use: Mask, rows: Counts, moves: int) 
     return int(np.count_nonzero(fits))
 
 
-# Plan few moves after which a blocked request fits.
-#
-# 1. List the openings of the hosts that lack least, the cheapest first.
-# 2. Find the shortest run of them in which the solver places the request, with all its constraints.
-# 3. Keep only the leavers that this placement needs, set its room aside, and find them other hosts.
-#
-# A leaver that finds none is pinned, and the search starts again. So it does after a success, without those leavers.
-
 _ROUNDS = 24
 _HOSTS_FOR_ADMISSION = 500
 
@@ -278,6 +269,15 @@ async def plan_admitting(trial: MoveTrial, spec: RequestSpec, most_moves: int) -
 
 
 class _Search:
+    """The search for a few moves after which a blocked request fits.
+
+    1. List the openings of the hosts that lack least, the cheapest first.
+    2. Find the shortest run of them in which the solver places the request, with all its constraints.
+    3. Keep only the leavers that this placement needs, set its room aside, and find them other hosts.
+
+    A leaver that finds none is pinned, and the search starts again. So it does after a success, without those leavers.
+    """
+
     def __init__(self, trial: MoveTrial, spec: RequestSpec, most_moves: int) -> None:
         self.best: list[MoveStep] | None = None
         self.kept_a_wish = False

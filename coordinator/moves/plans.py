@@ -1,4 +1,10 @@
-"""Move plans, and the stages of a move. No I/O."""
+"""Move plans, and the stages of a move. No I/O.
+
+A plan is what drain and defrag propose. It holds no room, and each step is checked again when it is claimed.
+
+A request has at most one move under way. It may span instances, which are confirmed or aborted together: so the
+request is always wholly in one of two placements, and each of those keeps its constraints.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,8 +17,6 @@ from scheduler.model.errors import Invalid
 from scheduler.model.instances import Instance, arrived, grants_by_instance, held_grants
 from scheduler.model.names import did_you_mean
 from scheduler.model.requests import PLACED, Move, RequestRecord
-
-# What drain and defrag propose. A plan holds nothing, and each of its steps is judged again when it is claimed.
 
 
 class Hop(Struct, frozen=True):
@@ -66,12 +70,6 @@ def hops_of(record: RequestRecord, moves: Iterable[Move]) -> list[Hop]:
         Hop(members[move.member].name, move.index, places[move.member, move.index].host, move.target.host)
         for move in moves
     ]
-
-
-# The life of a move, as changes to its request's record. No I/O.
-#
-# A request has at most one move under way. It may span instances, which are confirmed or aborted together: so the
-# request is always wholly in one of two placements, and each of those keeps its constraints.
 
 
 class MoveConflict(Fault):

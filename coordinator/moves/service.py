@@ -40,8 +40,6 @@ from scheduler.placement.snapshot import Snapshot
 from scheduler.plan.plan import Plan
 from scheduler.solver.problem import Problem, Runner, Verdict
 
-# The coordinator's side of moves: claim targets, make plans, and commit what was chosen on a snapshot.
-
 T = TypeVar("T")
 
 _HOSTS_COPIED_AT_ONCE = 200
@@ -99,6 +97,8 @@ class _NoSolver:
 
 
 class MoveService:
+    """On the leader: claims targets, plans moves on the snapshot, and commits them."""
+
     def __init__(
         self, context: Context, leader: LeaderState, applier: Applier, tickets: Tickets, chain: Chain, solver: Runner
     ) -> None:
@@ -226,10 +226,6 @@ async def _plan_on(trial: MoveTrial, goal: Goal) -> MovePlan:
     return await plan_drain(trial, goal.drain)
 
 
-# On the coordinator: place again the instances on lost hosts, for the requests that asked for it.
-#
-# It keeps nothing that matters. Owners raise the alarm for as long as a lost host has instances.
-
 log = logging.getLogger(__name__)
 
 _ROUNDS_UNTIL_CALM = 10
@@ -240,6 +236,11 @@ _MOST_ROUNDS_BETWEEN_TRIES = 16
 
 
 class Rescheduler:
+    """On the leader: places again the instances on lost hosts, for the requests that asked for it.
+
+    It keeps nothing that matters. Owners raise the alarm for as long as a lost host has instances.
+    """
+
     def __init__(
         self, context: Context, leader: LeaderState, move_service: MoveService, pace: FailoverSettings
     ) -> None:
@@ -381,12 +382,12 @@ def _leaves(spec: RequestSpec) -> bool:
     return spec.reschedule and spec.unit is None  # Units have a unit reconciler of their own.
 
 
-# Lost hosts, moves, draining and defragmenting, as any replica offers them.
-
 Stage = Callable[[RequestRecord, Sequence[Hop]], RequestRecord]
 
 
 class Moves:
+    """The entry point for lost hosts, moves, draining and defragmenting, on any replica."""
+
     def __init__(
         self,
         context: Context,

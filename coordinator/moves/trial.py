@@ -22,8 +22,6 @@ from scheduler.model.requests import Grant, Member, Move, RequestRecord, Request
 from scheduler.placement import fit
 from scheduler.placement.table import Counts, HostTable, Mask
 
-# On one host: the fewest instances that must leave for something else to fit.
-
 
 @dataclass(frozen=True, eq=False)
 class Resident:
@@ -139,9 +137,6 @@ def _slot_counter(member: Member) -> Callable[[Host], int]:
     return by_grants
 
 
-# A snapshot on which moves are tried out, one step after another, within a time budget. Nothing is written.
-
-
 class OutOfBudget(Exception):
     """The time for planning has run out."""
 
@@ -158,6 +153,8 @@ class _Taken(NamedTuple):
 
 
 class MoveTrial:
+    """A snapshot on which moves are tried one after another, within a time budget."""
+
     def __init__(self, target_finder: TargetFinder, requests: RequestCache, *, gone: bool = False) -> None:
         """If instances are `gone` from their sources, a move is one transaction, and no mover confirms it."""
         self.table = target_finder.snapshot.table

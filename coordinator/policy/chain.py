@@ -34,6 +34,8 @@ HAND_OVER = Method("policy_hand_over", Heard, Done)
 
 
 class Chain:
+    """One replica's policy chain: gates, plug-ins, filters and scores."""
+
     def __init__(self, context: Context) -> None:
         self.wake: Callable[[Iterable[str]], None] = lambda _causes: None
         """The queue's, on this replica."""

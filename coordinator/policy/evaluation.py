@@ -27,8 +27,6 @@ from scheduler.policy.documents import Policy
 from scheduler.policy.rulebook import CompiledPolicy
 from scheduler.policy.rules import fingerprint
 
-# Take one request through the chain. Gates go first, so that no plug-in is troubled while one is closed.
-
 Consult = Callable[[CompiledPolicy, PolicyResult], Awaitable[tuple[Choice, ...]]]
 """Gets a plug-in's choices among the hosts that pass a policy result. Raises `PluginFailed` or `Unanswered`."""
 
@@ -53,6 +51,8 @@ class Evaluation:
 
 
 class ChainEvaluator:
+    """Takes one request through the chain. Gates go first, so no plug-in is called while one is closed."""
+
     def __init__(self, context: Context, in_force: InForce, site: Site) -> None:
         self._world = context.world
         self._in_force = in_force
@@ -134,9 +134,6 @@ def _stopped(so_far: PolicyResult, entry: CompiledPolicy, refusal: Refusal, note
     return Evaluation(PolicyResult(so_far.config, (*so_far.steps, PolicyOutcome(entry.name, "closed"))), refusal, notes)
 
 
-# Ask a plug-in about each member of one request, and remember what it said.
-
-
 class PluginVerdict(Struct, frozen=True):
     policy: Policy
     choices: tuple[Choice, ...] = ()
@@ -150,6 +147,8 @@ class PluginVerdict(Struct, frozen=True):
 
 @dataclass(slots=True)
 class Consultation:
+    """One plug-in's answers about the members of one request, each asked for once."""
+
     inquiries: Inquiries
     plugins: Plugins
     spec: RequestSpec
@@ -207,10 +206,6 @@ def _stands(choice: Choice, offered: list[str]) -> bool:
     return set(offered).issuperset(choice.kept) if choice.kept or choice.dropped else not offered
 
 
-# On the coordinator: what plug-ins have said of requests that no client is waiting on.
-#
-# The queue never waits for a plug-in. It goes by the last answer, and is woken when a new one has come.
-
 _BACKOFF = Backoff(1.0, 30.0)
 _DENIAL_SECONDS = 600.0
 """How long a plug-in without a timeout, behind which there may be a person, is left alone after it said no."""
@@ -246,6 +241,11 @@ class _CachedAnswers:
 
 @dataclass
 class PluginCache:
+    """On the leader: plug-ins' answers for requests that no client is waiting on.
+
+    The queue never waits for a plug-in. It goes by the last answer, and is woken when a new one has come.
+    """
+
     context: Context
     consultation: Callable[[RequestSpec], Consultation]
     on_answer: Callable[[str], None]
@@ -304,9 +304,6 @@ class PluginCache:
             self.on_answer(entry.name)
 
 
-# A resize that takes more is new work on its hosts, so the chain must pass it there. Giving back is always allowed.
-
-
 class Growth(Struct, frozen=True):
     spec: RequestSpec
     """At its new size."""
@@ -326,6 +323,8 @@ async def permit_growth(context: Context, old: RequestRecord, new: RequestRecord
 
 
 class Growths:
+    """The policy check for resizes. Growth is new work on its hosts and must pass; shrinking is always allowed."""
+
     def __init__(
         self, context: Context, chain_evaluator: ChainEvaluator, inquiries: Inquiries, plugins: Plugins
     ) -> None:

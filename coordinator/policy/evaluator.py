@@ -27,12 +27,12 @@ from scheduler.policy.rulebook import CompiledPolicy
 from scheduler.policy.rules import METRICS, Failed, Inputs, fingerprint
 from scheduler.shard.draft import Draft
 
-# An owner's part in the chain: what filters and scores say of its own hosts.
-
 _RULES = ("filter", "score")
 
 
 class HostEvaluator:
+    """Evaluates filters and scores on the hosts that this replica owns."""
+
     def __init__(self, context: Context, in_force: InForce, site: Site, readings: HostReadings) -> None:
         self.in_force = in_force
         self._world = context.world
@@ -96,8 +96,6 @@ def _shown(value: object) -> str:
     )
 
 
-# What the chain asks of every owner: its eligible hosts, and its rules' answers.
-
 T = TypeVar("T")
 
 
@@ -126,6 +124,8 @@ ANSWERS = Method("policy_answers", PolicyInquiry, Answers)
 
 
 class Inquiries:
+    """The calls that ask every owner for its eligible hosts, and for its rules' results."""
+
     def __init__(self, context: Context, judge: HostEvaluator) -> None:
         self._context = context
         self._judge = judge
@@ -189,13 +189,13 @@ def _names(table: HostTable, hosts: Mask) -> list[str]:
     return [table.names[row] for row in np.flatnonzero(hosts).tolist()]
 
 
-# Fetch the owners' answers for the coordinator, once for all the waiters that would get the same.
-
 _COUNT_SECONDS = 1.0
 _MOST_COUNTS = 1_024
 
 
 class AnswerCache:
+    """On the leader: the owners' answers, fetched once for all the waiters that would get the same."""
+
     def __init__(self, context: Context, in_force: InForce, inquiries: Inquiries) -> None:
         self._context = context
         self._in_force = in_force

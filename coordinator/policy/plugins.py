@@ -15,8 +15,6 @@ from scheduler.model.requests import RequestSpec
 from scheduler.policy import documents
 from scheduler.policy.documents import Policy
 
-# The line before one plug-in, which bounds what a slow one can tie up in this replica.
-
 _STALL_SECONDS = 1.0
 
 
@@ -25,6 +23,8 @@ class Overrun(Exception):
 
 
 class ConcurrencyLimiter:
+    """Bounds the calls to one plug-in, so that a slow one cannot tie up this replica."""
+
     def __init__(self, most_calls: int) -> None:
         self._places = asyncio.Semaphore(most_calls)
         self._now = asyncio.get_running_loop().time
@@ -73,9 +73,6 @@ class ConcurrencyLimiter:
             self._waiting -= 1
 
 
-# Call a plug-in: from this replica if it has a URL, from the coordinator if it runs there.
-
-
 class PluginFailed(Fault):
     """A plug-in gave no usable answer. The detail completes "the plug-in NAME ..."."""
 
@@ -102,6 +99,8 @@ CONSULT = Method("consult_plugin", PluginQuestion, PluginAnswer)
 
 
 class Plugins:
+    """Calls a plug-in: from this replica if it has a URL, and from the leader if it runs there."""
+
     def __init__(self, context: Context) -> None:
         self.post: Post = _no_network
         """The server sets these four, as it knows how requests look to users, and runs the commands."""

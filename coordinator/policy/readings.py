@@ -19,8 +19,6 @@ from scheduler.policy import documents
 from scheduler.policy.gates import GateMemory, Gates
 from scheduler.policy.readings import AgedReading, HostReadings, ReadingSet, Value, Values, check_values
 
-# Hosts' readings, each kept in its owner's memory, and passed on when the ring gives the host to another.
-
 _HOSTS_PER_CALL = 250
 
 
@@ -50,6 +48,8 @@ BEQUEATH = Method("readings_bequeath", Handover, Done)
 
 
 class OwnedReadings:
+    """The readings of this replica's hosts, in memory. They are handed over when a host changes owner."""
+
     def __init__(self, context: Context) -> None:
         self.store = HostReadings()
         self.changes = 0
@@ -167,9 +167,6 @@ def _in_parts(ring: Ring, hosts: Sequence[str]) -> list[tuple[str, list[str]]]:
     ]
 
 
-# The site's readings, in every replica's memory. Reports pass through the coordinator, so all see one order.
-
-
 class SiteReport(Struct, frozen=True):
     epoch: int
     values: Values
@@ -193,6 +190,8 @@ COPY = Method("site_copy", SiteEpoch, SiteCopy)
 
 
 class Site:
+    """The site's readings, in every replica's memory. Reports pass through the leader, so all see one order."""
+
     def __init__(self, context: Context, in_force: InForce) -> None:
         self.gates = Gates()
         self.changes = 0
@@ -276,10 +275,9 @@ class Site:
             return SiteCopy(self._sheet.aged(now), self.gates.memories(now))
 
 
-# Readings, for whoever reports or reads them on any replica.
-
-
 class Readings:
+    """The entry point for reporting and reading them, on any replica."""
+
     def __init__(self, context: Context, hosts: OwnedReadings, site: Site) -> None:
         self._context = context
         self._hosts = hosts

@@ -69,6 +69,8 @@ TryShard = Callable[[str, PolicyResult], Awaitable[RequestRecord | None]]
 
 
 class ScoreRouter:
+    """Picks the shard for a scored request from the shards' best-score summaries."""
+
     def __init__(self, context: Context, judge: HostEvaluator) -> None:
         self.polls = 0
         self._context = context

@@ -46,6 +46,8 @@ class _PacedWaiters:
 
 
 class Waker:
+    """Wakes the queue when gates, readings or policies change."""
+
     def __init__(
         self,
         context: Context,

@@ -2,6 +2,8 @@
 
 Cores are booked by their usual use, since a task that gets fewer for a while is only slower, and the bursts of a host's
 tasks seldom coincide. Nothing else can be taken back from a task, so all else is booked by its peak.
+
+A named profile fills in a request, and a learned one resizes it. Audits and restores check the invariants.
 """
 
 import hashlib
@@ -20,8 +22,6 @@ from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import did_you_mean, shown
 from scheduler.model.requests import Member, Phase, RequestRecord, RequestSpec, covering, request_key
 from scheduler.placement.resizing import check_phases, phases_of, with_phases
-
-# What a kind of task uses, learned from the reports of its runs, and what to book for it.
 
 LEAST_RUNS = 3
 RUNS_AVERAGED = 20
@@ -156,8 +156,6 @@ def _check_count(resources: int, field: str) -> None:
         raise TooLarge(f"{field}: {resources} resources; the limit is {RESOURCES} in a learned profile")
 
 
-# From a request as it was asked to the one that is booked: named profiles fill it in, and learned ones resize it.
-
 PROFILE_KIND = "profile"
 
 
@@ -225,9 +223,6 @@ def _merged(base: Amounts, own: Amounts) -> Amounts:
     if own.get(GPU) == LEAST_SHARE and GPU_MEMORY in own and GPU in base:  # That share stands for "some device".
         merged[GPU] = base[GPU]
     return dict(sorted(merged.items()))
-
-
-# What holds of every profile and phase that a cluster has stored. For an audit, and before a restore.
 
 
 def profile_faults(profile: Learned) -> Iterator[str]:

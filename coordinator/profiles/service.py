@@ -24,10 +24,6 @@ from scheduler.model.requests import PLACED, RequestRecord, RequestSpec, request
 from scheduler.placement.resizing import next_step_seconds, stepped_record
 from scheduler.shard import decisions
 
-# Learned profiles in the store. The coordinator makes every write, one at a time.
-#
-# Thousands of runs of one task may end together, and writers on several replicas would abort each other's transactions.
-
 IN_TENANT = 1_000
 IN_CLUSTER = 10_000
 
@@ -46,6 +42,12 @@ CHANGE = Method("change_learned", ProfileChange, Learned)
 
 
 class ProfileStore:
+    """Learned profiles in the store. The leader makes every write, one at a time.
+
+    Thousands of runs of one task may end together, and writers on several replicas would abort each other's
+    transactions.
+    """
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._writing = asyncio.Lock()
@@ -133,9 +135,6 @@ class ProfileStore:
 
 def _not_found(tenant: str, name: str) -> NotFound:
     return NotFound(f"tenant {tenant} has reported no usage for the profile {name}")
-
-
-# Size requests by their profiles, and shrink bookings as their phases end.
 
 
 class Profiles:

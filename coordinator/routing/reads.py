@@ -31,10 +31,6 @@ from scheduler.shard.decisions import require_readable
 from scheduler.shard.digest import Digest
 from scheduler.shard.slice import read_hosts
 
-# Find the hosts that have some labels or a state, a page at a time, in the shards' tables.
-#
-# A walk of the store would read every host to find a rare one. Here a page costs a few array operations on each shard.
-
 Place = tuple[int, str]
 """A host's bucket and name: the order of every list of hosts."""
 
@@ -62,6 +58,12 @@ _SEARCH = Method("search_hosts", _Question, _Found)
 
 
 class HostSearch:
+    """Finds hosts by label or state in the shards' tables, a page at a time.
+
+    A walk of the store would read every host to find a rare one. Here a page costs a few array operations on each
+    shard.
+    """
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._names: list[str] = []
@@ -92,8 +94,6 @@ class HostSearch:
         found = np.flatnonzero(passing[self._rows[start:]])[: question.count]
         return _Found([self._places[start + index] for index in found.tolist()])
 
-
-# Walk a bucketed folder of the store, a page at a time.
 
 T = TypeVar("T")
 
@@ -161,12 +161,12 @@ def place_of(cursor: str | None) -> tuple[int, str]:
     raise Invalid("cursor: use the `next` of an earlier page, unchanged")
 
 
-# Reads, from the store and behind a barrier, so that each sees every write acknowledged before it.
-
 _DIGEST_SECONDS = 1.0
 
 
 class Reads:
+    """Reads from the store behind a barrier, so that each sees every write acknowledged before it."""
+
     def __init__(self, context: Context, shard_picker: ShardPicker) -> None:
         self._context = context
         self._store = context.store

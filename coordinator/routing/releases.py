@@ -28,6 +28,8 @@ class _Call:
 
 
 class Releases:
+    """Routes a release to the replica that can commit it."""
+
     def __init__(self, context: Context, applier: Applier) -> None:
         self._context = context
         self._applier = applier

@@ -1,4 +1,4 @@
-"""A request's way from the replica that received it, to one outcome however often it is sent or tried."""
+"""The router: takes a request from the replica that received it to one outcome, however often it is sent or tried."""
 
 from functools import partial
 from typing import NamedTuple
@@ -40,6 +40,8 @@ class Submitted(NamedTuple):
 
 
 class Router:
+    """The entry point for submissions. It claims the id, and retries until the outcome is known."""
+
     def __init__(self, context: Context, shard_picker: ShardPicker, hints: RefusalHints, chain: Chain) -> None:
         self._chain = chain
         self._placer = Placer(context, shard_picker, chain)

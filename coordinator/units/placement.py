@@ -33,12 +33,12 @@ from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import Mask
 
-# The live units, and the hosts that their rules leave to each other. No I/O.
-
 _NO_RULES = Unit()
 
 
 class Neighbours:
+    """The live units, and the hosts that their rules leave to each other."""
+
     def __init__(self) -> None:
         self.units: dict[str, RequestRecord] = {}
         """Pending or placed, by key."""
@@ -80,14 +80,14 @@ def _shuns(spec: RequestSpec, other: RequestSpec) -> bool:
     return any(fnmatch.fnmatchcase(other.id, glob.replace("[^", "[!")) for glob in rules_of(spec).conflicts)
 
 
-# Where a unit goes, stays or leaves, judged in a snapshot of the cluster. No I/O.
-
 _WORKERS = (Requirement(WORKER_LABEL, "in", ("true",)),)
 _ONE_PER_HOST = (Constraint("apart", HOST_LABEL),)
 
 
 @dataclass(frozen=True)
 class UnitPlacement:
+    """Decides on a snapshot where a unit goes, and whether it may stay."""
+
     snapshot: Snapshot
     requests: RequestCache
     neighbours: Neighbours
@@ -169,9 +169,6 @@ def _narrowed(reservation_mask: FeasibilityMask, cause: str, passing: Mask) -> F
         if np.all(passing)
         else replace(reservation_mask, further=(*reservation_mask.further, (cause, passing)))
     )
-
-
-# What a unit's record should become. No I/O.
 
 
 class UnitContext(NamedTuple):

@@ -39,6 +39,8 @@ _PLUGIN_SECONDS = 10.0
 
 
 class UnitReconciler:
+    """The controller that starts, moves and stops units to match their rules."""
+
     def __init__(self, context: Context, leader: LeaderState, applier: Applier, chain: Chain) -> None:
         self._context, self._leader, self._applier, self._chain = context, leader, applier, chain
         self._neighbours = Neighbours()

@@ -1,4 +1,6 @@
-"""Config documents, and the tenant document among them.
+"""Config documents, which admins write and every replica caches: tenants, policies, probes and profiles.
+
+A tenant needs no document to submit requests.
 
 A change raises the rules' version, so no transaction that was decided under the old ones can land after it.
 """
@@ -10,8 +12,6 @@ from msgspec import DecodeError, Struct, msgpack
 
 from scheduler.model.amounts import WHOLE, Amounts, to_text
 from scheduler.model.errors import OverQuota
-
-# Small documents that admins write: tenants, policies, probes, profiles. Every replica keeps all of them.
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class ConfigChange(Struct, frozen=True):
 
 
 class Config:
-    """Never changed: a new one takes its place."""
+    """An immutable set of all config documents. An edit makes a new one."""
 
     def __init__(self, items: Iterable[ConfigItem] = ()) -> None:
         self.items = {item.key: item for item in items}
@@ -69,8 +69,6 @@ class Config:
 def config_key(kind: str, name: str) -> str:
     return f"{kind}+{name}"
 
-
-# A tenant's quota, weight and highest priority. A tenant needs no document to submit requests.
 
 TENANT = "tenant"
 

@@ -1,4 +1,4 @@
-"""What a request's record holds for work that executes, and for a unit."""
+"""The parts of a request's record that describe a job or a unit."""
 
 from msgspec import Struct
 

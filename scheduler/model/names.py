@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from scheduler.model import limits
 from scheduler.model.errors import Invalid
 
-# What may be used as a name, a label or a resource.
-
 DEFAULT_TENANT = "default"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,252}")
@@ -43,9 +41,6 @@ def check_key(key: str, field: str, most_chars: int = limits.LABEL_CHARS) -> str
     if not key or key != key.strip():
         raise Invalid(f"{field}: the name {shown(key)} is empty, or starts or ends with a space")
     return check_text(key, field, most_chars)
-
-
-# Suggest the name that a user probably meant.
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

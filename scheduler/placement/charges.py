@@ -1,4 +1,4 @@
-"""What work counts for against its tenant's quota: what it keeps from others, which depends on its hosts.
+"""Quota charges. Work is charged for the room that it keeps from others, which depends on its hosts.
 
 GPU memory counts as that share of a device, and a share or a whole device as that much GPU memory.
 """

@@ -1,4 +1,4 @@
-"""Which hosts can take a member's instances, how many, and why the others cannot. Whole columns at a time."""
+"""Feasibility: which hosts can take a member's instances, how many, and why the others cannot. Vectorised."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator

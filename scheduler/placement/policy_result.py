@@ -78,7 +78,7 @@ class Winner(Struct, frozen=True, gc=False):
 
 
 class PolicyMask:
-    """Good only until the hosts' inputs to its rules next change."""
+    """The hosts that policies allow a request, and their scores. Valid until its rules' inputs change."""
 
     def __init__(
         self, table: HostTable, policy_result: PolicyResult, evaluate: Callable[[str], Evaluated] | None = None

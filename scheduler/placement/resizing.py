@@ -20,8 +20,6 @@ from scheduler.model.names import did_you_mean
 from scheduler.model.requests import PHASES_IN_REQUEST, Grant, Member, Phase, RequestRecord, RequestSpec
 from scheduler.placement.fit import NUMA
 
-# A placed request with one member's resources changed, on the same hosts. An instance keeps its devices.
-
 
 class BeingMoved(Fault):
     code = "move_conflict"
@@ -106,9 +104,6 @@ def _reseated(grant: Grant, running: list[int], member: Member, hosts: Mapping[s
             taken += kept + more
         seats[number] = tuple(sorted(taken))
     return structs.replace(grant, devices=tuple(seats))
-
-
-# How the booking of a request with phases shrinks.
 
 
 def with_phases(member: Member, phases: tuple[Phase, ...]) -> Member:

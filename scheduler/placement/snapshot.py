@@ -29,7 +29,7 @@ _MOST_CACHED = 256
 
 
 class Snapshot:
-    """Of the whole cluster; or of one shard's hosts, and then without pools and groups."""
+    """The hosts, pools and groups of the whole cluster; or the hosts of one shard, without pools and groups."""
 
     def __init__(self, shard: HostTable | None = None) -> None:
         self.table = shard or HostTable()

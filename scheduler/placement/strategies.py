@@ -1,4 +1,4 @@
-"""How identical instances are shared out among the hosts that have room for them."""
+"""Placement strategies: how identical instances are shared out among the hosts that have room for them."""
 
 import numpy as np
 

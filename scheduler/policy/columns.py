@@ -30,6 +30,8 @@ class RuleColumn:
 
 
 class RuleColumns:
+    """The cached results of filters and scores on one shard: a column for each rule, a row for each host."""
+
     def __init__(self, table: HostTable, readings: HostReadings) -> None:
         self._table = table
         self._readings = readings

@@ -1,10 +1,8 @@
-"""The stored form of a policy, and the limits on policies and readings."""
+"""The stored form of a policy, and the limits on policies and readings that docs/policies.md lists."""
 
 from typing import Literal
 
 from msgspec import Struct
-
-# A policy, as it is stored.
 
 POLICY = "policy"
 """Its kind among the config documents."""
@@ -13,7 +11,7 @@ Kind = Literal["filter", "score", "gate", "plugin"]
 
 
 class Policy(Struct, frozen=True, omit_defaults=True):
-    """Has one of `filter`, `score`, `gate`, `url` and `command`."""
+    """A policy document. It has one of `filter`, `score`, `gate`, `url` and `command`."""
 
     priority: int = 0
     when: str = ""
@@ -46,8 +44,6 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     def damped(self) -> bool:
         return bool(self.open_after or self.close_after)
 
-
-# The limits on policies and readings. docs/policies.md lists them for users.
 
 POLICIES = 64
 RULE_CHARS = 2_000

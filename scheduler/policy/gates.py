@@ -1,4 +1,7 @@
-"""Gates: whether each is open and why not, with damping against flapping."""
+"""Gates: whether each is open and why not, with damping against flapping.
+
+A gate follows its rule only once the rule has kept its answer for a while, and it opens by degrees.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +13,6 @@ from scheduler.model.requests import RequestSpec
 from scheduler.policy.documents import Policy
 from scheduler.policy.rulebook import CompiledPolicy, Rulebook
 from scheduler.policy.rules import Failed
-
-# A gate's memory: it follows its rule only once the rule has kept its answer for a while, and opens by degrees.
 
 
 @dataclass(slots=True)
@@ -51,8 +52,6 @@ class OpeningRate:
         self._saved -= 1
 
 
-# Whether each gate is open, and why not.
-
 Site = Mapping[str, object]
 
 
@@ -73,6 +72,8 @@ OPEN = GateStatus("open")
 
 
 class Gates:
+    """The state of every gate on one replica."""
+
     def __init__(self) -> None:
         self.openings = self.closings = 0
         """Of the gates that are one for all requests."""

@@ -1,4 +1,4 @@
-"""What a rule gets for an annotation, a label or an amount that is missing.
+"""Default values: what a rule reads for an annotation, a label or an amount that is missing.
 
 In CEL such a lookup is an error. Each is rewritten as an optional lookup, whose default suits the place where it
 stands, so `has` and `in` still see the maps as they are. Readings are left alone: a missing one must open nothing.

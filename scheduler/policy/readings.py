@@ -1,4 +1,4 @@
-"""Readings in memory: named values, each of which is missing once its time is up."""
+"""Readings in memory: named values that expire."""
 
 import heapq
 import math

@@ -1,4 +1,7 @@
-"""Compiled rules, and the variables that they can read."""
+"""Compiled rules, and the variables that they can read.
+
+Every number that a rule reads is a decimal, as in JSON, and amounts are cores, bytes or counts.
+"""
 
 import re
 from collections import Counter
@@ -12,8 +15,6 @@ from cel_expr_python import cel
 from scheduler.model.amounts import units_per_whole
 from scheduler.model.hosts import HOST_LABEL, Host
 from scheduler.model.requests import RequestSpec
-
-# What a rule can read. Every number is a decimal, as in JSON, and amounts are cores, bytes or counts.
 
 SITE, NOW, METRICS = "site", "now", "host.metrics"
 
@@ -98,8 +99,6 @@ OF_REQUEST = {
 TYPES = {name: each.type for name, each in (OF_HOST | OF_REQUEST).items()} | {METRICS: "map", SITE: "map", NOW: "time"}
 
 
-# A compiled rule. It is given only the values that it reads, and its answer for the same values is remembered.
-
 Reads = Mapping[str, tuple[str, ...] | None]
 """The variables that a rule reads, each with the keys that it looks up, or None if it takes the whole."""
 Inputs = dict[str, Any]
@@ -119,6 +118,8 @@ class Failed(NamedTuple):
 
 
 class CompiledRule:
+    """A compiled CEL rule. It is given only the values that it reads, and its results are memoised."""
+
     def __init__(self, program: cel.Expression, reads: Reads) -> None:
         self.reads = reads
         self.reads_usage = not OF_USAGE.isdisjoint(reads)

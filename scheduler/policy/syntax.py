@@ -1,4 +1,7 @@
-"""A CEL rule's syntax tree, and what can be told from it without running the rule."""
+"""A CEL rule's syntax tree, and its static analysis: what it reads, what it may cost, which numbers are decimals.
+
+The library exposes the tree only as a serialized `cel.expr.ParsedExpr`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,8 +10,6 @@ from typing import Any, Literal
 
 from scheduler.policy import documents
 from scheduler.policy.rules import NOW
-
-# A CEL expression's syntax tree. The library gives it out only as a serialized `cel.expr.ParsedExpr`.
 
 NodeKind = Literal["int", "double", "text", "null", "constant", "name", "select", "has", "call", "list", "map", "loop"]
 
@@ -103,8 +104,6 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
         if byte < 128:
             return number, at
 
-
-# What can be told of a rule from its syntax: what it reads, what it may cost, and which numbers are decimals.
 
 _REMAINDER, _MATCHES = "_%_", "matches"
 _ARITHMETIC = ("_+_", "_-_", "_*_", "_/_", "-_")

@@ -34,6 +34,8 @@ class Postponed(Exception):
 
 
 class Draft:
+    """A transaction under construction: the plans accepted so far, and the writes that they need."""
+
     def __init__(self, table: HostTable, holds: Holds, rules: Rules, config: Config = _NO_CONFIG) -> None:
         self.config = config
         self.table = table

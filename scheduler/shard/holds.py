@@ -1,4 +1,4 @@
-"""Hosts lent to another replica for one transaction.
+"""Holds: hosts that their owner has lent to another replica for one transaction.
 
 While a host is held its owner does not write it, and knows that its own copy may be about to go stale. Holds are
 granted in order of arrival, live in memory only, and are void once the epoch changes.

@@ -47,6 +47,8 @@ class _Job:
 
 
 class Shard:
+    """One replica's commit loop: it decides queued jobs on its slice, and writes them in one transaction."""
+
     def __init__(self, store: Store, membership: Membership, meter: Meter, wall_time: Callable[[], float]) -> None:
         self._wall_time = wall_time
         self._meter = meter

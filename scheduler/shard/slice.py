@@ -1,6 +1,9 @@
 """The slice: a replica's cache of the hosts that it owns, how it is loaded, and how it is kept true.
 
 Invariant: between transactions, every host that is neither held nor marked stale is as the store has it.
+
+A backup or an audit may pause a shard's commits to catch up with the journal. Safety never rests on a pause, and each
+lapses by itself.
 """
 
 import asyncio
@@ -40,8 +43,6 @@ from scheduler.model.records import (
 )
 from scheduler.placement.table import HostTable
 from scheduler.shard.holds import Holds
-
-# Read hosts, pools, the rules and the config from the store, and set aside the records that cannot be decoded.
 
 log = logging.getLogger(__name__)
 
@@ -179,10 +180,6 @@ async def _read_into(found: dict[str, Host], store: Store, names: Sequence[str],
         raise _TornRead(f"the description and the usage of host {torn} do not match")
 
 
-# Short stops of a shard's commits, which let a backup or an audit catch up with the journal.
-#
-# Nothing rests on a pause but progress. Each lapses by itself, so one whose asker has died costs only its length.
-
 PAUSE_SECONDS = 1.0
 
 
@@ -209,8 +206,6 @@ class Pauses:
         self._deadlines.pop(id, None)
 
 
-# A replica's copy of the hosts that it owns, and how that copy is kept true.
-
 _HOSTS_PER_TURN = 500
 _RESTORING = "a restore is under way; if it was interrupted, run it again, or drop it with `ringyard restore --abandon`"
 
@@ -225,6 +220,8 @@ class Settlement(Struct, frozen=True):
 
 
 class Slice:
+    """The cache of the hosts that this replica owns."""
+
     def __init__(self, store: Store, name: str, on_hold_end: Callable[[], None]) -> None:
         self.table = HostTable()
         self.holds = Holds(on_hold_end)

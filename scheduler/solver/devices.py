@@ -40,7 +40,7 @@ def deal(
 
 
 class DeviceAssigner:
-    """What is still free on devices and in cells."""
+    """Assigns devices and NUMA cells to instances, and tracks what is still free on them."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem

@@ -29,6 +29,8 @@ def total(variables: Iterable[Variable | Sum]) -> Sum:
 
 
 class Sat:
+    """A CP-SAT model, with integer sums that cannot overflow."""
+
     def __init__(self) -> None:
         self.model = cp_model.CpModel()
         self._solver = cp_model.CpSolver()

@@ -1,4 +1,7 @@
-"""Problem reduction: clearing slots, and finding small parts that may be impossible by themselves."""
+"""Problem reduction: clearing slots, and finding small parts that may be impossible by themselves.
+
+Such a part is far cheaper to refute than the whole set.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,8 +14,6 @@ from scheduler.solver import greedy
 from scheduler.solver.bounds import headroom
 from scheduler.solver.problem import Effort, Exhausted, Problem, Rule
 from scheduler.solver.solution import bound_by, count_by, counted, instances_of, look_up, order_by, standing_others
-
-# Make a problem smaller for the searches, by clearing slots.
 
 
 def kinds_of(columns: Sequence[Counts], size: int) -> Counts:
@@ -124,8 +125,6 @@ def _most_used(problem: Problem, room: Counts, twins: Counts) -> int:
             most = min(most, others + 1)
     return most
 
-
-# Parts of a large set that may be impossible by themselves. Such a part is far cheaper to refute than the whole.
 
 _WORK = 5_000_000
 _TRIES = 2
