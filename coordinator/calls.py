@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from ring.link import Method
 from scheduler.model.amounts import Amounts
-from scheduler.model.hosts import Host, HostSpec
+from scheduler.model.hosts import Cordon, Host, HostSpec
 from scheduler.model.pools import Pool, PoolSpec
 from scheduler.model.records import Claim
 from scheduler.model.requests import Grant, Member, RequestRecord, RequestSpec
@@ -107,6 +107,16 @@ class HostChange(Struct, frozen=True):
     name: str
     state: str | None
     """None deletes the host."""
+    cordon: Cordon | None = None
+    gpus: tuple[int, ...] = ()
+    """If there are any, the state is for these devices alone."""
+
+
+class Relabelling(Struct, frozen=True):
+    epoch: int
+    name: str
+    labels: dict[str, str | None]
+    """None removes one."""
 
 
 class TicketRequest(Struct, frozen=True, array_like=True):
@@ -139,6 +149,7 @@ PLACEMENT_CONTEXT = Method("surroundings", Inquiry, PlacementContext)
 VOCABULARY = Method("vocabulary", NameQuestion, Vocabulary)
 CHANGE_POOL = Method("change_pool", PoolChange, PoolChanged)
 DESCRIBE_HOSTS = Method("describe_hosts", Descriptions, Hosts)
+RELABEL_HOST = Method("relabel_host", Relabelling, Hosts)
 CHANGE_HOST = Method("change_host", HostChange, Hosts)
 TICKET = Method("ticket", TicketRequest, Ticket)
 RETURN_TICKET = Method("return_ticket", ReturnedTicket, Done)

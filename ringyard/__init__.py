@@ -14,7 +14,7 @@ from ringyard.api.explain import (
     Suggestion,
     Wish,
 )
-from ringyard.api.hosts import Host, Pool
+from ringyard.api.hosts import Cordon, GpuCordon, Host, Pool
 from ringyard.api.jobs import Job, LogPage, LogRead, Recovered, Work
 from ringyard.api.moves import MovePlan, MoveStep, Stuck
 from ringyard.api.policies import Applied, Change, GateStatus, MeasuredHost, Policy, Probe, ProbeStatus, State
@@ -36,9 +36,11 @@ __all__ = [
     "Client",
     "Cluster",
     "Conflict",
+    "Cordon",
     "Event",
     "Explanation",
     "GateStatus",
+    "GpuCordon",
     "Host",
     "HostVerdict",
     "Instance",

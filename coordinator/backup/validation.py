@@ -19,7 +19,7 @@ from scheduler.model.errors import Invalid
 from scheduler.model.hosts import CORDONED, DRAINING, LOST, READY, HostRecord
 from scheduler.model.instances import grants_by_instance
 from scheduler.model.jobs import FAILED, RUNNING, SUCCEEDED
-from scheduler.model.names import check_name, shown
+from scheduler.model.names import check_name, check_text, shown
 from scheduler.model.pools import Pool
 from scheduler.model.records import Identity, Reservation, Rules
 from scheduler.model.requests import EXPIRED, PENDING, PLACED, PREEMPTED, Member, RequestRecord
@@ -68,6 +68,10 @@ def _check_host(host: HostRecord) -> None:
     check_numbers("grace", [host.grace])
     _check_among("state", host.state, READY, CORDONED, DRAINING, LOST)
     _check_among("resumes", host.resumes, READY, CORDONED, DRAINING)
+    check_numbers("gpu_cordons", dict(host.gpu_cordons), most=limits.GPU_DEVICES - 1)
+    for cordon in filter(None, (host.cordon, *dict(host.gpu_cordons).values())):
+        check_numbers("cordon", [cordon.at], most=LAST_SECOND)
+        check_text(cordon.reason, "cordon", limits.REASON_CHARS)
     for amounts in (spec.resources, spec.reserved, spec.overcommit, spec.ceiling, spec.capacity, *spec.cells):
         check_numbers("resources", amounts.values())
     check_numbers(GPU, [spec.devices, spec.resources.get(GPU, 0) // WHOLE], most=limits.GPU_DEVICES)
@@ -192,6 +196,8 @@ def audit_document(item: ConfigItem, checks: Checks) -> None:
 def host_faults(host: HostRecord) -> Iterator[str]:
     if host.state == LOST and not host.grace:
         yield "it is lost, but sends no heartbeats"
+    if host.cordon and host.found().state == READY:
+        yield "it has a cordon's reason, but is not cordoned"
 
 
 def request_faults(request: RequestRecord, rules: Rules) -> Iterator[str]:

@@ -23,7 +23,7 @@ from ring.tasks import gather_all
 from scheduler.model import limits
 from scheduler.model.config import Config, ConfigChange, ConfigItem, config_key
 from scheduler.model.errors import Changed, InUse, NotFound, TooLarge
-from scheduler.model.hosts import Host, HostSpec
+from scheduler.model.hosts import READY, Cordon, Host, HostSpec
 from scheduler.model.names import did_you_mean
 from scheduler.model.pools import Pool, PoolSpec
 from scheduler.model.records import Entry, config_path, pool_path
@@ -31,14 +31,14 @@ from scheduler.shard.draft import Draft
 from scheduler.shard.rows import Row, StaleRow
 from scheduler.shard.slice import pool_names, read_pools
 
-# Send edits of hosts to their owners.
-
 T = TypeVar("T")
 
 _HOSTS_PER_CALL = 500
 
 
 class HostEdits:
+    """Edits of hosts, each sent to the host's owner."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 
@@ -75,21 +75,37 @@ class HostEdits:
             await self._edit(send, 2 * CALL_SECONDS)
         return created
 
-    async def set_state(self, name: str, state: str) -> Host:
-        answer = await self._edit(lambda ring, _repeat: self._change(ring, name, state))
+    async def set_state(
+        self, name: str, state: str, reason: str = "", by: str = "", gpus: tuple[int, ...] = ()
+    ) -> Host:
+        """Of the host, or only of these `gpus`. A state other than ready is stored with its reason, author and time."""
+        cordon = None if state == READY else Cordon(reason, by, self._context.world.wall_time())
+        answer = await self._edit(
+            lambda ring, _repeat: self._change(ring, calls.HostChange(ring.epoch, name, state, cordon, gpus))
+        )
+        await offer(self._context)
+        return answer.hosts[0]
+
+    async def relabel(self, name: str, labels: dict[str, str | None]) -> Host:
+        """Set some labels, and remove those given as None. The owner merges them, so no other edit is lost."""
+
+        async def send(ring: Ring, _repeat: bool) -> calls.Hosts:
+            change = calls.Relabelling(ring.epoch, name, labels)
+            return await self._context.link.call(ring.owner(name), calls.RELABEL_HOST, change)
+
+        answer = await self._edit(send)
         await offer(self._context)
         return answer.hosts[0]
 
     async def delete(self, name: str) -> None:
         async def send(ring: Ring, repeat: bool) -> None:
             with contextlib.suppress(NotFound) if repeat else contextlib.nullcontext():
-                await self._change(ring, name, None)
+                await self._change(ring, calls.HostChange(ring.epoch, name, None))
 
         await self._edit(send)
 
-    async def _change(self, ring: Ring, name: str, state: str | None) -> calls.Hosts:
-        change = calls.HostChange(ring.epoch, name, state)
-        return await self._context.link.call(ring.owner(name), calls.CHANGE_HOST, change)
+    async def _change(self, ring: Ring, change: calls.HostChange) -> calls.Hosts:
+        return await self._context.link.call(ring.owner(change.name), calls.CHANGE_HOST, change)
 
     async def _edit(self, send: Callable[[Ring, bool], Awaitable[T]], seconds: float = CALL_SECONDS) -> T:
         """An unanswered edit is sent again only under a later ring. Before that it could land after the next edit."""
@@ -110,10 +126,9 @@ class HostEdits:
         return await self._context.persist(attempt, seconds)
 
 
-# Describe, delete and read pools.
-
-
 class PoolEdits:
+    """Edits and reads of pools. The leader makes the edits."""
+
     def __init__(self, context: Context, shared: SharedRows, repairs: Repairs) -> None:
         self._context = context
         self._store = context.store
@@ -204,10 +219,9 @@ def _edit(row: Row[Pool], change: calls.PoolChange, draft: Draft) -> calls.PoolC
     return calls.PoolChanged(new, created=old is None)
 
 
-# Read and change config documents, through any replica.
-
-
 class ConfigEdits:
+    """Edits and reads of config documents."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 

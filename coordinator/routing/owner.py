@@ -36,6 +36,7 @@ class HostOwner:
         context.link.serve(calls.RELEASE, self._release)
         context.link.serve(calls.DESCRIBE_HOSTS, self._describe_hosts)
         context.link.serve(calls.CHANGE_HOST, self._change_host)
+        context.link.serve(calls.RELABEL_HOST, self._relabel_host)
         context.link.serve(calls.DIGEST, self._digest)
 
     def _place(self, attempt: calls.Attempt) -> asyncio.Future[calls.Granted]:
@@ -82,7 +83,14 @@ class HostOwner:
             await self._make_readable(change.epoch, change.name, None)
             await self._shard.submit(partial(decisions.delete_host, name=change.name), change.epoch)
             return calls.Hosts([])
-        decide = partial(decisions.set_host_state, name=change.name, state=change.state)
+        if change.gpus:
+            decide = partial(decisions.cordon_gpus, name=change.name, numbers=change.gpus, cordon=change.cordon)
+        else:
+            decide = partial(decisions.set_host_state, name=change.name, state=change.state, cordon=change.cordon)
+        return calls.Hosts([await self._shard.submit(decide, change.epoch)])
+
+    async def _relabel_host(self, change: calls.Relabelling) -> calls.Hosts:
+        decide = partial(decisions.relabel_host, name=change.name, changes=change.labels)
         return calls.Hosts([await self._shard.submit(decide, change.epoch)])
 
     async def _make_readable(self, epoch: int, name: str, spec: HostSpec | None) -> None:

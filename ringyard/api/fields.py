@@ -90,6 +90,7 @@ VALUES: dict[str, Any] = {
     "Wait": _described(_Seconds | Literal["forever"], "Queue for this long instead of being refused."),
     "Timeout": _Seconds | Literal["none"],
     "Labels": _map(_LabelValue, limits.LABELS, limits.LABEL_CHARS),
+    "LabelChanges": _described(_map(_LabelValue | None, limits.LABELS, limits.LABEL_CHARS), "Null removes a label."),
     "LabelChoices": _described(
         _map(_LabelValue | Annotated[list[_LabelValue], Meta(min_length=1)], limits.LABELS, limits.LABEL_CHARS),
         "For each label, the value that a host must have, or a list of those that it may.",

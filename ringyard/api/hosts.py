@@ -7,14 +7,17 @@ import msgspec
 
 from ringyard.api.decoding import Body
 from ringyard.api.endpoints import PAGING, Parameter, Section, SelectorText, Takes, one_of
-from ringyard.api.fields import AmountMap, DurationOrNone, Key, Name, Where, bounded, like
-from ringyard.api.replies import Amount, Document, Listing, NoContent, Nullable, Numbers, Omitted, so_far
+from ringyard.api.fields import AmountMap, DurationOrNone, Key, Name, Where, bounded, like, whole_from
+from ringyard.api.replies import Amount, Document, Listing, NoContent, Nullable, Numbers, Omitted, Time, so_far
 from ringyard.api.reservations import ReservedTime
 from ringyard.api.roles import Access
 from scheduler.model import limits
 
 HOST_STATES = ("ready", "cordoned", "draining", "lost")
 HostState = Annotated[str, so_far(*HOST_STATES)]
+GpuNumbers = Annotated[
+    list[Annotated[float, whole_from(0, limits.GPU_DEVICES - 1)]], bounded(minItems=1, maxItems=limits.GPU_DEVICES)
+]
 
 
 class HostBody(Body, kw_only=True):
@@ -36,6 +39,25 @@ class HostsBody(Body):
     hosts: Annotated[list[Annotated[msgspec.Raw, like("HostBody")]], bounded(maxItems=limits.HOSTS_IN_CALL)]
 
 
+class DrainBody(Body):
+    reason: Annotated[str, bounded(maxLength=limits.REASON_CHARS)] = ""
+    """Without one, the reason that stands is kept."""
+
+
+class CordonBody(DrainBody):
+    gpus: GpuNumbers | None = None
+    """Only these devices, while the rest of the host works."""
+
+
+class UncordonBody(Body):
+    gpus: GpuNumbers | None = None
+    """These devices, and not the host."""
+
+
+class LabelsBody(Body):
+    labels: Annotated[dict[str, Any], like("LabelChanges")]
+
+
 class HeartbeatBody(Body):
     grace: DurationOrNone = None
     """The host is lost after so long without one."""
@@ -49,6 +71,23 @@ class PoolBody(Body, kw_only=True):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Cordon:
+    """Why a host or a GPU was taken out of service, by whom and when."""
+
+    reason: str = ""
+    by: str = ""
+    """The token's name; empty for a caller without one."""
+    at: Time
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GpuCordon(Cordon):
+    """The cordon of one device."""
+
+    gpu: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Host(Document):
     """A host as it was described, with its capacity, its use, and the replica that owns it."""
 
@@ -56,6 +95,10 @@ class Host(Document):
     state: HostState
     resumes: Nullable[HostState] = None
     """The state that a lost host returns to."""
+    cordon: Nullable[Cordon] = None
+    """Of a host that is cordoned or draining."""
+    gpu_cordons: tuple[GpuCordon, ...] = ()
+    """The devices that take no new work."""
     grace: Nullable[float] = None
     """Seconds without a heartbeat until it is lost; null if it sends none."""
     instances: int = 0
@@ -126,8 +169,31 @@ LIST_HOSTS = HOSTS.add(
     "list_hosts", "GET /v1/hosts", Access.READ_CLUSTER, "List hosts", Listing[Host], query=(*PAGING, _SELECTOR, _STATE)
 )
 GET_HOST = HOSTS.add("get_host", "GET /v1/hosts/{name}", Access.READ_HOST, "Read a host", Host)
-CORDON = HOSTS.add("cordon", "POST /v1/hosts/{name}/cordon", Access.ADMINISTER, "Keep new instances off a host", Host)
-UNCORDON = HOSTS.add("uncordon", "POST /v1/hosts/{name}/uncordon", Access.ADMINISTER, "Make a host ready again", Host)
+LABEL_HOST = HOSTS.add(
+    "label_host",
+    "PATCH /v1/hosts/{name}",
+    Access.DESCRIBE_HOST,
+    "Set and remove some of a host's labels",
+    Host,
+    Takes(LabelsBody, {"labels": {"rack": "r2", "spot": None}}),
+    detail="Its other labels and its instances stay.",
+)
+CORDON = HOSTS.add(
+    "cordon",
+    "POST /v1/hosts/{name}/cordon",
+    Access.ADMINISTER,
+    "Keep new instances off a host, or off some of its GPUs",
+    Host,
+    Takes(CordonBody, {"reason": "the fan is failing"}, required=False),
+)
+UNCORDON = HOSTS.add(
+    "uncordon",
+    "POST /v1/hosts/{name}/uncordon",
+    Access.ADMINISTER,
+    "Put a host, or some of its GPUs, back in service",
+    Host,
+    Takes(UncordonBody, {}, required=False),
+)
 SEND_HEARTBEAT = HOSTS.add(
     "send_heartbeat",
     "POST /v1/hosts/{name}/heartbeat",

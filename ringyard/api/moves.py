@@ -8,6 +8,7 @@ import msgspec
 from ringyard.api.decoding import Body
 from ringyard.api.endpoints import BUDGET, DRY_RUN, PLACING, TENANT, UID, Flag, Parameter, Section, Takes
 from ringyard.api.fields import Name, Where, bounded, like
+from ringyard.api.hosts import DrainBody
 from ringyard.api.replies import Document, Reasons
 from ringyard.api.requests import Move, Request
 from ringyard.api.roles import Access
@@ -133,7 +134,7 @@ DRAIN = MOVES.add(
     Access.ADMINISTER,
     "Close a host, and plan the moves that empty it",
     MovePlan,
-    Takes(Body, {}, required=False),
+    Takes(DrainBody, {"reason": "new firmware"}, required=False),
     query=(DRY_RUN, BUDGET),
 )
 DEFRAG = MOVES.add(

@@ -12,7 +12,7 @@ from typing import Annotated, Generic, NoReturn, TypeVar
 
 import typer
 
-from ringyard import Host, Pool, Replica, Request, Unavailable
+from ringyard import Cordon, Host, Pool, Replica, Request, Unavailable
 from ringyard.api.cluster import Event
 from ringyard.api.replies import Amount, Document
 from ringyard.cli import options, output
@@ -243,8 +243,8 @@ def _replica_row(replica: Replica, coordinator: str | None) -> list[object]:
 
 def _host_table(found: Sequence[Host]) -> ListTable:
     resources = output.in_usual_order(name for host in found for name in (*host.capacity, *host.used))
-    headers = ["NAME", "STATE", "OWNER", *map(str.upper, resources), "CELLS", "LABELS", "IMAGES"]
-    return ListTable(headers, [_host_row(host, resources) for host in found], optional=["CELLS", "IMAGES"])
+    headers = ["NAME", "STATE", "OWNER", *map(str.upper, resources), "CELLS", "LABELS", "IMAGES", "CORDON"]
+    return ListTable(headers, [_host_row(host, resources) for host in found], optional=["CELLS", "IMAGES", "CORDON"])
 
 
 def _pool_table(found: Sequence[Pool]) -> ListTable:
@@ -270,7 +270,18 @@ def _host_row(host: Host, resources: list[str]) -> list[str]:
     uses = (output.use_text(resource, host.used, host.capacity) for resource in resources)
     described = str(len(host.cells) or ""), output.labels_text(host.labels), output.some_of(host.images)
     state = host.state if host.resumes in (None, "ready") else f"{host.state},{host.resumes}"
-    return [host.name, state, host.owner or "", *uses, *described]
+    return [host.name, state, host.owner or "", *uses, *described, _cordons_text(host)]
+
+
+def _cordons_text(host: Host) -> str:
+    """Why the host, or some of its GPUs, take no new work."""
+
+    def text(cordon: Cordon) -> str:
+        by = f"by {cordon.by}, " if cordon.by else ""
+        return f"{cordon.reason} ({by}since {cordon.at.astimezone():%Y-%m-%d %H:%M})".lstrip()
+
+    own = [text(host.cordon)] if host.cordon and (host.cordon.reason or host.cordon.by) else []
+    return "; ".join([*own, *(f"GPU {each.gpu}: {text(each)}" for each in host.gpu_cordons)])
 
 
 def _pool_row(pool: Pool, resources: list[str]) -> list[str]:

@@ -1,25 +1,21 @@
-"""The commands that close hosts and move work: cordon, uncordon, move, drain and defrag."""
+"""The commands that move work: move, drain and defrag."""
 
 import time
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from ringyard import Client, MovePlan
+from ringyard import MovePlan
 from ringyard.cli import movers, options, output
 from ringyard.cli.explaining import id_or_file
 from ringyard.cli.failures import ExitStatus
-from ringyard.cli.listing import Selector, selector_text
+from ringyard.cli.host_edits import Reason
 from ringyard.cli.movers import Confirm, Exec, Mover, only_one, printing_problems, say_how_to_finish
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
-from ringyard.cli.output import natural_order
 from ringyard.cli.placing import RequestFlags, Tenant
 from scheduler.model.amounts import parse_duration
 from scheduler.model.errors import Invalid
 from scheduler.model.names import check_name, shown
-
-# The commands that plan many moves and carry them out: drain and defrag.
 
 _DRAIN_ROUNDS, _ROUNDS_IN_VAIN = 100, 3
 _UNIT = "unit"
@@ -31,6 +27,7 @@ Budget = Annotated[str | None, typer.Option(help="How long the cluster may plan,
 
 def drain(
     host: HostName,
+    reason: Reason = None,
     command: Exec = None,
     confirm: Confirm = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")] = False,
@@ -51,7 +48,7 @@ def drain(
     seconds = None if budget is None else parse_duration(budget, "--budget")
     with connect(url, timeout) as client, printing_problems(form):
         mover = Mover(client, command, confirm, form is Format.JSON)
-        plan = first = client.drain(host, dry_run=dry_run, budget=seconds)
+        plan = first = client.drain(host, reason=reason, dry_run=dry_run, budget=seconds)
         outcomes: list[str] = []
         in_vain = 0
         for _ in range(_DRAIN_ROUNDS):
@@ -199,44 +196,6 @@ def _id_or_document(subject: str) -> str | dict[str, Any]:
     return id or RequestFlags().request(file)
 
 
-# The commands that close hosts and move one request: cordon, uncordon and move.
-
-HostNames = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[HOST]...", help="The hosts' names.", autocompletion=options.host_names),
-]
-
-
-def cordon(
-    names: HostNames = None,
-    selector: Selector = None,
-    url: Url = DEFAULT_URL,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    form: Output = Format.TABLE,
-) -> None:
-    """Place nothing more on these hosts. Their instances stay.
-
-    Example: ringyard cordon h1 h2, or ringyard cordon -l rack=r1
-    """
-    with connect(url, timeout) as client:
-        _set_states(client, client.cordon, _chosen(client, names, selector), form)
-
-
-def uncordon(
-    names: HostNames = None,
-    selector: Selector = None,
-    url: Url = DEFAULT_URL,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    form: Output = Format.TABLE,
-) -> None:
-    """Let cordoned or draining hosts take work again.
-
-    Example: ringyard uncordon h1 h2, or ringyard uncordon -l rack=r1
-    """
-    with connect(url, timeout) as client:
-        _set_states(client, client.uncordon, _chosen(client, names, selector), form)
-
-
 def move(
     id: Annotated[str, typer.Argument(metavar="ID", help="The request.", autocompletion=options.request_ids)],
     source: Annotated[
@@ -289,31 +248,6 @@ def move(
         raise typer.Exit(ExitStatus.FAILED)
 
 
-def _chosen(client: Client, names: list[str] | None, selector: list[str] | None) -> list[str]:
-    """All are looked up first, so that a slip in one name changes no host."""
-    if bool(names) == bool(selector):
-        raise Invalid("give either hosts' names, or --selector")
-    if names:
-        return [client.get_host(name).name for name in dict.fromkeys([check_name(name, "HOST") for name in names])]
-    found = sorted((host.name for host in client.list_hosts(selector=selector_text(selector))), key=natural_order)
-    if not found:
-        output.complain("no host matches the selector")
-        raise typer.Exit(ExitStatus.FAILED)
-    return found
-
-
-def _set_states(client: Client, order: Callable[[str], object], names: list[str], form: Format) -> None:
-    documents = []
-    for name in names:
-        order(name)
-        host = client.get_host(name)
-        documents.append(host.raw)
-        if form is Format.TABLE:
-            output.say(f"Host {name} is {host.state}{f', and {host.resumes} once it is back' if host.resumes else ''}.")
-    if form is Format.JSON:
-        output.print_json({"items": documents})
-
-
 def _instance(text: str) -> tuple[str, int]:
     member, _, index = text.rpartition("/")
     if not (index.isascii() and index.isdigit() and len(index) < 10):
@@ -322,5 +256,5 @@ def _instance(text: str) -> tuple[str, int]:
 
 
 def register(app: typer.Typer) -> None:
-    for each in (cordon, uncordon, move, drain, defrag):
+    for each in (move, drain, defrag):
         app.command()(each)

@@ -109,6 +109,7 @@ class Client:
     get_host = blocking(AsyncClient.get_host)
     list_hosts = iterating(AsyncClient.list_hosts)
     delete_host = blocking(AsyncClient.delete_host)
+    label_host = blocking(AsyncClient.label_host)
     cordon = blocking(AsyncClient.cordon)
     uncordon = blocking(AsyncClient.uncordon)
     heartbeat = blocking(AsyncClient.heartbeat)

@@ -48,13 +48,17 @@ class HostCalls(AsyncCore):
         """Remove a host that has no instances."""
         await self._delete(hosts_api.DELETE_HOST, name)
 
-    async def cordon(self, name: str, /) -> None:
-        """Place nothing more on a host. Its instances stay."""
-        await self._send(hosts_api.CORDON, name)
+    async def label_host(self, name: str, labels: Mapping[str, str | None], /) -> Host:
+        """Set these labels, and remove those given as None. The others stay."""
+        return await self._change(hosts_api.LABEL_HOST, name, body={"labels": dict(labels)})
 
-    async def uncordon(self, name: str, /) -> None:
-        """Let a cordoned host take work again."""
-        await self._send(hosts_api.UNCORDON, name)
+    async def cordon(self, name: str, /, *, reason: str | None = None, gpus: Sequence[int] | None = None) -> None:
+        """Place nothing more on a host, or only on these of its `gpus`. Its instances stay."""
+        await self._send(hosts_api.CORDON, name, body=_given(reason=reason, gpus=gpus) or None)
+
+    async def uncordon(self, name: str, /, *, gpus: Sequence[int] | None = None) -> None:
+        """Let a cordoned host take work again, or else these of its `gpus`."""
+        await self._send(hosts_api.UNCORDON, name, body=_given(gpus=gpus) or None)
 
     async def heartbeat(self, name: str, /, *, grace: float | str | None = None) -> None:
         """Say that a host is alive. The first call opts it in: it is then `lost` after a `grace` of silence."""
@@ -121,10 +125,12 @@ class HostCalls(AsyncCore):
         """Give back the targets of the move that `request` shows. A repeat is harmless."""
         return await self._change(moves_api.ABORT_MOVE, request.id, query=_holder(request), body=_listed(request.moves))
 
-    async def drain(self, name: str, /, *, dry_run: bool = False, budget: float | None = None) -> MovePlan:
+    async def drain(
+        self, name: str, /, *, reason: str | None = None, dry_run: bool = False, budget: float | None = None
+    ) -> MovePlan:
         """Close a host to new work, unless in a `dry_run`, and plan the moves that empty it. Nothing moves yet."""
         query = {"dry_run": "true" if dry_run else None, "budget": seconds_text(budget)}
-        return await self._change(moves_api.DRAIN, name, query=query)
+        return await self._change(moves_api.DRAIN, name, query=query, body=_given(reason=reason) or None)
 
     async def defrag(
         self,

@@ -42,6 +42,26 @@ def parse_where(where: Where, field: str) -> Selector:
     return parse_selector(where, field)
 
 
+def parse_reason(reason: str) -> str:
+    return check_text(reason, "reason", limits.REASON_CHARS).strip()
+
+
+def parse_gpus(numbers: list[float] | None) -> tuple[int, ...]:
+    """The devices that a cordon names; none if it is for the host."""
+    if numbers == []:
+        raise Invalid("gpus: the list is empty; leave it out to mean the whole host")
+    for number in numbers or ():
+        if number not in range(limits.GPU_DEVICES):
+            raise Invalid(f"gpus: {number:g} is not a device's number, from 0 to {limits.GPU_DEVICES - 1}")
+    return tuple(sorted(set(map(int, numbers or ()))))
+
+
+def label_changes(labels: dict[str, Any], name: str) -> dict[str, str | None]:
+    """The labels to set, and None for those to remove."""
+    checked = _labels({key: "" if value is None else value for key, value in labels.items()}, name, "labels")
+    return {key: None if labels[key] is None else value for key, value in checked.items()}
+
+
 def pool_spec(body: PoolBody, field: str = "", name_in_path: str | None = None) -> PoolSpec:
     name = _name(body.name, name_in_path, join(field, "name"))
     where = parse_where(body.where, join(field, "where")) if body.where else ()

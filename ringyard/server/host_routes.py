@@ -9,9 +9,18 @@ from coordinator.moves.failure_detector import GRACE_SECONDS
 from coordinator.routing.reads import HostFilter
 from ringyard.api import hosts as hosts_api
 from ringyard.api.decoding import decode
-from ringyard.api.hosts import HOST_STATES, HeartbeatBody, HostBody, HostsBody, PoolBody
+from ringyard.api.hosts import (
+    HOST_STATES,
+    CordonBody,
+    HeartbeatBody,
+    HostBody,
+    HostsBody,
+    LabelsBody,
+    PoolBody,
+    UncordonBody,
+)
 from ringyard.server.call import Call
-from ringyard.server.host_parser import host_spec, pool_spec
+from ringyard.server.host_parser import host_spec, label_changes, parse_gpus, parse_reason, pool_spec
 from ringyard.server.replies import NO_CONTENT, BareReply, reply
 from ringyard.server.reservation_routes import reservations_view
 from ringyard.server.route import Lane, RouteTable
@@ -78,13 +87,28 @@ async def delete_host(call: Call) -> web.Response:
 
 
 @ROUTES.serve(hosts_api.CORDON)
-async def cordon(call: Call) -> web.Response:
-    return reply(_view(call, await call.replica.host_edits.set_state(call.name("name"), CORDONED)))
+async def cordon(call: Call, body: CordonBody) -> web.Response:
+    reason, gpus = parse_reason(body.reason), parse_gpus(body.gpus)
+    call.notes = _gpu_notes(gpus)
+    host = await call.replica.host_edits.set_state(call.name("name"), CORDONED, reason, call.caller.name, gpus)
+    return reply(_view(call, host))
 
 
 @ROUTES.serve(hosts_api.UNCORDON)
-async def uncordon(call: Call) -> web.Response:
-    return reply(_view(call, await call.replica.host_edits.set_state(call.name("name"), READY)))
+async def uncordon(call: Call, body: UncordonBody) -> web.Response:
+    gpus = parse_gpus(body.gpus)
+    call.notes = _gpu_notes(gpus)
+    return reply(_view(call, await call.replica.host_edits.set_state(call.name("name"), READY, gpus=gpus)))
+
+
+def _gpu_notes(gpus: tuple[int, ...]) -> tuple[str, ...]:
+    return (f"GPU {', '.join(map(str, gpus))}",) if gpus else ()
+
+
+@ROUTES.serve(hosts_api.LABEL_HOST)
+async def label_host(call: Call, body: LabelsBody) -> web.Response:
+    name = call.name("name")
+    return reply(_view(call, await call.replica.host_edits.relabel(name, label_changes(body.labels, name))))
 
 
 @ROUTES.serve(hosts_api.SEND_HEARTBEAT, Lane.UNHURRIED)

@@ -8,11 +8,12 @@ from aiohttp import web
 from coordinator.moves.plans import Hop, MovePlan
 from coordinator.moves.service import Goal, MoveRequest
 from ringyard.api import moves as moves_api
-from ringyard.api.decoding import Body, decode, whole
+from ringyard.api.decoding import decode, whole
+from ringyard.api.hosts import DrainBody
 from ringyard.api.moves import DefragBody, MoveBody, SettleBody
 from ringyard.api.roles import Access
 from ringyard.server.call import Call
-from ringyard.server.host_parser import parse_where
+from ringyard.server.host_parser import parse_reason, parse_where
 from ringyard.server.replies import reply
 from ringyard.server.route import RouteTable
 from ringyard.server.views import View, request_view
@@ -58,11 +59,10 @@ async def abort(call: Call, body: SettleBody) -> web.Response:
 
 
 @ROUTES.serve(moves_api.DRAIN)
-async def drain(call: Call, _body: Body) -> web.Response:
-    """The body must be empty, so that a `dry_run` in it does not pass unnoticed."""
-    goal = Goal(_budget(call), drain=call.name("name"))
+async def drain(call: Call, body: DrainBody) -> web.Response:
+    goal, reason = Goal(_budget(call), drain=call.name("name")), parse_reason(body.reason)
     if not call.flag("dry_run"):
-        await call.replica.host_edits.set_state(call.name("name"), DRAINING)
+        await call.replica.host_edits.set_state(call.name("name"), DRAINING, reason, call.caller.name)
     return reply(_plan_view(await call.replica.moves.plan(goal)))
 
 

@@ -30,7 +30,7 @@ from ringyard.server.replies import reply
 from ringyard.server.route import Route, RouteTable
 
 _OWN = RouteTable()
-_METHODS = ("GET", "PUT", "POST", "DELETE")
+_METHODS = ("GET", "PUT", "POST", "PATCH", "DELETE")
 """In the order in which an Allow header lists them."""
 
 

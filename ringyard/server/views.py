@@ -17,7 +17,7 @@ from ringyard.api import hosts as hosts_api
 from ringyard.api.replies import json_of
 from scheduler.model import jobs
 from scheduler.model.amounts import CELL_RESOURCES, FOREVER, from_thousandths, to_numbers
-from scheduler.model.hosts import LOST, Host
+from scheduler.model.hosts import LOST, Cordon, Host
 from scheduler.model.jobs import JobStatus, Unit
 from scheduler.model.pools import Pool
 from scheduler.model.requests import PLACED, Constraint, Grant, Member, PendingReason, Phase, RequestRecord, RequestSpec
@@ -46,8 +46,14 @@ def host_view(host: Host, ring: Ring) -> View:
         state=host.record.state,
         revision=host.record.tag,
         resumes=host.record.resumes if host.record.state == LOST else None,
+        cordon=host.record.cordon and _cordon_view(host.record.cordon),
+        gpu_cordons=[{"gpu": number, **_cordon_view(cordon)} for number, cordon in host.record.gpu_cordons],
         grace=host.record.grace or None,
     )
+
+
+def _cordon_view(cordon: Cordon) -> View:
+    return {"reason": cordon.reason, "by": cordon.by, "at": datetime.fromtimestamp(cordon.at, UTC)}
 
 
 def pool_view(pool: Pool) -> View:

@@ -37,6 +37,8 @@ def book(
         usages[grant.host] = usage = added(usages.get(grant.host, host.usage), member, grant, 1, wide)
         if not _within(host.spec, usage, member, grant):
             raise NoFit(f"host {grant.host} has no room for {member.name}")
+        if host.record.gpu_cordons and not running:
+            _check_cordoned_gpus(host, usage)
     if wide or spec.shares_records:
         _check_releasable([hosts[name] for name in usages], spec, grants)
     return usages
@@ -77,6 +79,8 @@ def rebook(
         takes = arrives or grown or _takes_other_seats(host.usage, usage)
         if takes and not _within(host.spec, usage, member, grant, grown):
             raise NoFit(f"host {grant.host} has no room for {member.name}")
+        if host.record.gpu_cordons and not running:
+            _check_cordoned_gpus(host, usage)
     if (wide or new.spec.shares_records) and max(arrivals.values()) > 0:
         _check_releasable([hosts[name] for name in new.hosts], new.spec, new.debits)
     return usages
@@ -86,6 +90,14 @@ def _takes(host: Host, member: Member, running: bool) -> bool:
     """A cordon or a taint keeps new work away, but work that is `running` there takes room all the same."""
     spec = host.record.spec
     return spec.matches(member.where) if running else host.record.state == READY and spec.takes(member.where)
+
+
+def _check_cordoned_gpus(host: Host, usage: Usage) -> None:
+    """Work stays on a cordoned device, but takes no more of it."""
+    counters = (host.usage.device_shares, usage.device_shares), (host.usage.device_memory, usage.device_memory)
+    for number, _ in host.record.gpu_cordons:
+        if any(_at(after, number) > _at(before, number) for before, after in counters):
+            raise NoFit(f"GPU {number} of host {host.name} is cordoned")
 
 
 def _takes_other_seats(before: Usage, after: Usage) -> bool:

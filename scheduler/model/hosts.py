@@ -1,8 +1,11 @@
 """A host: what it is said to have, and what is in use on it."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct, structs
 
 from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts
+from scheduler.model.errors import Invalid
 from scheduler.model.selectors import Selector, taints_in, tolerates
 
 HOST_LABEL = "host"
@@ -100,6 +103,19 @@ class HostSpec(Struct, frozen=True, omit_defaults=True, gc=False):
         return self.matches(where) and not self.untolerated(where)
 
 
+class Cordon(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Why a host or one of its GPUs was taken out of service, by whom and when."""
+
+    reason: str = ""
+    by: str = ""
+    """The token's name; empty for a caller without one."""
+    at: float = 0.0
+
+    def over(self, standing: "Cordon | None") -> "Cordon":
+        """The cordon to keep. A repeat, or one that gives no reason, leaves the one that stands."""
+        return standing if standing and self.reason in ("", standing.reason) else self
+
+
 class HostRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """The stored description."""
 
@@ -112,6 +128,10 @@ class HostRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """The seconds of silence after which it is lost; 0 if it sends no heartbeats."""
     resumes: str = READY
     """The state that a lost host returns to."""
+    cordon: Cordon | None = None
+    """Of a host that is cordoned or draining, or will be once it is back."""
+    gpu_cordons: tuple[tuple[int, Cordon], ...] = ()
+    """The devices that take no new work, by number and in order."""
 
     @classmethod
     def placeholder(cls, name: str, labels: dict[str, str]) -> "HostRecord":
@@ -123,9 +143,32 @@ class HostRecord(Struct, frozen=True, omit_defaults=True, gc=False):
         """Whether it is a placeholder, which is never stored."""
         return self.key == _NO_KEY
 
-    def ordered(self, state: str) -> "HostRecord":
+    def ordered(self, state: str, cordon: Cordon | None = None) -> "HostRecord":
         """An operator's order does not bring a lost host back, but outlasts the loss."""
-        return structs.replace(self, resumes=state) if self.state == LOST else structs.replace(self, state=state)
+        cordon = None if state == READY else cordon.over(self.cordon) if cordon else self.cordon
+        if self.state == LOST:
+            return structs.replace(self, resumes=state, cordon=cordon)
+        return structs.replace(self, state=state, cordon=cordon)
+
+    def with_gpus(self, numbers: Iterable[int], cordon: Cordon | None) -> "HostRecord":
+        """With these devices cordoned, or for None back in service. A cordon outlasts its device's absence."""
+        cordons = dict(self.gpu_cordons)
+        for number in numbers:
+            if number >= self.spec.devices and number not in cordons:
+                has = f"its GPUs are 0 to {self.spec.devices - 1}" if self.spec.devices else "it has none"
+                raise Invalid(f"gpus: host {self.spec.name} has no GPU {number}; {has}")
+            if cordon:
+                cordons[number] = cordon.over(cordons.get(number))
+            else:
+                cordons.pop(number, None)
+        return structs.replace(self, gpu_cordons=tuple(sorted(cordons.items())))
+
+    def in_service(self, by_device: list[int]) -> list[int]:
+        """These amounts, with 0 for each device that is cordoned."""
+        if not self.gpu_cordons:
+            return by_device
+        cordoned = dict(self.gpu_cordons)
+        return [0 if number in cordoned else amount for number, amount in enumerate(by_device)]
 
     def lost(self) -> "HostRecord":
         return self if self.state == LOST else structs.replace(self, state=LOST, resumes=self.state)
@@ -172,10 +215,24 @@ class Host(Struct, frozen=True, array_like=True, gc=False):
         return self.record.spec.name
 
     def free_devices(self) -> tuple[list[int], list[int]]:
-        """The free share and the free memory of each device."""
+        """The share and the memory that each device can still give."""
+        shares, memory = self._unused_devices()
+        return self.record.in_service(shares), self.record.in_service(memory)
+
+    def _unused_devices(self) -> tuple[list[int], list[int]]:
         spec, usage = self.spec, self.usage
         devices = spec.devices
         return _left(WHOLE, usage.device_shares, devices), _left(spec.device_memory, usage.device_memory, devices)
+
+    @property
+    def unavailable(self) -> Amounts:
+        """What new work cannot have: all that is in use, and the rest of each cordoned device."""
+        if not self.record.gpu_cordons:
+            return self.usage.amounts
+        amounts = dict(self.usage.amounts)
+        for resource, unused in zip((GPU, GPU_MEMORY), self._unused_devices(), strict=True):
+            amounts[resource] = amounts.get(resource, 0) + sum(unused) - sum(self.record.in_service(unused))
+        return amounts
 
     def free_cells(self) -> list[tuple[int, ...]]:
         """The free cpu and memory of each cell."""

@@ -29,7 +29,8 @@ def grant_on(host: Host, spec: RequestSpec, index: int, count: int, share: int =
 
 def free_shares(host: Host, devices: int) -> list[int]:
     taken = host.usage.device_shares[:devices]
-    return [WHOLE - share if share < WHOLE else 0 for share in taken] + [WHOLE] * (devices - len(taken))
+    unused = [WHOLE - share if share < WHOLE else 0 for share in taken] + [WHOLE] * (devices - len(taken))
+    return host.record.in_service(unused)
 
 
 def _tightest_devices(host: Host, need: DeviceNeed, share: int) -> tuple[int, ...]:

@@ -105,7 +105,7 @@ class States:
         if self._records[row] is not host.record:
             self._describe(row, host.record)
         bits, capacity, devices = self._kinds[row]
-        used, key = host.usage.amounts, [bits]
+        used, key = host.unavailable, [bits]
         for resource, amount in capacity:
             free = amount - used.get(resource, 0)
             key.append(free if free > 0 else 0)

@@ -301,7 +301,7 @@ class HostTable:
         self._slack, self.packer.redescribed = None, True
 
     def _count(self, row: int, host: Host) -> None:
-        spec, used = host.record.spec, host.usage.amounts
+        spec, used = host.record.spec, host.unavailable
         ceiling, slack = spec.ceiling, 0.0
         capacities = spec.capacity if spec.overcommit else ceiling
         for resource, capacity in capacities.items():

@@ -3,15 +3,16 @@
 A result, or a refusal, reaches the caller only once the draft has been committed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from msgspec import Struct, structs
+from msgspec import Struct, msgpack, structs
 
 from ring.store import Op
+from scheduler.model import limits
 from scheduler.model.booking import usage_allowance
-from scheduler.model.errors import Changed, InUse, NoFit, NotFound, Unreadable
-from scheduler.model.hosts import Host, HostRecord, HostSpec, Usage
+from scheduler.model.errors import Changed, InUse, NoFit, NotFound, TooLarge, Unreadable
+from scheduler.model.hosts import Cordon, Host, HostRecord, HostSpec, Usage
 from scheduler.model.records import Claim, Entry
 from scheduler.model.requests import Grant, RequestRecord, RequestSpec, Route
 from scheduler.placement import place as placement
@@ -103,9 +104,25 @@ def describe_host(draft: Draft, spec: HostSpec, fresh_key: int, if_tag: str | No
     return revise_host(draft, old, structs.replace(old.record, spec=spec)), False
 
 
-def set_host_state(draft: Draft, name: str, state: str) -> Host:
+def set_host_state(draft: Draft, name: str, state: str, cordon: Cordon | None = None) -> Host:
     old = existing_host(draft, name)
-    return revise_host(draft, old, old.record.ordered(state))
+    return revise_host(draft, old, old.record.ordered(state, cordon))
+
+
+def cordon_gpus(draft: Draft, name: str, numbers: Sequence[int], cordon: Cordon | None) -> Host:
+    """None puts them back in service."""
+    old = require_readable(existing_host(draft, name))
+    return revise_host(draft, old, old.record.with_gpus(numbers, cordon))
+
+
+def relabel_host(draft: Draft, name: str, changes: Mapping[str, str | None]) -> Host:
+    """None removes a label."""
+    old = existing_host(draft, name)
+    labels = {key: value for key, value in sorted({**old.spec.labels, **changes}.items()) if value is not None}
+    spec = structs.replace(old.spec, labels=labels)
+    if len(labels) > limits.LABELS or len(msgpack.encode(spec)) > limits.HOST_BYTES:
+        raise TooLarge(f"labels: host {name} would be past {limits.LABELS} labels or {limits.HOST_BYTES} bytes")
+    return revise_host(draft, old, structs.replace(old.record, spec=spec))
 
 
 def delete_host(draft: Draft, name: str) -> None:

@@ -108,6 +108,7 @@ async def test_every_example_works(api):
     await api.example("release")
     await api.call("PUT", "/v1/hosts/h1", worker("h1", 64))
     await api.example("uncordon")
+    await api.example("label_host")
     await api.call("POST", "/v1/requests", request("web", run={"command": ["true"]}))
     await api.example("report_job", job=(await api.example("pull_jobs"))["jobs"][0]["key"])
     await api.example("recover_job", job="unknown")
