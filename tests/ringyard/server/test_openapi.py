@@ -89,7 +89,7 @@ def test_the_reference_names_every_public_route_and_code():
     public = {
         f"{each.method} {each.path}" for section in SECTIONS if not section.internal for each in section.endpoints
     }
-    assert set(re.findall(r"`((?:GET|PUT|POST|DELETE) /[^`?]*)", text)) == public
+    assert set(re.findall(r"`((?:GET|PUT|POST|PATCH|DELETE) /[^`?]*)", text)) == public
     assert [name for name in (*CODES, *RequestBody.__struct_fields__) if f"`{name}`" not in text] == []
 
 
