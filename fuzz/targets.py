@@ -20,7 +20,9 @@ from ringyard.server.access.tokens import parse_tokens, tokens_text
 from ringyard.server.request_parser import parse_request
 from scheduler.model import limits
 from scheduler.model.amounts import parse_amount, parse_duration, parse_ratio, to_text, units_per_whole
-from scheduler.model.selectors import parse_selector, selector_form
+from scheduler.model.hosts import Host, HostRecord, HostSpec, Usage
+from scheduler.model.selectors import leaves, parse_selector, selector_form
+from scheduler.placement.table import HostTable
 
 _STORED_BACKUP = Path(__file__).parents[1] / "tests/formats/1/backup.tar.xz"
 _BETWEEN_RECORDS = b"\xc1\xc1\xc1"  # msgpack gives this byte no meaning.
@@ -56,6 +58,14 @@ def durations(data: bytes) -> None:
             assert isinstance(seconds, float) and seconds >= 0 and parse_duration(seconds, "field") == seconds
 
 
+_SELECTORS = [
+    b"zone in (a,b), !spot, n>3, t!=x, k notin (,a)",
+    b"zone|a|b",
+    b"resource:memory>=64Gi, (v=AMD or (ghz<=2.5, resource:cpu in (7,8)) or !or) or or= or or",
+    b"ringyard/platform, (host=h1 or ringyard/taints='a b') or link>10Gb/s",
+]
+
+
 def selectors(data: bytes) -> None:
     text = data.decode(errors="surrogateescape")
     key, *values = text.split("|")
@@ -63,7 +73,12 @@ def selectors(data: bytes) -> None:
         if or_none(parse_selector, where, "field"):
             selector = parse_selector(where, "field")
             assert parse_selector(selector_form(selector), "field") == selector
-            assert all(term.accepts(value) in (True, False) for term in selector for value in (None, "7", text))
+            table = HostTable()
+            for labels in ({}, *({term.key: value for term in leaves(selector)} for value in ("7", "2.5Gi", text))):
+                spec = HostSpec(f"h{len(table.hosts)}", {"cpu": 7000, "memory": 2**36}, labels=labels)
+                table.put(Host(HostRecord(spec, 0), Usage(), 0))
+            taking = table.labels.taking(selector)
+            assert all(taking[table.row_of[name]] == host.spec.takes(selector) for name, host in table.hosts.items())
 
 
 def frames(data: bytes) -> None:
@@ -134,7 +149,7 @@ _TOKENS = {"tokens": [{"name": "ci", "role": "submitter", "tenant": "shop", "sha
 TARGETS = {
     "amounts": Target(amounts, lambda: [b"2", b"0.05", b"500m", b"4 GiB", b"1e3", b"9007199254740992", b"NaN"]),
     "durations": Target(durations, lambda: [b"90", b"200ms", b"1.5 h", b"36500d", b"1e400", b"sNaN"]),
-    "selectors": Target(selectors, lambda: [b"zone in (a,b), !spot, n>3, t!=x, k notin (,a)", b"zone|a|b"]),
+    "selectors": Target(selectors, lambda: _SELECTORS.copy()),
     "frames": Target(frames, _frames),
     "requests": Target(requests, lambda: [json.dumps(_REQUEST).encode(), b'{"resources": {"gpu": "250m"}}']),
     "tokens": Target(tokens, lambda: [json.dumps(_TOKENS).encode()]),

@@ -8,14 +8,14 @@ import numpy as np
 from msgspec import Struct
 
 from coordinator.explain.phrases import amount_text, listed, quoted, window_text
-from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts
+from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts, to_text
 from scheduler.model.calendar import WINDOW
 from scheduler.model.errors import NotFound
-from scheduler.model.hosts import CORDONED, Host
+from scheduler.model.hosts import CORDONED, DRAINING, LOST, Cordon, Host
 from scheduler.model.jobs import TENANTS_LABEL
 from scheduler.model.pools import Pool
 from scheduler.model.requests import Member
-from scheduler.model.selectors import TAINT, selector_text
+from scheduler.model.selectors import TAINT, Requirement, leaves, selector_text
 from scheduler.placement import fit
 from scheduler.placement.admission import TENANT
 from scheduler.placement.constraints import ConstraintMasks
@@ -227,8 +227,9 @@ def host_verdict(setting: ConstraintMasks, name: str, policy_detail: Callable[[s
 def _detail(cause: str, host: Host, member: Member, setting: ConstraintMasks) -> str:
     kind, _, subject = cause.partition(":")
     if kind == "where":
-        unmet = tuple(term for term in member.where if not term.accepts(host.spec.label(term.key)))
-        return f"needs {selector_text(unmet)}; has {listed([_label_text(host, term.key) for term in unmet])}"
+        unmet = tuple(term for term in member.where if not host.spec.matches((term,)))
+        has = dict.fromkeys(_tested_text(host, term) for term in leaves(unmet))
+        return f"needs {selector_text(unmet)}; has {listed(list(has))}"
     if kind == TAINT:
         taints = listed([_label_text(host, key) for key in host.spec.untolerated(member.where)])
         return f"takes only requests whose `where` asks for {taints}, or names the host"
@@ -236,10 +237,12 @@ def _detail(cause: str, host: Host, member: Member, setting: ConstraintMasks) ->
         return f"its agent runs only the jobs of {host.spec.label(TENANTS_LABEL)}; see its --tenant"
     if kind == WINDOW and (calendar := setting.table.calendar):
         return window_text(next(each for each in calendar.occurrences if each.name == subject), calendar.now)
-    if kind == CORDONED:
-        return f"it is {host.record.state}"
+    if kind in (CORDONED, DRAINING, LOST):
+        return f"it is {host.record.state}{_reason(host.record.cordon)}"
     if kind == "resource":
-        return f"needs {amount_text(subject, member.resources[subject])}; {_shortage(host, member, subject)}"
+        cordons = host.record.gpu_cordons if subject in (GPU, GPU_MEMORY) else ()
+        out = "".join(f"; GPU {number} is cordoned{_reason(cordon)}" for number, cordon in cordons)
+        return f"needs {amount_text(subject, member.resources[subject])}; {_shortage(host, member, subject)}{out}"
     if kind == fit.NUMA:
         return _cell_shortage(host, member)
     if kind == "label":
@@ -258,6 +261,16 @@ def _detail(cause: str, host: Host, member: Member, setting: ConstraintMasks) ->
     return ""
 
 
+def _reason(cordon: Cordon | None) -> str:
+    return f": {cordon.reason}" if cordon and cordon.reason else ""
+
+
+def _tested_text(host: Host, term: Requirement) -> str:
+    if (resource := term.resource) and host.spec.label(term.key) is None:
+        return f"{term.key}={to_text(resource, host.spec.resources.get(resource, 0))}"
+    return _label_text(host, term.key)
+
+
 def _label_text(host: Host, key: str) -> str:
     value = host.spec.label(key)
     return f"no {key}" if value is None else f"{key}={value}"
@@ -266,7 +279,7 @@ def _label_text(host: Host, key: str) -> str:
 def _shortage(host: Host, member: Member, resource: str) -> str:
     spec, asked = host.spec, member.resources[resource]
     capacity = spec.capacity.get(resource, 0)
-    free = max(capacity - host.usage.amounts.get(resource, 0), 0)
+    free = max(capacity - host.unavailable.get(resource, 0), 0)
     if not capacity:
         return "has none"
     if free < asked:

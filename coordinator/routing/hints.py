@@ -11,6 +11,7 @@ from scheduler.model.amounts import BYTE_RESOURCES
 from scheduler.model.errors import NeverFits
 from scheduler.model.names import did_you_mean, shown
 from scheduler.model.requests import Member, RequestSpec
+from scheduler.model.selectors import leaves
 from scheduler.shard.slice import read_pools
 
 _MOST_NAMES = 500
@@ -42,13 +43,13 @@ class RefusalHints:
         table, member = self._context.shard.slice.table, words.member
         labels = table.labels.columns
         values: dict[str, list[str]] = {}
-        for term in member.where:
+        terms = list(leaves(member.where))
+        for term in terms:
             if term.key in labels:
                 values.setdefault(term.key, []).extend(_some(labels[term.key].code_of, term.values))
-        used_labels = [*words.labels, *(term.key for term in member.where)]
-        return calls.Vocabulary(
-            _some(table.columns, [*member.resources, *member.shared]), _some(labels, used_labels), values
-        )
+        used_labels = [*words.labels, *(term.key for term in terms)]
+        used_resources = [*member.resources, *member.shared, *(term.resource for term in terms if term.resource)]
+        return calls.Vocabulary(_some(table.columns, used_resources), _some(labels, used_labels), values)
 
 
 def _some(known: Mapping[str, object], used: Sequence[str]) -> list[str]:
@@ -58,7 +59,9 @@ def _some(known: Mapping[str, object], used: Sequence[str]) -> list[str]:
 def _hints(member: Member, by: list[str], answers: list[calls.Vocabulary], in_pools: set[str]) -> Iterator[str]:
     on_hosts = {name for answer in answers for name in answer.resources}
     labels = {name for answer in answers for name in answer.labels}
-    for name in member.resources:
+    terms = [term for term in leaves(member.where) if not term.resource]
+    compared = [term.resource for term in leaves(member.where) if term.resource and not term.accepts_units(0)]
+    for name in [*member.resources, *compared]:
         if name not in on_hosts:
             slip = "" if name in _NO_SLIPS else did_you_mean(name, on_hosts)
             advice = "; a pool has it, so ask for it under `shared`" if name in in_pools else slip
@@ -69,10 +72,10 @@ def _hints(member: Member, by: list[str], answers: list[calls.Vocabulary], in_po
                 "; hosts have it, so ask for it under `resources`" if name in on_hosts else did_you_mean(name, in_pools)
             )
             yield f"no pool has the resource {shown(name)}{advice}"
-    for name in [*(term.key for term in member.where if not term.accepts(None)), *by]:
+    for name in [*(term.key for term in terms if not term.accepts(None)), *by]:
         if name not in labels:
             yield f"no host has the label {shown(name)}{did_you_mean(name, labels)}"
-    for term in member.where:
+    for term in terms:
         values = {value for answer in answers for value in answer.values.get(term.key, ())}
         if term.operator == "in" and values.isdisjoint(term.values):
             yield f"no host has {shown(term.values[0])} as its {shown(term.key)}{did_you_mean(term.values[0], values)}"

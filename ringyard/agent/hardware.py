@@ -1,6 +1,7 @@
-"""Find what this machine has: cores, memory, disk, NUMA cells and GPUs."""
+"""Find what this machine has: its processor, cores, memory, disks, NUMA cells and GPUs."""
 
 import os
+import platform
 import re
 import shutil
 from dataclasses import dataclass, replace
@@ -13,7 +14,9 @@ from ringyard.agent.programs import SourceFailed, output_of
 
 _MEBIBYTE = 2**20
 _NODE_MEMORY = re.compile(r"MemTotal:\s*([0-9]+) kB")
-_GPU_FIELDS = "index,uuid,pci.bus_id,memory.total,memory.used,utilization.gpu"
+_GPU_FIELDS = "index,uuid,pci.bus_id,memory.total,memory.used,utilization.gpu,name"
+_SECTOR_BYTES = 512  # In sysfs, whatever the device's own.
+_VENDORS = {"GenuineIntel": "Intel", "AuthenticAMD": "AMD"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Gpu:
     memory: int | None
     memory_used: int | None = None
     busy: float | None = None
+    model: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,15 @@ class Hardware:
     gpus: tuple[Gpu, ...] = ()
     """In the driver's order."""
     machine_id: str = ""
+    architecture: str = ""
+    largest_disk: int = 0
+    """The size of the largest drive; 0 if none is known."""
+
+
+@dataclass(frozen=True)
+class Processor:
+    vendor: str = ""
+    model: str = ""
 
 
 def find_hardware(disk: Path, gpus: tuple[Gpu, ...], root: Path = Path("/")) -> Hardware:
@@ -58,7 +71,26 @@ def find_hardware(disk: Path, gpus: tuple[Gpu, ...], root: Path = Path("/")) -> 
         in_order_of_gpus(find_cells(cpus, root), gpus),
         gpus,
         _text_of(root / "etc/machine-id"),
+        platform.machine(),
+        find_largest_disk(root),
     )
+
+
+def find_largest_disk(root: Path) -> int:
+    """Only fixed drives count. Loop devices, arrays and logical volumes have no `device`."""
+    drives = (each for each in (root / "sys/block").glob("*") if (each / "device").exists())
+    sizes = (_text_of(drive / "size") for drive in drives if _text_of(drive / "removable") != "1")
+    return max((int(size) * _SECTOR_BYTES for size in sizes if size.isdecimal()), default=0)
+
+
+async def find_processor() -> Processor:
+    """From `lscpu`, which also knows the names of ARM's parts. Raises `SourceFailed` if it does not answer."""
+    if not shutil.which("lscpu"):
+        return Processor()
+    lines = (line.partition(":") for line in (await output_of(["env", "LC_ALL=C", "lscpu"])).splitlines())
+    fields = {name.strip(): " ".join(value.split()) for name, _, value in reversed(list(lines))}  # The first wins.
+    vendor, model = fields.get("Vendor ID", ""), fields.get("Model name", "")
+    return Processor(_VENDORS.get(vendor, vendor), "" if model == "-" else model)
 
 
 def find_cells(cpus: tuple[int, ...], root: Path) -> tuple[Cell, ...]:
@@ -106,7 +138,7 @@ def _gpu(line: str, root: Path) -> Gpu:
     index, uuid, address, *figures = (part.strip() for part in line.split(","))
     if not uuid.startswith("GPU-"):  # Such as "[Unknown Error]", which would become a job's list of devices.
         raise ValueError(uuid)
-    total, used, busy = (int(figure) if figure.isdecimal() else None for figure in figures)  # Or "[N/A]".
+    total, used, busy = (int(figure) if figure.isdecimal() else None for figure in figures[:3])  # Or "[N/A]".
     domain, _, rest = address.lower().partition(":")
     node = _text_of(root / f"sys/bus/pci/devices/{domain[-4:]}:{rest}/numa_node")  # The tool pads the domain.
     return Gpu(
@@ -116,6 +148,7 @@ def _gpu(line: str, root: Path) -> Gpu:
         total and total * _MEBIBYTE,
         used and used * _MEBIBYTE,
         busy and busy / 100,
+        ", ".join(figures[3:]),
     )
 
 

@@ -1,4 +1,7 @@
-"""Host registration: the host's description, kept in line with the machine."""
+"""Host registration: the host's description, kept in line with the machine.
+
+The agent fills in what is absent, and changes or removes only a value that it set itself. Everything else stays.
+"""
 
 import asyncio
 import shutil
@@ -9,23 +12,20 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from ringyard import ApiError, AsyncClient, Host
-from ringyard.agent.hardware import Hardware, find_gpus, find_hardware
+from ringyard.agent.hardware import Hardware, Processor, find_gpus, find_hardware, find_processor
 from ringyard.agent.job_folder import load, save
 from ringyard.agent.planning import Engine, parse_images
 from ringyard.agent.programs import FailureLog, log, output_of
 from ringyard.agent.settings import AgentSettings
 from ringyard.inventory.units import MACHINE_ID_LABEL
 from scheduler.model import limits
-from scheduler.model.amounts import GPU, GPU_MEMORY
+from scheduler.model.amounts import GPU, GPU_MEMORY, to_text
 from scheduler.model.jobs import ENGINE_LABEL, TENANTS_LABEL, WORKER_LABEL
-
-# The host's description: what the agent found, laid under what others have set.
-#
-# The agent fills in what is absent, and changes or removes only a value that it set itself. Everything else stays.
 
 T = TypeVar("T")
 
 _IMAGE_LIST_CHARS = limits.HOST_BYTES // 2
+_GPU_MODEL = "gpu-model"
 
 
 class Findings(Struct, frozen=True):
@@ -45,6 +45,17 @@ def findings_of(hardware: Hardware, labels: Mapping[str, str], images: Iterable[
         for cell, found in zip(cells, hardware.cells, strict=True):
             cell[GPU] = found.gpus
     return Findings(resources, dict(labels), list(dict.fromkeys(images)), cells)
+
+
+def hardware_labels(hardware: Hardware, processor: Processor) -> dict[str, str]:
+    """What selectors can ask of the machine. A value is empty if it is not known."""
+    return {
+        "arch": hardware.architecture,
+        "vendor": processor.vendor,
+        "cpu-model": processor.model,
+        _GPU_MODEL: ",".join(sorted({gpu.model for gpu in hardware.gpus})),
+        "largest-disk": to_text("disk", hardware.largest_disk) if hardware.largest_disk else "",
+    }
 
 
 def merge(host: Host | None, before: Findings, found: Findings) -> tuple[dict[str, Any], Findings]:
@@ -109,9 +120,6 @@ def _cells_fit(
     )
 
 
-# Keep the cluster's description of this host in line with the machine.
-
-
 class Registration:
     def __init__(self, client: AsyncClient, settings: AgentSettings, troubles: FailureLog) -> None:
         self._client, self._settings, self._troubles = client, settings, troubles
@@ -123,10 +131,13 @@ class Registration:
         """Set when the cluster may lack this host."""
         self.hardware: Hardware = find_hardware(settings.disk, ())
         self.engine: Engine | None = None
+        self._processor: Processor | None = None
 
     async def survey(self) -> None:
         """What a tool found stands while the tool is silent."""
         gpus, images = None, None
+        with self._troubles.outlasting("the processor", calls_cluster=False):
+            self._processor = self._processor or await find_processor()
         with self._troubles.outlasting("GPUs", calls_cluster=False):
             gpus = await find_gpus()
         for engine in [self.engine] if self.engine else map(Engine, filter(shutil.which, self._settings.engines)):
@@ -139,7 +150,10 @@ class Registration:
         found = findings_of(self.hardware, self._labels(), images or ())
         if gpus is None:
             known = {name: amount for name, amount in self._found.resources.items() if name in (GPU, GPU_MEMORY)}
-            found = structs.replace(found, resources=found.resources | known, cells=self._found.cells)
+            model = {key: value for key, value in self._found.labels.items() if key == _GPU_MODEL}
+            found = structs.replace(
+                found, resources=found.resources | known, labels=model | found.labels, cells=self._found.cells
+            )
         self._found = found
 
     async def join(self) -> None:
@@ -184,6 +198,7 @@ class Registration:
     def _labels(self) -> dict[str, str]:
         work = self._settings.work
         labels = {
+            **hardware_labels(self.hardware, self._processor or Processor()),
             MACHINE_ID_LABEL: self.hardware.machine_id,
             WORKER_LABEL: "true" if work else "",
             TENANTS_LABEL: ",".join(self._settings.served) if work else "",

@@ -98,8 +98,10 @@ VALUES: dict[str, Any] = {
     ),
     "Selector": _described(
         str,
-        "A Kubernetes label selector, with > and < too. Every host has the label `host`, its name.",
+        "A Kubernetes label selector, with `or`, parentheses, and >, >=, < and <= for amounts. Every host has the "
+        "label `host`, its name, and `resource:NAME` is its amount of a resource.",
         "zone in (a,b), !spot",
+        "resource:memory>=64Gi, (vendor=AMD or arch=aarch64)",
     ),
     "Readings": _described(
         _map(_Reading, documents.SITE_READINGS, documents.READING_NAME_CHARS), "By name. Null withdraws one."

@@ -18,9 +18,9 @@ from ringyard.api.replies import Amount, Document
 from ringyard.cli import options, output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, PANEL, Format, Output, Timeout, Url, connect
 from ringyard.client import wire
+from scheduler.model import selectors
 from scheduler.model.errors import Invalid
 from scheduler.model.names import check_name, check_text
-from scheduler.model.selectors import parse_selector
 
 # Print a list once, as a table, names or JSON; or go on printing what changes in it.
 
@@ -126,7 +126,7 @@ Item = TypeVar("Item")
 
 Selector = Annotated[
     list[str] | None,
-    typer.Option("--selector", "-l", metavar="SELECTOR", help="Labels, such as zone=a or 'rack in (r1,r2),!spot'."),
+    typer.Option("--selector", "-l", metavar="SELECTOR", help="Such as zone=a, or 'resource:gpu>=4, !spot'."),
 ]
 
 
@@ -163,9 +163,10 @@ def selector_text(given: list[str] | None) -> str | None:
     """All must hold."""
     if given is None:
         return None
-    if not all(parse_selector(text, "--selector") for text in given):
+    parsed = [selectors.parse_selector(text, "--selector") for text in given]
+    if not all(parsed):
         raise Invalid("--selector: is empty")
-    return ",".join(given)
+    return selectors.selector_text(selectors.all_of(parsed))
 
 
 def pools(

@@ -73,6 +73,22 @@ def parse_amounts(values: Mapping[str, object], field: str) -> Amounts:
     }
 
 
+@lru_cache(maxsize=2**15)
+def parse_quantity(text: str) -> Fraction | None:
+    """Text such as "2.5", "-3", "64Gi" or "10Gb/s" as an exact number; None if it is no amount."""
+    try:
+        match = _AMOUNT.fullmatch(_as_text(text))
+        return match and _exact(match[1]) * (_FACTORS.get(match[2]) or _rate_factor("", match[1], match[2]))
+    except ValueError:
+        return None
+
+
+def lacks_size_unit(text: str) -> bool:
+    """Whether it is an amount that nobody would mean in bytes, such as "64" or "512m"."""
+    match = _AMOUNT.fullmatch(text.strip())
+    return bool(match and match[2] in ("", "m") and 0 < (parse_quantity(text) or 0) < _SMALLEST_BARE_SIZE)
+
+
 def above_zero(amounts: Amounts) -> Amounts:
     return {resource: amount for resource, amount in amounts.items() if amount}
 

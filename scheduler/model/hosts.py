@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
+from scheduler.model import selectors
 from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts
 from scheduler.model.errors import Invalid
-from scheduler.model.selectors import Selector, taints_in, tolerates
+from scheduler.model.selectors import Requirement, Selector, taints_in, tolerations
 
-HOST_LABEL = "host"
+HOST_LABEL = selectors.HOST_LABEL
 READY, CORDONED, DRAINING, LOST = "ready", "cordoned", "draining", "lost"
 
 _NO_KEY = -1
@@ -89,14 +90,23 @@ class HostSpec(Struct, frozen=True, omit_defaults=True, gc=False):
         return self.name if key == HOST_LABEL else self.labels.get(key)
 
     def matches(self, selector: Selector) -> bool:
-        return not selector or all(term.accepts(self.label(term.key)) for term in selector)
+        return not selector or all(map(self._meets, selector))
+
+    def _meets(self, term: Requirement) -> bool:
+        if term.branches:
+            return any(map(self.matches, term.branches))
+        value = self.label(term.key)
+        if value is None and (resource := term.resource):
+            return term.accepts_units(self.resources.get(resource, 0))
+        return term.accepts(value)
 
     def untolerated(self, where: Selector) -> list[str]:
         """The labels of the taints that keep a member with this `where` away."""
         taints = taints_in(self.labels) if self.labels else []
-        if not taints or self.name in named_hosts(where):
+        if not taints:
             return []
-        return [key for key in taints if not tolerates(where, key)]
+        asked = (keys for keys, here in tolerations(where, self.matches).items() if here)
+        return min(([key for key in taints if key not in keys] for keys in asked), key=len)
 
     def takes(self, where: Selector) -> bool:
         """Whether a member with this `where` may arrive. One that is here already only has to match."""

@@ -1,28 +1,38 @@
 """The host table: a shard's resources and labels as NumPy columns."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE
 from scheduler.model.calendar import Calendar
-from scheduler.model.hosts import CORDONED, HOST_LABEL, READY, Host, HostSpec, named_hosts
-from scheduler.model.selectors import TAINT_LABELS, Requirement, Selector, taints_in, tolerates
+from scheduler.model.hosts import CORDONED, HOST_LABEL, READY, Host, HostSpec
+from scheduler.model.selectors import (
+    COMPARISONS,
+    TAINT_LABELS,
+    Requirement,
+    Selector,
+    named_units,
+    taints_in,
+    tolerations,
+)
 from scheduler.placement.devices import free_shares
 from scheduler.placement.pack_score import Packer
 
-# Host labels as columns of integer codes, so that a selector is a few array operations.
-
 Mask = NDArray[np.bool_]
+Counts = NDArray[np.int64]
+Scores = NDArray[np.float64]
 
 _Key = Selector | str | tuple[str, Selector]
 
 _CACHED_SELECTORS = 256
+_FIRST_ROWS = 64
 
 
 class LabelColumn:
-    """Code 0 means that the host lacks the label."""
+    """One label's values as integer codes. Code 0 means that the host lacks the label."""
 
     def __init__(self, rows: int) -> None:
         self.codes = np.zeros(rows, np.int32)
@@ -53,7 +63,7 @@ class LabelColumn:
             self._unused.append(code)
 
     def accepted(self, term: Requirement) -> Mask:
-        if term.operator in (">", "<"):
+        if term.operator in COMPARISONS:
             by_code = np.array([term.accepts(value) for value in self.values])
         else:
             by_code = np.full(len(self.values), term.operator in ("notin", "exists"))
@@ -64,18 +74,23 @@ class LabelColumn:
 
 
 class Labels:
+    """What selectors test, as columns, so that a selector is a few array operations."""
+
     def __init__(self, rows: int) -> None:
         self.columns: dict[str, LabelColumn] = {}
         self.version = 0
         """Rises whenever a host comes, goes or is described anew."""
         self._rows = rows
         self._masks: dict[_Key, Mask] = {}
+        self._amounts: dict[str, Counts] = {}
+        """Each host's own amount of each resource, before `reserved` and overcommit."""
         self._rows_with_image: dict[str, set[int]] = {}
         self._tainted = 0
 
     def grow(self, rows: int) -> None:
         for column in self.columns.values():
             column.codes = np.pad(column.codes, (0, rows - self._rows))
+        self._amounts = {name: np.pad(column, (0, rows - self._rows)) for name, column in self._amounts.items()}
         self._rows = rows
         self._changed()
 
@@ -84,6 +99,10 @@ class Labels:
             if key not in self.columns:
                 self.columns[key] = LabelColumn(self._rows)
             self.columns[key].set(row, value)
+        for resource, amount in spec.resources.items():
+            if resource not in self._amounts:
+                self._amounts[resource] = np.zeros(self._rows, np.int64)
+            self._amounts[resource][row] = amount
         for image in spec.images:
             self._rows_with_image.setdefault(image, set()).add(row)
         self._tainted += bool(taints_in(spec.labels))
@@ -94,12 +113,18 @@ class Labels:
             self.columns[key].clear(row, value)
             if not self.columns[key].code_of:
                 del self.columns[key]
+        for resource in spec.resources:
+            self._amounts[resource][row] = 0
         for image in spec.images:
             self._rows_with_image[image].remove(row)
             if not self._rows_with_image[image]:
                 del self._rows_with_image[image]
         self._tainted -= bool(taints_in(spec.labels))
         self._changed()
+
+    def forget(self, resource: str) -> None:
+        """No host has it any more."""
+        del self._amounts[resource]
 
     def codes(self, label: str) -> NDArray[np.int32]:
         """Each row's code for its value of the label; 0 if it has none."""
@@ -115,12 +140,31 @@ class Labels:
         """Shared between callers, who must not change it. Empty rows may match."""
         mask = self._masks.get(selector)
         if mask is None:
-            mask = np.ones(self._rows, np.bool_)
-            for term in selector:
-                column = self.columns.get(term.key)
-                mask &= column.accepted(term) if column else term.accepts(None)
-            self._remember(selector, mask)
+            self._remember(selector, mask := self._meeting_all(selector))
         return mask
+
+    def _meeting_all(self, selector: Selector) -> Mask:
+        mask = np.ones(self._rows, np.bool_)
+        for term in selector:
+            mask &= self._meeting(term)
+        return mask
+
+    def _meeting(self, term: Requirement) -> Mask | bool:
+        if term.branches:
+            return reduce(np.logical_or, map(self._meeting_all, term.branches))
+        column = self.columns.get(term.key)
+        if not (resource := term.resource):
+            return column.accepted(term) if column else term.accepts(None)
+        by_amount = self._meeting_by_amount(term, resource)
+        return np.where(column.codes > 0, column.accepted(term), by_amount) if column else by_amount
+
+    def _meeting_by_amount(self, term: Requirement, resource: str) -> Mask | bool:
+        amounts, named = self._amounts.get(resource), named_units(term)
+        if amounts is None:
+            return term.accepts_units(0)
+        if isinstance(named, range):
+            return (amounts >= named.start) & (amounts < named.stop)
+        return np.isin(amounts, list(named), invert=term.operator == "notin")
 
     def tolerated(self, where: Selector) -> Mask | None:
         """The hosts whose taints do not keep this `where` away; None if no host has a taint. Shared like `matching`."""
@@ -128,14 +172,16 @@ class Labels:
             return None
         mask = self._masks.get(("tolerated", where))
         if mask is None:
-            mask = np.ones(self._rows, np.bool_)
-            for key, harmless in TAINT_LABELS.items():
-                if (column := self.columns.get(key)) and not tolerates(where, key):
-                    mask &= np.isin(column.codes, (0, column.code_of.get(harmless, 0) if harmless else 0))
-            if names := named_hosts(where):
-                mask |= self.matching((Requirement(HOST_LABEL, "in", tuple(names)),))
+            mask = np.zeros(self._rows, np.bool_)
+            for asked, hosts in tolerations(where, self.matching).items():
+                mask |= reduce(np.logical_and, map(self._without_taint, TAINT_LABELS.keys() - asked), hosts)
             self._remember(("tolerated", where), mask)
         return mask
+
+    def _without_taint(self, key: str) -> Mask:
+        harmless, codes = TAINT_LABELS[key], self.codes(key)
+        clean: Mask = codes == 0
+        return clean | self.matching((Requirement(key, "in", (harmless,)),)) if harmless else clean
 
     def taking(self, where: Selector) -> Mask:
         """The hosts on which a member with this `where` may arrive. Shared like `matching`."""
@@ -160,14 +206,6 @@ class Labels:
         self._masks[key] = mask
 
 
-# A shard's hosts, as one NumPy column per resource. Rows are reused; an empty row has nothing free.
-
-Counts = NDArray[np.int64]
-Scores = NDArray[np.float64]
-
-_FIRST_ROWS = 64
-
-
 class ResourceColumn:
     def __init__(self, rows: int) -> None:
         self.capacity: Counts = np.zeros(rows, np.int64)
@@ -186,6 +224,8 @@ class ResourceColumn:
 
 
 class HostTable:
+    """Hosts as one column for each resource. Rows are reused, and an empty row has nothing free."""
+
     def __init__(self) -> None:
         self.hosts: dict[str, Host] = {}
         self.row_of: dict[str, int] = {}
@@ -252,13 +292,14 @@ class HostTable:
         if host is None:
             return
         row = self.row_of.pop(name)
+        self.labels.remove(row, host.spec)
         for resource in host.spec.resources:
             column = self.columns[resource]
             column.capacity[row] = column.ceiling[row] = column.free[row] = column.usable[row] = 0
             column.hosts -= 1
             if not column.hosts:
                 del self.columns[resource]
-        self.labels.remove(row, host.spec)
+                self.labels.forget(resource)
         if host.record.state != READY:
             self.unready[host.record.state][row] = False
         self.present[row] = self.ready[row] = self.has_cells[row] = False

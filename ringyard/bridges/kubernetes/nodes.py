@@ -22,6 +22,7 @@ from ringyard.bridges.kubernetes.objects import (
     Taint,
     Toleration,
 )
+from scheduler.model.amounts import parse_quantity
 
 # What a pod takes from its node, as kube-scheduler and the kubelet count it.
 
@@ -258,7 +259,7 @@ def on_names(names: Collection[str], machines: Collection[Machine]) -> Expressio
 
 
 def _term(expression: Expression, machines: Collection[Machine], platform: str) -> str:
-    if expression.key != NODE_NAME and not _can_be_written(expression):
+    if expression.key != NODE_NAME and not _can_be_written(expression, machines):
         expression = on_names({each.name for each in machines if holds(expression, each.labels)}, machines)
     key, operator, values = label_key(expression.key), expression.operator, expression.values
     if expression.key == NODE_NAME:
@@ -274,9 +275,12 @@ def _term(expression: Expression, machines: Collection[Machine], platform: str) 
     return f"{key} {operator.lower()} ({','.join(values)})"
 
 
-def _can_be_written(expression: Expression) -> bool:
+def _can_be_written(expression: Expression, machines: Collection[Machine]) -> bool:
     if expression.operator in _SIGNS:
         plain_values = len(expression.values) == 1 and bool(re.fullmatch(r"[0-9]{1,18}", expression.values[0]))
+        labels = {each.labels.get(expression.key, "") for each in machines}
+        # Kubernetes compares only whole numbers, where a selector would also compare "2.5" and "4Gi".
+        plain_values &= all(_INTEGER.fullmatch(label) or parse_quantity(label) is None for label in labels)
     else:
         plain_values = expression.values == ("",) or all(map(_PLAIN.fullmatch, expression.values))
     known = expression.operator in ("In", "NotIn", "Exists", "DoesNotExist", *_SIGNS)

@@ -272,7 +272,7 @@ def _one_of(required: NodeTerms | None, cluster: ClusterCache) -> list[Expressio
     if len(terms) == 1 and (expressions := expressions_of(terms[0])):
         return expressions
 
-    def by_name() -> Expression:  # A `where` has no "or".
+    def by_name() -> Expression:  # An expression has no "or".
         return on_names({each.name for each in machines if any_term_holds(terms, each.labels)}, machines)
 
     return [cluster.derived(required, by_name)]

@@ -1,15 +1,25 @@
 """What the agent finds, and how that joins what an admin has set."""
 
+import os
 from decimal import Decimal
 
 import pytest
 
 from ringyard import Host
 from ringyard.agent import readings
-from ringyard.agent.hardware import Cell, Gpu, Hardware, find_cells, find_gpus, in_order_of_gpus
+from ringyard.agent.hardware import (
+    Cell,
+    Gpu,
+    Hardware,
+    find_cells,
+    find_gpus,
+    find_hardware,
+    find_processor,
+    in_order_of_gpus,
+)
 from ringyard.agent.planning import parse_images, parse_stats
 from ringyard.agent.programs import SourceFailed
-from ringyard.agent.registration import Findings, findings_of, merge
+from ringyard.agent.registration import Findings, findings_of, hardware_labels, merge
 from ringyard.server.host_parser import parse_host
 
 GIB = 2**30
@@ -63,6 +73,25 @@ async def test_gpus_and_cells_are_found(tmp_path, program):
         program("nvidia-smi", f"echo '{odd}'")
         with pytest.raises(SourceFailed, match="cannot be read"):
             await find_gpus(tmp_path)
+
+
+async def test_labels_name_the_processor_the_gpus_and_the_largest_drive(tmp_path, program):
+    for name, sectors, removable in (("sda", 2**30, 0), ("nvme0n1", 2**32, 0), ("sdb", 2**33, 1), ("md0", 2**34, 0)):
+        (folder := tmp_path / "sys/block" / name).mkdir(parents=True)
+        (folder / "size").write_text(f"{sectors}\n")
+        (folder / "removable").write_text(f"{removable}\n")
+        if name != "md0":
+            (folder / "device").mkdir()
+    program("lscpu", "echo 'Vendor ID:  AuthenticAMD'; echo '  Model name:  EPYC  7763'; echo '  BIOS Model name: x'")
+    program("nvidia-smi", "echo '0, GPU-a, 00000000:3B:00.0, 16384, 0, 0, NVIDIA H100 PCIe'")
+    hardware = find_hardware(tmp_path, await find_gpus(tmp_path), tmp_path)
+    assert hardware_labels(hardware, await find_processor()) == {
+        "arch": os.uname().machine,
+        "vendor": "AMD",
+        "cpu-model": "EPYC 7763",
+        "gpu-model": "NVIDIA H100 PCIe",
+        "largest-disk": "2Ti",
+    }
 
 
 @pytest.mark.parametrize("nodes", [(), (1, 2), (0, 0, 1, 1), (2, 2, 0, 0), (0, 1, 0, 1), (1, 0, 0, 1, 2)])

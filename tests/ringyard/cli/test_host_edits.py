@@ -80,6 +80,11 @@ def test_labels_are_set_and_removed_by_name_or_by_selector(cluster, ringyard):
     ]
 
 
+def test_each_selector_of_a_command_must_hold(cluster, ringyard):
+    cluster.add(host("a", 2, labels={"zone": "a"}), host("b", 8, labels={"zone": "b"}), host("c", 8))
+    assert ringyard("cordon", "-l", "zone=a or zone=b", "-l", "resource:cpu>=4").out == "Host b is cordoned.\n"
+
+
 def test_a_bad_label_command_changes_no_host(cluster, ringyard):
     cluster.add(host("h1"))
     before = shown(cluster, "h1")
