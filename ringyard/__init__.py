@@ -21,6 +21,7 @@ from ringyard.api.policies import Applied, Change, GateStatus, MeasuredHost, Pol
 from ringyard.api.profiles import Profile, Usage
 from ringyard.api.replies import RingyardError
 from ringyard.api.requests import Instance, Move, Request, Route, Victim
+from ringyard.api.reservations import Overlap, Reservation, ReservedTime
 from ringyard.api.tenants import Tenant
 from ringyard.client.asynchronous import AsyncClient
 from ringyard.client.blocking import Client
@@ -54,6 +55,7 @@ __all__ = [
     "Move",
     "MovePlan",
     "MoveStep",
+    "Overlap",
     "Plan",
     "Policy",
     "PolicyStep",
@@ -65,6 +67,8 @@ __all__ = [
     "Refused",
     "Replica",
     "Request",
+    "Reservation",
+    "ReservedTime",
     "RingyardError",
     "Route",
     "State",

@@ -12,7 +12,7 @@ from msgspec import msgpack
 from coordinator.profiles import learning
 from coordinator.profiles.learning import Learned, phase_faults, profile_faults
 from ring import codec
-from scheduler.model import limits
+from scheduler.model import calendar, limits
 from scheduler.model.amounts import GPU, WHOLE
 from scheduler.model.config import TENANT, ConfigItem, Tenant
 from scheduler.model.errors import Invalid
@@ -165,7 +165,17 @@ def _check_profile(body: bytes) -> None:
         raise Invalid(fault)
 
 
+def _check_window(body: bytes) -> None:
+    window = msgpack.decode(body, type=calendar.Window)
+    times = [window.start, window.every] + [window.end] * (window.end != math.inf)
+    check_numbers("times", times, most=int(calendar.LAST_TIME))
+    calendar.check_times(window)
+    for name in (*window.tenants, *window.hosts):
+        check_name(name, "name")
+
+
 CHECKS: Checks = {
+    calendar.WINDOW: _check_window,
     TENANT: _check_tenant,
     POLICY: _check_policy,
     PROBE: lambda body: msgpack.decode(body, type=dict),  # Its fields belong to the front door, which can check more.

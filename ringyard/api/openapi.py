@@ -14,7 +14,19 @@ from typing import Any, cast, get_origin
 
 import msgspec
 
-from ringyard.api import cluster, explain, hosts, internal, jobs, moves, policies, profiles, requests, tenants
+from ringyard.api import (
+    cluster,
+    explain,
+    hosts,
+    internal,
+    jobs,
+    moves,
+    policies,
+    profiles,
+    requests,
+    reservations,
+    tenants,
+)
 from ringyard.api.endpoints import IN_PATH, Endpoint, Parameter, Section
 from ringyard.api.fields import SCHEMAS, VALUES
 from ringyard.api.replies import NULLABLE, OMITTED, NoContent, Problem
@@ -29,6 +41,7 @@ SECTIONS = (
     explain.EXPLAINING,
     moves.MOVES,
     tenants.TENANTS,
+    reservations.RESERVATIONS,
     policies.POLICIES,
     policies.READINGS,
     profiles.PROFILES,

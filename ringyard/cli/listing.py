@@ -244,8 +244,10 @@ def _replica_row(replica: Replica, coordinator: str | None) -> list[object]:
 
 def _host_table(found: Sequence[Host]) -> ListTable:
     resources = output.in_usual_order(name for host in found for name in (*host.capacity, *host.used))
-    headers = ["NAME", "STATE", "OWNER", *map(str.upper, resources), "CELLS", "LABELS", "IMAGES", "CORDON"]
-    return ListTable(headers, [_host_row(host, resources) for host in found], optional=["CELLS", "IMAGES", "CORDON"])
+    headers = ["NAME", "STATE", "OWNER", *map(str.upper, resources), "CELLS", "LABELS", "IMAGES", "CORDON", "RESERVED"]
+    return ListTable(
+        headers, [_host_row(host, resources) for host in found], optional=["CELLS", "IMAGES", "CORDON", "RESERVED"]
+    )
 
 
 def _pool_table(found: Sequence[Pool]) -> ListTable:
@@ -271,7 +273,18 @@ def _host_row(host: Host, resources: list[str]) -> list[str]:
     uses = (output.use_text(resource, host.used, host.capacity) for resource in resources)
     described = str(len(host.cells) or ""), output.labels_text(host.labels), output.some_of(host.images)
     state = host.state if host.resumes in (None, "ready") else f"{host.state},{host.resumes}"
-    return [host.name, state, host.owner or "", *uses, *described, _cordons_text(host)]
+    return [host.name, state, host.owner or "", *uses, *described, _cordons_text(host), _reserved_text(host)]
+
+
+def _reserved_text(host: Host) -> str:
+    """The reservation that decides now, or else the next."""
+    if not host.reservations:
+        return ""
+    first = min(host.reservations, key=lambda each: (not each.active, each.active and bool(each.tenants)))
+    more = f" +{len(host.reservations) - 1}" if len(host.reservations) > 1 else ""
+    if not first.active:
+        return f"{first.name} from {output.local_time(first.start)}{more}"
+    return f"{first.name} until {output.local_time(first.end) if first.end else 'deleted'}{more}"
 
 
 def _cordons_text(host: Host) -> str:

@@ -23,6 +23,7 @@ from ringyard.cli import (
     policies,
     queueing,
     replaying,
+    reserving,
     servers,
     tokens,
     working,
@@ -35,6 +36,7 @@ _PANELS = {
     "Ask why": ("explain", "plan", "capacity", "doctor"),
     "Look": ("status", "hosts", "pools", "requests", "queue", "events"),
     "Manage hosts": ("import", "adopt", "export", "label", "cordon", "uncordon", "drain", "move", "defrag"),
+    "Plan ahead": ("reserve", "reservations"),
     "Set the rules": ("tenant", "tenants", "apply", "policies", "probes", "readings", "report", "profile"),
     "Run a cluster": ("up", "serve", "agent", "bridge", "token", "backup", "restore", "accept-ledger", "audit"),
     "Try it out": ("replay", "chaos"),
@@ -81,6 +83,7 @@ app.command()(doctor.doctor)
 for _module in (
     explaining,
     queueing,
+    reserving,
     listing,
     host_edits,
     moving,

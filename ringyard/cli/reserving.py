@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ringyard.api.reservations import Reservation
+from ringyard import Reservation
 from ringyard.cli import options, output
 from ringyard.cli.listing import ListFormat, Listing, ListOutput, ListTable, Selector, Watch, selector_text
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect

@@ -7,11 +7,12 @@ from ringyard.api.cluster import Cluster, LedgerIdentity
 from ringyard.client.config import ConfigCalls
 from ringyard.client.hosts import HostCalls
 from ringyard.client.requests import RequestCalls
+from ringyard.client.reservations import ReservationCalls
 from ringyard.client.settings import DEFAULT_TIMEOUT_SECONDS, read_settings
 from ringyard.client.transport import Transport
 
 
-class AsyncClient(RequestCalls, HostCalls, ConfigCalls):
+class AsyncClient(RequestCalls, HostCalls, ConfigCalls, ReservationCalls):
     """A client for asyncio. Use it in `async with`, or call `close`.
 
     `url` is one URL, several joined by commas, or a list; it defaults to RINGYARD_URL, then to the address of

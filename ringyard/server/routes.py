@@ -21,6 +21,7 @@ from ringyard.server import (
     move_routes,
     policy_routes,
     request_routes,
+    reservation_routes,
 )
 from ringyard.server.call import Call
 from ringyard.server.dashboard import routes as dashboard_routes
@@ -87,6 +88,7 @@ _ALL = (
     *job_routes.ROUTES,
     *event_routes.ROUTES,
     *config_routes.ROUTES,
+    *reservation_routes.ROUTES,
     *policy_routes.ROUTES,
     *ledger_routes.ROUTES,
     *dashboard_routes.ROUTES,
