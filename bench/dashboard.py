@@ -6,6 +6,10 @@ each from its first call on.
 
 The other pages make the coordinator follow every request for the next ten minutes. So they are measured last, all
 open together with the first three.
+
+Viewers make the pages' calls at the pages' pace, without a browser to compete for the cores.
+
+tests/integration/test_dashboard.py checks them against what Chromium sends.
 """
 
 import argparse
@@ -25,10 +29,6 @@ from bench.load import LoadFailed
 from bench.site import Site, check_instances, placing_calls, progress, running_site, standard_hosts
 from ring.errors import Fault
 from ringyard import RingyardError
-
-# The calls that the dashboard's pages make, at their pace, without a browser to compete for the cores.
-#
-# tests/integration/test_dashboard.py checks them against what Chromium sends.
 
 _REST_PER_CALL = 20
 _OPENER = build_opener(ProxyHandler({}))
@@ -93,8 +93,6 @@ def watching(tabs: Sequence[Tab]) -> Iterator[None]:
     for each in running:
         each.result()
 
-
-# How much of its rate a cluster keeps while the dashboard is open on it.
 
 _HOSTS_IN_RACK = 40
 _FIRST_PAGES = ("overview", "hosts", "requests")

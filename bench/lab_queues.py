@@ -5,6 +5,8 @@ at which each set starts looking; the same fast code then assigns the sets, so e
 Its population includes the queue's order. Each of its algorithms gets the whole budget in processor time, or what the
 holistic pass took if that is more, and the best of them counts. Needs the extra `bench`.
 Exits with 1 if the holistic pass costs more than either on any queue.
+
+The queues are a test lab's: mixed hardware in several labs, and more work than the idle machines can take.
 """
 
 import argparse
@@ -33,8 +35,6 @@ from coordinator.queue.matching.problem import (
 )
 from coordinator.queue.matching.search import match, one_by_one
 from scheduler.placement.table import Mask
-
-# Seeded queues for a test lab: mixed hardware in several labs, and more work than the idle machines can take.
 
 _RESOURCES = ("system", "cpu", "memory", "disk", "gpu")
 _LAB_SHARES = (5, 3, 2, 1)
@@ -82,8 +82,6 @@ def lab_queue(seed: int, hosts: int, waiters: int, whole_machines: bool) -> Matc
     queue = sorted((waiter() for _ in range(waiters)), key=lambda each: (-each.priority, -each.age_seconds))
     return MatchingProblem(_RESOURCES, free, free, queue)
 
-
-# Match seeded lab queues with the holistic pass, one by one, and with PyGMO, and compare them by one cost function.
 
 _SIZES = ((20, 20), (100, 100), (1000, 500))
 _SHARED_HOSTS_PER_WHOLE = 0.4

@@ -19,8 +19,6 @@ import uvloop
 
 from ringyard.local.process import LOOPBACK
 
-# A closed-loop HTTP load generator that leaves the cores to the servers.
-
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _NO_CONTENT = 204
 
@@ -110,6 +108,8 @@ async def _send_all(ports: Sequence[int], calls: Iterable[bytes], clients: int, 
 
 
 class _Connection(asyncio.Protocol):
+    """One client of the closed-loop generator."""
+
     _transport: asyncio.Transport
 
     def __init__(self, unsent: Iterator[bytes], outcome: Outcome) -> None:
@@ -157,11 +157,6 @@ class _Connection(asyncio.Protocol):
             self.finished.set_exception(LoadFailed(cause))
 
 
-# A load generator whose calls arrive on a schedule, whether or not earlier ones were answered.
-#
-# Each arrival takes a free keep-alive connection. It never waits for `Retry-After`, and is never repeated. An arrival
-# that finds no free connection is not sent, and so does not count as offered.
-
 SERIAL = "########"
 """In a call, this is replaced by a number that no other call has."""
 
@@ -189,6 +184,12 @@ def offer(ports: Sequence[int], call: bytes, connections: int, seconds: float, p
 
 
 class _Run:
+    """One run of the open-loop generator, whose calls arrive on a schedule, whether or not earlier ones were answered.
+
+    Each arrival takes a free keep-alive connection. It never waits for `Retry-After`, and is never repeated. An arrival
+    that finds no free connection is not sent, and so does not count as offered.
+    """
+
     def __init__(self, call: bytes, per_second: float | None) -> None:
         self.tally = Tally()
         self._parts = call.split(SERIAL.encode())

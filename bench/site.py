@@ -1,4 +1,7 @@
-"""A cluster under measurement, its standard workload, and its use of processor time."""
+"""A cluster under measurement, its standard workload, and its use of processor time.
+
+The replicas have default settings, and a real ZooKeeper with fsync on.
+"""
 
 import itertools
 import os
@@ -18,8 +21,6 @@ from bench.load import LoadFailed, Outcome, encode_call, send_all
 from ringyard import Client
 from ringyard.local.cluster import LocalCluster
 
-# Where the processor time of a run went.
-
 
 @contextmanager
 def cpu_seconds(cluster: LocalCluster) -> Iterator[dict[str, float]]:
@@ -35,8 +36,6 @@ def _seconds_so_far(pid: int) -> float:
     times = psutil.Process(pid).cpu_times()
     return times.user + times.system
 
-
-# The hosts and requests that Ringyard and its peers are all given, and the check that they were really placed.
 
 HOST_RESOURCES = {"cpu": 64, "memory": 256 * 2**30}
 REQUEST_RESOURCES = {"cpu": 2, "memory": 4 * 2**30}
@@ -77,8 +76,6 @@ def check_instances(client: Client, small: int, ordinary: int = 0) -> None:
     if any(amount > host.capacity[name] for host in hosts for name, amount in host.used.items()):
         raise LoadFailed("a host is past its capacity")
 
-
-# A cluster under measurement: replicas with default settings, on a real ZooKeeper with fsync on.
 
 CLIENTS = 32
 BATCH, BATCH_CLIENTS = 250, 6

@@ -1,4 +1,10 @@
-"""The benchmark targets, the peers that they compare with, and the plot of both."""
+"""The benchmark targets, the peers that they compare with, and the plot of both.
+
+Each target is a ratio within one run. The scripts that measure the peers are kept outside this repository, with the
+peers' binaries.
+
+Each takes --hosts, --requests, --clients, --port (the first of three) and --timeout, and ends with a line of JSON.
+"""
 
 import json
 import subprocess
@@ -10,8 +16,6 @@ from typing import Any, NamedTuple
 
 from bench.load import LoadFailed
 from ringyard.local.process import PortClaims
-
-# The ratios that Ringyard is held to, each taken within one run.
 
 Results = Mapping[str, Mapping[str, Any]]
 
@@ -99,10 +103,6 @@ def _of_kinds(results: Results) -> Iterator[Target]:
             yield Target(f"cost of '{name}' on 10 times the hosts", large["cpu_us"] / figures["cpu_us"], 2, False)
 
 
-# Run the scripts that measure the peers, which are kept outside this repository with the peers' binaries.
-#
-# Each takes --hosts, --requests, --clients, --port (the first of three) and --timeout, and ends with a line of JSON.
-
 _LIMIT_SECONDS = 900
 
 
@@ -122,8 +122,6 @@ def measure_peer(script: Path, *switches: str, **flags: int) -> dict[str, Any]:
     figures: dict[str, Any] = json.loads(output.splitlines()[-1])
     return figures
 
-
-# Ringyard beside kube-scheduler, as a small SVG of paired bars.
 
 _WIDTH, _LEFT, _LONGEST, _ROW = 720, 250, 370, 58
 _FONT = 'font-family="sans-serif" font-size="13"'

@@ -1,4 +1,10 @@
-"""The checker's inputs and outputs: operations sorted by id, and verdicts."""
+"""The checker's inputs and outputs: operations sorted by id, and verdicts.
+
+No two tenants may use the same id. A history has two halves, plain and lifecycle, that share no host, pool or tenant.
+
+Plain requests stay as they were placed, so much is certain about them. In the lifecycle workload they wait, change
+and end.
+"""
 
 import bisect
 import math
@@ -11,8 +17,6 @@ from typing import Any
 from msgspec import structs
 
 from chaos.history import Operation
-
-# Sort operations by what they say about each id. No two tenants may use the same one.
 
 Document = dict[str, Any]
 
@@ -167,12 +171,6 @@ def _add_absences(all_evidence: Iterable[Evidence], lists: Timeline) -> None:
         evidence.absences += [each for each in lists.begun_between(since, until) if each.invoked not in listed]
 
 
-# A history has two halves that share no host, pool or tenant.
-#
-# Plain requests stay as they were placed, so much is certain about them. In the lifecycle workload they wait, change
-# and end.
-
-
 def split(operations: Sequence[Operation]) -> tuple[list[Operation], list[Operation]]:
     """The plain half, and the lifecycle workload. A list is in both, each time with that half's items."""
     plain: list[Operation] = []
@@ -202,9 +200,6 @@ def _is_lifecycle_call(operation: Operation) -> bool:
     if named.collection == "requests":
         return is_lifecycle(named.query if named.name else operation.body)
     return is_lifecycle({"name": named.name}) if named.name else any(map(is_lifecycle, operation.body["hosts"]))
-
-
-# What the checker finds.
 
 
 class Verdict(StrEnum):

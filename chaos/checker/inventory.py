@@ -1,6 +1,10 @@
 """The checker's model of hosts and pools, and of their counters.
 
 An edit in doubt may land at any later time. Labels are taken never to change.
+
+A counter is anything that can be overbooked: a resource of a host, a cell or a pool, or a device.
+
+Amounts are whole thousandths.
 """
 
 from collections import Counter, defaultdict
@@ -10,8 +14,6 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from chaos.checker.evidence import NEVER, Document, target
 from chaos.history import Operation
-
-# What the hosts and pools may have looked like at any time, from the edits that clients made.
 
 T = TypeVar("T")
 
@@ -38,6 +40,8 @@ class Register(Generic[T]):
 
 
 class InventoryModel:
+    """What the hosts and pools may have been at any time, from the edits that clients made."""
+
     def __init__(self, operations: Sequence[Operation]) -> None:
         self.hosts: dict[str, Register[Document | None]] = defaultdict(lambda: Register(None))
         self.pools: dict[str, Register[Document | None]] = defaultdict(lambda: Register(None))
@@ -83,10 +87,6 @@ def matches(where: Document | None, labels: dict[str, str]) -> bool:
         for label, wanted in (where or {}).items()
     )
 
-
-# Everything that can be overbooked is a counter: a host's resource, a device, a cell's resource, or a pool's.
-#
-# Amounts are whole thousandths.
 
 WHOLE = 1000
 

@@ -25,8 +25,6 @@ from chaos.checker.evidence import (
 from chaos.checker.inventory import Claims, InventoryModel, Key, claims_of, worst_claim
 from chaos.history import Operation
 
-# Work out when each placement certainly stood and when it may have, and find replies that contradict each other.
-
 
 @dataclass(frozen=True, slots=True)
 class ObservedPlacement:
@@ -74,6 +72,8 @@ def _serial(document: Document) -> str:
 
 
 class _Id:
+    """The placements of one id, worked out from its calls. It also finds replies that contradict each other."""
+
     def __init__(self, id: str, evidence: Evidence, fixed: bool) -> None:
         self._id = id
         self._fixed = fixed
@@ -224,9 +224,6 @@ class _Id:
             return violation(ViolationKind.STALE_READ, summary, maker, gone, late[0], denial)
         summary = f"{self._id} stands after the point at which it was released or replaced"
         return violation(ViolationKind.RESURRECTED, summary, maker, gone, late[0])
-
-
-# All placements of a history, ready to be asked what stood during a call.
 
 
 @dataclass(frozen=True)

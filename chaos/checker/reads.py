@@ -17,8 +17,6 @@ from chaos.checker.inventory import Key, capacities, shown, thousandths
 from chaos.checker.placements import Moment, ObservedPlacement, total_claims
 from chaos.history import SECOND, Operation
 
-# What was read of hosts and pools agrees with the edits before it, and with the placements that stood.
-
 
 def is_reading(operation: Operation) -> bool:
     if operation.method == "DELETE":
@@ -107,8 +105,6 @@ def _check_deletion(moment: Moment, host: str) -> Iterator[Violation]:
             ViolationKind.LEAK, f"host {host} was said to be in use, but no placement can be on it", operation
         )
 
-
-# A healed cluster works again, and every reply is one that the workload's calls can get.
 
 _LEAST_ATTEMPTS = 10
 _EXPECTED_CODES = ("no_room", "never_fits", "undecided", "id_conflict", "in_use", "not_found")

@@ -1,4 +1,4 @@
-"""A refusal is false if the request fits in room that was certainly free throughout the call.
+"""The check on refusals: one is false if the request fits in room that was certainly free throughout the call.
 
 The search is greedy, so it can miss a way to fit. What it does find is checked against every rule.
 """

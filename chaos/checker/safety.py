@@ -10,8 +10,6 @@ from chaos.checker.inventory import InventoryModel, Key, capacities, matches, me
 from chaos.checker.placements import ObservedPlacement
 from chaos.history import Operation
 
-# Whether one set of instances is what its request asked for: whole, on allowed hosts, and within its constraints.
-
 
 def missing_parts(request: Document, instances: list[Document]) -> str | None:
     wanted = Counter({name: member.get("count", 1) for name, member in members_of(request).items()})
@@ -78,8 +76,6 @@ def _broken_by_instance(member: Document, instance: Document, inventory: Invento
         if pool is None or not matches(inventory.reach[pool], labels):
             yield f"has no {resource} from a pool that {host} reaches"
 
-
-# No placement is partial, breaks a rule, or takes a counter or a group past its limit.
 
 K = TypeVar("K")
 

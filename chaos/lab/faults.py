@@ -1,4 +1,7 @@
-"""Faults on real processes: what each does, when it is aimed, and their schedule."""
+"""Faults on real processes: what each does, when it is aimed, and their schedule.
+
+Each fault strikes, undoes what it did, and says whether it took effect. They are drawn from the seed.
+"""
 
 import asyncio
 import contextlib
@@ -24,8 +27,6 @@ from chaos.lab.proxy import (
 from chaos.lab.testbed import SESSION_SECONDS, Testbed, eventually
 from chaos.plan import NETWORK_FAULTS, RunOptions
 from ringyard.local.process import Process
-
-# Wait for one moment in the traffic, and act before the frame that shows it is passed on.
 
 _AIM_SECONDS = 8.0
 
@@ -95,8 +96,6 @@ class CommitAnswered:
 def commit_sent(_connection: Connection, way: Way, frame: bytes) -> bool:
     return way[1] == ZOOKEEPER and commits_a_request(frame)
 
-
-# Each fault strikes, undoes what it did, and says whether it took effect.
 
 _WAIT_SECONDS = 30.0
 
@@ -267,8 +266,6 @@ STRIKES: dict[str, Callable[[Testbed, Random], Awaitable[FaultOutcome]]] = {
     )
 }
 
-
-# Draw faults from the seed, strike, and wait for the cluster to recover.
 
 _OVERLAP_CHANCE = 0.3
 _MISSES_IN_A_ROW = 5

@@ -16,8 +16,6 @@ from ring.link import Message, MessageKind, unpack_frame
 from ringyard.local.process import LOOPBACK
 from scheduler.model.records import REQUESTS
 
-# Just enough of ZooKeeper's and the link's wire formats for the proxy to aim at a moment.
-
 _TRANSACTION = struct.pack(">i", 14)  # ZooKeeper's opcode `multi`, which follows the length and the call's number.
 _FINAL_BINARY_FRAME = 0x82
 _MASKED = 0x80
@@ -82,8 +80,6 @@ def settles_a_hold(message: Message) -> bool:
     return message.name == SETTLE.name
 
 
-# A TCP proxy in front of every replica and ZooKeeper node, which can stall, delay, watch and drop traffic.
-
 ZOOKEEPER = "ZooKeeper"
 
 _FRAMES_IN_TRANSIT = 256
@@ -120,6 +116,8 @@ Tap = Callable[[Connection, Way, bytes], None]
 
 
 class Proxy:
+    """A TCP proxy before every replica and ZooKeeper node, which can stall, delay, watch and drop traffic."""
+
     def __init__(self) -> None:
         self._hindrances: list[Impairment] = []
         self._taps: list[Tap] = []

@@ -21,12 +21,12 @@ from chaos.plan import SCENARIOS, RunOptions
 from chaos.report.figures import Outcome, clock, outcome_of, recovery_seconds, subject_of
 from chaos.workload import Size, Workload
 
-# Live progress: a line for each fault, and on a terminal a bar with running counts.
-
 _REFRESH_SECONDS = 0.25
 
 
 class Display:
+    """Live progress: a line for each fault, and on a terminal a bar with running counts."""
+
     def __init__(self, plan: RunOptions, history: History, console: Console) -> None:
         self._plan = plan
         self._history = history
@@ -72,8 +72,6 @@ def _line(fault: Fault) -> str:
     result = recovery if fault.took_effect else "no effect"
     return f"{clock(fault.started):>7}  {fault.kind:<16}  {subject_of(fault)}; {result}"
 
-
-# One run with real processes, from an empty folder to a closed history.
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

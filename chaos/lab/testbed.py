@@ -44,6 +44,8 @@ def _parsed(text: str) -> Any:
 
 
 class Testbed:
+    """A `LocalCluster` and its proxy, as the workload and the faults reach them."""
+
     def __init__(self, cluster: LocalCluster, http: aiohttp.ClientSession, recorder: Recorder, size: int) -> None:
         self.proxy = Proxy()
         self.size = size

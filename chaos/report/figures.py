@@ -1,4 +1,7 @@
-"""The numbers in a report, and their summary in the terminal."""
+"""The numbers in a report, and their summary in the terminal.
+
+A history is a user's file, so nothing in it is taken as markup or a control code.
+"""
 
 import bisect
 import itertools
@@ -15,8 +18,6 @@ from rich.text import Text
 from chaos.checker import Judgement, Verdict
 from chaos.history import SECOND, Fault, History, Operation
 from ringyard.cli.output import printable
-
-# The numbers in a report, and the words for an operation.
 
 
 class Outcome(StrEnum):
@@ -123,8 +124,6 @@ class Figures:
             kinds.append(FaultKind(name, len(struck), len(felt), recoveries, list(map(self.stall_seconds, felt))))
         return kinds
 
-
-# The summary in the terminal. A history is a user's file, so nothing in it is taken as markup or a control code.
 
 _VIOLATIONS_SHOWN = 3
 _STYLES = {Verdict.VALID: "bold green", Verdict.INVALID: "bold red", Verdict.UNKNOWN: "bold yellow"}

@@ -1,4 +1,7 @@
-"""The report as one HTML page, with its charts."""
+"""The report as one HTML page, with its charts.
+
+It loads nothing and runs no script, and any plain string in it stays text.
+"""
 
 import itertools
 import json
@@ -12,8 +15,6 @@ from chaos.checker import Judgement, Verdict, Violation, ViolationKind
 from chaos.history import SECOND, History, Operation, Ownership
 from chaos.report import figures as words
 from chaos.report.figures import Figures, Outcome, clock, milliseconds, outcome_of, percentile, shown_seconds
-
-# Build HTML and SVG so that any plain string stays text.
 
 
 class Markup(str):
@@ -41,8 +42,6 @@ def _joined(content: Content) -> str:
     return "".join(map(_joined, content))
 
 
-# Four charts over one time axis: faults, throughput, latency and ownership.
-
 _WIDTH, _LEFT, _RIGHT = 1100, 124, 16
 _TOP, _AXIS, _PLOT, _LANE = 8, 22, 130, 20
 _MOST_BARS, _MOST_TICKS = 180, 12
@@ -50,6 +49,8 @@ _LATENCY_DECADES = ("1 ms", "10 ms", "100 ms", "1 s", "10 s")
 
 
 class Charts:
+    """Four charts over one time axis: faults, throughput, latency and ownership."""
+
     def __init__(self, history: History, figures: Figures, violations: Sequence[Violation]) -> None:
         self._ownership = history.all(Ownership)
         self._figures = figures
@@ -166,8 +167,6 @@ def _label(text: str, middle: float) -> Markup:
 def _level(text: str, y: float) -> list[Markup]:
     return [element("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y, y2=y, class_="grid"), _label(text, y)]
 
-
-# The report as one HTML page that loads nothing and runs no script.
 
 _VIOLATIONS_SHOWN = 20
 _HEAD = Markup(

@@ -1,4 +1,8 @@
-"""The simulated cluster: its replica processes, their API, and the conditions of a run."""
+"""The simulated cluster: its replica processes, their API, and the conditions of a run.
+
+Calls reach the real route handlers without HTTP, so tokens, load limits and aiohttp are left out. Each seed has its own
+conditions, so that no one mix hides a fault.
+"""
 
 import asyncio
 import functools
@@ -34,8 +38,6 @@ from ringyard.server.routes import ROUTES
 from scheduler.model.records import BUCKETS, HOSTS, bucket_path, skeleton
 from scheduler.solver.problem import Problem, Verdict
 from scheduler.solver.worker import InlineRunner
-
-# Calls to the real route handlers, without HTTP. Tokens, limits on load and aiohttp itself are left out.
 
 log = logging.getLogger(__name__)
 
@@ -105,9 +107,6 @@ def _match(method: str, path: str) -> tuple[Route, dict[str, str]]:
     raise LookupError(f"there is no route {method} {path}")
 
 
-# What stays the same throughout one seed's run. Each seed has its own, so that no one mix hides a fault.
-
-
 @dataclass(frozen=True)
 class Conditions:
     replicas: int = 3
@@ -139,8 +138,6 @@ def draw_conditions(random: Random) -> Conditions:
     )
 
 
-# One replica's process, from its start to its end: the real `Replica`, wired to the simulated store and network.
-
 _FIRST_WALL_TIME = 1_800_000_000.0
 _DIAL_SECONDS = 3.0
 _REAL_SOLVE_SECONDS = 3600.0
@@ -164,6 +161,8 @@ async def _no_probes(_names: ProbeNames) -> Statuses:
 
 
 class SimulatedReplica:
+    """One replica's process: the real `Replica`, wired to the simulated store and network."""
+
     def __init__(
         self,
         name: str,
@@ -267,8 +266,6 @@ class SimulatedReplica:
         await end.close()
 
 
-# The simulated cluster, as the workload and the faults reach it.
-
 _VNODES = 16  # With the usual 256, hashing would be a third of a run's work.
 _POLL_SECONDS = 0.05
 _START_SECONDS = 60.0
@@ -276,6 +273,8 @@ _HOST_BUCKETS = [bucket_path(HOSTS, bucket) for bucket in range(BUCKETS)]
 
 
 class SimulatedCluster:
+    """The simulated cluster, as the workload and the faults reach it."""
+
     def __init__(self, conditions: Conditions, random: Random) -> None:
         def delay(usual: float) -> Delay:
             return Delay(random, usual, conditions.straggle_chance)

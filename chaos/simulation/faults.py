@@ -1,4 +1,7 @@
-"""The simulated faults, and the nemesis that chooses among them."""
+"""The simulated faults, and the nemesis that chooses among them.
+
+A fault strikes one replica or everything. When it returns it has healed, and it says whether it took effect.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,8 +18,6 @@ from coordinator import calls
 from ring.link import MessageKind, unpack_frame
 from ring.store import Check, Create, Node, Op, Put
 from scheduler.model.records import REQUESTS, USAGE, live_request
-
-# The faults. Each strikes one replica, or everything, and has healed when it returns whether it took effect.
 
 _MOST_REPLICAS = 5
 
@@ -212,9 +213,6 @@ FAULTS: dict[str, Callable[[Strike], Awaitable[bool]]] = {
 BETWEEN_REPLICAS = frozenset(("cut-peers", "cut-peers-one-way", "delay", "break-links", "wrong-clock"))
 
 
-# How much a run has got done so far.
-
-
 class RunProgress:
     def __init__(self, history: History) -> None:
         self.answers = 0
@@ -235,8 +233,6 @@ class RunProgress:
         return self
 
 
-# Choose which fault strikes next, whom, and at what instant.
-
 _MOST_FAULTS = 12
 _MOST_ANSWERS_BETWEEN = 12
 _LOOK_SECONDS = 0.05
@@ -247,6 +243,8 @@ _ANY_AIM = _AT_RANDOM, _AT_RANDOM, _SENT, _LANDED, _CALL
 
 
 class Nemesis:
+    """Chooses which fault strikes next, whom, and at what instant."""
+
     def __init__(
         self, cluster: SimulatedCluster, recorder: Recorder, random: Random, kinds: Sequence[str], stretch: int
     ) -> None:

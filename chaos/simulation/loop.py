@@ -79,6 +79,8 @@ class _Callback:
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
+    """An asyncio event loop on virtual time."""
+
     def __init__(self) -> None:
         super().__init__()
         self.ready: deque[_Callback] = deque()

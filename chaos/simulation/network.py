@@ -1,4 +1,8 @@
-"""The simulated network: links, TCP connections, and the instants that faults aim at."""
+"""The simulated network: links, TCP connections, and the instants that faults aim at.
+
+Links lag, are cut one way or both, and break with frames in flight. Faults are aimed, since by chance alone few would
+fall inside a commit.
+"""
 
 import asyncio
 from collections import deque
@@ -7,8 +11,6 @@ from random import Random
 from typing import Generic, TypeVar
 
 from chaos.simulation.loop import VirtualProcess
-
-# One direction of a TCP connection, and the timer that notices its silence.
 
 
 class Delay:
@@ -25,7 +27,10 @@ class Delay:
 
 
 class Wire:
-    """Delivers callbacks to a process, late but in order. What is blocked is kept, as TCP sends it again."""
+    """One direction of a TCP connection.
+
+    Delivers callbacks to a process, late but in order. What is blocked is kept, as TCP sends it again.
+    """
 
     def __init__(self, delay: Delay, receiver: VirtualProcess) -> None:
         self.extra_seconds = 0.0
@@ -79,8 +84,6 @@ class Countdown:
             self._timer = None
 
 
-# Instants that a fault can be aimed at. By chance alone, few faults would fall inside a commit.
-
 Who = TypeVar("Who")
 What = TypeVar("What")
 
@@ -104,8 +107,6 @@ class FaultPoint(Generic[Who, What]):
             del self._waiting[future]
         return future.result() if future.done() else None
 
-
-# The links between replicas: they lag, are cut one way or both, and break with frames still on their way.
 
 Path = tuple[str, str]
 """A sender's name and a receiver's."""

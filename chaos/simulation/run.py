@@ -23,8 +23,6 @@ from chaos.simulation.faults import BETWEEN_REPLICAS, FAULTS, Nemesis, RunProgre
 from chaos.simulation.loop import LoopStuck, VirtualLoop
 from chaos.workload import FEATURES, LIFECYCLE_FEATURES, Size, Workload
 
-# One seed's run, from the first replica's start to the verdict.
-
 LEAST_PLACEMENTS = 10
 _ANSWERS = 55
 _PLAIN_CHANCE = 0.3
@@ -165,8 +163,6 @@ def _listening(loop: VirtualLoop) -> Iterator[_Log]:
             logger.setLevel(level)
             logger.propagate, logger.handlers = propagate, handlers
 
-
-# Many seeds, in this process or in several.
 
 _SEEDS_PER_ROUND = 1_000  # Bounds what is queued, however long the range.
 _YOUNG_OBJECTS = 100_000

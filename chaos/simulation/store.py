@@ -19,8 +19,6 @@ from chaos.simulation.network import Countdown, Delay, FaultPoint, Wire
 from ring.errors import Unavailable, Unreachable
 from ring.store import ANY_VERSION, Committed, Conflict, Create, Delete, Node, Op, Outcome, Put, Unknown, check_size
 
-# The simulated store's nodes, as they are now and as they were after any earlier transaction.
-
 Before = dict[str, Node | None]
 """The nodes that something changed, as they were before it."""
 
@@ -30,6 +28,8 @@ def parent_of(path: str) -> str:
 
 
 class Tree:
+    """The nodes, as they are now and as they were after any earlier transaction."""
+
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.log: list[Before] = []
@@ -118,14 +118,12 @@ def _list(names: dict[str, tuple[str, ...]], path: str, present: bool) -> None:
         names[parent] = (*listed, name) if present else tuple(other for other in listed if other != name)
 
 
-# A store that behaves as ZooKeeper does through kazoo, at its worst. It runs on any event loop.
-
 _RECONNECT_SECONDS = 0.01, 0.5
 _PATIENCE = 2 / 3  # The part of its session timeout for which a client waits on a silent server.
 
 
 class Ensemble:
-    """The servers."""
+    """The simulated ZooKeeper servers."""
 
     def __init__(self, random: Random, delay: Delay, tree: Tree | None = None) -> None:
         self.random = random
@@ -180,6 +178,8 @@ class _Connection:
 
 
 class SimulatedStore:
+    """A `Store` that behaves as ZooKeeper does through kazoo, at its worst. It runs on any event loop."""
+
     failure = None
 
     def __init__(self, ensemble: Ensemble, process: VirtualProcess, session_timeout: float) -> None:

@@ -1,10 +1,11 @@
-"""The workload's size, and the hosts, pools and requests that it draws from."""
+"""The workload's size, and the hosts, pools and requests that it draws from.
+
+Amounts are plain numbers, as replies give them.
+"""
 
 from dataclasses import dataclass
 from random import Random
 from typing import Any
-
-# How large and how fast a workload is.
 
 FEATURES = ("gpus", "pools", "constraints", "groups", "cells")
 LIFECYCLE_FEATURES = (
@@ -40,8 +41,6 @@ class Size:
     grace_seconds: float = 3.0
     """Of the hosts that send heartbeats. An outage shows something only if it lasts longer."""
 
-
-# The hosts, pools and requests that the workload draws from. Amounts are plain numbers, as replies give them.
 
 Document = dict[str, Any]
 

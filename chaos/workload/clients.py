@@ -1,4 +1,7 @@
-"""The workload's clients, and the recorded calls by which they reach a cluster."""
+"""The workload's clients, and the recorded calls by which they reach a cluster.
+
+Each id has one client, which settles every doubt about it before it goes on.
+"""
 
 import asyncio
 import contextlib
@@ -12,8 +15,6 @@ from chaos.history import Operation, Recorder
 from chaos.workload import catalog
 from chaos.workload.catalog import Document, Size
 from ring.backoff import Backoff
-
-# The one way in which the workload reaches a cluster: paced, with a time limit, and recorded.
 
 Reply = tuple[int, Any]
 """A status, and the body as plain JSON data (None if empty), which nobody changes afterwards."""
@@ -34,6 +35,8 @@ class Cluster(Protocol):
 
 
 class Calls:
+    """The workload's only way to a cluster: calls are paced, limited in time, and recorded."""
+
     def __init__(self, cluster: Cluster, recorder: Recorder, size: Size) -> None:
         self.cluster = cluster
         self.size = size
@@ -90,7 +93,10 @@ class Calls:
 
 
 class Client:
-    """Calls within one step follow each other at once; the pause that keeps the rate comes between steps."""
+    """The base of all clients.
+
+    Calls within one step follow each other at once; the pause that keeps the rate comes between steps.
+    """
 
     usual_wait = 0.02, 0.1
     """The least and the most of the patience for which it mostly waits."""
@@ -158,8 +164,6 @@ class Client:
         patience = self.calls.size.patience
         return patience if self.random.random() < 0.25 else self.random.uniform(*self.usual_wait) * patience
 
-
-# The kinds of client. Each id has one client, which settles every doubt about it before it goes on.
 
 REQUESTS = "/v1/requests"
 DRY_RUN = f"{REQUESTS}?dry_run=true"

@@ -25,7 +25,10 @@ from chaos.workload.lifecycle import LifecycleWorkload
 
 
 class Workload:
-    """Call `set_up`, then `drive` beside the faults, heal them all, and call `finish`. Always call `aclose`."""
+    """The whole workload of one run.
+
+    Call `set_up`, then `drive` beside the faults, heal them all, and call `finish`. Always call `aclose`.
+    """
 
     def __init__(self, cluster: Cluster, recorder: Recorder, random: Random, size: Size) -> None:
         self._calls = calls = Calls(cluster, recorder, size)

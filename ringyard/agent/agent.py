@@ -38,8 +38,6 @@ from ringyard.agent.worker import Worker
 from scheduler.model.errors import Invalid
 from scheduler.model.names import shown
 
-# The agent's duties. Each has a loop of its own, so a slow script or tool delays no heartbeat.
-
 _INTERVALS_PER_SURVEY = 6
 _INTERVALS_PER_READING = 3
 _LEAST_TTL_SECONDS = 5.0
@@ -47,6 +45,8 @@ _FIRST_SAMPLE_SECONDS = 0.25
 
 
 class Agent:
+    """The agent of one host. Each of its tasks has its own loop, so a slow script or tool delays no heartbeat."""
+
     def __init__(self, client: AsyncClient, settings: AgentSettings) -> None:
         self._client, self._settings = client, settings
         self._troubles = FailureLog()
@@ -150,8 +150,6 @@ async def serve(client: AsyncClient, settings: AgentSettings) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await running
 
-
-# Before an agent starts: refuse settings that cannot work, and prepare its cgroup.
 
 _SHORTEST_INTERVAL_SECONDS = 0.1
 _PR_SET_DUMPABLE = 4

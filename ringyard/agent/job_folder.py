@@ -13,8 +13,6 @@ from msgspec import Struct, field
 
 from ringyard.inventory.services import Condition, Restrictions
 
-# A job's folder, which is all that the worker knows of it. So a worker can restart while its jobs run.
-
 T = TypeVar("T")
 
 LOG_SEGMENT_BYTES = 32 * 2**20
@@ -48,6 +46,8 @@ def load(path: Path, kind: type[T]) -> T | None:
 
 
 class JobFolder:
+    """One job's folder. It holds all that the worker knows of the job, so a worker can restart while its jobs run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.ticket, self.plan, self.limits = path / "ticket", path / "plan", path / "limits"
@@ -116,8 +116,6 @@ class JobFolder:
         return open(self._segment(start), "ab", opener=_private)
 
 
-# What the worker and a job's supervisor tell each other, through the job's folder.
-
 STOP_SECONDS = 10.0
 CANNOT_RUN, NOT_FOUND, SIGNALLED = 126, 127, 128
 """Exit statuses, as a shell gives them. A signal's number is added to the last."""
@@ -155,6 +153,8 @@ class Account(Struct, frozen=True):
 
 
 class JobPlan(Struct, frozen=True, kw_only=True):
+    """What the worker tells a job's supervisor to run, and under which limits."""
+
     main: JobStep
     environment: dict[str, str]
     folder: str

@@ -33,6 +33,8 @@ class JobClaim(Struct, frozen=True):
 
 
 class JobRunner:
+    """Runs one job: starts its supervisor, follows it, and reports the result."""
+
     def __init__(self, client: AsyncClient, host: str, folder: JobFolder, ticket: JobClaim) -> None:
         self._client, self._host = client, host
         self.folder, self.ticket = folder, ticket

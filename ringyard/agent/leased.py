@@ -37,7 +37,10 @@ _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 
 
 class LeasedRun:
-    """`request` has an id and a ttl in seconds. `connect` takes a bound on the timeout in seconds, or None."""
+    """One command, run under a leased placement.
+
+    `request` has an id and a ttl in seconds. `connect` takes a bound on the timeout in seconds, or None.
+    """
 
     def __init__(
         self, connect: Callable[[float | None], AsyncClient], request: Mapping[str, Any], say: Callable[[str], None]

@@ -23,8 +23,6 @@ from ringyard.agent.settings import AgentSettings
 from ringyard.inventory.services import check_single_lines, parse_service
 from scheduler.model.errors import Invalid
 
-# The command lines for Docker and Podman. A user's text is always one argument, and never taken for an option.
-
 BUILT = "localhost/ringyard-build"
 
 _LEAST_CPUS, _LEAST_MEMORY = 0.01, 6 * 2**20  # Docker refuses less.
@@ -37,6 +35,8 @@ _DEFAULT_REGISTRY = ("docker.io/library/", "docker.io/")
 
 
 class Engine(Struct, frozen=True):
+    """Builds the command lines for Docker or Podman. A user's text is always one argument, and never an option."""
+
     name: str
 
     def list_images(self) -> list[str]:
@@ -132,14 +132,14 @@ def _joined(items: Sequence[object]) -> str:
     return ",".join(map(str, items))
 
 
-# Turn a job into the steps that its supervisor runs, and what it may use into limits.
-
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ")
 _NVIDIA_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
 class JobPlanner:
+    """Turns a job into the steps that its supervisor runs, and its resources into limits."""
+
     settings: AgentSettings
     hardware: Hardware
     engine: Engine | None

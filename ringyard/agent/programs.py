@@ -1,4 +1,7 @@
-"""Bounded calls to other programs, and the log of what fails."""
+"""Bounded calls to other programs, and the log of what fails.
+
+Calls are bounded in time and size. A failure is logged once, and so is its end.
+"""
 
 import asyncio
 import contextlib
@@ -12,8 +15,6 @@ from subprocess import DEVNULL, PIPE
 from typing import Protocol
 
 from ringyard import RingyardError, Unavailable
-
-# Ask another program a question, within bounds of time and size.
 
 SECONDS = 10.0
 _SHOWN_CHARS = 200
@@ -70,8 +71,6 @@ async def read_at_most(stream: _Readable, most_bytes: int, source: str) -> str:
             raise SourceFailed(f"{source} gave more than the limit of {most_bytes} bytes")
     return data.decode("utf-8-sig", "replace")
 
-
-# Say once that something fails, and once that it works again.
 
 log = logging.getLogger("ringyard.agent")
 

@@ -1,4 +1,8 @@
-"""The readings that an agent takes: built-in ones, and the site's own."""
+"""The readings that an agent takes: built-in ones, and the site's own.
+
+A built-in reading that cannot be taken is left out, so the host drops out of the rules that need it. The site's own
+come from scripts, from a polled endpoint, or are pushed to the agent.
+"""
 
 import contextlib
 import ipaddress
@@ -20,8 +24,6 @@ from ringyard.agent.hardware import Gpu
 from ringyard.agent.programs import SourceFailed, output_of, read_at_most
 from scheduler.model.errors import Invalid
 from scheduler.model.names import shown
-
-# The built-in readings. One that cannot be taken is left out, so the host drops out of the rules that need it.
 
 _SYSTEM = Path("/sys")
 
@@ -90,8 +92,6 @@ def gpu_levels(gpus: Sequence[Gpu]) -> dict[str, float]:
         readings["gpu_memory_used"] = sum(gpu.memory_used or 0 for gpu in gpus) / sum(gpu.memory or 0 for gpu in gpus)
     return readings
 
-
-# Readings of the site's own making: from scripts, from an endpoint that is polled, or pushed to the agent.
 
 Values = dict[str, float | bool | str]
 

@@ -17,8 +17,6 @@ from ringyard.agent.registration import Registration
 from ringyard.agent.settings import AgentSettings
 from scheduler.model.jobs import FAILED, LOG_PAGE_BYTES, RUNNING, STOPPED, SUCCEEDED
 
-# A worker's receipts, with which it tells a restored ledger of the jobs that it ran since the backup.
-
 
 class _Receipt(Struct, frozen=True):
     incarnation: str
@@ -32,6 +30,8 @@ def keep_receipt(folder: JobFolder, job: Job, incarnation: str) -> None:
 
 
 class Recovery:
+    """Sends a worker's receipts to a restored ledger, which so learns of the jobs that ran since its backup."""
+
     def __init__(self, client: AsyncClient, host: str, jobs: Path) -> None:
         self._client, self._host, self._jobs = client, host, jobs
         self.incarnation = ""
@@ -91,8 +91,6 @@ def _state(folder: JobFolder, result: JobResult | None) -> str:
     return STOPPED if result.stopped else SUCCEEDED if result.exit_status == 0 else FAILED
 
 
-# Pull this host's jobs, and bring what runs here in line with them. Only its own ledger can stop one.
-
 KEPT_SECONDS, MOST_KEPT, KEPT_LOG_BYTES = 86_400.0, 2_000, 2 * 2**30
 
 _PULL_SECONDS = 10.0
@@ -101,6 +99,8 @@ _KILL_SECONDS = 5.0
 
 
 class Worker:
+    """Pulls this host's jobs, and reconciles what runs here with them. Only its own ledger can stop a job."""
+
     def __init__(
         self, client: AsyncClient, settings: AgentSettings, registration: Registration, troubles: FailureLog
     ) -> None:

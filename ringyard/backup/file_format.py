@@ -1,4 +1,11 @@
-"""The backup file: its bytes, its contents, and how it is written and read."""
+"""The backup file: its bytes, its contents, and how it is written and read.
+
+The file is a header, one zlib stream of records, and the SHA-256 of both; docs/backup.md has the table. It is replaced
+whole or not at all, and read from a copy that nothing can change meanwhile.
+
+Every format keeps the magic, the format number after it, and the checksum at the end, so that any release can tell a
+newer file from a damaged one.
+"""
 
 import contextlib
 import hashlib
@@ -30,11 +37,6 @@ from scheduler.model.names import shown
 from scheduler.model.pools import Pool
 from scheduler.model.records import RULES, Identity, Reservation, request_path, usage_path
 from scheduler.model.requests import PENDING, RequestRecord
-
-# The backup file's bytes: a header, one zlib stream of records, and the SHA-256 of both. docs/backup.md has the table.
-#
-# Every format keeps the magic, the format number after it, and the checksum at the end, so that any release can tell a
-# newer file from a damaged one.
 
 MAGIC = b"RINGYARD-BACKUP\n"
 EXPANDED_BYTES = 8 * 2**30
@@ -158,8 +160,6 @@ def _blocks(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
     for offset in range(start, end, _BLOCK_BYTES):
         yield file.read(min(_BLOCK_BYTES, end - offset))
 
-
-# What a backup holds: each kind of record in the order of its names, the identity and the reservation.
 
 Advance = Callable[[int], None]
 
@@ -310,8 +310,6 @@ def _records(
         last[noun] = name
         yield kind, name, record
 
-
-# Backups on disk: replaced whole or not at all, and read from a copy that nothing can change meanwhile.
 
 _COPY_BYTES = 2**20
 

@@ -1,4 +1,7 @@
-"""Backup, restore and audit over HTTP, as the commands run them."""
+"""Backup, restore and audit over HTTP, as the commands run them.
+
+An interrupted restore goes on where it stopped.
+"""
 
 import asyncio
 import contextlib
@@ -38,12 +41,12 @@ from ringyard.client.settings import Settings
 from ringyard.client.transport import Answer, Transport
 from scheduler.model.errors import Invalid, TooLarge
 
-# A cluster's ledger, over HTTP. Each call is safe to repeat, on any replica.
-
 T = TypeVar("T")
 
 
 class RemoteLedger:
+    """A cluster's ledger, over HTTP. Each call is safe to repeat, on any replica."""
+
     def __init__(self, transport: Transport) -> None:
         self._call = transport.call
 
@@ -79,8 +82,6 @@ def _as(kind: type[T], answer: Answer) -> T:
     except msgspec.ValidationError as error:
         raise RingyardError(f"the cluster's reply is not understood ({error}); use the cluster's own release") from None
 
-
-# Send a checked backup to a cluster, from wherever an earlier try stopped.
 
 _BYTES_PER_PART = 2 * 2**20
 
@@ -125,8 +126,6 @@ def _parts(records: Iterable[_Record]) -> Iterator[list[_Record]]:
         size += len(record[1]) + len(record[2])
     yield part
 
-
-# Backup, restore and audit from end to end, as the commands run them.
 
 _RECOUNTED: Final = ("host", "pool", "group", "usage")
 

@@ -10,8 +10,6 @@ from typing import Any
 from ringyard import ApiError, AsyncClient, RingyardError
 from ringyard.bridges.running import log
 
-# How a platform's machine is named and described as a host.
-
 Amounts = dict[str, int | Decimal]
 
 PLATFORM = "ringyard/platform"
@@ -79,12 +77,12 @@ def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-# Keep a platform's hosts in Ringyard as the bridge describes them, writing only what differs.
-
 _FAULTS_OF_ONE_HOST = ("invalid", "too_large", "in_use")
 
 
 class HostSync:
+    """Keeps a platform's hosts in Ringyard as the bridge describes them, and writes only what differs."""
+
     def __init__(self, client: AsyncClient, platform: str) -> None:
         self._client, self._platform = client, platform
         self.stored: dict[str, Description] = {}

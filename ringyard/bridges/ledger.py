@@ -8,8 +8,6 @@ from ringyard import ApiError, AsyncClient, Instance, Request, RingyardError
 from ringyard.bridges.hosts import is_on
 from ringyard.bridges.running import BridgeFailures
 
-# The requests that concern one platform: those that its bridge made, and any with an instance on its hosts.
-
 Key = tuple[str, str]
 """Tenant and id."""
 
@@ -35,6 +33,8 @@ def section(request: Request, name: str) -> Mapping[str, Any]:
 
 
 class Ledger:
+    """The requests that concern one platform: those that its bridge made, and any with an instance on its hosts."""
+
     def __init__(self, platform: str, kind: str) -> None:
         self.platform, self._kind = platform, kind
         self.requests: dict[Key, Request] = {}
@@ -73,8 +73,6 @@ class Ledger:
         return changes
 
 
-# Keep a ledger in step with Ringyard. Events only say what to read again; `catch_up` alone changes the ledger.
-
 T = TypeVar("T")
 
 _CALLS_AT_ONCE = 32
@@ -82,6 +80,8 @@ _DOUBTED = "<doubted>"
 
 
 class LedgerFollower:
+    """Keeps a `Ledger` in step with Ringyard. Events only say what to read again; `catch_up` alone changes it."""
+
     def __init__(
         self,
         client: AsyncClient,

@@ -10,8 +10,6 @@ from typing import Any
 
 from ring.backoff import Backoff
 
-# Failures of a platform or of Ringyard: said once, and tried again ever more slowly.
-
 log = logging.getLogger("ringyard.bridge")
 
 _BACKOFF, _JITTER = Backoff(0.5, 15.0), Random()
@@ -49,8 +47,6 @@ class BridgeFailures:
 def seconds_in(retry_after: str) -> float:
     return min(float(retry_after), 60.0) if retry_after.isdecimal() else 0.0
 
-
-# What the bridges' processes share: their log, their pace, and how they stop.
 
 RELOAD_SECONDS = 600.0
 """How often everything is read anew, which also undoes edits to the bridge's hosts."""

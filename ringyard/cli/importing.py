@@ -1,4 +1,7 @@
-"""The commands that import and export hosts, and that adopt running work."""
+"""The commands that import and export hosts, and that adopt running work.
+
+The readers are imported late, so that other commands start quickly.
+"""
 
 import sys
 from collections import Counter
@@ -17,8 +20,6 @@ from ringyard.inventory.entries import Inventory
 from ringyard.inventory.text import STANDARD_INPUT, DecimalMark, FileFormat, Hints, format_by_suffix
 from scheduler.model.errors import Invalid
 from scheduler.model.names import shown
-
-# The options that settle how a file is read, and the report of how it was.
 
 _PANEL = "Where a file is ambiguous"
 _EXAMPLE_CHARS = 40
@@ -78,9 +79,6 @@ def show_reading(inventory: Inventory, *, by_column: bool) -> None:
             optional=["FILE"],
         )
         output.say()
-
-
-# The command that enters running work into the ledger.
 
 
 def adopt(
@@ -148,8 +146,6 @@ def adopt(
         output.complain(f"{tally[REFUSED]:,} of {len(results):,} cannot be adopted{remedy}")
         raise typer.Exit(ExitStatus.FAILED)
 
-
-# The commands import and export. They load the readers late, so that other commands start quickly.
 
 if TYPE_CHECKING:
     from ringyard.inventory.importing import StoredHost

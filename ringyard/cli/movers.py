@@ -33,6 +33,8 @@ Confirm = Annotated[bool, typer.Option("--confirm", help="Confirm at once: the w
 
 @dataclass
 class Mover:
+    """Runs the user's command for each move."""
+
     client: Client
     command: str | None
     confirm: bool

@@ -14,8 +14,6 @@ from ringyard.client.settings import DEFAULT_TIMEOUT_SECONDS, DEFAULT_URL, Setti
 from scheduler.model.amounts import parse_duration
 from scheduler.model.errors import Invalid
 
-# The options that every client command shares.
-
 
 class Format(StrEnum):
     TABLE = "table"
@@ -49,8 +47,6 @@ def connect(url: str, timeout: str) -> Client:
     settings = settings_from(url, timeout)
     return Client(settings.urls, token=settings.token, timeout=settings.timeout_seconds)
 
-
-# Names from the cluster, for a shell's completion.
 
 _PATIENCE_SECONDS = 2
 

@@ -1,4 +1,7 @@
-"""The commands' output, and amounts, names and counts as people read them."""
+"""The commands' output, and amounts, names and counts as people read them.
+
+Invariant: users' text passes through `printable`, so it can never act on a terminal.
+"""
 
 import os
 import re
@@ -19,8 +22,6 @@ from ringyard.api.replies import Amount
 from ringyard.client import wire
 from scheduler.model.amounts import BYTE_RESOURCES
 from scheduler.model.selectors import value_text
-
-# All that commands print. Users' text passes through `printable`, so it can never act on a terminal.
 
 _CONTROLS_THAT_JSON_ALLOWS = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _GAP = "  "
@@ -64,7 +65,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], option
 
 
 class Columns:
-    """One line a row and nothing cut off, for grep and awk. Rich's tables take minutes over 100,000 rows.
+    """A plain table.
+
+    One line a row and nothing cut off, for grep and awk. Rich's tables take minutes over 100,000 rows.
 
     Rows that come later stand under the same header, which is repeated only when the columns change.
     """
@@ -126,8 +129,6 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[int], N
         task = bar.add_task(title, total=total)
         yield lambda steps: bar.advance(task, steps)
 
-
-# Amounts, names and counts as people read them.
 
 _USUAL_RESOURCES = ("cpu", "memory", "disk", "gpu", "gpu_memory")
 _SIZES = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10))

@@ -21,8 +21,6 @@ from scheduler.model.amounts import parse_duration
 from scheduler.model.errors import Invalid, NotFound
 from scheduler.model.names import check_name, shown
 
-# The commands that show the policy chain, and that show and report readings.
-
 _WORDS = {"true": True, "false": False, "": None}
 
 
@@ -129,8 +127,6 @@ def _reading(word: str) -> tuple[str, bool | float | str | None]:
         raise Invalid(f"{shown(word)}: a reading must be finite")
     return name, number
 
-
-# The commands that apply bundles, and that show and delete probes.
 
 _ACTIONS = ("created", "changed", "deleted", "unchanged")
 
@@ -239,8 +235,6 @@ def _probe_row(probe: Probe) -> list[str]:
     age = f"{max((datetime.now(UTC) - status.at).total_seconds(), 0):.0f}s"
     return [probe.name, kind, reading, every, status.state, age, result]
 
-
-# The command that shows what kinds of task ask for, against what they use.
 
 _FIGURES = ("asked", "mean", "usual", "peak", "booked")
 

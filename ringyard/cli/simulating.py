@@ -1,4 +1,7 @@
-"""`ringyard replay --simulate`, on traces and on SWF logs."""
+"""`ringyard replay --simulate`, on traces and on SWF logs.
+
+This module loads the scheduler, so it is imported only when asked for.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -15,8 +18,6 @@ from ringyard.replay.simulation.run import Summary, TraceWorkload, simulate
 from ringyard.replay.swf import read_swf
 from scheduler.model.errors import Invalid
 from scheduler.model.names import shown
-
-# `ringyard replay --simulate`. Imported only when asked for, as it loads the scheduler.
 
 
 def check_options(strategy: str, picture: Path | None) -> None:
@@ -77,8 +78,6 @@ def _show(summary: Summary, strategy: str, notes: list[str]) -> None:
 def span_text(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
-
-# `ringyard replay --simulate` on an SWF log. Imported only when asked for, as it loads the scheduler.
 
 _LEAST_LOAD, _MOST_LOAD = 0.01, 100
 

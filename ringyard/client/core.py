@@ -18,7 +18,7 @@ _PAGE_ITEMS = 1_000
 
 
 class AsyncCore:
-    """The helpers take an endpoint, and the names for the parameters of its path."""
+    """The base of `AsyncClient`. The helpers take an endpoint, and the names for the parameters of its path."""
 
     _transport: Transport
 

@@ -80,6 +80,8 @@ class _TryAgain(Exception):
 
 
 class Transport:
+    """The client's HTTP connections, with retries and failover between replicas."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._urls = settings.urls

@@ -1,4 +1,7 @@
-"""The columns of a table: what its header says, and how its cells are read."""
+"""The columns of a table: what its header says, and how its cells are read.
+
+An error names the line, the column and the value.
+"""
 
 import re
 import shlex
@@ -25,8 +28,6 @@ from ringyard.inventory.text import DecimalMark, Hints
 from scheduler.model.amounts import BYTE_RESOURCES, parse_amount, parse_ratio
 from scheduler.model.errors import Invalid
 from scheduler.model.names import check_name, check_text, shown
-
-# What the header of a table says about each column.
 
 NAME = "name"
 IMAGES = "images"
@@ -215,8 +216,6 @@ def _standard(name: str) -> str | None:
         return None
     return _RESOURCE_HEADERS.get("".join(word for word in words if word not in _FILLERS))
 
-
-# Read the cells of a table's rows, with errors that name line, column and value.
 
 FORMULA_START = "[=+\\-@\uff1d\uff0b\uff0d\uff20]"
 SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")

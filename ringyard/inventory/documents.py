@@ -21,8 +21,6 @@ from scheduler.model import limits
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import did_you_mean, shown
 
-# Read YAML and JSON as the API's documents.
-
 _TEXT_MAPS = frozenset({"labels", "where", "prefer"})
 _TEXT_FIELDS = _TEXT_MAPS | {"name", "id", "tenant", "image", "images", "by", "group", "between", "members"}
 _TEXT_FIELDS |= {"when", "filter", "score", "gate", "command", "reading", "host", "host_from"}  # In bundles.
@@ -212,8 +210,6 @@ def _from_bare(text: str) -> bool | int | Decimal | str:
     return _BOOLEANS.get(text.lower(), text)
 
 
-# Find the hosts and pools in documents that were read from YAML or JSON.
-
 _SHAPES = "a list of hosts, or a mapping with the lists `hosts` and `pools`"
 _MOST_KEYS = 1_000
 ANCHOR_PREFIX = "x-"  # As in Compose files: a place for YAML anchors.
@@ -283,8 +279,6 @@ def _sections(document: Any, source: str) -> dict[str, Any]:
             raise Invalid(f"{source}: unknown key {shown(key)}; expected {_SHAPES}")
     return document
 
-
-# Read bundles: policies, probes and profiles in YAML or JSON, each entry with its place in its file.
 
 SECTIONS = ("policies", "probes", "profiles")
 BUNDLE_CHARS = 4 * 2**20

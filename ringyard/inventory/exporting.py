@@ -1,4 +1,9 @@
-"""Writers of hosts and pools, in the formats that `ringyard import` reads."""
+"""Writers of hosts and pools, in the formats that `ringyard import` reads.
+
+Invariant: a table imports to the same hosts and pools, and a spreadsheet executes none of it.
+
+A value gets a cell of its own only if reading that cell gives it back. All else goes into one column, as JSON.
+"""
 
 import csv
 import gzip
@@ -22,10 +27,6 @@ from ringyard.inventory.tabular import BETWEEN_IMAGES, HOST, POOL, even_cells
 from ringyard.inventory.text import FileFormat
 from ringyard.inventory.workbooks import load_openpyxl
 from scheduler.model.errors import Invalid, TooLarge
-
-# Lay hosts and pools out as a table that imports to the same thing, and that a spreadsheet will not execute.
-#
-# A value gets a cell of its own only if reading that cell gives it back. All else goes into one column, as JSON.
 
 Document = dict[str, Any]
 
@@ -122,8 +123,6 @@ def _usual_order(field: tuple[str, str]) -> tuple[int, int, str]:
     section, key = field
     return list(_PREFIXES).index(section), _USUAL.index(key) if key in _USUAL else len(_USUAL), key
 
-
-# Write hosts and pools in a format that `ringyard import` reads.
 
 _CELL_CHARS = 32_767  # Excel's limit.
 _WHOLE_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")

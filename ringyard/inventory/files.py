@@ -1,4 +1,8 @@
-"""Inventory files: the choice of a reader, and the checks before anything is sent."""
+"""Inventory files: the choice of a reader, and the checks before anything is sent.
+
+A reader is picked by the file's suffix, or else by how its content starts. Whole files are checked first, so a bad one
+stores nothing.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -36,8 +40,6 @@ from scheduler.model.hosts import HostSpec
 from scheduler.model.names import shown
 from scheduler.model.pools import PoolSpec
 from scheduler.model.requests import RequestSpec
-
-# Pick the reader for a file: by its suffix, or else by how its content starts.
 
 _LINES = 2**20
 _STARTS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*(\]|\{\s*"))')
@@ -213,8 +215,6 @@ def _guess_format(text: str) -> FileFormat:
         return FileFormat.YAML
     return FileFormat.SLURM if has_node_lines(text) else FileFormat.CSV
 
-
-# Check whole files before any of them is sent, so that a bad one stores nothing.
 
 T = TypeVar("T")
 Progress = Callable[[int], object]

@@ -1,4 +1,7 @@
-"""An import: the difference between files and a cluster, and how it is applied or taken back."""
+"""An import: the difference between files and a cluster, and how it is applied or taken back.
+
+Only what a file names changes.
+"""
 
 import contextlib
 import re
@@ -20,8 +23,6 @@ from scheduler.model.errors import InUse, Invalid, NotFound, TooLarge
 from scheduler.model.hosts import READY, HostSpec
 from scheduler.model.pools import PoolSpec
 from scheduler.model.selectors import selector_form
-
-# Hosts and pools as a cluster has them, in a form that compares with a file's and can be sent again.
 
 
 class StoredHost(NamedTuple):
@@ -76,8 +77,6 @@ def _as_text(amounts: Amounts) -> dict[str, str]:
     return {name: to_text(name, units) for name, units in amounts.items()}
 
 
-# Lay a file's description of a host or a pool over the stored one, so that only what the file names changes.
-
 T = TypeVar("T")
 
 _MAPS = ("resources", "reserved", "overcommit", "labels")
@@ -115,8 +114,6 @@ def _parsed(parse: Callable[[dict[str, Any]], T], document: dict[str, Any], entr
             "give that field in the file too, or drop what the file lacks with --replace"
         ) from None
 
-
-# What an import would change in a cluster.
 
 Spec = TypeVar("Spec", HostSpec, PoolSpec)
 
@@ -223,8 +220,6 @@ def _flattened(spec: HostSpec | PoolSpec) -> dict[str, Any]:
     return flat
 
 
-# Carry out an import's changes, and take them back if the cluster refuses one.
-
 _CALLS_AT_ONCE = 16
 _CHANGED = "changed"
 _FAULTS_OF_AN_ENTRY = (Invalid.code, TooLarge.code, InUse.code)
@@ -261,6 +256,8 @@ def store(client: Client, changes: Changes, stored: Mapping[str, StoredHost], ad
 
 
 class _Writer:
+    """Applies an import's changes, and rolls them back if the cluster refuses one."""
+
     def __init__(self, client: Client, advance: Callable[[int], None]) -> None:
         self._client, self._advance = client, advance
         self._hosts: list[Edit[HostSpec]] = []

@@ -1,4 +1,7 @@
-"""Delimited text as rows, and numbers as spreadsheets spell them."""
+"""Delimited text as rows, and numbers as spreadsheets spell them.
+
+The delimiter and the header's line are detected. An amount that could mean two things is refused.
+"""
 
 import csv
 import io
@@ -10,8 +13,6 @@ from itertools import islice
 
 from scheduler.model.amounts import BYTE_RESOURCES, is_rate
 from scheduler.model.errors import Invalid
-
-# Split delimited text into a header and rows, whatever the delimiter and whatever stands above the header.
 
 _LONGEST_HEADER = 400  # Past any name that is allowed, so that cutting here hides no fault.
 _INVISIBLE = " \u200b\u200e\u200f\u2060"  # They come along with text that is pasted from a web page.
@@ -94,8 +95,6 @@ def _rows(text: str, source: str, delimiter: str, first_line: int = 1, strict: b
     except csv.Error as error:
         raise Invalid(f"{source}, line {line}: a quote is misplaced or never closed ({error})") from None
 
-
-# Respell an amount from a spreadsheet as the API writes it. What could mean two things is refused.
 
 WORDS_FOR_NO_UNIT = frozenset({"core", "cores", "cpu", "cpus", "vcpu", "vcpus", "gpu", "gpus", "devices", "x"})
 

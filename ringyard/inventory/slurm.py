@@ -19,8 +19,6 @@ from scheduler.model.amounts import BYTE_RESOURCES, GPU
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import did_you_mean, shown
 
-# Split slurm.conf, or what `scontrol show nodes` prints, into records of settings.
-
 NODE, PARTITION, NODE_SET, DOWN = "nodename", "partitionname", "nodeset", "downnodes"
 NOTHING = ("(null)", "N/A")
 
@@ -113,8 +111,6 @@ def _settings(line: str, place: str) -> dict[str, str]:
         settings[key], position = match[2] or match[3] or "", match.end()
     return settings
 
-
-# Read Slurm's nodes as hosts.
 
 _SYNONYMS = {"procs": "cpus", "cputot": "cpus", "feature": "features", "activefeatures": "features"}
 _SOCKETS = {"sockets", "socketsperboard"}
@@ -307,8 +303,6 @@ def _number(node: SlurmRecord, key: str) -> int:
         raise Invalid(f"{node.place}, {key}: {shown(text)} is not a whole number{unit}")
     return int(text)
 
-
-# Turn what `sinfo` prints, as a table or as JSON, into the records that slurm.conf would give.
 
 # For each key of slurm.conf: its headers in a table; its fields in JSON that lists `nodes`, and in JSON that lists
 # `sinfo`. The first that has a value counts.

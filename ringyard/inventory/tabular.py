@@ -1,4 +1,7 @@
-"""Readers of tables of hosts, and of work that already runs."""
+"""Readers of tables of hosts, and of work that already runs.
+
+In a table of hosts, a row is a host, and a column is a resource or a label.
+"""
 
 import re
 from collections.abc import Iterator
@@ -18,8 +21,6 @@ from scheduler.model import limits
 from scheduler.model.amounts import CELL_RESOURCES, GPU, WHOLE, parse_amount, to_text
 from scheduler.model.errors import Invalid
 from scheduler.model.names import check_name, check_text, shown
-
-# Read hosts from a table: one row a host, one column a resource or a label.
 
 EXPECTED_HEADER = "a name column and a resource column, such as name,cpu,memory,rack"
 BETWEEN_IMAGES = re.compile(r"[\s,;|]+")
@@ -130,8 +131,6 @@ def _whole_field(cell: str, section: str, field: str) -> object:
         raise Invalid(f"{field}: {shown(cell)} is not a JSON object with further fields")
     return rest
 
-
-# Read lists of work that already runs: what it is called, where it is, and what it takes.
 
 EXPECTED_WORK_HEADER = "an id column, a host column and a resource column, such as id,host,cpu,memory,devices"
 

@@ -12,8 +12,6 @@ from pathlib import Path
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import shown
 
-# Turn a file into text, whichever editor or system saved it.
-
 STANDARD_INPUT = Path("-")
 FILE_BYTES = 256 * 2**20
 
@@ -80,9 +78,6 @@ def encoding_of(data: bytes) -> str | None:
 
     found = chardet.detect(data, max_bytes=FILE_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     return found["encoding"]
-
-
-# What a user says about files, where they could be read in more than one way.
 
 
 class FileFormat(StrEnum):

@@ -42,6 +42,8 @@ def load_openpyxl() -> ModuleType:
 
 
 class Workbook:
+    """An open xlsx file."""
+
     def __init__(self, data: bytes, source: str) -> None:
         if data.startswith(text.OLD_OFFICE_MARK):
             raise Invalid(f"{source}: is an .xls file, or has a password; save it as .xlsx without one, or as CSV")

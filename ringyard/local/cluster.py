@@ -1,4 +1,7 @@
-"""A local cluster: ZooKeeper, replica processes and their data folder."""
+"""A local cluster: ZooKeeper, replica processes and their data folder.
+
+The data folder of `ringyard up` is closed to other users, and serves one kind of store.
+"""
 
 import http.client
 import json
@@ -14,12 +17,12 @@ from ringyard.local.errors import LaunchFailed
 from ringyard.local.process import LOOPBACK, Launcher, PortClaims, Process, stop_all, wait_until
 from ringyard.local.zookeeper import LocalZooKeeper
 
-# One `ringyard serve` process.
-
 _PROBE_SECONDS = 2.0
 
 
 class ReplicaProcess(Process):
+    """One `ringyard serve` process."""
+
     def __init__(self, name: str, port: int, flags: Mapping[str, str], log_path: Path) -> None:
         """`flags` are those of `serve`, without their dashes. One with an empty value is a switch."""
         flags = {"name": name, "listen": f"{LOOPBACK}:{port}", **flags}
@@ -54,8 +57,6 @@ class ReplicaProcess(Process):
             return None
 
 
-# A real ZooKeeper and one process per replica, with the means to harm and heal them.
-
 ZOOKEEPER_FOLDER = "zookeeper"
 
 
@@ -64,7 +65,9 @@ def replica_names(count: int) -> list[str]:
 
 
 class LocalCluster(Launcher):
-    """Entering it starts everything and waits for one ring; leaving it stops everything.
+    """A real ZooKeeper and one process per replica, which can be killed, paused and restarted.
+
+    Entering it starts everything and waits for one ring; leaving it stops everything.
 
     Replicas are named r1, r2 and so on, and keep their port across restarts. `flags` go to every `ringyard serve`,
     without their dashes: `{"session-timeout": "2s"}`. Without `first_port`, free ports are chosen.
@@ -163,9 +166,6 @@ class LocalCluster(Launcher):
         self.zookeeper.start()
         self.start(*self.replicas)
         self.settle()
-
-
-# The data folder of `ringyard up`: closed to other users, and for one kind of store.
 
 
 def prepare_data_folder(folder: Path, *, zookeeper: bool) -> None:

@@ -2,6 +2,8 @@
 
 The cluster may hold a user's work. So the demo changes no host that exists, takes only free room on the example
 hosts, and keeps to tenants of its own. It ends by leaving some example work.
+
+That work has a low priority and is preemptible, so it never keeps a user's request from fitting.
 """
 
 import asyncio
@@ -11,8 +13,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ringyard import AsyncClient, Host, Refused, Request, RingyardError
-
-# The hosts that `ringyard up --demo` loads: two zones of three racks, with GPUs in the last rack of each.
 
 EXAMPLE_LABELS = {"example": "true"}
 
@@ -38,10 +38,6 @@ def _host(zone: str, rack: int, slot: int) -> dict[str, Any]:
         "labels": {**EXAMPLE_LABELS, "zone": zone, "rack": f"{zone}{rack}"},
     }
 
-
-# The work that `ringyard up --demo` leaves on the example hosts, so that every page of the dashboard shows something.
-#
-# It has tenants of its own and a low priority, and can be preempted. So it never keeps a user's request from fitting.
 
 TENANTS = SHOP, LAB, BATCH, REPORTS = ("example-shop", "example-lab", "example-batch", "example-reports")
 POOL, GATE = "example-addresses", "example-database"
@@ -106,8 +102,6 @@ def _requests() -> list[dict[str, Any]]:
     ]
 
 
-# Show a round-robin, a kick and a cross-shard gang on a running cluster. Every line comes from a reply.
-
 TENANT = "ringyard-demo"
 
 _CURL_REQUEST = {"count": 2, "resources": {"cpu": 2, "memory": "4Gi"}}
@@ -137,6 +131,8 @@ def _listed(counts: Mapping[str, int]) -> str:
 
 
 class _Demo:
+    """Shows a round-robin, a kick and a cross-shard gang on a running cluster. Every line comes from a reply."""
+
     def __init__(self, client: AsyncClient, say: Callable[[str], None]) -> None:
         self._client = client
         self._say = say

@@ -16,8 +16,6 @@ from typing import Self
 
 from ringyard.local.errors import LaunchFailed
 
-# A child process that logs to a file, can be started again, and never outlives this one.
-
 _PARENT_DEATH = Path(__file__).with_name("parent_death.py")
 _POLL_SECONDS = 0.03
 _LOG_TAIL_BYTES = 8192
@@ -27,6 +25,8 @@ _forking_thread = ThreadPoolExecutor(1, thread_name_prefix="fork")
 
 
 class Process:
+    """A child process that logs to a file, can be started again, and never outlives this one."""
+
     def __init__(
         self, name: str, command: Sequence[str], log_path: Path, environment: Mapping[str, str] | None = None
     ) -> None:
@@ -138,9 +138,6 @@ def wait_until(reached: Callable[[], bool], goal: str, needed: Sequence[Process]
         time.sleep(_POLL_SECONDS)
 
 
-# What every group of local servers promises as a context manager.
-
-
 class Launcher(ABC):
     """Entering it starts its servers and waits for them. Leaving it, or failing to enter, stops them all."""
 
@@ -162,12 +159,6 @@ class Launcher(ABC):
     def close(self) -> None: ...
 
 
-# Loopback ports that stay free until their server binds them, and again while it restarts.
-#
-# Asking the kernel for a free port is a race: it may give the same one to an outgoing connection or to another
-# caller. So ports come from below the kernel's own range, and each is claimed by binding the UDP port of the same
-# number. Other launchers see that claim, and it ends with this process.
-
 LOOPBACK = "127.0.0.1"
 _CANDIDATES = range(12_000, 32_000)
 _ATTEMPTS = 200
@@ -184,6 +175,13 @@ def require_free(port: int) -> None:
 
 
 class PortClaims:
+    """Loopback ports that stay free until their server binds them, and again while it restarts.
+
+    Asking the kernel for a free port is a race: it may give the same one to an outgoing connection or to another
+    caller. So ports come from below the kernel's own range, and each is claimed by binding the UDP port of the same
+    number. Other launchers see that claim, and it ends with this process.
+    """
+
     def __init__(self) -> None:
         self._claims: list[socket.socket] = []
         self._random = random.SystemRandom()  # Two runs with one seed must not pick the same ports.

@@ -11,8 +11,6 @@ from pathlib import Path
 from ringyard.local.errors import LaunchFailed
 from ringyard.local.process import LOOPBACK, Launcher, PortClaims, Process, wait_until
 
-# The settings of a local ZooKeeper, as text and flags.
-
 MAIN_CLASS = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
 
 JVM_FLAGS = (
@@ -70,8 +68,6 @@ def _escaped(value: str) -> str:
     )
 
 
-# Find Java and ZooKeeper on this machine, or say what to install.
-
 JAR_SETTING = "RINGYARD_ZOOKEEPER_JAR"
 _DEBIAN_JAR = Path("/usr/share/java/zookeeper.jar")
 _DEBIAN_LOGGER_JAR = Path("/usr/share/java/slf4j-simple.jar")
@@ -116,8 +112,6 @@ def _java(environment: Mapping[str, str]) -> str:
     return str(java)
 
 
-# A real ZooKeeper on free loopback ports: one node, or an ensemble.
-
 _START_SECONDS = 90.0
 
 
@@ -143,7 +137,10 @@ class ZooKeeperNode(Process):
 
 
 class LocalZooKeeper(Launcher):
-    """Its ports and data outlast `kill`, so `start` brings back the same servers."""
+    """A real ZooKeeper on free loopback ports: one node, or an ensemble.
+
+    Its ports and data outlast `kill`, so `start` brings back the same servers.
+    """
 
     def __init__(self, folder: Path, nodes: int = 1, settings: Mapping[str, str] | None = None) -> None:
         installation = find_installation()

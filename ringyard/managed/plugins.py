@@ -20,8 +20,6 @@ from scheduler.model.config import Config
 from scheduler.model.errors import Invalid
 from scheduler.policy.documents import POLICY, Policy
 
-# The one copy of a managed plug-in: started, watched, and started again after a pause that grows.
-
 log = logging.getLogger(__name__)
 
 PORT_VARIABLE = "RINGYARD_PLUGIN_PORT"
@@ -43,6 +41,8 @@ class PluginSettings:
 
 
 class PluginProcess:
+    """The process of one managed plug-in: started, watched, and restarted with back-off."""
+
     def __init__(self, name: str, command: Sequence[str], terms: PluginSettings) -> None:
         self.url: str | None = None
         """Set while it listens."""
@@ -143,12 +143,12 @@ async def _listens(port: int) -> bool:
     return True
 
 
-# The policy chain's way to the commands that this replica runs.
-
 _LOOK_SECONDS = 0.05
 
 
 class ManagedPlugins:
+    """The plug-in commands that this replica runs, as the policy chain calls them."""
+
     def __init__(self, replica: Replica, leader_tasks: LeaderTasks, terms: PluginSettings) -> None:
         self._context, self._leader_tasks, self._terms = replica.context, leader_tasks, terms
         self._copies: dict[tuple[str, tuple[str, ...]], PluginProcess] = {}

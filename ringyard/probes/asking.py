@@ -1,4 +1,8 @@
-"""One run of a probe, for each kind of source."""
+"""One run of a probe, for each kind of source.
+
+A probe that only checks for an answer gives the seconds that it took. Any failure becomes one short line that holds no
+secret.
+"""
 
 import asyncio
 import contextlib
@@ -45,8 +49,6 @@ from ringyard.probes.transport import (
     number,
 )
 from scheduler.model.names import shown
-
-# The probes that see whether something answers. Their value is the seconds that it took.
 
 _DNS_TRIES = 3
 
@@ -122,8 +124,6 @@ def _field(body: bytes, path: str) -> float:
             raise ProbeFailed(f"the answer has no field {shown(path)}") from None
     return number(value, f"the field {shown(path)}")
 
-
-# The probes that put a query to Prometheus, InfluxDB or ClickHouse.
 
 _LOOK_BACK = re.compile(r"now\(\s*\)\s*-\s*((?:[0-9]+(?:ns|ms|[uµsmhdw]))+)", re.IGNORECASE)
 _WHOLE_UNITS = re.compile(r"([0-9]+)([smhdw])(?!s)")
@@ -276,8 +276,6 @@ def _value_column(columns: list[str], others: tuple[str | None, ...]) -> int:
     return left[0]
 
 
-# The probe that reads an item's last value from Zabbix's JSON-RPC API.
-
 T = TypeVar("T")
 
 _FIRST_WITH_HEADER = (6, 4)
@@ -340,8 +338,6 @@ async def ask_zabbix(source: Zabbix, caller: HttpCaller) -> Answer:
         raise ProbeFailed(f"{shown(source.key)} is unsupported, or has no value from the last {source.max_age:g} s")
     return answer_from(((item.hosts[0].host, item.lastvalue) for item in fresh), None if source.host else "host")
 
-
-# Run a probe once. Whatever goes wrong becomes one short line that holds no secret.
 
 _ERROR_CHARS = 400
 _ASKERS: dict[type, Callable[[Any, HttpCaller], Awaitable[Answer]]] = {

@@ -16,8 +16,6 @@ from ringyard.probes.schema import KIND, Probe
 from ringyard.probes.transport import Answer, ProbeFailed, Secrets
 from ringyard.server.leader_tasks import LeaderTask, LeaderTasks
 
-# The readings that one probe has put out, and how they are taken back.
-
 _HOSTS_IN_REPORT = 1_000
 
 Slot = tuple[str | None, str]
@@ -25,6 +23,8 @@ Slot = tuple[str | None, str]
 
 
 class Feed:
+    """The readings that one probe has published, so that they can be withdrawn."""
+
     def __init__(self, readings: Readings) -> None:
         self._readings = readings
         self._out: dict[Slot, None] = {}
@@ -73,9 +73,6 @@ class Feed:
         return unknown
 
 
-# What the coordinator knows of each probe's last run, and how other replicas ask for it.
-
-
 class LastRun(Struct, frozen=True, omit_defaults=True):
     state: str
     """`ok` or `failed`; `starting` before the first run has ended; `unknown` while no coordinator answers."""
@@ -99,12 +96,12 @@ class Statuses(Struct, frozen=True):
 STATUSES = Method("probe_statuses", ProbeNames, Statuses)
 
 
-# Run every probe at its pace while this replica is the coordinator, and turn the answers into readings.
-
 log = logging.getLogger(__name__)
 
 
 class ProbeRunner:
+    """Runs every probe at its interval while this replica leads, and turns the answers into readings."""
+
     def __init__(
         self, replica: Replica, leader_tasks: LeaderTasks, session: aiohttp.ClientSession, secrets: Secrets
     ) -> None:

@@ -11,8 +11,6 @@ from scheduler.model.amounts import parse_duration
 from scheduler.model.errors import Invalid
 from scheduler.model.names import check_name, check_text, shown
 
-# What a probe may ask, as admins describe it.
-
 RECORD_TYPES = ("A", "AAAA", "CNAME", "MX", "NS", "PTR", "SOA", "SRV", "TXT")
 MAX_AGE_SECONDS = 600.0
 
@@ -181,8 +179,6 @@ def _check_url(url: str, field: str, may_have_query: bool) -> None:
     if not may_have_query and ("?" in url or "#" in url):
         raise Invalid(f"{field}: give the service's address alone, with no ? or #")
 
-
-# A probe: one source, the reading that it feeds, and its pace.
 
 KIND = "probe"
 SOURCES = ("http", "tcp", "dns", "prometheus", "influxdb", "zabbix", "clickhouse")

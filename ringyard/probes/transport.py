@@ -1,4 +1,12 @@
-"""What all probes call through: name lookups, secrets and bounded HTTP."""
+"""What all probes call through: name lookups, secrets and bounded HTTP.
+
+Redirects are never followed, so a secret goes only where it was meant to.
+
+Each name lookup has a thread of its own.
+
+The event loop's resolver has a few threads for all. While DNS is down, probes would fill them with calls that cannot
+be cancelled, and so hold up other probes, and the replica's dialling of its peers.
+"""
 
 import asyncio
 import base64
@@ -23,8 +31,6 @@ from ringyard.local.confinement import Outside, file_within
 from ringyard.probes.schema import Secret, Web
 from scheduler.model.errors import Invalid
 from scheduler.model.names import shown
-
-# What every source's answer comes to: one number, or one for each host.
 
 MOST_HOSTS = 20_000
 
@@ -75,11 +81,6 @@ def _finite(value: object) -> float | None:
     return found if math.isfinite(found) else None
 
 
-# Look host names up, each on a thread of its own.
-#
-# The event loop's resolver has a few threads for all. While DNS is down, probes would fill them with calls that cannot
-# be cancelled, and so hold up other probes, and the replica's dialling of its peers.
-
 _Addresses = list[tuple[socket.AddressFamily, str]]
 
 _under_way: dict[str, Future[_Addresses]] = {}
@@ -117,8 +118,6 @@ class Resolver(AbstractResolver):
         pass
 
 
-# Look secrets up, only where the operator allowed it, and keep them out of all that is shown.
-
 _SECRET_BYTES = 8192
 _HIDDEN = "[secret]"
 
@@ -150,6 +149,8 @@ class ProbeCredentials:
 
 @dataclass(frozen=True)
 class Secrets:
+    """Looks secrets up, only where the operator allowed it, and redacts them from all that is shown."""
+
     folder: Path | None = None
     variables: tuple[str, ...] = ()
 
@@ -190,8 +191,6 @@ class Secrets:
         except Invalid:
             raise ProbeFailed(f"the secret {name} is not text in UTF-8") from None
 
-
-# One probe's calls over HTTP: bounded in size, and never redirected, so that a secret goes only where it was meant.
 
 T = TypeVar("T")
 

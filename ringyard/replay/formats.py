@@ -1,4 +1,10 @@
-"""Readers of the public trace formats."""
+"""Readers of the public trace formats.
+
+They are Alibaba's cluster-trace-gpu-v2023, and Huawei's data set for topology-aware VM placement.
+
+Huawei's leaves three things open. Hosts take their racks from the topology file in order. Memory is read as GiB.
+Affinity holds within a rack, anti-affinity between hosts, and a group's fault domains share no rack.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,8 +15,6 @@ from ringyard.replay.trace import FAULT_DOMAINS, RACK, GroupRule, Trace, TracePo
 from scheduler.model.amounts import WHOLE, from_thousandths
 from scheduler.model.errors import Invalid
 from scheduler.model.names import shown
-
-# Alibaba's cluster-trace-gpu-v2023: a list of nodes and a list of pods.
 
 NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
@@ -49,11 +53,6 @@ def _resources(record: TraceRow, gpu: Amount) -> dict[str, Amount]:
     cpu, memory = from_thousandths(record.number("cpu_milli")), record.number("memory_mib") * _MIB
     return {name: amount for name, amount in {"cpu": cpu, "memory": memory, "gpu": gpu}.items() if amount}
 
-
-# Huawei's data set for topology-aware VM placement: hosts of two NUMA cells, their racks, and VMs in groups.
-#
-# The source leaves three things open. Hosts take their racks from the topology file in order. Memory is read as GiB.
-# Affinity holds within a rack, anti-affinity between hosts, and a group's fault domains share no rack.
 
 _COLUMNS = {
     "host": ("cpu1", "ram1", "cpu2", "ram2"),
@@ -103,8 +102,6 @@ def _rule(vm: TraceRow) -> GroupRule | None:
             return GroupRule("fault_domain", vm.number("group"), vm.number("domain"))
     raise Invalid(f"{vm.field('strategy')}: {shown(strategy)} is not affinity, anti-affinity, fault_domain or empty")
 
-
-# The trace formats, by the name that `--format` takes.
 
 FORMATS: dict[str, Callable[[Sequence[Path]], Trace]] = {
     "alibaba-gpu": read_alibaba_gpu,

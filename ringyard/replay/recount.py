@@ -2,6 +2,8 @@
 
 Nothing departs during a replay, so room only shrinks: a pod that was rightly refused still fits nowhere at
 the end, and a refused pod that fits at the end also fitted when it was refused.
+
+It shares no code with the scheduler, and checks groups by their meaning in the trace, not by the constraints sent.
 """
 
 import math
@@ -12,8 +14,6 @@ from fractions import Fraction
 from ringyard import Host, Instance, Refused, Request
 from ringyard.api.replies import Amount
 from ringyard.replay.trace import RACK, FinalLedger, GroupRule, PodOutcome, TracePod
-
-# Check a replay's groups by their meaning in the trace, not by the constraints that were sent for them.
 
 
 class Groups:
@@ -39,8 +39,6 @@ class Groups:
 def _place(rule: GroupRule, host: Host) -> str | None:
     return host.name if rule.kind == "anti-affinity" else host.labels.get(RACK)
 
-
-# Check a replay against the ledger, with plain arithmetic that shares no code with the scheduler.
 
 _PROVEN_REFUSALS = ("no_room", "never_fits")
 

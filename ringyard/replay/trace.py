@@ -12,8 +12,6 @@ from ringyard.inventory.text import read_text, source_name
 from scheduler.model.errors import Invalid
 from scheduler.model.names import check_name, check_text, shown
 
-# What every trace format is read into.
-
 RACK = "rack"
 FAULT_DOMAINS = 3
 
@@ -72,8 +70,6 @@ class Trace:
     pods: list[TracePod]
     """In order of arrival. None departs."""
 
-
-# The rows of a trace's files, with errors that name file, line and column.
 
 _MOST_DIGITS = 9
 
@@ -148,9 +144,6 @@ def check_unique(records: Sequence[TraceRow], column: str) -> None:
     for record in records:
         if (earlier := first.setdefault(record.cells[column], record)) is not record:
             raise Invalid(f"{record.field(column)}: {shown(record.cells[column])} is also at {earlier.place}")
-
-
-# What the cluster answered for each pod, and what its ledger holds afterwards.
 
 
 @dataclass(frozen=True, slots=True)

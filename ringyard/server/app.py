@@ -1,4 +1,4 @@
-"""The aiohttp application of one replica: what happens around every route."""
+"""The aiohttp application of one replica, with the checks that precede every route."""
 
 import asyncio
 import logging

@@ -1,4 +1,7 @@
-"""One HTTP call as a handler sees it, and the bounded read of its body."""
+"""One HTTP call as a handler sees it, and the bounded read of its body.
+
+The limits on a body's size apply both as it is sent and as it is expanded.
+"""
 
 import zlib
 from dataclasses import dataclass
@@ -19,8 +22,6 @@ from scheduler.model.config import tenant_in
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import DEFAULT_TENANT, check_name, shown
 from scheduler.model.requests import RequestSpec, request_key
-
-# Read a call's body within the limits on its size, both as sent and as expanded.
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -75,8 +76,6 @@ def _check_size(size: int) -> None:
         raise TooLarge(f"the body is larger than the limit of {limits.BODY_BYTES} bytes")
 
 
-# One HTTP call, as a route's handler sees it.
-
 _ITEMS_PER_WEIGHT = 10
 _INSTANCES_PER_WEIGHT = 100
 _FLAGS = {"true": True, "1": True, "": True, "false": False, "0": False}
@@ -84,6 +83,8 @@ _FLAGS = {"true": True, "1": True, "": True, "false": False, "0": False}
 
 @dataclass(slots=True)
 class Call:
+    """One HTTP call, as a route's handler sees it."""
+
     http: web.Request
     replica: Replica
     caller: Caller = ANYONE

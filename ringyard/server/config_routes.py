@@ -53,6 +53,8 @@ def url_for(call: Call, url: str) -> str:
 
 @dataclass(frozen=True)
 class ConfigKind(Generic[T]):
+    """The handlers for one kind of config document."""
+
     kind: str
     plural: str
     record: type[T]

@@ -35,6 +35,8 @@ class _Pass:
 
 
 class PluginCalls:
+    """The HTTP client for plug-ins."""
+
     def __init__(self, replica: Replica) -> None:
         self._context = replica.context
         self._passes: list[_Pass] = []

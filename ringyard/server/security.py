@@ -22,7 +22,10 @@ _CREDENTIALS_BYTES = 4096
 
 
 class Security:
-    """Raises `Invalid` for a file that cannot be used, before the replica listens or joins."""
+    """A replica's TLS contexts and tokens.
+
+    Raises `Invalid` for a file that cannot be used, before the replica listens or joins.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._name = settings.replica_name

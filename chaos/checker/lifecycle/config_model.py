@@ -1,4 +1,7 @@
-"""The checker's model of config documents and readings, and the check that policies bind."""
+"""The checker's model of config documents and readings, and the check that policies bind.
+
+An acknowledged policy binds every later placement and move. Only the workload's rules are understood.
+"""
 
 import bisect
 import re
@@ -12,13 +15,13 @@ from chaos.checker.inventory import Register
 from chaos.checker.lifecycle.histories import RequestHistory
 from chaos.history import Operation
 
-# Config documents, readings and learned profiles: what each may have been at any time, and what was read of them.
-
 KINDS = "tenants", "policies", "profiles", "probes"
 SITE = ""
 
 
 class ConfigModel:
+    """What each config document, reading and learned profile may have been at any time, and what was read of it."""
+
     def __init__(self, operations: Sequence[Operation]) -> None:
         self.documents: dict[str, dict[str, Register[Document | None]]] = {
             kind: defaultdict(lambda: Register(None)) for kind in KINDS
@@ -100,8 +103,6 @@ def _check_runs(calls: Sequence[Operation]) -> Iterator[Violation]:
         elif runs > (most := bisect.bisect(starts, read.completed)):
             yield violation(ViolationKind.DOUBLED, f"a profile counts {runs} runs, but {most} were reported", read)
 
-
-# An acknowledged policy binds every later placement and move. Only the workload's rules are understood.
 
 _NEEDS_READING = re.compile(r"(site|host\.metrics)\.(\w+) == 1")
 

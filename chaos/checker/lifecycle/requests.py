@@ -1,4 +1,9 @@
-"""The checks on how requests change, end and add up."""
+"""The checks on how requests change, end and add up.
+
+A request is whole, keeps its rules, and changes only as some call or one of its own terms explains. It loses its place
+only when one of its times is up or, if it is preemptible, to a higher priority. What requests certainly held between
+two reads is within every capacity and quota, and the counters show it.
+"""
 
 import bisect
 import itertools
@@ -13,8 +18,6 @@ from chaos.checker.lifecycle.config_model import ConfigModel
 from chaos.checker.lifecycle.histories import Look, RequestHistory, chain
 from chaos.checker.placements import ObservedPlacement, Phantom
 from chaos.history import SECOND, Operation
-
-# A request is whole and keeps its rules, and it changes only as some call or some term of its own explains.
 
 
 def check_changes(
@@ -123,9 +126,6 @@ def _jobs(history: RequestHistory, ends: list[tuple[Operation, int]]) -> Iterato
                     )
 
 
-# A request loses its place only to one of higher priority, if it allows that, or when one of its own times is up.
-
-
 def check_endings(histories: Sequence[RequestHistory], phantoms: Sequence[Phantom]) -> Iterator[Violation]:
     rivals: list[tuple[ObservedPlacement | Phantom, float]] = [
         (each.life, _placed_for_good(each)) for each in histories
@@ -189,8 +189,6 @@ def _limits(history: RequestHistory, expired: Look) -> Iterator[tuple[float, Ope
         since, proof = max([placed, *((each.invoked, each) for each in renewals)], key=lambda start: start[0])
         yield since + request["ttl"] * SECOND, proof
 
-
-# What requests certainly held between two looks is within every capacity and quota, and the counters show it.
 
 _SCOPES: dict[str, Literal["host", "pool", "tenant"]] = {"hosts": "host", "pools": "pool", "tenants": "tenant"}
 

@@ -1,4 +1,9 @@
-"""The clients of the lifecycle workload."""
+"""The clients of the lifecycle workload.
+
+Hosts' heartbeats and the readers of the event stream go on after the faults have ended.
+
+An edit of config without a reply may land at any time. So editors often take a new name, which ends their doubts.
+"""
 
 import asyncio
 import contextlib
@@ -17,8 +22,6 @@ from coordinator.backup.audit import audit
 from coordinator.backup.ledger_copy import LedgerCopy, fill
 from coordinator.backup.messages import LedgerCatchUp, LedgerChanges, LedgerPage, LedgerStart
 from ring.errors import Fault, Unavailable
-
-# The clients that submit the lifecycle workload's requests, and those that move and run them.
 
 _IDS = 3
 _HOP = "member", "index", "target"
@@ -119,10 +122,6 @@ class JobWorker(Client):
         await self.rest(self.random.uniform(2, 10) / self.calls.size.rate)
 
 
-# The clients that edit config documents and report readings.
-#
-# An edit without a reply may land at any time, so they often take a new name, and its doubts end with the old one.
-
 USAGE = "/v1/profiles/task/usage?tenant=free"
 
 
@@ -201,8 +200,6 @@ class ConfigEditor(Client):
         return documents[kind]
 
 
-# The clients that go on after the faults have ended: hosts' heartbeats, and readers of the event stream.
-
 EVENTS = "/v1/events"
 
 _BEATS_PER_GRACE = 5
@@ -263,14 +260,14 @@ class EventReader(Client):
                     self.released = event["name"]
 
 
-# What `ringyard audit` does, recorded as one operation with its findings. Backups take the same snapshot.
-
 T = TypeVar("T")
 
 _TRIES = 5
 
 
 class Auditor(Client):
+    """Does what `ringyard audit` does, recorded as one operation with its findings."""
+
     async def step(self) -> None:
         await self.dawdle(4)
         if not self.stopping:

@@ -28,6 +28,8 @@ _LAST_ID = "last-event"
 
 
 class LifecycleWorkload:
+    """The workload whose requests wait, change, move and end."""
+
     def __init__(self, calls: Calls, operator: Operator, chance: Callable[[], Random]) -> None:
         self._size = size = calls.size
         self._operator = operator

@@ -19,6 +19,8 @@ _PIPE_READS = 64
 
 
 class Children:
+    """The processes of one job."""
+
     def __init__(self, write_log: Callable[[bytes], None]) -> None:
         self._write_log = write_log
         self._started: dict[int, subprocess.Popen[bytes]] = {}

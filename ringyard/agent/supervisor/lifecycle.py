@@ -59,6 +59,8 @@ def restarts(rule: str, code: int) -> bool:
 
 
 class _Lifecycle:
+    """One run of a job's steps."""
+
     def __init__(self, folder: JobFolder, plan: JobPlan) -> None:
         self._folder, self._plan = folder, plan
         self._children = Children(self._log)

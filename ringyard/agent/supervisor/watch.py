@@ -18,13 +18,13 @@ from ringyard.agent.planning import Engine, parse_stats
 from ringyard.agent.supervisor.children import Children
 from ringyard.inventory.services import Restrictions
 
-# Hold a command to its limits: by a cgroup if the worker has one, or else by affinity and by watching its memory.
-
 _PERIOD_MICROSECONDS, _LEAST_QUOTA_MICROSECONDS = 100_000, 1_000
 _PR_SET_NO_NEW_PRIVS = 38
 
 
 class Confinement:
+    """Enforces a command's limits: by a cgroup if the worker has one, or else by affinity and by polling its memory."""
+
     def __init__(self, plan: JobPlan, own_folder: Path) -> None:
         self._own_folder, self._folder = own_folder, plan.folder
         self._cgroup = Path(plan.cgroup) if plan.cgroup else None
@@ -112,8 +112,6 @@ def _lower(wanted: int | None, most: int) -> int:
     return most if wanted is None else wanted if most == resource.RLIM_INFINITY else min(wanted, most)
 
 
-# Measure what a job uses, and keep a bounded history of it.
-
 MOST_SAMPLES = 200
 
 _MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -121,7 +119,7 @@ _SLACK_BYTES = 4 * 2**20
 
 
 class UsageHistory:
-    """As a job goes on, samples are joined: cpu by its mean, and memory by its peak."""
+    """A bounded history of a job's use. Older samples are merged: cpu by its mean, and memory by its peak."""
 
     def __init__(self) -> None:
         self._spans: list[tuple[float, float, int]] = []  # Seconds, core-seconds and bytes.
@@ -150,6 +148,8 @@ class UsageHistory:
 
 
 class UsageMeter:
+    """Measures what a job uses."""
+
     def __init__(self) -> None:
         self.history = UsageHistory()
         self.measured_at = time.monotonic()
@@ -180,12 +180,12 @@ class UsageMeter:
         return memory
 
 
-# What a supervisor does while it waits: measure the job, hold it to its limits, and follow a resize.
-
 _FIRST_SECONDS, _COMMAND_SECONDS, _CONTAINER_SECONDS = 0.1, 1.0, 10.0
 
 
 class JobWatch:
+    """What a supervisor does while a job runs: it measures the job, enforces its limits, and follows a resize."""
+
     def __init__(self, folder: JobFolder, plan: JobPlan, children: Children) -> None:
         self._folder, self._plan, self._children = folder, plan, children
         self._limits = load(folder.limits, Limits) or Limits()

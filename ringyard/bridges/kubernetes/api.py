@@ -24,8 +24,6 @@ from ringyard.bridges.attachment import Memory
 from ringyard.bridges.kubernetes.objects import MEMORY, KubeStruct, Object
 from ringyard.bridges.running import BridgeFailures, PlatformError, log, seconds_in
 
-# Calls to the API server. The library finds the credentials; its models are too slow to decode every pod with.
-
 _TIMEOUT_SECONDS = 75.0  # The server gives up on a call after 60.
 _UNAUTHORIZED, _FORBIDDEN = 401, 403
 
@@ -54,6 +52,8 @@ def is_about_object(error: PlatformError) -> bool:
 
 
 class Api:
+    """Calls to the API server. The library finds the credentials; its models are too slow to decode every pod with."""
+
     def __init__(self, kubeconfig: Path | None, context: str | None) -> None:
         self._file = str(kubeconfig or os.environ.get("KUBECONFIG") or Path("~/.kube/config").expanduser())
         explicit = kubeconfig or context or os.environ.get("KUBECONFIG")
@@ -148,8 +148,6 @@ def _proxy_for(url: str) -> str | None:
     return None if is_local or proxy_bypass(host) else getproxies().get(parts.scheme)
 
 
-# Follow one kind of object: list it in pages, then watch from that version, and list again when that is too old.
-
 Kind = TypeVar("Kind", bound=Object)
 
 _PAGE_ITEMS = "500"
@@ -173,6 +171,8 @@ class _Change(Struct):
 
 
 class Watch(Generic[Kind]):
+    """Follows one kind of object: lists it in pages, watches from that version, and relists when that is too old."""
+
     def __init__(
         self,
         api: Api,
@@ -256,12 +256,6 @@ def into(objects: dict[str, Kind]) -> Callable[[str, Kind | None], None]:
     return put
 
 
-# Only one copy of the bridge works at a time: two would each judge pods blind to the other's bindings in flight.
-#
-# Clocks are never compared. A copy takes over a lease that it has itself seen unchanged for the whole duration, and
-# the holder stops binding well before that, counted from when it began its last renewal. The lease also carries what
-# the bridge remembers of its ledger.
-
 NAME = "ringyard-bridge"
 DURATION_SECONDS = 15
 TRUSTED_SECONDS = 10.0
@@ -279,6 +273,13 @@ class _Record(Object, frozen=True):
 
 
 class Lease:
+    """Leader election among copies of the bridge. Two at once would each miss the other's bindings in flight.
+
+    Clocks are never compared. A copy takes over a lease that it has itself seen unchanged for the whole duration, and
+    the holder stops binding well before that, counted from when it began its last renewal. The lease also carries what
+    the bridge remembers of its ledger.
+    """
+
     def __init__(self, api: Api, namespace: str, trouble: BridgeFailures) -> None:
         self._api, self._trouble = api, trouble
         self._path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"

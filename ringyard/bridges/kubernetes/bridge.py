@@ -17,14 +17,15 @@ from ringyard.bridges.kubernetes.requests import KIND, BridgeSettings, Document
 from ringyard.bridges.ledger import Key, Ledger, LedgerFollower, for_each, key_of
 from ringyard.bridges.running import RELOAD_SECONDS, BridgeFailures, PlatformError, log, woken
 
-# Tell a pod's owner what happened: by an event, and for a pending pod by its condition, which autoscalers read.
-
 _LONGEST_MESSAGE = 1000
 _FAILED = "FailedScheduling"
 
 
 class Notices:
-    """One is sent at a time, and a pod's newest replaces its last, so they never crowd out bindings."""
+    """Sends pods' events, and the conditions that autoscalers read.
+
+    One is sent at a time, and a pod's newest replaces its last, so they never crowd out bindings.
+    """
 
     def __init__(self, api: Api, cluster: ClusterCache) -> None:
         self._api, self._cluster = api, cluster
@@ -88,13 +89,13 @@ def pod_path(pod: Pod) -> str:
     return f"/api/v1/namespaces/{pod.metadata.namespace}/pods/{pod.metadata.name}"
 
 
-# Bind and evict pods, many at a time. Both name the pod's uid, so neither can hit another pod of the same name.
-
 _CALLS_AT_ONCE = 32
 _WATCH_LAG_SECONDS = 2.0
 
 
 class Binder:
+    """Binds and evicts pods, many at a time. Both calls name the pod's uid, so neither can hit a namesake."""
+
     def __init__(
         self,
         api: Api,
@@ -161,8 +162,6 @@ class Binder:
         return _WATCH_LAG_SECONDS, None
 
 
-# The Kubernetes bridge's loop: catch up with both sides, plan, and carry the plan out.
-
 _BATCH = 128
 """Also the most bindings that may be waiting when more is submitted, which keeps each soon after its check."""
 _PASS_SECONDS = 0.002  # Lets changes gather.
@@ -180,6 +179,8 @@ async def run_bridge(
 
 
 class _Bridge:
+    """The bridge's loop: catch up with both sides, plan, and carry the plan out."""
+
     def __init__(
         self,
         api: Api,

@@ -11,8 +11,6 @@ from ringyard.bridges.hosts import Amounts, add, host_name
 from ringyard.bridges.kubernetes.nodes import Machine, demand, host_ports, machine_of, stays_in_namespace
 from ringyard.bridges.kubernetes.objects import SCHEDULER_NAME, KubeStruct, Labels, Node, NodeTerms, Object, Pod, Volume
 
-# Volume claims, and the volumes behind them, as far as they decide where a pod may go.
-
 _ZONE, _REGION = "topology.kubernetes.io/zone", "topology.kubernetes.io/region"
 _TOPOLOGY = {
     _ZONE: _ZONE,
@@ -81,6 +79,8 @@ class Drivers(Object, frozen=True):
 
 @dataclass
 class Storage:
+    """Volume claims and their volumes, as far as they decide where a pod may go."""
+
     claims: dict[str, VolumeClaim] = field(default_factory=dict)
     """By namespace and name."""
     disks: dict[str, Disk] = field(default_factory=dict)
@@ -148,8 +148,6 @@ def _claim_name(pod: Pod, volume: Volume) -> str:
     return volume.persistent_volume_claim.claim_name if volume.persistent_volume_claim else ""
 
 
-# What the bridge knows of the Kubernetes cluster, with the indexes that scheduling needs.
-
 T = TypeVar("T")
 
 BOUND, IN_NAMESPACE, ON_NODE, IN_GROUP, IN_SEAT, JOINING, REPELLING, WITH_PORTS, WITH_CLAIMS, PENDING = range(10)
@@ -158,6 +156,8 @@ _ENDED = ("Succeeded", "Failed")
 
 
 class ClusterCache:
+    """The cached nodes and pods, with the indexes that scheduling needs."""
+
     def __init__(self, platform: str) -> None:
         self.platform = platform
         self.identity = ""

@@ -1,4 +1,7 @@
-"""The bridge's planner: which pods to submit, bind or evict next. No I/O."""
+"""The bridge's planner: which pods to submit, bind or evict next. No I/O.
+
+A bound pod names its instance of a placed request in an annotation.
+"""
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
@@ -22,13 +25,13 @@ from ringyard.bridges.kubernetes.requests import (
 )
 from ringyard.bridges.ledger import Key, Ledger, key_of, seat_of
 
-# The pods that are due for a request, by priority and age. A pass costs what it takes, however many wait.
-
 _NO_RULES = PodAffinity()
 _OPEN_LANE = ""
 
 
 class Backlog:
+    """The pods that are due for a request, by priority and age. A pass costs only as much as the pods it takes."""
+
     def __init__(self) -> None:
         self._uids: set[str] = set()
         self._lanes: dict[str, list[tuple[tuple[int, str, str], str]]] = {}  # Heaps, which may hold discarded pods.
@@ -66,9 +69,6 @@ def _lane_of(pod: Pod) -> str:
     affinity = pod.spec.affinity
     rules = (affinity.pod_affinity, affinity.pod_anti_affinity, pod.spec.topology_spread_constraints, host_ports(pod))
     return _OPEN_LANE if rules == (_NO_RULES, _NO_RULES, (), []) else repr((pod.metadata.namespace, rules))
-
-
-# Pods on the instances of placed requests. A bound pod names its instance in an annotation, its seat.
 
 
 class Binding(NamedTuple):
@@ -135,9 +135,6 @@ def join(pod: Pod, request: Request | None, cluster: ClusterCache, ledger: Ledge
     raise refusal
 
 
-# Decide what to do next from what Kubernetes and Ringyard now show. A restart is nothing special: all is due.
-
-
 @dataclass
 class PodActions:
     """Hosts are to be written before any release, so that room still in use is reserved by then."""
@@ -154,6 +151,8 @@ class PodActions:
 
 
 class PodPlanner:
+    """Decides the next actions from what Kubernetes and Ringyard now show. After a restart, every pod is due."""
+
     def __init__(self, cluster: ClusterCache, ledger: Ledger, settings: BridgeSettings) -> None:
         self._cluster, self._ledger, self._settings = cluster, ledger, settings
         self._request_of: dict[str, Key] = {}

@@ -14,8 +14,6 @@ from ringyard.bridges.kubernetes.nodes import NODE_NAME, host_ports, label_key, 
 from ringyard.bridges.kubernetes.objects import GROUP, GROUP_SIZE, Pod
 from ringyard.bridges.ledger import section
 
-# Pod groups: which pods go into one request, and the constraints among them.
-
 LARGEST_GROUP = 500
 """Each pod is a member, so that its room can be given back alone."""
 
@@ -108,8 +106,6 @@ def _spread(pods: Sequence[Pod]) -> Iterator[Constraint]:
                 rule = {"by": label_key(spread.topology_key), "max_skew": spread.max_skew, "soft": not spread.hard}
                 yield {"type": "spread", "members": members, **rule}
 
-
-# Pods as a request.
 
 KIND = "kubernetes"
 

@@ -23,7 +23,7 @@ class Boot:
 
 
 class Adviser:
-    """Its answers are compute nodes, best first."""
+    """The client of Nova's filter and weigher. Its answers are compute nodes, best first."""
 
     def __init__(self, client: Client, platform: str) -> None:
         self._client, self._platform = client, platform

@@ -14,8 +14,6 @@ from ringyard.bridges.openstack.planner import Claims
 from ringyard.bridges.openstack.providers import KIND, Allocation, Cloud, cloud_of
 from ringyard.bridges.running import RELOAD_SECONDS, BridgeFailures, PlatformError, log, woken
 
-# Keep the sharing providers in Ringyard as pools.
-
 
 class PoolSync:
     def __init__(self, client: AsyncClient, platform: str) -> None:
@@ -41,13 +39,13 @@ class PoolSync:
             del self._stored[name]
 
 
-# The OpenStack bridge's loop: read both sides, bring the allocations in line, then describe the hosts.
-
 _PASS_SECONDS = 0.05  # Lets changes gather.
 _REFUSALS = (400, 409)
 
 
 class Bridge:
+    """The bridge's loop: read both sides, reconcile the allocations, then describe the hosts."""
+
     def __init__(self, placement: PlacementApi, client: AsyncClient, platform: str, poll_seconds: float) -> None:
         self._placement, self._platform, self._poll_seconds = placement, platform, poll_seconds
         self._changed = asyncio.Event()

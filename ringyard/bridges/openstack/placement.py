@@ -18,8 +18,6 @@ from ringyard.bridges.ledger import for_each
 from ringyard.bridges.openstack.providers import Allocation, Provider, ProviderInventory
 from ringyard.bridges.running import PlatformError, seconds_in
 
-# Calls to Placement, through keystoneauth. It blocks, so each runs in a thread.
-
 MICROVERSION = "1.28"
 """The first with consumer generations."""
 CONCURRENT_UPDATE = "placement.concurrent_update"
@@ -34,6 +32,8 @@ class BadCloud(Exception):
 
 
 class PlacementApi:
+    """Calls to Placement, through keystoneauth. It blocks, so each runs in a thread."""
+
     def __init__(self, cloud: str | None) -> None:
         try:
             region = openstack.config.get_cloud_region(cloud=cloud, app_name="ringyard-bridge")
@@ -136,17 +136,18 @@ class PlacementApi:
         raise PlatformError(f"Placement {verb}: {detail}", reply.status_code, code=code, retry_after_seconds=pause)
 
 
-# Keep a copy of Placement's providers by polling, since it has nothing to watch.
-#
-# A provider's generation shows most changes, but not a deleted or moved allocation. So each poll also reads the
-# allocations of the providers that have gone unread the longest.
-
 CALLS_AT_ONCE = 4
 _IN_TURN = 50
 _LISTED = ("generation", "name", "root_provider_uuid")
 
 
 class ProviderCache:
+    """A copy of Placement's providers, kept by polling, since Placement has no watches.
+
+    A provider's generation shows most changes, but not a deleted or moved allocation. So each poll also reads the
+    allocations of the providers that have gone unread the longest.
+    """
+
     def __init__(self, placement: PlacementApi) -> None:
         self._placement = placement
         self.providers: dict[str, Provider] = {}
@@ -183,12 +184,12 @@ class ProviderCache:
         await for_each(update, providers, CALLS_AT_ONCE)
 
 
-# What the bridge keeps in Placement: the names of custom traits, which no provider has.
-
 _CLOUD = "CUSTOM_RINGYARD_CLOUD_"
 
 
 class Marks:
+    """The bridge's own state in Placement, stored as the names of custom traits that no provider has."""
+
     def __init__(self, placement: PlacementApi, platform: str) -> None:
         self._placement = placement
         self._prefix = f"CUSTOM_RINGYARD_{digest(platform).upper()}_"

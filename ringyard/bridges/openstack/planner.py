@@ -1,6 +1,8 @@
 """The bridge's planner: what would make Placement's allocations agree with Ringyard. No I/O.
 
 Each allocation is counted once: by the instance that covers it, or else as room that others have taken.
+
+Nova does not say when its filter's claim has ended, so that is read from the server's allocation.
 """
 
 import hashlib
@@ -29,8 +31,6 @@ from ringyard.bridges.openstack.providers import (
     is_left_to_nova,
     unit_of,
 )
-
-# Compare Ringyard's ledger with Placement's allocations, and say what would make them agree.
 
 Demands = dict[str, Amounts]
 """By host or pool."""
@@ -175,8 +175,6 @@ def _signed(half: bytes, platform: str) -> uuid.UUID:
     first = uuid.UUID(bytes=half + bytes(8), version=5).bytes[:8]
     return uuid.UUID(bytes=first + hashlib.sha256(first + platform.encode()).digest()[:8], version=5)
 
-
-# When a claim by Nova's filter has ended. Nova tells nobody, so its server's allocation has to.
 
 GRACE_SECONDS = 15.0
 """Nova writes the allocation right after weighing."""

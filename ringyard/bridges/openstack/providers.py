@@ -1,4 +1,7 @@
-"""Placement's resource providers and classes, as hosts, pools and resources."""
+"""Placement's resource providers and classes, as hosts, pools and resources.
+
+A tree of providers is one host, and a sharing provider is a pool.
+"""
 
 import math
 from collections import defaultdict
@@ -12,8 +15,6 @@ from msgspec import Struct
 from ringyard import Request
 from ringyard.bridges.hosts import CLUSTER, CORDONED, PLATFORM, Amounts, Description, host_name
 from ringyard.bridges.ledger import section
-
-# Placement's resource classes as Ringyard's resources, and the annotation that the bridge and the filter share.
 
 KIND = "openstack"
 SERVER = "server"
@@ -46,8 +47,6 @@ def amounts_of(by_class: Mapping[str, int]) -> Amounts:
 def is_left_to_nova(request: Request) -> bool:
     return section(request, KIND).get(ALLOCATE) is False
 
-
-# Resource providers as hosts and pools. A tree of providers is one host; one that shares itself is a pool.
 
 _SHARES = "MISC_SHARES_VIA_AGGREGATE"
 _DISABLED = "COMPUTE_STATUS_DISABLED"

@@ -27,8 +27,6 @@ from scheduler.model.names import shown
 from scheduler.model.requests import Member
 from scheduler.model.selectors import parse_selector
 
-# For formats without a list of hosts: tell the tables of requests from the inventory beside them.
-
 
 @dataclass(frozen=True)
 class RequestTable:
@@ -67,8 +65,6 @@ def split_off_hosts(
     return tables, hosts, inventory.notes
 
 
-# An operator's own trace: an inventory, and a table of requests with their times.
-
 _FIELDS = ("id", "arrival", "duration", "count", "where", "cells")
 _LIKE_ARRIVAL = re.compile(r"arrival[\w ()\[\]-]*", re.IGNORECASE)  # So that a near miss is refused by name.
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
@@ -94,6 +90,8 @@ def read_own_trace(paths: Sequence[Path]) -> TraceWorkload:
 
 
 class _Reader:
+    """The reader of an operator's own trace: an inventory, and a table of requests with their times."""
+
     def __init__(self, requests: RequestTable) -> None:
         table = requests.table
         self._amounts = _amount_columns(table.header.cells, f"{requests.source}, line {table.header.line}")
@@ -191,8 +189,6 @@ def _time_form(record: TraceRow) -> str:
     return "a date with a time zone" if _moment(record).tzinfo else "a date without a time zone"
 
 
-# Public traces, with their times.
-
 _ALIBABA_HISTORY = ("qos", "pod_phase", "scheduled_time")
 _ALIBABA_OPTIONAL = ("gpu_spec", "creation_time", "deletion_time", *_ALIBABA_HISTORY)
 _EAST_COLUMNS = ("vmid", "cpu", "mem", "at", "lt")
@@ -276,8 +272,6 @@ def _check_columns(records: Iterable[TraceRow], known: Sequence[str]) -> None:
             if record.cells[column]:
                 raise Invalid(f"{record.field(column)}: cannot be simulated; the known columns are {', '.join(known)}")
 
-
-# The formats that a simulation reads, by the name that `--format` takes.
 
 _READERS: dict[str, Callable[[Sequence[Path]], TraceWorkload]] = {
     "alibaba-gpu": alibaba_gpu,

@@ -13,8 +13,6 @@ from scheduler.model.errors import Invalid
 from scheduler.model.hosts import HostSpec
 from scheduler.model.requests import Member
 
-# What every format is read into for a simulation.
-
 
 class TraceArrival(NamedTuple):
     id: str
@@ -44,8 +42,6 @@ class TraceWorkload:
     def without_departures(self) -> "TraceWorkload":
         return replace(self, arrivals=[arrival._replace(duration=None) for arrival in self.arrivals])
 
-
-# Offer a workload's requests at their times, release them at theirs, and keep count.
 
 _STEPS = 400
 

@@ -23,8 +23,6 @@ from ringyard.api.roles import Caller, Role
 from scheduler.model.errors import Invalid
 from scheduler.model.names import check_name
 
-# Bearer tokens, and the text of the file that lists them.
-
 FILE_BYTES = 64 * 2**20
 _PREFIX = "ry_"
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -104,9 +102,6 @@ def parse_tokens(data: bytes) -> list[TokenEntry]:
 
 def tokens_text(entries: Sequence[TokenEntry]) -> bytes:
     return msgspec.json.format(msgspec.json.encode(_File(list(entries)))) + b"\n"
-
-
-# Read and change the tokens file.
 
 
 def read_tokens(path: Path) -> list[TokenEntry]:

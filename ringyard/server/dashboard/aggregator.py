@@ -2,6 +2,8 @@
 
 Nothing here touches the store or waits for a transaction. So it costs placements next to nothing, and still answers
 during a takeover or an outage. The price is that an answer may be a second old.
+
+The heat map takes two bytes for each host. Viewers who ask the same at about the same time share one answer.
 """
 
 import asyncio
@@ -27,8 +29,6 @@ from ringyard.server.views import View
 from scheduler.model.hosts import HOST_LABEL
 from scheduler.model.selectors import Selector
 from scheduler.placement.table import HostTable, ResourceColumn
-
-# A shard's part of the heat map: two bytes for each host, taken from whole columns of its table.
 
 LACKS = 255
 """In place of a percentage, for a host without the resource."""
@@ -91,8 +91,6 @@ def _highest_percent(columns: list[ResourceColumn], rows: int) -> NDArray[np.uin
     return np.where(highest < 0, LACKS, percent).astype(np.uint8)
 
 
-# Gather what the dashboard shows from the memory of all replicas.
-
 Q = TypeVar("Q")
 A = TypeVar("A")
 
@@ -119,6 +117,8 @@ HEAT = Method("dashboard_heat", HeatQuestion, Heat)
 
 
 class Aggregator:
+    """Gathers what the dashboard shows from the memory of all replicas."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._context = context = monitor.context
@@ -199,8 +199,6 @@ class Aggregator:
 
 AGGREGATOR = web.AppKey("aggregator", Aggregator)
 
-
-# Let viewers who ask the same question at about the same time share one answer.
 
 _KEEP_SECONDS = 0.5
 

@@ -1,4 +1,7 @@
-"""The dashboard's routes and static files."""
+"""The dashboard's routes and static files.
+
+The routes under /dashboard are the page's own, and may change with any release.
+"""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -22,8 +25,6 @@ from scheduler.model.errors import Invalid, NotFound
 from scheduler.model.names import shown
 from scheduler.model.requests import RequestRecord
 from scheduler.model.selectors import parse_selector
-
-# The page's files, read once from the package, and the headers that confine the page to them.
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _POLICY = (
@@ -72,8 +73,6 @@ def _assets() -> dict[str, _Asset]:
             assets[file.name] = _Asset(body, content_type, f'"{hashlib.sha256(body).hexdigest()[:24]}"')
     return assets
 
-
-# The page, its files, and the calls that only it makes. Those under /dashboard may change with any release.
 
 ROUTES = RouteTable()
 

@@ -1,4 +1,7 @@
-"""Structured logs, and the tracing and counting of requests."""
+"""Structured logs, and the tracing and counting of requests.
+
+Only the count of submissions is on the request path. Tracing is installed only when it is asked for.
+"""
 
 import json
 import logging
@@ -13,8 +16,6 @@ from ringyard.server.call import Call
 from ringyard.server.views import View
 from scheduler.model.errors import Conflicted, NeedsCoordinator, NoFit
 from scheduler.model.requests import RequestRecord, RequestSpec
-
-# Log lines as text or as JSON. A line's `fields` become keys of their own.
 
 requests_log = logging.getLogger("ringyard.requests")
 requests_log.setLevel(logging.WARNING)  # Only its own flag turns it on, whatever the level of the rest.
@@ -54,8 +55,6 @@ class JsonLines(logging.Formatter):
         return json.dumps(line, default=str)
 
 
-# Log the calls between replicas that concern one request. Unless that is asked for, nothing here is installed.
-
 _SIGNALS: dict[type[Fault], str] = {NoFit: "kicked", NeedsCoordinator: "escalated", Conflicted: "conflict"}
 
 
@@ -93,8 +92,6 @@ def _outcome(answer: object) -> str:
         return record.state
     return "placed" if isinstance(answer, calls.Granted) else "done"
 
-
-# Count how each submission ends, on the replica that received it. This is the one part on the request path.
 
 Submit = Callable[[Call, RequestSpec, bool], Awaitable[tuple[int, View]]]
 

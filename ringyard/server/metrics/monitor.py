@@ -1,4 +1,7 @@
-"""A replica's monitor of itself and of the queue, with the last hour of its counts."""
+"""A replica's monitor of itself and of the queue, with the last hour of its counts.
+
+Counts are kept in steps of wall time, so that those of several replicas can be added.
+"""
 
 import asyncio
 import logging
@@ -17,8 +20,6 @@ from ring.meter import BOUNDS_SECONDS, Meter, Timing
 from ringyard.server.admission import Admission
 from ringyard.server.metrics.logs import log_step, requests_log, trace_calls
 from scheduler.model.requests import PENDING, PLACED, RequestRecord
-
-# The last hour of a replica's counts, in steps of wall time, so that those of several replicas can be added.
 
 Rows = NDArray[np.int64]
 
@@ -92,8 +93,6 @@ def _quantiles(buckets: Rows, share: float) -> list[float | None]:
     return [value if any_calls else None for value, any_calls in zip(seconds.tolist(), rank > 0, strict=True)]
 
 
-# The queue's depth and age, and what becomes of stored requests, as the coordinator's request cache tells it.
-
 _WAIT_BOUNDS_SECONDS = (0.1, 1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 4 * 3600.0, 24 * 3600.0)
 
 
@@ -103,6 +102,8 @@ class QueueSize(Struct, frozen=True):
 
 
 class QueueMetrics:
+    """The queue's depth and age, and the outcomes of stored requests, from the leader's request cache."""
+
     def __init__(self, replica: Replica) -> None:
         self.waits = Timing(_WAIT_BOUNDS_SECONDS)
         self._context = replica.context
@@ -136,8 +137,6 @@ class QueueMetrics:
             log_step(self._context.name, "change", key, new.state, uid=new.uid, cause=new.cause)
 
 
-# What a replica notices about itself by looking a few times a second: a late event loop, a new ring, its counts.
-
 _TICK_SECONDS = 0.25
 _CHANGES_KEPT = 10
 
@@ -152,6 +151,8 @@ class RingChange(Struct, frozen=True):
 
 
 class Monitor:
+    """Samples a replica a few times a second, for a late event loop, a new ring, and its counts."""
+
     def __init__(self, replica: Replica, admission: Admission) -> None:
         self.context = replica.context
         self.admission = admission
