@@ -25,7 +25,7 @@ class RingRecord(Struct, frozen=True):
 
 
 def successor(record: RingRecord, live: Iterable[RingMember]) -> RingRecord:
-    """The record for these live members. A coordinator keeps its office for as long as it stays."""
+    """The record for these live members. A coordinator keeps its role for as long as it stays."""
     members = tuple(sorted(live, key=lambda member: member.name))
     staying = [member.name for member in members if member in record.members]
     candidates = staying or [member.name for member in members]

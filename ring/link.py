@@ -210,7 +210,7 @@ class Link:
         self._dial = dial
         self._tasks = tasks
         self._handlers: dict[str, tuple[Method[Any, Any], Callable[[Any], Awaitable[Any]]]] = {}
-        self._keepers: dict[RingMember, asyncio.Task[None]] = {}
+        self._dialers: dict[RingMember, asyncio.Task[None]] = {}
         self._connections: dict[str, _Connection] = {}
         self._numbers = itertools.count(1)
         self._answering = 0
@@ -220,20 +220,20 @@ class Link:
         """A handler that returns a future saves the task that a coroutine needs."""
         self._handlers[method.name] = (method, handler)
 
-    def intercept(self, around: Callable[[str, Callable[[Any], Awaitable[Any]], Any], Awaitable[Any]]) -> None:
-        """Answer the methods served so far by `around(name, handler, question)`."""
+    def intercept(self, wrapper: Callable[[str, Callable[[Any], Awaitable[Any]], Any], Awaitable[Any]]) -> None:
+        """Answer the methods served so far by `wrapper(name, handler, question)`."""
         for name, (method, handler) in list(self._handlers.items()):
-            self.serve(method, partial(around, name, handler))
+            self.serve(method, partial(wrapper, name, handler))
 
     def follow(self, members: Mapping[str, RingMember]) -> None:
         """Keep a connection to each of these. Calls to anyone else fail now, rather than at their deadline."""
-        for member in list(self._keepers):
+        for member in list(self._dialers):
             if members.get(member.name) != member:
-                self._keepers.pop(member).cancel()
+                self._dialers.pop(member).cancel()
                 self._silent.discard(member.name)
         for member in members.values():
-            if member.name != self._name and member not in self._keepers:
-                self._keepers[member] = self._tasks.start(self._keep_connected(member))
+            if member.name != self._name and member not in self._dialers:
+                self._dialers[member] = self._tasks.start(self._keep_connected(member))
 
     def reaches(self, peer: str) -> bool:
         return peer == self._name or (peer in self._connections and peer not in self._silent)

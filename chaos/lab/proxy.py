@@ -119,7 +119,7 @@ class Proxy:
     """A TCP proxy before every replica and ZooKeeper node, which can stall, delay, watch and drop traffic."""
 
     def __init__(self) -> None:
-        self._hindrances: list[Impairment] = []
+        self._impairments: list[Impairment] = []
         self._taps: list[Tap] = []
         self._servers: list[asyncio.Server] = []
         self._relays: set[asyncio.Task[None]] = set()
@@ -134,11 +134,11 @@ class Proxy:
 
     @contextlib.contextmanager
     def hinder(self, ways: Collection[Way], delay: float | None = None) -> Iterator[Impairment]:
-        self._hindrances.append(impairment := Impairment(ways, delay))
+        self._impairments.append(impairment := Impairment(ways, delay))
         try:
             yield impairment
         finally:
-            self._hindrances.remove(impairment)
+            self._impairments.remove(impairment)
 
     @contextlib.contextmanager
     def tap(self, tap: Tap) -> Iterator[None]:
@@ -211,11 +211,11 @@ class Proxy:
             writer.close()
 
     async def _hold_up(self, way: Way, sent: float) -> None:
-        for impairment in [each for each in self._hindrances if way in each.ways]:
+        for impairment in [each for each in self._impairments if way in each.ways]:
             impairment.frames += 1
             if impairment.delay is not None:
                 await asyncio.sleep(sent + impairment.delay - asyncio.get_running_loop().time())
-            while impairment.delay is None and impairment in self._hindrances:
+            while impairment.delay is None and impairment in self._impairments:
                 await asyncio.sleep(_POLL_SECONDS)
 
 

@@ -185,7 +185,6 @@ class SimulatedStore:
     def __init__(self, ensemble: Ensemble, process: VirtualProcess, session_timeout: float) -> None:
         self.lag = 0.0
         """How many seconds this client's follower is behind."""
-        self.expiries = 0
         self._ensemble = ensemble
         self._tree = ensemble.tree
         self._process = process
@@ -345,7 +344,6 @@ class SimulatedStore:
         self._notify()
 
     def _expire(self) -> None:
-        self.expiries += 1
         self._end_session()
         if connection := self._connection:
             # Sent in two steps, so that a process that wakes from a pause acts on its old beliefs for a moment.

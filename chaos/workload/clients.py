@@ -274,7 +274,7 @@ class TenantClient(Holder):
     async def step(self) -> None:
         chance = self.random.random
         if chance() < 0.08:
-            return await self._look_around()
+            return await self._read_at_random()
         slot = self.random.randrange(len(self._ids))
         id = self._ids[slot]
         if id not in self.held:
@@ -291,7 +291,7 @@ class TenantClient(Holder):
             await self.read(id)
         return None
 
-    async def _look_around(self) -> None:
+    async def _read_at_random(self) -> None:
         size = self.calls.size
         paths = [LIST_REQUESTS, LIST_HOSTS, *[f"/v1/hosts/h{self.random.randrange(size.hosts)}"] * 3]
         if self.random.random() < 0.3:

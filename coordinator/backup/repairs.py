@@ -160,8 +160,8 @@ class Repairs:
                 "stop its work and release it first"
             )
         for key in sorted(keys()):
-            if filed := leader.requests.get(key):
-                recount.add(filed.record)
+            if cached := leader.requests.get(key):
+                recount.add(cached.record)
         return recount
 
     async def _write(self, epoch: int, ops: Sequence[Op], entry: Entry, claim: Claim) -> bool:

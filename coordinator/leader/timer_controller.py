@@ -68,8 +68,8 @@ class TimerController:
         changes, now = [], context.world.wall_time()
         for key, rule in timers.take_due(_MOST_ACTING - self._acting):
             with context.controllers.isolating("timers", key):
-                if filed := self._leader.requests.get(key):
-                    changes.append(Change(key, filed.claim, filed.record, rule.change(filed.record, now)))
+                if cached := self._leader.requests.get(key):
+                    changes.append(Change(key, cached.claim, cached.record, rule.change(cached.record, now)))
                 continue
             timers.postpone(key, _RETRY_FAILED_SECONDS)
         if changes:

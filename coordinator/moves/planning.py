@@ -196,10 +196,10 @@ async def plan_freeing(trial: MoveTrial, where: Selector, most_hosts: int | None
         in_use &= table.instances > 0
     if freed or not len(candidates):
         return MovePlan(trial.steps(), freed=freed)
-    return MovePlan([], await _hindrances(trial, int(candidates[0]), in_use))
+    return MovePlan([], await _obstacles(trial, int(candidates[0]), in_use))
 
 
-async def _hindrances(trial: MoveTrial, row: int, in_use: Mask) -> list[Stuck]:
+async def _obstacles(trial: MoveTrial, row: int, in_use: Mask) -> list[Stuck]:
     """What keeps the likeliest host from being freed. Nothing does if it only takes too many moves."""
     host, start = trial.table.names[row], trial.mark()
     try:
@@ -312,9 +312,9 @@ class _Search:
 
     async def _choose_hosts(self) -> None:
         table, spec = self._table, self._spec
-        setting = await self._trial.target_finder.setting(spec)
+        masks = await self._trial.target_finder.setting(spec)
         for number, member in enumerate(spec.members):
-            feasibility = setting.feasibility(number)
+            feasibility = masks.feasibility(number)
             mask = fit.possible(table, member, feasibility)
             for cause, passing in fit.tests(table, member, feasibility):
                 if not cause.startswith("resource:") and cause != fit.NUMA:

@@ -33,7 +33,7 @@ class ConcurrencyLimiter:
 
     @asynccontextmanager
     async def turn(self, seconds: float | None) -> AsyncIterator[None]:
-        """Around one call. Raises `TimeoutError` or `Overrun`.
+        """A slot for one call. Raises `TimeoutError` or `Overrun`.
 
         Its `seconds` start anew whenever the line moves, so a burst does not make a sound plug-in seem late.
         """

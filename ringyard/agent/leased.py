@@ -189,9 +189,9 @@ class LeasedRun:
         self._say("the place is lost: the lease could not be renewed in time")
         return None
 
-    async def _end_all(self, holder: Request, warden_pid: int) -> None:
+    async def _end_all(self, holder: Request, reaper_pid: int) -> None:
         """End the command and what it left in the background, before the room can go to others."""
-        which = holder.uid or "", psutil.Process(), warden_pid
+        which = holder.uid or "", psutil.Process(), reaper_pid
         deadline = orphan_reaper.now() + STOP_SECONDS
         signal_all(orphan_reaper.command_processes(*which), signal.SIGTERM)
         while orphan_reaper.command_processes(*which) and orphan_reaper.now() < min(deadline, self._kill_at):

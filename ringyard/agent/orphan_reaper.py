@@ -1,7 +1,7 @@
-"""The process that kills a command of `ringyard run` if that dies or hangs: `python warden.py REQUEST_UID PID`.
+"""The orphan reaper: a process that kills the command of `ringyard run` if `run` itself dies or hangs.
 
-Each line of its input is the time, by `now`, until which the command may run. At that time, or at the end of the
-input, it kills all that the command has started.
+Its arguments are the request's uid and the pid of `run`. Each line of its input is the time, by `now`, until which the
+command may run. At that time, or at the end of the input, it kills all that the command has started.
 """
 
 import contextlib
@@ -27,18 +27,18 @@ def now() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
-def command_processes(uid: str, runner: psutil.Process, warden_pid: int) -> list[psutil.Process]:
+def command_processes(uid: str, runner: psutil.Process, reaper_pid: int) -> list[psutil.Process]:
     """The living processes of a command: those with the request's uid in their environment, or below its runner."""
     found = marked(MARK, uid)
     with contextlib.suppress(psutil.Error):
         found += runner.children(recursive=True)
-    return [each for each in dict.fromkeys(found) if each.pid != warden_pid and _is_alive(each)]
+    return [each for each in dict.fromkeys(found) if each.pid != reaper_pid and _is_alive(each)]
 
 
-def kill_command(uid: str, runner: psutil.Process, warden_pid: int) -> bool:
+def kill_command(uid: str, runner: psutil.Process, reaper_pid: int) -> bool:
     """Whether none of its processes is left. They may fork meanwhile, so it takes rounds."""
     for _ in range(_KILL_ROUNDS):
-        if not (living := command_processes(uid, runner, warden_pid)):
+        if not (living := command_processes(uid, runner, reaper_pid)):
             return True
         signal_all(living, signal.SIGKILL)
         time.sleep(_KILL_PAUSE_SECONDS)

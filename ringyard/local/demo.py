@@ -106,7 +106,7 @@ TENANT = "ringyard-demo"
 
 _CURL_REQUEST = {"count": 2, "resources": {"cpu": 2, "memory": "4Gi"}}
 _CALL_SECONDS = 10
-# A replica skips a shard until it hears of that shard's room, so a scene may need a few takes.
+# A replica skips a shard until it hears of that shard's room, so a step may need a few tries.
 _TAKES = 20
 _SECONDS_BETWEEN_TAKES = 0.1
 

@@ -1,7 +1,7 @@
 """The parent-death wrapper, `python parent_death.py PARENT_PID PROGRAM [ARGUMENT...]`: it dies with its parent.
 
 This is a script of its own because running Python between fork and exec is unsafe in a parent with threads.
-Only Linux can make the promise; elsewhere the command just runs.
+Only Linux has a parent-death signal; elsewhere the command just runs.
 """
 
 import ctypes

@@ -20,7 +20,7 @@ _PARENT_DEATH = Path(__file__).with_name("parent_death.py")
 _POLL_SECONDS = 0.03
 _LOG_TAIL_BYTES = 8192
 
-# Linux kills a tethered child when the *thread* that forked it ends, so one lasting thread forks them all.
+# Linux sends the parent-death signal when the *thread* that forked a child ends, so one lasting thread forks them all.
 _forking_thread = ThreadPoolExecutor(1, thread_name_prefix="fork")
 
 

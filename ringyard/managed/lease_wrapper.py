@@ -1,7 +1,7 @@
 """The lease wrapper runs a command while a replica vouches for it: `python lease_wrapper.py LEASE_SECONDS PROGRAM...`.
 
 The replica writes to standard input now and then. The command and all that it started end when that pipe closes, as it
-does even on kill -9, or falls silent for the lease: a replica that is paused loses its office, but could not say so.
+does even on kill -9, or falls silent for the lease: a replica that is paused loses the lead, but could not say so.
 This script exits with the command's status, or 128 plus its signal.
 """
 
@@ -22,8 +22,8 @@ _GRACE_SECONDS = 1.0
 def main(lease_seconds: float, command: list[str]) -> int:
     asked_to_stop: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: asked_to_stop.append(number))
-    tethered = [sys.executable, "-I", "-S", str(_PARENT_DEATH), str(os.getpid()), *command]
-    child = subprocess.Popen(tethered, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0)
+    wrapped = [sys.executable, "-I", "-S", str(_PARENT_DEATH), str(os.getpid()), *command]
+    child = subprocess.Popen(wrapped, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0)
     deadline = time.monotonic() + lease_seconds
     while not asked_to_stop and not _has_ended(child.pid):
         if select.select([0], [], [], _POLL_SECONDS)[0]:

@@ -75,11 +75,11 @@ class PluginProcess:
         clock = asyncio.get_running_loop().time
         with contextlib.closing(PortClaims()) as ports:
             port, deadline = ports.claim(), clock() + self._terms.start_seconds
-            async with self._kept(port) as keeper:
-                assert keeper.stdin
-                while keeper.returncode is None:
-                    if not keeper.stdin.is_closing():
-                        keeper.stdin.write(b".")
+            async with self._kept(port) as wrapper:
+                assert wrapper.stdin
+                while wrapper.returncode is None:
+                    if not wrapper.stdin.is_closing():
+                        wrapper.stdin.write(b".")
                     if self.url is None and await _listens(port):
                         log.info("plug-in %s listens on port %d", self._name, port)
                         self.url = f"http://{LOOPBACK}:{port}/"
@@ -87,15 +87,15 @@ class PluginProcess:
                         return f"did not listen on ${PORT_VARIABLE} within {self._terms.start_seconds:g} s"
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(_BEAT_SECONDS if self.url else _KNOCK_SECONDS):
-                            await keeper.wait()
-                status = keeper.returncode
+                            await wrapper.wait()
+                status = wrapper.returncode
         if 0 <= status <= _SIGNALLED:
             return f"exited with status {status}"
         return f"was ended by signal {-status if status < 0 else status - _SIGNALLED}"
 
     @contextlib.asynccontextmanager
     async def _kept(self, port: int) -> AsyncIterator[asyncio.subprocess.Process]:
-        keeper = await asyncio.create_subprocess_exec(
+        wrapper = await asyncio.create_subprocess_exec(
             *(sys.executable, "-I", "-S", str(_LEASE_WRAPPER), str(self._terms.lease_seconds)),
             *(str(program_in(self._terms.folder, self._command[0])), *self._command[1:]),
             stdin=asyncio.subprocess.PIPE,
@@ -103,14 +103,14 @@ class PluginProcess:
             env=_environment(port),
             start_new_session=True,  # Ctrl-C reaches only the replica, which stops it in order.
         )
-        assert keeper.stdin
+        assert wrapper.stdin
         try:
-            yield keeper
+            yield wrapper
         finally:
-            with contextlib.closing(keeper.stdin):
+            with contextlib.closing(wrapper.stdin):
                 with contextlib.suppress(ProcessLookupError):
-                    keeper.terminate()
-                await keeper.wait()
+                    wrapper.terminate()
+                await wrapper.wait()
 
 
 def program_in(folder: Path | None, name: str) -> Path:

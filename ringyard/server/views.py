@@ -170,7 +170,7 @@ def _instances(record: RequestRecord) -> list[View]:
                 "resources": resources[grant.member],
             }
             if grant.devices or grant.cells or grant.pools:
-                view |= _seat(member, grant, number)
+                view |= _instance_details(member, grant, number)
             instances.append(view)
     if record.jobs and (finished := record.finished):
         return [each for at, views in enumerate(by_member) for each in views if (at, each["index"]) not in finished]
@@ -180,13 +180,13 @@ def _instances(record: RequestRecord) -> list[View]:
 def _moves(record: RequestRecord) -> list[View]:
     return [
         structs.asdict(hop)
-        | _seat(record.spec.members[move.member], move.target, 0)
+        | _instance_details(record.spec.members[move.member], move.target, 0)
         | {"started_at": datetime.fromtimestamp(move.started_at, UTC)}
         for move, hop in zip(record.moves, hops_of(record, record.moves), strict=True)
     ]
 
 
-def _seat(member: Member, grant: Grant, number: int) -> View:
+def _instance_details(member: Member, grant: Grant, number: int) -> View:
     view: View = {}
     if grant.devices:
         view["gpus"] = grant.devices[number]

@@ -76,7 +76,7 @@ def rebook(
         if arrives and not _takes(host, member, running):
             raise NoFit(f"host {grant.host} no longer takes {member.name}")
         grown = {name: amount for name, amount in member.resources.items() if arrives or amount > before.get(name, 0)}
-        takes = arrives or grown or _takes_other_seats(host.usage, usage)
+        takes = arrives or grown or _takes_other_devices_or_cells(host.usage, usage)
         if takes and not _within(host.spec, usage, member, grant, grown):
             raise NoFit(f"host {grant.host} has no room for {member.name}")
         if host.record.gpu_cordons and not running:
@@ -100,7 +100,7 @@ def _check_cordoned_gpus(host: Host, usage: Usage) -> None:
             raise NoFit(f"GPU {number} of host {host.name} is cordoned")
 
 
-def _takes_other_seats(before: Usage, after: Usage) -> bool:
+def _takes_other_devices_or_cells(before: Usage, after: Usage) -> bool:
     counters = ("device_shares", "device_memory", "cell_cpu", "cell_memory")
     pairs = (zip_longest(getattr(before, name), getattr(after, name), fillvalue=0) for name in counters)
     return any(now > then for pair in pairs for then, now in pair)

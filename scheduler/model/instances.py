@@ -25,7 +25,9 @@ def grants_by_instance(grants: Iterable[Grant]) -> dict[Instance, Grant]:
 def held_grants(record: RequestRecord) -> dict[Instance, Grant]:
     """Without the instances whose job has ended, which hold no room."""
     finished = record.finished
-    return {instance: seat for instance, seat in grants_by_instance(record.grants).items() if instance not in finished}
+    return {
+        instance: grant for instance, grant in grants_by_instance(record.grants).items() if instance not in finished
+    }
 
 
 def joined(single_grants: Iterable[Grant]) -> tuple[Grant, ...]:

@@ -7,7 +7,7 @@ from scheduler.model.requests import DeviceNeed, Grant, Member, RequestSpec
 
 
 def grant_on(host: Host, spec: RequestSpec, index: int, count: int, share: int = 0) -> Grant:
-    """Seat `count` instances of a member on a host that is known to have room for them.
+    """Assign devices and cells to `count` instances of a member, on a host that is known to have room.
 
     `share` is the free share of the device that the first should take, if that one will do.
     """
@@ -22,9 +22,9 @@ def grant_on(host: Host, spec: RequestSpec, index: int, count: int, share: int =
     ):
         return Grant(host.name, index, 1, (_tightest_devices(host, need, share),))
     room = _Room(host, member, need, roomiest=spec.strategy == "spread")
-    seats = [room.take(0 if number else share) for number in range(count)]
-    devices = tuple(numbers for numbers, _ in seats) if need else ()
-    return Grant(host.name, index, count, devices, tuple(cells for _, cells in seats) if member.cells else ())
+    assigned = [room.take(0 if number else share) for number in range(count)]
+    devices = tuple(numbers for numbers, _ in assigned) if need else ()
+    return Grant(host.name, index, count, devices, tuple(cells for _, cells in assigned) if member.cells else ())
 
 
 def free_shares(host: Host, devices: int) -> list[int]:

@@ -22,7 +22,7 @@ _KIND = attrgetter("kind")
 
 
 class PoliciesChanged(RingMoved):
-    """The request was screened under other policies than those in force. Nothing was written."""
+    """The request was evaluated under other policies than those in force. Nothing was written."""
 
 
 class Choice(Struct, frozen=True, array_like=True):
@@ -97,7 +97,7 @@ class PolicyMask:
             elif step.kind == "closed":
                 self._filters.append((step, table.mask_of(())))
             elif step.hosts is None:
-                assert evaluate, "only an owner can apply this screening"
+                assert evaluate, "only an owner can apply this policy result"
                 if step.kind == "score":
                     self.scores.append(evaluate(step.policy).scores)
                 else:

@@ -24,7 +24,7 @@ def test_a_new_member_takes_only_its_own_share():
     assert 0.2 < len(moved) / len(NAMES) < 0.3
 
 
-def test_the_coordinator_keeps_its_office_until_it_leaves():
+def test_the_coordinator_keeps_its_role_until_it_leaves():
     record = successor(RingRecord(), members("m"))
     record = successor(record, members("a", "m", "z"))
     assert record.coordinator == "m"

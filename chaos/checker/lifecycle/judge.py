@@ -163,7 +163,7 @@ class FinalState:
             if reserved or max(free) < count * amount:
                 return False
         mates = [each for each in staying if each is view or (_groups(each) & _groups(view))]
-        taken = {host for each in mates for host, _ in _seats(each)} if rules else set()
+        taken = {host for each in mates for host, _ in _hosted_instances(each)} if rules else set()
         for host in self._lifecycle("state"):
             name = host["name"]
             allowed = matches(member.get("where"), host["labels"] | {"host": name}) and self._is_allowed(view, name)
@@ -181,7 +181,7 @@ def _groups(view: Document) -> set[str]:
     return {f"{view['tenant']} {rule['group']}" for rule in view.get("constraints", ()) if "group" in rule}
 
 
-def _seats(view: Document) -> Iterator[tuple[str, Document]]:
+def _hosted_instances(view: Document) -> Iterator[tuple[str, Document]]:
     yield from ((instance["host"], instance) for instance in view["instances"])
     yield from ((move["target"], move) for move in view.get("moves", ()))
 
@@ -194,7 +194,7 @@ def _held(requests: list[Document]) -> Counter[tuple[str, str]]:
         held[view["tenant"], "slot"] += member["resources"]["slot"] * len(view["instances"])
         for resource, amount in member.get("shared", {}).items():
             held[view["tenant"], resource] += amount * len(view["instances"])
-        for host, seat in _seats(view):
+        for host, seat in _hosted_instances(view):
             held[host, "slot"] += member["resources"]["slot"]
             for resource, pool in seat.get("pools", {}).items():
                 held[pool, resource] += member["shared"][resource]

@@ -292,9 +292,9 @@ def _held(history: RequestHistory, one: Look, other: Look) -> Claims:
     if "unit" in request or len(history.actions("confirm", *window)) + ("reschedule" in request) > 1:
         return claims
     stayed = [each for each in other.view["instances"] if one.hosts.get(each["index"]) == each["host"]]
-    for seat in (*stayed, *(move | {"host": move["target"]} for move in other.moves if move in one.moves)):
-        claims[Key("host", seat["host"], "slot")] += size
-        for resource, pool in seat.get("pools", {}).items():
+    for instance in (*stayed, *(move | {"host": move["target"]} for move in other.moves if move in one.moves)):
+        claims[Key("host", instance["host"], "slot")] += size
+        for resource, pool in instance.get("pools", {}).items():
             claims[Key("pool", pool, resource)] += thousandths(request["shared"][resource])
     return claims
 

@@ -175,7 +175,7 @@ class ClusterCache:
         self.touched_nodes: set[str] = set()
         self._unconfirmed: dict[str, Pod] = {}  # As the API server last showed them.
         self._index: dict[Hashable, dict[str, Pod]] = {}
-        self._filed_under: dict[str, list[Hashable]] = {}
+        self._index_keys: dict[str, list[Hashable]] = {}
         self._derived: dict[Hashable, Any] = {}
 
     def find(self, *key: Hashable) -> Iterable[Pod]:
@@ -235,7 +235,7 @@ class ClusterCache:
         if old := self.running(uid):
             add(self.in_use[old.spec.node_name], self.demands[uid], -1)
             self.touched_nodes.add(old.spec.node_name)
-        for key in self._filed_under.pop(uid, ()):
+        for key in self._index_keys.pop(uid, ()):
             del self._index[key][uid]
             if not self._index[key]:
                 del self._index[key]
@@ -244,7 +244,7 @@ class ClusterCache:
         self.touched_pods.add(uid)
         if pod is None or not (keys := _keys(pod)):
             return
-        self.pods[uid], self.demands[uid], self._filed_under[uid] = pod, demand(pod), keys
+        self.pods[uid], self.demands[uid], self._index_keys[uid] = pod, demand(pod), keys
         for key in keys:
             self._index.setdefault(key, {})[uid] = pod
         if self.running(uid):

@@ -19,9 +19,9 @@ from scheduler.shard.shard import Shard
 _DIGESTS = """
 import hashlib
 from chaos.simulation.run import simulate
-from chaos.workload import ANNEX_FEATURES
-for seed, annex in (2, ()), (1, ANNEX_FEATURES):
-    print(hashlib.sha256(simulate(seed, annex=annex).history.to_bytes()).hexdigest())
+from chaos.workload import LIFECYCLE_FEATURES
+for seed, lifecycle in (2, ()), (1, LIFECYCLE_FEATURES):
+    print(hashlib.sha256(simulate(seed, lifecycle=lifecycle).history.to_bytes()).hexdigest())
 """
 
 

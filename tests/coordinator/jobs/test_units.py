@@ -121,21 +121,21 @@ async def test_a_global_unit_keeps_each_jobs_key_and_does_not_end_with_them(rig)
     await submit(rig, "once.service", fields={"run": {"command": ["true"]}}, **{"global": True})
     jobs = rig.any.jobs
 
-    async def seat_on(host):
+    async def instances_on(host):
         return [instance for each in (await jobs.pull(host, "", 0)).assignments for instance in each.instances]
 
-    first, second = sorted([*await seat_on("a"), *await seat_on("b")], key=lambda instance: instance.index)
+    first, second = sorted([*await instances_on("a"), *await instances_on("b")], key=lambda instance: instance.index)
     await jobs.report(JobReport(second.host, "default+once.service", second.key, "x", "running"))
     await rig.any.host_edits.set_state(first.host, LOST)
     await arrives(rig, "once.service", second.host)
-    assert [(instance.key, instance.attempt, instance.index) for instance in await seat_on(second.host)] == [
+    assert [(instance.key, instance.attempt, instance.index) for instance in await instances_on(second.host)] == [
         (second.key, "x", 0)
     ]
 
     await jobs.report(JobReport(second.host, "default+once.service", second.key, "x", "succeeded", 0))
     await rig.add(worker("c"))
     await arrives(rig, "once.service", "c")
-    assert await seat_on(second.host) == []
+    assert await instances_on(second.host) == []
 
 
 async def test_a_drain_moves_a_unit_only_if_another_host_takes_it(rig):

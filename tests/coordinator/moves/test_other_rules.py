@@ -77,7 +77,7 @@ async def test_a_job_that_ends_drops_out_of_its_move_and_is_not_moved_again(smal
     assert [(hop.index, hop.target) for hop in (await small.plan(drain="b")).steps[0].hops] == [(1, "a")]
 
 
-async def test_a_unit_is_left_to_its_steward(small):
+async def test_a_unit_is_left_to_its_reconciler(small):
     await small.hosts(a="1", b="2")
     await small.put("unit", "a", unit={})
 

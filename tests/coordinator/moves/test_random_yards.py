@@ -42,10 +42,10 @@ def broken(records):
     counts = defaultdict(lambda: defaultdict(Counter))
     for record in records:
         for rule in record.spec.constraints:
-            for (member, _), seat in grants_by_instance(record.grants).items():
+            for (member, _), grant in grants_by_instance(record.grants).items():
                 name = record.spec.members[member].name
                 if name in (rule.members or name):
-                    value = seat.host if rule.by == "host" else RACKS[seat.host]
+                    value = grant.host if rule.by == "host" else RACKS[grant.host]
                     counts[rule.group or record.spec.id, rule][name if rule.between else ""][value] += 1
     return [(owner, rule.describe()) for (owner, rule), sides in counts.items() if not holds(rule, *sides.values())]
 

@@ -42,7 +42,7 @@ def complaint_of_up(data, port, *flags) -> str:
     return line
 
 
-def assert_shows_every_scene(output: str) -> None:
+def assert_shows_every_step(output: str) -> None:
     assert sorted(re.findall(r"request \d: placed by (r\d)", output)) == ["r1", "r2", "r3"], output
     assert re.search(r"kicked r\d( -> r\d)+", output), output
     assert re.search(r"placed by the coordinator.*: \d+ on r\d, \d+ on r\d", output), output
@@ -60,7 +60,7 @@ def users_own(requests: list[dict]) -> list[dict]:
 def test_the_demo_runs_twice_over_one_folder_and_keeps_the_users_work(tmp_path, spare_port, store_flags):
     data = tmp_path / "data"
     with running_up(data, "--demo", *store_flags) as up:
-        assert_shows_every_scene(up.output)
+        assert_shows_every_step(up.output)
         curl = shlex.split(re.search(r"curl .*", up.output)[0])
         assert f"{up.url}/v1/requests" in curl
         mine = http.call(up.url, "POST", "/v1/requests", json.loads(curl[-1]))
@@ -75,7 +75,7 @@ def test_the_demo_runs_twice_over_one_folder_and_keeps_the_users_work(tmp_path, 
     assert re.search("holds an? .* cluster; .* --zookeeper", complaint_of_up(data, spare_port, *other_store))
 
     with running_up(data, "--demo", *store_flags) as up:
-        assert_shows_every_scene(up.output)
+        assert_shows_every_step(up.output)
         (kept,) = users_own(http.call(up.url, "GET", "/v1/requests").body["items"])
         assert (kept["uid"], kept["instances"]) == (mine.body["uid"], mine.body["instances"])
         psutil.Process(up.pid).send_signal(signal.SIGINT)
@@ -149,7 +149,7 @@ async def test_the_demo_keeps_a_users_host_and_request_and_clears_its_own_leftov
 
     await run_demo(cluster.urls[0], lines.append)
 
-    assert_shows_every_scene("\n".join(lines))
+    assert_shows_every_step("\n".join(lines))
     assert cluster.ok("GET", "/v1/hosts/example-a1-1")["capacity"] == {"cpu": 3}
     assert [request["uid"] for request in users_own(cluster.items("requests"))] == [mine.body["uid"]]
 

@@ -25,16 +25,18 @@ def member(hosts, *demand, count=1, only=None):
 
 
 def hosts_of(assignment):
-    return [seats and [seat.host for seat in seats for _ in range(seat.instances)] for seats in assignment]
+    return [
+        matches and [matched.host for matched in matches for _ in range(matched.instances)] for matches in assignment
+    ]
 
 
 def valid(given, assignment):
     free = given.free.copy()
-    for waiter, seats in zip(given.waiters, assignment, strict=True):
-        if seats is None:
+    for waiter, matches in zip(given.waiters, assignment, strict=True):
+        if matches is None:
             continue
-        counts, hosts = Counter(), [seat.host for seat in seats for _ in range(seat.instances)]
-        for host, index, count in seats:
+        counts, hosts = Counter(), [matched.host for matched in matches for _ in range(matched.instances)]
+        for host, index, count in matches:
             wanted = waiter.members[index]
             if count < 1 or not wanted.eligible[host] or (wanted.slots is not None and count > wanted.slots[host]):
                 return False
@@ -76,7 +78,7 @@ def test_small_instances_are_gathered_to_free_a_host_for_a_large_one():
 )
 def test_two_sets_beat_an_older_one_unless_it_outranks_them(standing, started):
     large, small = Waiter([member(2, 1, count=2)], age_seconds=999, **standing), Waiter([member(2, 1)])
-    assert [seats is not None for seats in match(problem([1, 1], large, small, small), AMPLE)] == started
+    assert [matches is not None for matches in match(problem([1, 1], large, small, small), AMPLE)] == started
 
 
 def test_the_older_of_two_starts_and_the_earlier_of_equals():
@@ -146,9 +148,9 @@ def every_assignment(given, done=()):
     members, hosts = given.waiters[len(done)].members, range(len(given.free))
     so_far = replace(given, waiters=given.waiters[: len(done) + 1])
     for choice in product(*(combinations_with_replacement(hosts, each.count) for each in members)):
-        seats = [Match(host, at, count) for at, some in enumerate(choice) for host, count in Counter(some).items()]
-        if valid(so_far, (*done, seats)):
-            yield from every_assignment(given, (*done, seats))
+        matches = [Match(host, at, count) for at, some in enumerate(choice) for host, count in Counter(some).items()]
+        if valid(so_far, (*done, matches)):
+            yield from every_assignment(given, (*done, matches))
 
 
 @pytest.mark.integration
