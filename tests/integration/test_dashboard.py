@@ -107,7 +107,7 @@ def test_plan_follow_a_suggestion_submit_and_release(tab, url, cluster):
     (placed,) = cluster.items("requests")
     assert placed["id"] in tab.page.url
     tab.open(url)
-    tab.shows("bowed out", "for cpu", "12 of 12")
+    tab.shows("exhausted", "for cpu", "12 of 12")
     tab.open(url, "requests")
     tab.button("Release").click()
     tab.page.keyboard.press("Escape")

@@ -157,7 +157,7 @@ class PolicyEditor(Client):
 
     async def _ask_every_replica(self, host: str) -> None:
         """It needs no room, so a full host cannot hide that a replica has missed the news."""
-        dry = {"id": "warden-dry", "tenant": catalog.RULED, "resources": {}, "where": {"host": host}}
+        dry = {"id": "policy-dry", "tenant": catalog.RULED, "resources": {}, "where": {"host": host}}
         await asyncio.gather(*(self.call("POST", DRY_RUN, dry, replica=each) for each in self.calls.cluster.replicas()))
 
 

@@ -36,7 +36,7 @@ class LifecycleWorkload:
         tenants = itertools.islice(itertools.cycle(catalog.tenants(size)), size.bookers)
         self.bookers = [Submitter(f"b{number}", calls, chance(), tenant) for number, tenant in enumerate(tenants)]
         self._policy_editor, self._auditor = (
-            PolicyEditor("warden", calls, chance()),
+            PolicyEditor("policy-editor", calls, chance()),
             Auditor("auditor", calls, chance()),
         )
         self._steady, self._flaky = (
@@ -45,12 +45,12 @@ class LifecycleWorkload:
         )
         self._follower = EventReader("follower", calls, chance())
         by_feature: dict[str, Client] = {
-            "quotas": QuotaEditor("bursar", calls, chance()),
+            "quotas": QuotaEditor("quota-editor", calls, chance()),
             "moves": Drainer("drainer", calls, chance()),
             "heartbeats": self._flaky,
             "policies": self._policy_editor,
             "jobs": JobWorker("worker", calls, chance()),
-            "documents": ConfigEditor("clerk", calls, chance()),
+            "documents": ConfigEditor("config-editor", calls, chance()),
             "audits": self._auditor,
         }
         self.clients = [*self.bookers, *(client for name, client in by_feature.items() if name in size.lifecycle)]

@@ -16,7 +16,7 @@ from ringyard.bridges.kubernetes import rules
 from ringyard.bridges.kubernetes.cluster import Disk, Drivers, VolumeClaim
 from ringyard.bridges.kubernetes.objects import Node, Object, Pod
 from tests.integration.bridges.kube import Kube, soon
-from tests.ringyard.bridges.yard import REQUIRED, Yard
+from tests.ringyard.bridges.harness import REQUIRED, PlannerHarness
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 ZONE, HOST = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
@@ -130,8 +130,8 @@ def fill(kube, other, dice):
 
 
 def as_the_bridge_sees(kube):
-    yard = Yard()
-    cluster, storage = yard.cluster, yard.cluster.storage
+    harness = PlannerHarness()
+    cluster, storage = harness.cluster, harness.cluster.storage
     for path, kind, put in (
         ("/api/v1/namespaces", Object, cluster.put_namespace),
         ("/api/v1/nodes", Node, cluster.put_node),
@@ -142,21 +142,21 @@ def as_the_bridge_sees(kube):
     ):
         for item in msgspec.convert(kube.call("GET", path)["items"], list[kind]):
             put(item.key, item)
-    return yard
+    return harness
 
 
-def allowed(yard, document):
+def allowed(harness, document):
     """By the request's `where`, and then by the last check before a binding."""
     probe = msgspec.convert(document | {"spec": document["spec"] | {"schedulerName": "ringyard"}}, Pod)
-    cluster, passing = yard.cluster, set()
+    cluster, passing = harness.cluster, set()
     cluster.put_pod(probe.uid, probe)
     for name in NODES:
         cluster.assume(probe, name, "")
         if rules.veto(probe, name, cluster) is None:
             passing.add(name)
         cluster.unassume(probe.uid)
-    submissions = yard.plan().submissions
-    by_where = yard.passing(submissions[0]["members"][0]["where"]) if submissions else set()
+    submissions = harness.plan().submissions
+    by_where = harness.passing(submissions[0]["members"][0]["where"]) if submissions else set()
     free = {name: cluster.machines[name].allocatable["cpu"] - cluster.in_use[name].get("cpu", 0) for name in NODES}
     roomy = {name for name in NODES if free[name] >= cluster.demands[probe.uid]["cpu"]}
     cluster.put_pod(probe.uid, None)
@@ -179,11 +179,11 @@ def test_the_bridge_allows_the_nodes_that_kube_scheduler_does(kube, extender, se
 
         probes = soon(judged)
         scheduler.kill()
-        yard = as_the_bridge_sees(kube)
+        harness = as_the_bridge_sees(kube)
     finally:
         other.empty()
         kube.call("DELETE", CSI_NODES)
 
     assert sum(0 < len(nodes) < len(NODES) for nodes in offered.values()) > PROBES / 3
     for name, document in probes.items():
-        assert allowed(yard, document) == offered.get(name, set()), (document["spec"], document["status"])
+        assert allowed(harness, document) == offered.get(name, set()), (document["spec"], document["status"])

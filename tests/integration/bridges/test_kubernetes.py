@@ -9,7 +9,7 @@ import yaml
 from bench.control_plane import MANIFESTS, pod
 from ringyard import Client
 from tests.integration.bridges.kube import LEASES, soon
-from tests.ringyard.bridges.yard import REQUIRED
+from tests.ringyard.bridges.harness import REQUIRED
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 

@@ -12,7 +12,7 @@ from ringyard.bridges.openstack.planner import GRACE_SECONDS, Claims
 from ringyard.bridges.openstack.providers import Provider, ProviderInventory, cloud_of
 from ringyard.server.host_parser import parse_host
 from scheduler.model.names import check_name
-from tests.ringyard.bridges.yard import stored
+from tests.ringyard.bridges.harness import stored
 
 SERVER = str(uuid.UUID(int=7))
 MI, GI = 2**20, 2**30

@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 
 from ringyard.bridges.kubernetes.nodes import amounts, demand
-from tests.ringyard.bridges.yard import container, make_pod
+from tests.ringyard.bridges.harness import container, make_pod
 
 
 def sidecar(name, cpu):

@@ -2,19 +2,19 @@
 
 import pytest
 
-from tests.ringyard.bridges.yard import PREFERRED, REQUIRED, Yard, container
+from tests.ringyard.bridges.harness import PREFERRED, REQUIRED, PlannerHarness, container
 
 WEB = {"app": "web"}
 
 
 @pytest.fixture
-def yard():
-    yard = Yard()
-    yard.node("a1", labels={"zone": "a", "generation": "3", "host": "rack-1", "role": ""})
-    yard.node("a2", labels={"zone": "a", "generation": "5"})
-    yard.node("b1", labels={"zone": "b", "ringyard/platform": "other"})
-    yard.node("bare")
-    return yard
+def harness():
+    harness = PlannerHarness()
+    harness.node("a1", labels={"zone": "a", "generation": "3", "host": "rack-1", "role": ""})
+    harness.node("a2", labels={"zone": "a", "generation": "5"})
+    harness.node("b1", labels={"zone": "b", "ringyard/platform": "other"})
+    harness.node("bare")
+    return harness
 
 
 def one_of(*terms):
@@ -52,17 +52,17 @@ def repels(**more):
         ([{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["a2"]}]}], "a2"),
     ],
 )
-def test_required_node_affinity(yard, terms, nodes):
-    assert yard.nodes_for(affinity=one_of(*terms)) == set(nodes.split())
+def test_required_node_affinity(harness, terms, nodes):
+    assert harness.nodes_for(affinity=one_of(*terms)) == set(nodes.split())
 
 
 @pytest.mark.parametrize("terms", [[], [{}], [label("zone", "SemverGt", "1")]])
-def test_an_empty_or_unknown_term_matches_no_node(yard, terms):
-    assert yard.nodes_for(affinity=one_of(*terms)) == "every node is ruled out: 4 by node affinity"
+def test_an_empty_or_unknown_term_matches_no_node(harness, terms):
+    assert harness.nodes_for(affinity=one_of(*terms)) == "every node is ruled out: 4 by node affinity"
 
 
-def test_the_selector_and_the_affinity_must_both_hold(yard):
-    assert yard.nodes_for(nodeSelector={"zone": "a"}, affinity=one_of(label("generation", "NotIn", "3"))) == {"a2"}
+def test_the_selector_and_the_affinity_must_both_hold(harness):
+    assert harness.nodes_for(nodeSelector={"zone": "a"}, affinity=one_of(label("generation", "NotIn", "3"))) == {"a2"}
 
 
 @pytest.mark.parametrize(
@@ -76,88 +76,90 @@ def test_the_selector_and_the_affinity_must_both_hold(yard):
         ([{"operator": "Exists"}], "a1 a2 b1 bare"),
     ],
 )
-def test_every_hard_taint_needs_a_toleration(yard, tolerations, nodes):
+def test_every_hard_taint_needs_a_toleration(harness, tolerations, nodes):
     gpu = {"key": "gpu", "value": "yes", "effect": "NoSchedule"}
-    yard.node("a1", taints=[gpu])
-    yard.node("a2", taints=[gpu, {"key": "sick", "effect": "NoExecute"}])
-    yard.node("b1", taints=[{"key": "old", "effect": "PreferNoSchedule"}])
-    assert yard.nodes_for(tolerations=tolerations) == set(nodes.split())
+    harness.node("a1", taints=[gpu])
+    harness.node("a2", taints=[gpu, {"key": "sick", "effect": "NoExecute"}])
+    harness.node("b1", taints=[{"key": "old", "effect": "PreferNoSchedule"}])
+    assert harness.nodes_for(tolerations=tolerations) == set(nodes.split())
 
 
-def test_a_taint_that_comes_later_keeps_a_waiting_request_off(yard):
-    yard.pod("p")
-    where = yard.plan().submissions[0]["members"][0]["where"]
-    yard.node("a1", taints=[{"key": "new", "effect": "NoSchedule"}])
-    assert yard.passing(where) == {"a2", "b1", "bare"}
+def test_a_taint_that_comes_later_keeps_a_waiting_request_off(harness):
+    harness.pod("p")
+    where = harness.plan().submissions[0]["members"][0]["where"]
+    harness.node("a1", taints=[{"key": "new", "effect": "NoSchedule"}])
+    assert harness.passing(where) == {"a2", "b1", "bare"}
 
 
-def test_anti_affinity_counts_the_pods_of_other_schedulers_in_the_namespaces_meant(yard):
-    yard.foreign("here", "a1", labels=WEB)
-    yard.foreign("there", "b1", labels=WEB, namespace="shop")
-    yard.cluster.namespaces["shop"] = {"team": "retail"}
-    assert yard.nodes_for(affinity=repels()) == {"b1", "bare"}
-    assert yard.nodes_for(affinity=repels(namespaces=["shop"])) == {"a1", "a2", "bare"}
-    assert yard.nodes_for(affinity=repels(namespaceSelector={"matchLabels": {"team": "retail"}})) == {
+def test_anti_affinity_counts_the_pods_of_other_schedulers_in_the_namespaces_meant(harness):
+    harness.foreign("here", "a1", labels=WEB)
+    harness.foreign("there", "b1", labels=WEB, namespace="shop")
+    harness.cluster.namespaces["shop"] = {"team": "retail"}
+    assert harness.nodes_for(affinity=repels()) == {"b1", "bare"}
+    assert harness.nodes_for(affinity=repels(namespaces=["shop"])) == {"a1", "a2", "bare"}
+    assert harness.nodes_for(affinity=repels(namespaceSelector={"matchLabels": {"team": "retail"}})) == {
         "a1",
         "a2",
         "bare",
     }
-    assert yard.nodes_for(affinity=repels(namespaceSelector={})) == {"bare"}
+    assert harness.nodes_for(affinity=repels(namespaceSelector={})) == {"bare"}
 
 
-def test_the_anti_affinity_of_a_running_pod_keeps_newcomers_off(yard):
-    yard.foreign("loner", "a1", affinity=repels())
-    yard.foreign("far", "b1", affinity=repels(namespaces=["shop"]), namespace="other")
-    assert yard.nodes_for(labels=WEB) == {"b1", "bare"}
-    assert yard.nodes_for(labels=WEB, namespace="shop") == {"a1", "a2", "bare"}
-    assert len(yard.nodes_for()) == 4
+def test_the_anti_affinity_of_a_running_pod_keeps_newcomers_off(harness):
+    harness.foreign("loner", "a1", affinity=repels())
+    harness.foreign("far", "b1", affinity=repels(namespaces=["shop"]), namespace="other")
+    assert harness.nodes_for(labels=WEB) == {"b1", "bare"}
+    assert harness.nodes_for(labels=WEB, namespace="shop") == {"a1", "a2", "bare"}
+    assert len(harness.nodes_for()) == 4
 
 
-def test_pod_affinity_lets_only_the_first_of_its_kind_go_anywhere(yard):
+def test_pod_affinity_lets_only_the_first_of_its_kind_go_anywhere(harness):
     near = {"podAffinity": {REQUIRED: [by_zone()]}}
-    assert yard.nodes_for(affinity=near) == "every node is ruled out: 4 by pod affinity"
-    assert yard.nodes_for(affinity=near, labels=WEB) == {"a1", "a2", "b1"}
-    yard.foreign("first", "a2", labels=WEB)
-    assert yard.nodes_for(affinity=near, labels=WEB) == {"a1", "a2"}
+    assert harness.nodes_for(affinity=near) == "every node is ruled out: 4 by pod affinity"
+    assert harness.nodes_for(affinity=near, labels=WEB) == {"a1", "a2", "b1"}
+    harness.foreign("first", "a2", labels=WEB)
+    assert harness.nodes_for(affinity=near, labels=WEB) == {"a1", "a2"}
 
 
-def test_topology_spread(yard):
+def test_topology_spread(harness):
     def nodes(labels=WEB, selector=None, **more):
-        return yard.nodes_for(labels=labels, topologySpreadConstraints=[by_zone(**more)], nodeSelector=selector or {})
+        return harness.nodes_for(
+            labels=labels, topologySpreadConstraints=[by_zone(**more)], nodeSelector=selector or {}
+        )
 
-    yard.foreign("one", "a1", labels=WEB | {"revision": "1"})
-    yard.foreign("leaving", "b1", labels=WEB, metadata={"deletionTimestamp": "2030-01-01T00:00:00Z"})
+    harness.foreign("one", "a1", labels=WEB | {"revision": "1"})
+    harness.foreign("leaving", "b1", labels=WEB, metadata={"deletionTimestamp": "2030-01-01T00:00:00Z"})
     assert nodes() == {"b1"}
     assert nodes(maxSkew=2) == nodes(labels={}) == {"a1", "a2", "b1"}
     assert nodes(labels=WEB | {"revision": "2"}, matchLabelKeys=["revision"]) == {"a1", "a2", "b1"}
     assert nodes(selector={"zone": "a"}) == {"a1", "a2"}
     assert "2 by topology spread" in nodes(selector={"zone": "a"}, nodeAffinityPolicy="Ignore")
     assert "2 by topology spread" in nodes(selector={"zone": "a"}, minDomains=2)
-    yard.node("b1", labels={"zone": "b"}, taints=[{"key": "sick", "effect": "NoSchedule"}])
+    harness.node("b1", labels={"zone": "b"}, taints=[{"key": "sick", "effect": "NoSchedule"}])
     assert "2 by topology spread" in nodes()
     assert nodes(nodeTaintsPolicy="Honor") == {"a1", "a2"}
 
 
-def test_a_host_port_is_given_once(yard):
+def test_a_host_port_is_given_once(harness):
     def listening(**port):
         return [container(ports=[{"hostPort": 80, **port}])]
 
-    yard.foreign("any", "a1", containers=listening())
-    yard.foreign("one", "a2", containers=listening(hostIP="192.0.2.1"))
-    assert yard.nodes_for(containers=listening()) == {"b1", "bare"}
-    assert yard.nodes_for(containers=listening(hostIP="192.0.2.2")) == {"a2", "b1", "bare"}
-    assert len(yard.nodes_for(containers=listening(protocol="UDP"))) == 4
+    harness.foreign("any", "a1", containers=listening())
+    harness.foreign("one", "a2", containers=listening(hostIP="192.0.2.1"))
+    assert harness.nodes_for(containers=listening()) == {"b1", "bare"}
+    assert harness.nodes_for(containers=listening(hostIP="192.0.2.2")) == {"a2", "b1", "bare"}
+    assert len(harness.nodes_for(containers=listening(protocol="UDP"))) == 4
 
 
-def test_soft_rules_become_wishes(yard):
-    yard.foreign("one", "a1", labels=WEB)
+def test_soft_rules_become_wishes(harness):
+    harness.foreign("one", "a1", labels=WEB)
     apart = {"podAntiAffinity": {PREFERRED: [{"weight": 1, "podAffinityTerm": by_zone()}]}}
-    assert len(yard.nodes_for(affinity=apart)) == 4
-    assert yard.nodes_for("prefer", affinity=apart) == {"b1", "bare"}
+    assert len(harness.nodes_for(affinity=apart)) == 4
+    assert harness.nodes_for("prefer", affinity=apart) == {"b1", "bare"}
     newer = {"nodeAffinity": {PREFERRED: [{"weight": 1, "preference": label("generation", "Gt", "3")}]}}
-    assert yard.nodes_for("prefer", affinity=newer) == {"a2"}
-    yard.node("a1", taints=[{"key": "old", "effect": "PreferNoSchedule"}])
-    assert yard.nodes_for("prefer") == {"a2", "b1", "bare"}
+    assert harness.nodes_for("prefer", affinity=newer) == {"a2"}
+    harness.node("a1", taints=[{"key": "old", "effect": "PreferNoSchedule"}])
+    assert harness.nodes_for("prefer") == {"a2", "b1", "bare"}
 
 
 @pytest.mark.parametrize(
@@ -170,5 +172,5 @@ def test_soft_rules_become_wishes(yard):
         ({"workloadRef": {"name": "w"}}, "ringyard/group"),
     ],
 )
-def test_a_rule_that_cannot_be_judged_holds_the_pod(yard, spec, named):
-    assert named in yard.nodes_for(**spec)
+def test_a_rule_that_cannot_be_judged_holds_the_pod(harness, spec, named):
+    assert named in harness.nodes_for(**spec)

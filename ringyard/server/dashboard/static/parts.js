@@ -6,7 +6,7 @@ import { amount, entry, inUsualOrder, percent, secondsSince, sentence, span } fr
 const MOST_NARROW_COLUMNS = 4; // On a phone, a wider table shows each row as a block.
 const TONES = {
   good: ["ready", "placed", "fits", "open", "met", "serving", "running", "succeeded"],
-  warn: ["pending", "cordoned", "draining", "loading", "undecided", "bowed out"],
+  warn: ["pending", "cordoned", "draining", "loading", "undecided", "exhausted"],
   bad: ["lost", "silent", "closed", "broken", "preempted", "no_room", "never_fits", "no store", "failed"],
 };
 

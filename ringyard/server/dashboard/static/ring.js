@@ -41,9 +41,9 @@ function figure(replicas) {
 function state(replica) {
   if (replica.state !== "serving") return badge(replica.state);
   if (!replica.hosts) return badge("no hosts");
-  if (!entry(replica.states, "ready", 0)) return [badge("bowed out"), h("small.muted", "no ready host")];
+  if (!entry(replica.states, "ready", 0)) return [badge("exhausted"), h("small.muted", "no ready host")];
   const spent = inUsualOrder(Object.keys(replica.largest)).filter((name) => replica.capacity[name] && !replica.largest[name]);
-  return spent.length ? [badge("bowed out"), h("small.muted", `for ${spent.join(", ")}`)] : badge("serving");
+  return spent.length ? [badge("exhausted"), h("small.muted", `for ${spent.join(", ")}`)] : badge("serving");
 }
 
 function largest(replica) {

@@ -50,7 +50,7 @@ def stored(document, *hosts):
     return read_reply(Request, view | state | {"annotations": document.get("annotations", {})})
 
 
-class Yard:
+class PlannerHarness:
     def __init__(self):
         self.cluster, self.ledger = ClusterCache("k"), Ledger("k", KIND)
         self.planner = PodPlanner(self.cluster, self.ledger, BridgeSettings())
@@ -80,7 +80,7 @@ class Yard:
 
     def restarted(self):
         """A new bridge, which finds the same pods and requests."""
-        other = Yard()
+        other = PlannerHarness()
         other.cluster = self.cluster
         other.planner = PodPlanner(other.cluster, other.ledger, BridgeSettings())
         other.ledger.replace_all(self.ledger.requests.values())
