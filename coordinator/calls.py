@@ -23,7 +23,7 @@ class Done(Struct, frozen=True):
 
 
 class Assumptions(Struct, frozen=True, array_like=True):
-    """For a dry run that asks "what if"."""
+    """What a dry run pretends about the cluster, to answer "what if"."""
 
     uncordoned: tuple[str, ...] = ()
     seconds: float = 0.0

@@ -38,7 +38,7 @@ class RingMoved(Unreachable):
 
 
 class GaveUp(Fault):
-    """As `Unavailable`, but trying again within the same call would be unsafe."""
+    """An `Unavailable` after which it is unsafe to try again within the same call."""
 
     code = "unavailable"
 

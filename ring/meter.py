@@ -24,7 +24,10 @@ class Timing:
 
 
 class Meter:
-    """Names and labels come from the code, never from users, so that they stay few."""
+    """A replica's counters and timings.
+
+    Names and labels come from the code, never from users, so that they stay few.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         """The event loop's own clock will not do, as uvloop's moves in whole milliseconds."""

@@ -31,7 +31,10 @@ class Node(Struct, frozen=True, gc=False):
 
 
 class Create(Struct, frozen=True, gc=False):
-    """Fails if the node exists or its parent does not. `sequential` appends the parent's next ten-digit number."""
+    """Create a node.
+
+    Fails if the node exists or its parent does not. `sequential` appends the parent's next ten-digit number.
+    """
 
     path: str
     data: bytes = b""
@@ -46,7 +49,7 @@ class Put(Struct, frozen=True, gc=False):
 
 
 class Delete(Struct, frozen=True, gc=False):
-    """Fails if the node has children."""
+    """Delete a node. Fails if the node has children."""
 
     path: str
     version: int
@@ -66,7 +69,7 @@ class Committed(Struct, frozen=True):
 
 
 class Conflict(Struct, frozen=True):
-    """Nothing was written."""
+    """A transaction's precondition failed. Nothing was written."""
 
     index: int
     """The first operation that failed. Later ones may be stale too."""
@@ -80,7 +83,7 @@ Outcome = Committed | Conflict | Unknown
 
 
 class TransactionTooLarge(ValueError):
-    """Raised before anything is sent."""
+    """A transaction exceeds the store's limit. Raised before anything is sent."""
 
 
 class Store(Protocol):

@@ -155,7 +155,7 @@ class MultiRead:
 
 
 class PollingHandler(SequentialThreadingHandler):  # type: ignore[misc]
-    """kazoo waits five times in each call, and each time makes, fills and closes a selector. This is one `poll`."""
+    """A kazoo handler that waits with one `poll`. kazoo's own builds a selector for each of a call's five waits."""
 
     def select(self, read: list[Any], write: list[Any], errors: list[Any], timeout: float) -> tuple[list[Any], ...]:
         poll = select.poll()
@@ -251,7 +251,10 @@ async def _close_nodes(send: Send, paths: list[str], acl: list[ACL]) -> None:
 
 
 class TlsHandler(PollingHandler):
-    """kazoo's own TLS also trusts the system's authorities, and overlooks replies that are already decrypted."""
+    """A kazoo handler for TLS.
+
+    kazoo's own TLS also trusts the system's authorities, and overlooks replies that are already decrypted.
+    """
 
     def __init__(self, context: ssl.SSLContext) -> None:
         super().__init__()

@@ -44,6 +44,8 @@ def _last_releases(refusal: Operation, hosts: list[str], placements: list[Observ
 
 
 class _Search:
+    """A search for a placement of one refused request in the room that was certainly free."""
+
     def __init__(self, moment: Moment) -> None:
         self._moment = moment
         self._inventory = inventory = moment.inventory

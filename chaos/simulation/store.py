@@ -188,7 +188,6 @@ class SimulatedStore:
         self._ensemble = ensemble
         self._tree = ensemble.tree
         self._process = process
-        self._timeout = session_timeout
         self._on_change: Callable[[], None] | None = None
         self._connection: _Connection | None = None
         self._session: int | None = None

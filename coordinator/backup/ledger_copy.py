@@ -16,7 +16,7 @@ _FINISHING_ROUNDS = 30
 
 
 class LedgerCopy:
-    """Stored records by path. They spill to a temporary file without a name, so memory stays flat."""
+    """A copy of the stored records, by path. It spills to an unnamed temporary file, so memory stays flat."""
 
     def __init__(self) -> None:
         self.format = codec.FIRST_FORMAT

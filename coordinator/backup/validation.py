@@ -178,7 +178,7 @@ CHECKS: Checks = {
     calendar.WINDOW: _check_window,
     TENANT: _check_tenant,
     POLICY: _check_policy,
-    PROBE: lambda body: msgpack.decode(body, type=dict),  # Its fields belong to the front door, which can check more.
+    PROBE: lambda body: msgpack.decode(body, type=dict),  # Its fields belong to the server, which can check more.
     learning.PROFILE_KIND: _check_profile,
 }
 

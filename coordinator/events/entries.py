@@ -23,7 +23,7 @@ _ID = re.compile(r"([0-9]{1,10})-([0-9]{1,10})-([0-9]{1,10})(?:-([0-9]{1,16}))?"
 
 
 class Cursor(NamedTuple):
-    """Where a reader goes on: at an entry, after so many of its events."""
+    """A reader's position in the event stream: a journal entry, and how many of its events have been read."""
 
     position: Position
     seen: int = 0

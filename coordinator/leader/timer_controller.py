@@ -47,7 +47,7 @@ ENDINGS = (
 
 
 class TimerController:
-    """It acts only just after the leader has caught up, so that no renewal is overlooked."""
+    """Fires due timers. It acts only just after the leader has caught up, so that it misses no renewal."""
 
     def __init__(self, context: Context, leader: LeaderState, applier: Applier) -> None:
         self._context = context

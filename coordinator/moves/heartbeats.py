@@ -37,7 +37,7 @@ class HeartbeatEpoch(Struct, frozen=True):
 
 
 class Silence(Struct, frozen=True):
-    """Of one owner's hosts."""
+    """One owner's report on its silent hosts."""
 
     watched: int
     quiet: int

@@ -41,7 +41,7 @@ class UsageSample(NamedTuple):
 
 
 class RunUse(Struct, frozen=True, array_like=True):
-    """Of one resource, in one run."""
+    """One run's use of one resource."""
 
     milliseconds: int
     mean: int
@@ -57,7 +57,7 @@ class TaskRun(Struct, frozen=True):
 
 
 class ResourceUse(Struct, frozen=True, array_like=True):
-    """Of one resource, over runs."""
+    """The use of one resource, over many runs."""
 
     asked: int
     """By the latest run that reported it."""

@@ -34,6 +34,8 @@ _BACKOFF = Backoff(1.0, 600.0)
 
 
 class Searches:
+    """Solver searches for waiters. Each tenant has one at a time, which leaves workers for callers."""
+
     def __init__(self, context: Context, solver: Runner, wake: Callable[[EquivalenceClass], None]) -> None:
         self._context = context
         self._solver = solver
@@ -93,8 +95,6 @@ class Searches:
             equivalence_class.sleep(found.refusal, behind_reservation=equivalence_class.behind_reservation)
 
 
-# The queue on the coordinator: run a round whenever something may have changed for a waiter.
-
 _CHECK_SECONDS = 1.0
 _RETRY_FAILED_SECONDS = 10.0
 _REST_SECONDS = 0.05  # After a round in vain. Unrelated releases must not keep the coordinator busy.
@@ -103,6 +103,8 @@ _VAIN_OFFERS_PER_SECOND = 10  # Beyond these, freed room waits for the leader st
 
 
 class Queue:
+    """The queue controller. It runs a round whenever something may have changed for a waiter."""
+
     def __init__(
         self,
         context: Context,

@@ -1,4 +1,4 @@
-"""When nothing could ever take a request, look for the slip: a resource, label or value that nothing has."""
+"""Hints for a request that can never fit: a misspelt resource, label or value that no host has."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence

@@ -121,6 +121,8 @@ def _cells_fit(
 
 
 class Registration:
+    """Registers this machine as a host, and updates the description when its hardware changes."""
+
     def __init__(self, client: AsyncClient, settings: AgentSettings, troubles: FailureLog) -> None:
         self._client, self._settings, self._troubles = client, settings, troubles
         self._path = settings.data / "findings"

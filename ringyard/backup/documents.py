@@ -1,4 +1,4 @@
-"""The checks on config documents, with those that only the front door can make."""
+"""The checks on a backup's config documents, including those that need the server's parsers."""
 
 from msgspec import msgpack
 

@@ -1,4 +1,4 @@
-"""Bound the work that a replica has taken on, and the bytes of the bodies that it holds.
+"""Admission control: bounds on the calls that a replica has taken on, and on the bytes of their bodies.
 
 A call is let in whenever there is any room, whatever its weight. So light calls cannot starve a batch, and the bound
 is passed by one call at most. Tenants share it as `ring.fairness` describes.

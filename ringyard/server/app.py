@@ -33,6 +33,8 @@ _WATCHING = ("/metrics", "/dashboard/session", "/dashboard/pulse", "/dashboard/h
 
 
 class FrontDoor:
+    """A replica's HTTP server: it passes each call through the access gate and admission to its handler."""
+
     def __init__(
         self, replica: Replica, sockets: WebSockets, gate: Gate | None = None, admission: Admission | None = None
     ) -> None:

@@ -2,6 +2,9 @@
 
 Data is always counted in bytes, and a flow of data in bytes a second, so that "8Mb/s", "1MB/s" and "1M" are one amount.
 A spelling that could mean either bits or bytes is refused.
+
+Inside, an amount is a whole number of units: bytes for sizes, thousandths for all else. A duration is a number of
+seconds, or text such as "200ms", "90s", "10m", "2h" or "7d".
 """
 
 import math
@@ -14,8 +17,6 @@ from functools import lru_cache
 from scheduler.model import limits
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import check_key, shown
-
-# Exact amounts. Inside, each is a whole number of units: bytes for sizes, thousandths for all else.
 
 Amounts = dict[str, int]
 
@@ -212,8 +213,6 @@ def _exact(digits: str) -> Fraction:
         raise ValueError("is out of range")
     return Fraction(number)
 
-
-# Durations: seconds as a number, or text such as "200ms", "90s", "10m", "2h" or "7d".
 
 FOREVER = "forever"
 

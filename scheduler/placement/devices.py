@@ -43,6 +43,8 @@ def _tightest_devices(host: Host, need: DeviceNeed, share: int) -> tuple[int, ..
 
 
 class _Room:
+    """What is free on one host's devices and in its cells."""
+
     def __init__(self, host: Host, member: Member, need: DeviceNeed | None, *, roomiest: bool) -> None:
         self._member, self._need, self._roomiest = member, need, roomiest
         self._shares, self._memory = host.free_devices()

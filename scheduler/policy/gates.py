@@ -37,7 +37,7 @@ class Damper:
 
 
 class OpeningRate:
-    """Lets so many through per second. It saves up one, and `burst_seconds` more."""
+    """The rate limit of a gate that has just opened: a token bucket that saves up one, and `burst_seconds` more."""
 
     def __init__(self, per_second: float, burst_seconds: float, now: float) -> None:
         self._per_second = per_second

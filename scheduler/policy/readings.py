@@ -87,7 +87,7 @@ class ReadingSet:
 
 
 class HostReadings:
-    """By a host's key, so that one that is deleted and added again starts with none."""
+    """Readings by host key, so that a host that is deleted and added again starts with none."""
 
     def __init__(self) -> None:
         self.sheets: dict[tuple[str, int], ReadingSet] = {}

@@ -48,7 +48,7 @@ class Row(Generic[T]):
 
 @dataclass(slots=True)
 class Rows:
-    """Those that one plan touches."""
+    """The rows that one plan touches."""
 
     hosts: Mapping[str, tuple[HostRecord, Row[Usage]]] | None = None
     """None if the hosts are the shard's own."""

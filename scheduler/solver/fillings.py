@@ -21,7 +21,7 @@ _SETTINGS = {"cp_model_presolve": False, "symmetry_level": 0, "cp_model_probing_
 
 
 class Fillings:
-    """Raises `Exhausted` if there are too many."""
+    """Every way to fill each kind of host. Raises `Exhausted` if there are too many."""
 
     def __init__(self, problem: Problem, slots: Counts, effort: Effort) -> None:
         self._problem, self._slots = problem, slots

@@ -43,7 +43,7 @@ class _Deadline:
 
 
 class InlineRunner:
-    """Blocks the event loop while it solves. For simulations and tests."""
+    """A runner that solves in the caller's process, and blocks its event loop. For simulations and tests."""
 
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self._clock = clock

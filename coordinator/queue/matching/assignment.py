@@ -1,4 +1,7 @@
-"""An assignment under construction, and how one set is added to it."""
+"""An assignment under construction, and how one set is added to it.
+
+A set starts on free room, or by shifting instances of others along an augmenting path.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -6,12 +9,12 @@ from itertools import islice
 
 from coordinator.queue.matching.problem import EVERYWHERE, Gang, GangMember, Hosts, Match, PackedProblem, each, lowest
 
-# An assignment under construction: who sits where, what it costs, and a log by which any change is taken back.
-
 Mark = tuple[int, int]
 
 
 class Matching:
+    """An assignment under construction: each instance's host, the cost, and an undo log."""
+
     def __init__(self, layout: PackedProblem) -> None:
         self.layout = layout
         self.cost = 0
@@ -148,8 +151,6 @@ class Matching:
             while shapes:
                 self.too_full[shapes.pop()] ^= bit
 
-
-# Starting one set: on free room, or by shifting instances of others along an augmenting path.
 
 _USED_HOSTS_COMPARED = 4
 _LABS_COMPARED = 3

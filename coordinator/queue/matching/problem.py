@@ -1,4 +1,7 @@
-"""The matching problem: its inputs, its cost function, and the integer form that the search works on."""
+"""The matching problem: its inputs, its cost function, and the integer form that the search works on.
+
+Hosts and resources are positions in plain arrays. docs/matching.md gives the cost function in words.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,8 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler.placement.table import Counts, Mask
-
-# What the holistic pass is asked, and what it answers. Hosts and resources are positions in plain arrays.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +61,6 @@ Assignment = Sequence[Sequence[Match] | None]
 """For each waiter its matches, or None if it goes on waiting."""
 
 
-# The cost function. docs/matching.md gives it in words.
-
 WHOLE = 1_000_000
 """Waste and scarcity are counted in millionths, so that sums are exact."""
 
@@ -72,7 +71,10 @@ Kind = tuple[bytes, int, int]
 
 
 class Cost(NamedTuple):
-    """Lower is better, and a field counts only between assignments that tie on all before it."""
+    """The cost of an assignment.
+
+    Lower is better, and a field counts only between assignments that tie on all before it.
+    """
 
     left: tuple[int, ...]
     """Waiters not started, by tier: one for each required waiter, then one for each priority from the highest."""
@@ -187,12 +189,6 @@ def _fitting(problem: MatchingProblem) -> dict[Kind, Mask]:
     return fitting
 
 
-# A problem in the form that the search works on, where a step is an operation or two on Python integers.
-#
-# A set of hosts is an integer with a bit for each. Hosts are numbered cheapest first, so the lowest bit is the best.
-# A host's room is one integer too, with a field for each resource and a guard bit above each field: subtracting a
-# demand clears a guard exactly if that resource runs out. The cost is one integer that orders as `Cost` does.
-
 Hosts = int
 EVERYWHERE: Hosts = -1
 
@@ -268,6 +264,13 @@ class GangMember:
 
 
 class PackedProblem:
+    """A problem packed into Python integers, so that a step of the search is an operation or two.
+
+    A set of hosts is an integer with a bit for each. Hosts are numbered cheapest first, so the lowest bit is the best.
+    A host's room is one integer too, with a field for each resource and a guard bit above each field: subtracting a
+    demand clears a guard exactly if that resource runs out. The cost is one integer that orders as `Cost` does.
+    """
+
     def __init__(self, problem: MatchingProblem) -> None:
         tariff = self._tariff = CostTerms(problem)
         useful = np.zeros(len(problem.free), np.bool_)

@@ -18,8 +18,6 @@ from coordinator.queue.matching.problem import (
     lowest,
 )
 
-# Local search: take a little of the assignment apart, put it together differently, and keep it if it is no worse.
-
 _SHIFT_STEPS = 300
 """For the augmenting paths of one set, so that a hopeless one does not use up the budget."""
 _REFILLS_TRIED = 8
@@ -34,6 +32,8 @@ _STUCK_ROUNDS = 10
 
 
 class Improver:
+    """Local search: it takes a little of the assignment apart, rebuilds it, and keeps the result if it is no worse."""
+
     def __init__(self, matching: Matching, until: int, rivals: bool = True) -> None:
         """Without `rivals`, room that is freed goes only to those that were stopped."""
         self._matching, self._until = matching, until
@@ -204,8 +204,6 @@ class Improver:
         start = self._chance.randrange(first, hosts.bit_length())
         return start + lowest(hosts >> start)
 
-
-# The holistic pass from start to end: a greedy assignment, augmenting paths, then local search while steps last.
 
 STEPS_PER_SECOND = 1_000_000
 """The budget is counted in steps and no clock is read, so that the same problem always gets the same answer."""

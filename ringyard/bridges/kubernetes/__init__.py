@@ -1,1 +1,1 @@
-"""Mirror nodes as hosts, and bind pods. Only `api`, `watching`, `notices` and `bridge` do I/O."""
+"""The Kubernetes bridge: it mirrors nodes as hosts, and binds pods. Only `api` and `bridge` do I/O."""

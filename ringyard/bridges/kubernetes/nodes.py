@@ -1,4 +1,7 @@
-"""Nodes as hosts: what a pod takes from one, and which selectors and tolerations match it."""
+"""Nodes as hosts: what a pod takes from one, and which selectors and tolerations match it.
+
+A pod's demand is counted as kube-scheduler and the kubelet count it.
+"""
 
 import math
 import re
@@ -23,8 +26,6 @@ from ringyard.bridges.kubernetes.objects import (
     Toleration,
 )
 from scheduler.model.amounts import parse_quantity
-
-# What a pod takes from its node, as kube-scheduler and the kubelet count it.
 
 PODS = "pods"
 _RENAMED = {"ephemeral-storage": "disk"}
@@ -121,8 +122,6 @@ def _quantity(text: str) -> Decimal:
     return number * _FACTORS[match[2]]
 
 
-# What Kubernetes' selectors and tolerations match.
-
 NODE_NAME = "<name>"
 """Stands among a node's labels for its name. No real label is spelled so."""
 
@@ -196,8 +195,6 @@ def _compares(value: str, operator: str, bound: str) -> bool:
         return False
     return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
 
-
-# A node as a host, and conditions on nodes as a `where`.
 
 TAINTS = "ringyard/taints"
 """One value for each set of hard taints. A pod lists the sets that it tolerates, so a new taint keeps it off."""

@@ -40,8 +40,6 @@ from ringyard.bridges.kubernetes.nodes import (
 )
 from ringyard.bridges.kubernetes.objects import Expression, NodeTerms, Pod, PodTerm, Spread
 
-# Rules that depend on where other pods are, whoever placed them, as conditions on nodes.
-
 
 def free_ports(pod: Pod, cluster: ClusterCache) -> Iterator[Expression]:
     if host_ports(pod):
@@ -159,9 +157,6 @@ def _meant(term: PodTerm, pod: Pod, cluster: ClusterCache) -> list[Pod]:
 def _domains(pods: Iterable[Pod], key: str, cluster: ClusterCache) -> tuple[str, ...]:
     machines = filter(None, (cluster.machines.get(pod.spec.node_name) for pod in pods))
     return tuple(sorted({machine.labels[key] for machine in machines if key in machine.labels}))
-
-
-# Which nodes a pod may go to, and which it would like, as conditions on their labels.
 
 
 class NodeRule(NamedTuple):

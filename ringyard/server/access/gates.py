@@ -1,4 +1,4 @@
-"""Decide who makes a call: by its token or, without tokens, that it is the replica's own user and no web page."""
+"""Authentication: by a token or, without tokens, by the caller being the replica's own user and not a web page."""
 
 import ipaddress
 import os
