@@ -25,9 +25,12 @@ from coordinator.policy.evaluation import Evaluation, Note
 from scheduler.model import limits
 from scheduler.model.amounts import Amounts
 from scheduler.model.errors import Refusal
+from scheduler.model.groups import Standing
 from scheduler.model.hosts import CORDONED, HostSpec
+from scheduler.model.instances import grants_by_instance
 from scheduler.model.requests import Constraint, Grant, Member, RequestRecord, RequestSpec
 from scheduler.model.selectors import selector_text
+from scheduler.model.topology import domains_at, paths_of, segments_split
 from scheduler.placement.charges import QUOTA, Headroom, depends_on_hosts
 from scheduler.placement.constraints import PlacementContext
 from scheduler.placement.fit import NUMA
@@ -300,7 +303,10 @@ def judge_wishes(
         return Wish(kind, f"{kind} {wanted}{for_member(spec, member.name)}", met == member.count, detail)
 
     for number, rule in enumerate(spec.constraints):
-        if rule.soft:
+        if rule.soft and rule.type == "together":
+            met, detail = _judge_together(record, rule, hosts, summary.placement_context.standing_of(number))
+            yield Wish("constraint", rule.describe() + (f" (group {rule.group})" if rule.group else ""), met, detail)
+        elif rule.soft:
             own = [_by_value(record.grants, side, hosts, rule.by) for side in spec.sides(rule)]
             standing = summary.placement_context.standing_of(number)
             sides = [Counter(standing.ours), Counter(standing.others)]
@@ -319,6 +325,27 @@ def judge_wishes(
             yield on_hosts("image", image, index, lambda host: image in host.images)
 
 
+def _judge_together(
+    record: RequestRecord, rule: Constraint, hosts: Mapping[str, HostSpec], group: Standing
+) -> tuple[bool, str]:
+    def label_of(host: str, label: str) -> str | None:
+        return hosts[host].label(label) if host in hosts else None
+
+    spec, members = record.spec, record.spec.sides(rule)[0]
+    if rule.size:
+        segments = sum(spec.members[member].count for member in members) // rule.size
+        whole = segments - segments_split(spec, rule, grants_by_instance(record.grants), label_of)
+        return whole == segments, f"{whole:,} of {segments:,} segments within one {rule.by}"
+    for level in rule.levels:
+        if unlabelled := _by_value(record.grants, members, hosts, level)[1]:
+            return False, f"{unlabelled:,} on hosts without the label {level}"
+    paths = {*paths_of(rule, (grant.host for grant in record.grants if grant.member in members), label_of)}
+    paths.update(group.paths if rule.inner else zip(group.ours))
+    used = (listed(sorted(path[-1] for path in domains_at(paths, depth))) for depth in range(len(rule.levels)))
+    detail = "; ".join(f"in {level} {values}" for level, values in zip(rule.levels, used, strict=True))
+    return len(paths) <= 1, detail if paths else ""
+
+
 def _judge_rule(rule: Constraint, sides: list[Counter[str]], used: set[str], spread_over: set[str]) -> tuple[bool, str]:
     counts, others = sides
     if rule.between:
@@ -327,8 +354,6 @@ def _judge_rule(rule: Constraint, sides: list[Counter[str]], used: set[str], spr
     if rule.type == "apart":
         most = max((counts[value] for value in used), default=0)
         return most <= rule.limit, f"up to {most:,} in one {rule.by}"
-    if rule.type == "together":
-        return len(counts) <= 1, f"in {rule.by} {listed(sorted(counts))}" if counts else ""
     levels = [counts[value] for value in spread_over | used] or [0]
     return max(levels) - min(levels) <= rule.limit, f"{min(levels):,} to {max(levels):,} in each {rule.by}"
 

@@ -13,6 +13,7 @@ from scheduler.model import limits
 from scheduler.model.amounts import BYTE_RESOURCES, GPU, GPU_MEMORY, WHOLE, above_zero
 from scheduler.model.requests import Constraint, Member, RequestSpec
 from scheduler.model.selectors import Requirement, selector_text
+from scheduler.model.topology import count_step
 from scheduler.placement.resizing import capped, phases_of
 
 # The round amounts that a suggestion may name.
@@ -81,21 +82,25 @@ def amount_relaxations(spec: RequestSpec, member: Member) -> Iterator[Relaxation
 
 
 def count_relaxation(spec: RequestSpec, member: Member) -> Relaxation:
+    step = count_step(spec, spec.members.index(member))
     return Relaxation(
         "count",
-        range(1, member.count),
+        range(step, member.count, step),
         lambda spec, count: with_member(spec, member.name, count=count),
         lambda count: f"with {count:,} of {member.count:,} {member.name if len(spec.members) > 1 else 'instances'}",
         lambda count: 1 - count / member.count,
     )
 
 
-def scale_relaxation(members: Sequence[Member]) -> Relaxation:
+def scale_relaxation(whole: RequestSpec, members: Sequence[Member]) -> Relaxation:
     """Fewer of each of these members, in proportion. A setting is the count of the largest."""
     largest = max(member.count for member in members)
+    steps = {member.name: count_step(whole, index) for index, member in enumerate(whole.members)}
 
     def counts(setting: int) -> dict[str, int]:
-        return {member.name: -(-member.count * setting // largest) for member in members}
+        return {
+            each.name: -(-each.count * setting // (largest * steps[each.name])) * steps[each.name] for each in members
+        }
 
     def scaled(spec: RequestSpec, setting: int) -> RequestSpec:
         new = counts(setting)

@@ -105,7 +105,7 @@ class _Search:
         """The most telling first, in case the time runs out."""
         spec = self._spec
         if len(members) > 1:
-            yield await self._turn(relaxations.scale_relaxation(members))
+            yield await self._turn(relaxations.scale_relaxation(spec, members))
         for constraint in constraints:
             yield await self._turn(relaxations.constraint_relaxation(spec, constraint))
         if self._cordoned and await self._fits(Trial(spec, self._cordoned)):

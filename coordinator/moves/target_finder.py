@@ -18,7 +18,9 @@ from scheduler.model.hosts import Host
 from scheduler.model.instances import Instance, grants_by_instance, held_grants
 from scheduler.model.pools import Pool, book_pools, pools_of
 from scheduler.model.records import Reservation, Rules
-from scheduler.model.requests import Constraint, Grant, Move, RequestRecord, RequestSpec
+from scheduler.model.requests import Constraint, Grant, Member, Move, RequestRecord, RequestSpec
+from scheduler.model.selectors import Requirement
+from scheduler.model.topology import LabelOf, labels_in, paths_of, segment_rule
 from scheduler.placement import fit
 from scheduler.placement.charges import Headroom, charge, device_sizes
 from scheduler.placement.constraints import ConstraintMasks, PlacementContext
@@ -31,7 +33,7 @@ from scheduler.placement.problem_builder import ProblemBuilder
 from scheduler.placement.refusals import counted_refusal, ruled_out
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import HostTable, Mask
-from scheduler.plan.checker import violations
+from scheduler.plan.checker import split_segments, violations
 from scheduler.plan.plan import Change, Plan
 from scheduler.shard.reservations import reservation_mask
 from scheduler.solver.problem import Problem, Runner
@@ -58,10 +60,16 @@ class Subrequest:
         self.reservation_mask = reservation_mask
         self._gone = gone
         self.sources = {instance: places.pop(instance) for instance in sorted(moving)}
-        counts = Counter(member for member, _ in self.sources)
-        self.members = list(counts)
+        self._whole, self._label_of = whole, labels_in(table.hosts)
+        self._tied = _tied_to_segments(whole, self.sources, places, self._label_of)
+        by_need: dict[tuple[int, Requirement | None], list[Instance]] = {}
+        for instance in self.sources:
+            by_need.setdefault((instance[0], self._tied.get(instance)), []).append(instance)
+        self.instances = list(by_need.values())
+        """Those of each member of `spec`."""
+        self.members = [number for number, _ in by_need]
         """The whole request's number for each member of `spec`."""
-        members = tuple(structs.replace(whole.members[number], count=count) for number, count in counts.items())
+        members = tuple(_part_of(whole, number, len(own), term) for (number, term), own in by_need.items())
         setting = ConstraintMasks(table, whole, PlacementContext())
         rules: list[Constraint] = []
         standing: list[Standing] = []
@@ -69,7 +77,11 @@ class Subrequest:
         self._leaving: list[Counter[str]] = []
         for number, rule in enumerate(whole.constraints):
             sides = setting.sides[number]
-            if counts.keys().isdisjoint(sides[0] + sides[1]):
+            if rule.size:  # An instance that is tied to its segment's value needs the rule no more.
+                free = {*sides[0]}.intersection(self.members).difference(member for member, _ in self._tied)
+                sides = tuple(free), ()
+                rule = structs.replace(rule, members=tuple(sorted(whole.members[each].name for each in free)))
+            if set(self.members).isdisjoint(sides[0] + sides[1]):
                 continue
             leaving = [self._by_value(rule, side, self.sources.values()) for side in sides]
             group = placement_context.standing_of(number)
@@ -80,7 +92,9 @@ class Subrequest:
             else:
                 staying = [Counter(group.ours) - leaving[0], Counter(group.others) - leaving[1]]
             rules.append(rule)
-            standing.append(Standing(*map(dict, staying)))
+            hosts = (grant.host for grant in places.values() if grant.member in sides[0])
+            paths = group.paths or paths_of(rule, hosts, self._label_of) if rule.inner else ()
+            standing.append(Standing() if rule.size else Standing(dict(staying[0]), dict(staying[1]), paths))
             self._leaving.append(leaving[0])
         rest = table.calendar.remainder(record) if table.calendar else whole
         self.spec = structs.replace(rest, members=members, constraints=tuple(rules))
@@ -93,6 +107,7 @@ class Subrequest:
         pools = {pool.spec.name: pool for pool in self.placement_context.pools}
         standing = [(each.ours, each.others) for each in self.placement_context.standing]
         yield from violations(self.spec, grants, self.table.hosts, pools, standing, self.counted)
+        yield from split_segments(self.spec, (), grants, self.table.hosts)
         for number, rule in enumerate(self.spec.constraints):
             # Leaving a value can break a spread between two others, which no placement could.
             if rule.type == "spread" and not rule.soft:
@@ -111,6 +126,8 @@ class Subrequest:
             causes, notes = refusal.facts.get("reasons", {}), []
             if not self._gone and any(cause.startswith("pool:") for cause in causes):
                 notes.append("a move holds both places until it ends, in pools too")
+            if self._tied and "where" in causes:
+                notes.append(f"the rest of a segment holds it to its {next(iter(self._tied.values())).key}")
             for rule in self.spec.constraints:
                 if rule.type == "together" and f"group:{rule.group}" in causes:
                     notes.append(f"the group {rule.group} holds it to its {rule.by}")
@@ -118,19 +135,46 @@ class Subrequest:
 
     def moves(self, grants: Sequence[Grant]) -> tuple[Move, ...]:
         """Each target for an instance, in order. One that would get its own host stays as it is."""
-        targets: dict[int, list[Grant]] = {member: [] for member in self.members}
+        targets: list[list[Grant]] = [[] for _ in self.members]
         for (number, _), grant in grants_by_instance(grants).items():
-            targets[self.members[number]].append(structs.replace(grant, member=self.members[number]))
-        unpaired = []
-        for instance, source in self.sources.items():
-            own = targets[instance[0]]
-            same = next((at for at, target in enumerate(own) if target.host == source.host), None)
-            if same is None:
-                unpaired.append(instance)
-            else:
-                del own[same]
-        following = {member: iter(own) for member, own in targets.items()}
-        return tuple(Move(member, index, next(following[member])) for member, index in unpaired)
+            targets[number].append(grant)
+        moves = (move for own in zip(self.instances, targets, strict=True) for move in self._paired(*own))
+        return tuple(sorted(moves, key=lambda move: (move.member, move.index)))
+
+    def _paired(self, instances: list[Instance], targets: list[Grant]) -> Iterator[Move]:
+        """Whole segments go to runs of the targets, each to the run that has most of its hosts."""
+        member = instances[0][0]
+        rule = None if instances[0] in self._tied else segment_rule(self._whole, member)
+        size = rule.size if rule else len(instances)
+        runs = [targets[first : first + size] for first in range(0, len(targets), size)]
+        runs_on: dict[str, list[int]] = {}
+        for number, run in enumerate(runs):
+            for target in run:
+                runs_on.setdefault(target.host, []).append(number)
+        segments = [instances[first : first + size] for first in range(0, len(instances), size)]
+        shared = Counter(
+            (at, number)
+            for at, segment in enumerate(segments)
+            for each in segment
+            for number in dict.fromkeys(runs_on.get(self.sources[each].host, ()))
+        )
+        run_of: dict[int, int] = {}
+        unused = dict.fromkeys(range(len(runs)))
+        for (at, number), _ in shared.most_common():
+            if at not in run_of and number in unused:
+                run_of[at] = number
+                del unused[number]
+        following = iter(unused)
+        for at, segment in enumerate(segments):
+            own, unpaired = runs[run_of[at] if at in run_of else next(following)], []
+            for instance in segment:
+                same = next((n for n, target in enumerate(own) if target.host == self.sources[instance].host), None)
+                if same is None:
+                    unpaired.append(instance)
+                else:
+                    del own[same]
+            for instance, target in zip(unpaired, own, strict=True):
+                yield Move(*instance, structs.replace(target, member=member))
 
     def _by_value(self, rule: Constraint, members: Sequence[int], grants: Iterable[Grant]) -> Counter[str]:
         counts, bound = Counter[str](), frozenset(members)
@@ -141,14 +185,46 @@ class Subrequest:
 
 
 def with_companions(record: RequestRecord, moving: Iterable[Instance]) -> list[Instance]:
-    """These instances, and all that a hard `together` ties to them."""
+    """These instances, and all that a hard `together` ties to them: their segments, or whole members."""
     spec, chosen = record.spec, set(moving)
-    ties = [set(spec.sides(rule)[0]) for rule in spec.constraints if rule.type == "together" and not rule.soft]
+    for member, index in list(chosen):
+        if (sized := segment_rule(spec, member)) and not sized.soft:
+            first = index - index % sized.size
+            chosen.update((member, each) for each in range(first, first + sized.size))
+    hard = (rule for rule in spec.constraints if rule.type == "together" and not (rule.soft or rule.size))
+    ties = [set(spec.sides(rule)[0]) for rule in hard]
     members, tied = {member for member, _ in chosen}, set[int]()
     while more := [tie for tie in ties if tie & members and not tie <= tied]:
         tied.update(*more)
         members |= tied
     return [instance for instance in held_grants(record) if instance in chosen or instance[0] in tied]
+
+
+def _tied_to_segments(
+    spec: RequestSpec, moving: Mapping[Instance, Grant], staying: Mapping[Instance, Grant], label_of: LabelOf
+) -> dict[Instance, Requirement]:
+    """Where some segment of a member moves only in part, all its moving instances keep their segments' values."""
+    tied: dict[Instance, Requirement] = {}
+    for member in {member for member, _ in moving}:
+        if not (rule := segment_rule(spec, member)):
+            continue
+        own = Counter(index // rule.size for each, index in moving if each == member)
+        for segment in own if set(own.values()) != {rule.size} else ():
+            instances = [(member, segment * rule.size + offset) for offset in range(rule.size)]
+            grants = [staying[each] for each in instances if each in staying]
+            grants = grants or [moving[each] for each in instances if each in moving]
+            value = Counter(label_of(grant.host, rule.by) or "" for grant in grants).most_common(1)[0][0]
+            tied |= {each: Requirement(rule.by, "in", (value,)) for each in instances if each in moving}
+    return tied
+
+
+def _part_of(spec: RequestSpec, number: int, count: int, term: Requirement | None) -> Member:
+    member, rule = structs.replace(spec.members[number], count=count), segment_rule(spec, number)
+    if not (term and rule):
+        return member
+    if rule.soft:
+        return structs.replace(member, prefer=(*member.prefer, term))
+    return structs.replace(member, where=(*member.where, term))
 
 
 def _narrowed(policy_result: PolicyResult, members: Sequence[int]) -> PolicyResult:
@@ -199,8 +275,8 @@ def named_targets(part: Subrequest, hosts: Mapping[Instance, str]) -> tuple[Move
     before: dict[str, Host] = {}
     grants: dict[Instance, Grant] = {}
     try:
-        for instance in part.sources:
-            name, number = hosts[instance], part.members.index(instance[0])
+        for number, instance in ((at, each) for at, own in enumerate(part.instances) for each in own):
+            name = hosts[instance]
             if name not in table.hosts:
                 raise NotFound(f"there is no host {name}")
             host, member = table.hosts[name], spec.members[number]

@@ -1,11 +1,12 @@
 """Which of a request's wishes a move would leave worse off: its soft constraints, `prefer` and `image`. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from scheduler.model.instances import arrived, held_grants
+from scheduler.model.instances import Instance, arrived, held_grants
 from scheduler.model.requests import Constraint, Grant, Move, RequestRecord
 from scheduler.model.selectors import selector_text
+from scheduler.model.topology import domains_at, labels_in, paths_of, segments_split
 from scheduler.placement.constraints import ConstraintMasks, PlacementContext
 from scheduler.placement.table import HostTable, Mask
 
@@ -22,8 +23,8 @@ class Wishes:
         self._grants = list(held_grants(record).values())
 
     def worsened_by(self, moves: Iterable[Move]) -> list[str]:
-        after = self._shortfalls(list(held_grants(arrived(self._record, moves)).values()))
-        pairs = zip(self._shortfalls(self._grants), after, strict=True)
+        after = self._shortfalls(held_grants(arrived(self._record, moves)))
+        pairs = zip(self._shortfalls(held_grants(self._record)), after, strict=True)
         worse = (text for (text, old), (_, new) in pairs if any(a < b for a, b in zip(old, new, strict=True)))
         return list(dict.fromkeys(worse))
 
@@ -37,10 +38,14 @@ class Wishes:
                 mask &= table.labels.having_image(member.image)
         return mask
 
-    def _shortfalls(self, grants: Sequence[Grant]) -> Iterator[tuple[str, Shortfall]]:
-        spec = self._record.spec
+    def _shortfalls(self, places: Mapping[Instance, Grant]) -> Iterator[tuple[str, Shortfall]]:
+        spec, grants = self._record.spec, list(places.values())
         for number, rule in enumerate(spec.constraints):
-            if rule.soft:
+            if rule.soft and rule.size:
+                yield rule.describe(), (segments_split(spec, rule, places, labels_in(self._table.hosts)),)
+            elif rule.inner:
+                yield rule.describe(), self._of_levels(number, rule, grants)
+            elif rule.soft:
                 yield rule.describe(), self._of_rule(number, rule, grants)
         for number, member in enumerate(spec.members):
             hosts = [self._table.hosts[grant.host].spec for grant in grants if grant.member == number]
@@ -49,6 +54,16 @@ class Wishes:
                 yield f"prefer {selector_text(member.prefer)}", (sum(missed), sum(map(bool, missed)))
             if member.image:
                 yield f"image {member.image}", (sum(member.image not in host.images for host in hosts),)
+
+    def _of_levels(self, number: int, rule: Constraint, grants: Sequence[Grant]) -> Shortfall:
+        """The domains of all levels make one measure, so that fewer blocks make up for more racks."""
+        label_of, members = labels_in(self._table.hosts), self._setting.sides[number][0]
+        hosts = [grant.host for grant in grants if grant.member in members]
+        paths = {*paths_of(rule, hosts, label_of), *self._setting.placement_context.standing_of(number).paths}
+        domains = 0
+        for depth in range(len(rule.levels)):
+            domains = domains * (len(self._table.hosts) + 1) + len(domains_at(paths, depth))
+        return sum(not paths_of(rule, [host], label_of) for host in hosts), domains
 
     def _of_rule(self, number: int, rule: Constraint, grants: Sequence[Grant]) -> Shortfall:
         setting = self._setting

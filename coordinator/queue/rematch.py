@@ -13,9 +13,11 @@ from scheduler.model.booking import book
 from scheduler.model.errors import NoFit, TooLarge
 from scheduler.model.hosts import HOST_LABEL
 from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, hosts_of
+from scheduler.model.topology import in_tree_order, labels_in
 from scheduler.placement import fit
 from scheduler.placement.admission import admitted
 from scheduler.placement.devices import grant_on
+from scheduler.placement.gangs import is_gang, place_gang
 from scheduler.placement.place import PlacementResult
 from scheduler.placement.policy_result import PolicyMask
 from scheduler.placement.snapshot import Snapshot
@@ -66,8 +68,20 @@ def rematch(snapshot: Snapshot, starts: Sequence[Start], now: float, *, all_or_n
         snapshot.undo(mark)
         return False
     for start, result in zip(starts, findings, strict=True):
-        start.result = result
+        start.result = _tightened(snapshot, start, result)
     return True
+
+
+def _tightened(snapshot: Snapshot, start: Start, result: PlacementResult) -> PlacementResult:
+    """The matcher knows neither room to spare nor the order of indexes. So a gang is placed anew, among the others."""
+    spec, table = start.waiter.spec, snapshot.table
+    if not (result.grants and is_gang(spec)):
+        return result
+    snapshot.book(spec, result.grants, -1)
+    grants = place_gang(table, spec, start.allowed, PolicyMask(table, start.equivalence_class.policy_result))
+    grants = grants or in_tree_order(spec, result.grants, labels_in(table.hosts))
+    snapshot.book(spec, grants, 1)
+    return PlacementResult(grants)
 
 
 def _solve(snapshot: Snapshot, starts: Sequence[Start], now: float, all_or_none: bool) -> list[PlacementResult] | None:
@@ -113,6 +127,8 @@ def _solve(snapshot: Snapshot, starts: Sequence[Start], now: float, all_or_none:
 
 def _over_all(spec: RequestSpec, rule: Constraint) -> bool:
     if rule.group or rule.between or len(spec.sides(rule)[0]) < len(spec.members):
+        return False
+    if rule.size or rule.inner or (rule.counts_domains and not is_gang(spec)):
         return False
     return rule.type == "together" or (rule.type, rule.by, rule.limit, rule.soft) == ("apart", HOST_LABEL, 1, False)
 

@@ -117,6 +117,8 @@ class Problem(TypedDict):
     """How many of its instances would, where counting settles that."""
     constraint: NotRequired[int]
     """The index of the one that settles it."""
+    impossible: NotRequired[bool]
+    """That constraint could not be met even if all hosts were empty."""
     resource: NotRequired[str]
     """With `quota`."""
     policy: NotRequired[str]

@@ -35,8 +35,10 @@ WORK_IN_CALL = 2_000
 
 class ConstraintBody(Body, kw_only=True):
     type: Literal["apart", "together", "spread"]
-    by: Key
-    """A label."""
+    by: Key | Annotated[list[Key], bounded(minItems=1, maxItems=limits.LEVELS)]
+    """A label. A soft `together` also takes a list of levels, from the outermost."""
+    size: Annotated[int | float, whole_from(1, limits.INSTANCES)] | None = None
+    """For `together`: each run of so many consecutive instances of a member shares one value."""
     members: Annotated[list[Name], bounded(minItems=1)] | None = None
     """All by default."""
     max: Annotated[int | float, whole_from(1, limits.CONSTRAINT_BOUND)] | None = None

@@ -33,6 +33,7 @@ from scheduler.model.jobs import Unit
 from scheduler.model.names import DEFAULT_TENANT, check_key, check_name, did_you_mean, shown
 from scheduler.model.requests import MAIN, PHASES_IN_MEMBER, Constraint, Member, Phase, RequestSpec
 from scheduler.model.selectors import Requirement
+from scheduler.model.topology import check_segments
 from scheduler.placement.resizing import check_phases, with_phases
 
 _ENCODER = msgspec.json.Encoder(decimal_format="number", order="sorted")
@@ -72,6 +73,8 @@ def parse_request(data: bytes | msgspec.Raw, make_id: Callable[[], str], tenant:
         executes=executes,
         unit=None if body.unit is None else parse_unit(body.unit),
     )
+    if spec.constraints:
+        check_segments(spec)
     if executes or spec.unit:
         check_jobs(spec)
     if spec.instances > limits.INSTANCES:
@@ -196,18 +199,44 @@ def parse_constraints(bodies: Sequence[ConstraintBody], members: Sequence[str]) 
 
 
 def _constraint(body: ConstraintBody, members: Sequence[str], field: str) -> Constraint:
-    for name, kind in (("max", "apart"), ("between", "apart"), ("max_skew", "spread")):
+    for name, kind in (("max", "apart"), ("between", "apart"), ("max_skew", "spread"), ("size", "together")):
         if getattr(body, name) is not None and body.type != kind:
             raise Invalid(f"{field}.{name}: belongs to `{kind}`, not to `{body.type}`")
+    by, *inner = _levels(body, f"{field}.by")
     return Constraint(
         type=body.type,
-        by=check_key(body.by, f"{field}.by"),
+        by=by,
+        inner=tuple(inner),
+        size=_size(body, f"{field}.size"),
         members=_bound(body.members, members, f"{field}.members"),
         limit=_limit(body, field),
         between=_between(body, members, f"{field}.between"),
         soft=body.soft,
         group="" if body.group is None else check_name(body.group, f"{field}.group"),
     )
+
+
+def _levels(body: ConstraintBody, field: str) -> list[str]:
+    if isinstance(body.by, str):
+        return [check_key(body.by, field)]
+    if body.type != "together" or not body.soft or body.size is not None:
+        raise Invalid(f"{field}: only a soft `together` without `size` takes a list of levels; give this one a label")
+    if not 1 <= len(body.by) <= limits.LEVELS:
+        raise Invalid(f"{field}: name from 1 to {limits.LEVELS} levels")
+    for index, level in enumerate(body.by):
+        if check_key(level, f"{field}[{index}]") in body.by[:index]:
+            raise Invalid(f"{field}[{index}]: {level} is named twice")
+    return body.by
+
+
+def _size(body: ConstraintBody, field: str) -> int:
+    if body.size is None:
+        return 0
+    if not 1 <= body.size <= limits.INSTANCES:
+        raise Invalid(f"{field}: must be from 1 to {limits.INSTANCES}")
+    if body.group is not None:
+        raise Invalid(f"{field}: cannot be combined with `group`, as a segment lies within one request")
+    return whole(body.size, field)
 
 
 def _limit(body: ConstraintBody, field: str) -> int:

@@ -34,9 +34,11 @@ class Standing(Struct, frozen=True):
 
     ours: dict[str, int] = {}
     others: dict[str, int] = {}
+    paths: tuple[tuple[str, ...], ...] = ()
+    """For a rule with levels: the innermost domains that have any."""
 
     def copy(self) -> "Standing":
-        return Standing(dict(self.ours), dict(self.others))
+        return Standing(dict(self.ours), dict(self.others), self.paths)
 
 
 class GroupCounts:

@@ -126,9 +126,23 @@ class Constraint(Struct, frozen=True, order=True, omit_defaults=True, gc=False):
     """Two members, sorted. In a group, this request may lack one of them."""
     soft: bool = False
     group: str = ""
+    inner: tuple[str, ...] = ()
+    """For a soft `together`: the labels of the levels within `by`, from the outside in."""
+    size: int = 0
+    """For `together`: the consecutive instances that share a value; 0 for all."""
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        return self.by, *self.inner
+
+    @property
+    def counts_domains(self) -> bool:
+        return self.type == "together" and self.soft and not self.size
 
     def describe(self) -> str:
-        text = f"{'soft ' if self.soft else ''}{self.type} by {self.by}"
+        text = f"{'soft ' if self.soft else ''}{self.type} by {' then '.join(self.levels)}"
+        if self.size:
+            text += f" in segments of {self.size}"
         if self.between:
             return f"{text} between {' and '.join(self.between)}"
         if self.limit != 1:

@@ -126,7 +126,7 @@ class ConstraintMasks:
 
     def _allowed_by_group(self, number: int, member: int) -> Mask | None:
         rule, standing = self.spec.constraints[number], self.placement_context.standing_of(number)
-        if not (standing.ours or standing.others) or rule.type == "spread":
+        if not (standing.ours or standing.others) or rule.type == "spread" or rule.size:
             return None
         ours, others = self.standing(number)
         if rule.between:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from scheduler.model import limits
@@ -14,6 +14,7 @@ from scheduler.model.hosts import HOST_LABEL
 from scheduler.model.requests import Constraint, Member, RequestSpec
 from scheduler.placement import fit, kernel
 from scheduler.placement.constraints import ConstraintMasks, PlacementContext
+from scheduler.placement.emptied import room_if_empty
 from scheduler.placement.fit import NO_MASK, FeasibilityMask, Tally
 from scheduler.placement.policy_result import PolicyMask
 from scheduler.placement.strategies import lowest
@@ -44,6 +45,9 @@ def best_of_each_class(setting: ConstraintMasks, member: int, rows: Counts, rank
         codes = setting.codes(rule.by)[rows]
         if rule.by == HOST_LABEL and rule.type == "together":
             return rows  # Instances cannot move one at a time; `fold_identical` deals with these.
+        if rule.counts_domains and spec.instances > 1:
+            return rows  # The tightest domain is known only by all its room.
+        traits += [setting.codes(level)[rows] for level in rule.inner]
         largest_value = int(np.bincount(codes)[1:].max(initial=0))
         if rule.by != HOST_LABEL and (rule.type != "apart" or largest_value > spec.instances):
             traits.append(codes)
@@ -65,7 +69,8 @@ def fold_identical(setting: ConstraintMasks, rows: Counts, arrays: Sequence[Colu
     traits = [column for array in arrays for column in array.reshape(len(rows), -1).T]
     for number, rule in enumerate(setting.spec.constraints):
         codes = setting.codes(rule.by)[rows]
-        traits.append(_marked(setting, number, codes) if rule.by == HOST_LABEL else codes)
+        traits.append(_marked(setting, number, codes) if rule.levels == (HOST_LABEL,) else codes)
+        traits += [setting.codes(level)[rows] for level in rule.inner]
     return np.sort(_first_of_each(traits, [setting.table.slack[rows]], setting.spec.instances))
 
 
@@ -120,6 +125,10 @@ class Values(Struct, frozen=True):
     """Each offered host's place in `names`; -1 if it lacks the label."""
     counted: list[str] = []
     """For `spread`: the values that it is measured over."""
+    inner: list["Values"] = []
+    """For each further level."""
+    if_empty: dict[str, list[float]] | None = None
+    """For a hard `together` that this shard alone could not hold: each value's `room_if_empty`."""
 
 
 class Offer(Struct, frozen=True):
@@ -181,7 +190,7 @@ def make_offer(
         [tally for tally, _ in surveys],
         [table.names[row] for row in rows.tolist()],
         {name: Array.of(array) for name, array in arrays.items()},
-        [_values(setting, number, rule, rows) for number, rule in enumerate(spec.constraints)],
+        [_all_values(setting, number, rows) for number in range(len(spec.constraints))],
     )
 
 
@@ -218,6 +227,15 @@ def _room(table: HostTable, spec: RequestSpec, rows: Counts) -> dict[str, NDArra
         if with_devices:
             arrays["device_cells"] = np.maximum(table.device_cells[:, rows].T, 0)
     return arrays
+
+
+def _all_values(setting: ConstraintMasks, number: int, rows: Counts) -> Values:
+    rule = setting.spec.constraints[number]
+    values = _values(setting, number, rule, rows)
+    if rule.type == "together" and not rule.soft:
+        return structs.replace(values, if_empty=room_if_empty(setting, number))
+    inner = [_values(setting, number, structs.replace(rule, by=level), rows) for level in rule.inner]
+    return structs.replace(values, inner=inner)
 
 
 def _values(setting: ConstraintMasks, number: int, rule: Constraint, rows: Counts) -> Values:

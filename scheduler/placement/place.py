@@ -1,6 +1,6 @@
 """Decide where one request goes. This is the only place that orders the stages, from the cheapest to the dearest:
 
-1. the kernel, or for a small request with rules or wishes a greedy pass, both on whole columns;
+1. on whole columns: the kernel, a greedy pass for a small request with rules or wishes, or a gang's choice of domains;
 2. counting, which may prove a refusal;
 3. the solver's quick stages, on the hosts that are offered;
 4. its search, in another process.
@@ -12,12 +12,13 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from scheduler.model.errors import GroupConflict, NoRoom, Refusal, Undecided
+from scheduler.model.errors import GroupConflict, NeverFits, NoRoom, Refusal, Undecided
 from scheduler.model.requests import Grant, RequestSpec
 from scheduler.placement import fit, kernel
 from scheduler.placement.admission import with_admission
 from scheduler.placement.constraints import PlacementContext
 from scheduler.placement.fit import NO_MASK, FeasibilityMask, Tally
+from scheduler.placement.gangs import is_gang, place_gang
 from scheduler.placement.offers import Offer, make_offer
 from scheduler.placement.policy_result import PolicyMask, PolicyResult
 from scheduler.placement.problem_builder import ProblemBuilder
@@ -72,6 +73,8 @@ def place(
             return PlacementResult(grants, counted=_counted(snapshot, spec))
         if not snapshot.whole:
             return _KICK
+        if is_gang(spec) and (grants := place_gang(table, spec, allowed, policy_mask)):
+            return PlacementResult(grants)
         placement_context = snapshot.placement_context(spec, policy_result)
     except GroupConflict as conflict:
         return PlacementResult(refusal=NoRoom(conflict.detail, reasons={}))
@@ -102,7 +105,8 @@ def place_on_offers(
 
 
 def solve_quickly(builder: ProblemBuilder, *, best: bool = False) -> PlacementResult:
-    if refusal := counted_refusal(builder.spec, builder.tallies):
+    refusal = counted_refusal(builder.spec, builder.tallies)
+    if refusal := refusal if isinstance(refusal, NeverFits) else builder.impossible(refusal) or refusal:
         return PlacementResult(refusal=refusal)
     verdict = quick(builder.problem)
     if verdict is None and not best and builder.spec.has_wishes:

@@ -1,7 +1,7 @@
 """The problem builder: it joins the shards' offers into a problem for the solver, and reads the answer back."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from scheduler.model import limits
 from scheduler.model.amounts import CELL_RESOURCES
-from scheduler.model.errors import NoRoom, Undecided
+from scheduler.model.errors import NoRoom, Refusal, Undecided
 from scheduler.model.hosts import HOST_LABEL
 from scheduler.model.requests import Grant, RequestSpec
+from scheduler.model.topology import in_tree_order
 from scheduler.placement.constraints import PlacementContext
+from scheduler.placement.domains import nested
+from scheduler.placement.emptied import never_held
 from scheduler.placement.offers import IMAGE, PREFER, Offer, demanded, score_array
 from scheduler.placement.ranking import costs
 from scheduler.placement.refusals import ruled_out, tightest, whole_cluster
@@ -47,15 +50,15 @@ class ProblemBuilder:
             devices=self._devices() if "device_shares" in has else None,
             cells=self._cells() if "cell_free" in has else None,
             pools=self._pools() if self._shared else None,
-            rules=tuple(map(self._rule, range(len(self.spec.constraints)))),
+            rules=tuple(self._rules()),
             wishes=tuple(self._wishes()),
             most_hosts=limits.HOSTS_IN_PLACEMENT,
         )
 
     def grants(self, solved: Solved) -> tuple[Grant, ...]:
-        """By host, which makes a large record compress well."""
+        """In tree order, and else by host, which makes a large record compress well."""
         pools = [pool.spec.name for pool in self.placement_context.pools]
-        return tuple(
+        grants = tuple(
             Grant(
                 self.hosts[each.host],
                 int(each.member),
@@ -66,12 +69,29 @@ class ProblemBuilder:
             )
             for each in sorted(solved.placements, key=lambda each: (each.host, each.member))
         )
+        row_of = {self.hosts[each.host]: each.host for each in solved.placements}
+
+        def label_of(host: str, label: str) -> str | None:
+            value_of, names = self._labels[label]
+            return None if (value := value_of.item(row_of[host])) == NO_VALUE else names[value]
+
+        return in_tree_order(self.spec, grants, label_of)
+
+    def impossible(self, counted: Refusal | None) -> NoRoom | None:
+        """The refusal for a hard `together` that no release could satisfy. It keeps the facts of a `counted` one."""
+        for number, rule in enumerate(self.spec.constraints):
+            if cause := never_held(self.spec, rule, [offer.values[number].if_empty for offer in self._offers]):
+                member, tally = tightest(self.spec, self.tallies)
+                facts = counted.facts if counted else {"reasons": tally.reasons, "member": member.name}
+                return NoRoom(cause, **facts, constraint=number, impossible=True)
+        return None
 
     def no_room(self, proof: Impossible) -> NoRoom:
         facts: dict[str, Any] = {}
         if proof.rule is not None:
-            cause = f"the constraint '{self.spec.constraints[proof.rule].describe()}' cannot be met with the free room"
-            facts["constraint"] = proof.rule
+            number = [at for at, rule in enumerate(self.spec.constraints) for _ in rule.levels][proof.rule]
+            cause = f"the constraint '{self.spec.constraints[number].describe()}' cannot be met with the free room"
+            facts["constraint"] = number
         elif proof.resource is not None:
             cause = f"the instances need more {demanded(self.spec)[proof.resource]} than is free on the hosts they fit"
         elif proof.shared is not None:
@@ -107,8 +127,8 @@ class ProblemBuilder:
             yield self._joined(IMAGE)
 
     def _devices(self) -> Devices:
-        feasibility = tuple(member.device_need for member in self.spec.members)
-        return Devices(feasibility, self._joined("device_shares"), self._joined("device_memory"))
+        needs = tuple(member.device_need for member in self.spec.members)
+        return Devices(needs, self._joined("device_shares"), self._joined("device_memory"))
 
     def _cells(self) -> Cells:
         members, none = self.spec.members, (0,) * len(CELL_RESOURCES)
@@ -126,21 +146,42 @@ class ProblemBuilder:
         demand = _matrix([member.shared for member in self.spec.members], self._shared)
         return Pools(demand, _matrix(free, self._shared), self._joined("reach", np.bool_))
 
+    @cached_property
+    def _labels(self) -> dict[str, tuple[Counts, list[str]]]:
+        """For each label that a constraint names: each host's place among its values, or `NO_VALUE`, and the values."""
+        labels = {HOST_LABEL: (np.arange(len(self.hosts)), self.hosts)}
+        for number, constraint in enumerate(self.spec.constraints):
+            for depth, label in enumerate(constraint.levels):
+                if label not in labels:
+                    offered = [[offer.values[number], *offer.values[number].inner][depth] for offer in self._offers]
+                    index: dict[str, int] = {}
+                    codes = [np.array([*_places(index, v.names), NO_VALUE])[v.codes.unpacked()] for v in offered]
+                    labels[label] = np.concatenate(codes), list(index)
+        return labels
+
+    def _rules(self) -> Iterator[Rule]:
+        for number, constraint in enumerate(self.spec.constraints):
+            yield from self._levels(number) if constraint.inner else [self._rule(number)]
+
+    def _levels(self, number: int) -> Iterator[Rule]:
+        """A rule for each level. The domains in which instances stand are numbered along with the hosts'."""
+        constraint, paths = self.spec.constraints[number], self.placement_context.standing_of(number).paths
+        codes, hosts = [], len(self.hosts)
+        for depth, label in enumerate(constraint.levels):
+            value_of, names = self._labels[label]
+            standing = _places({name: at for at, name in enumerate(names)}, [path[depth] for path in paths])
+            codes.append(np.concatenate((value_of, np.array(standing, np.int64))) + 1)
+        labelled, members = np.all(codes, axis=0)[:hosts], self.spec.sides(constraint)[0]
+        for depth, domains in enumerate(nested(codes)):
+            heights = np.bincount(domains[hosts:], minlength=int(domains.max(initial=0)) + 1)
+            value_of = np.where(labelled, domains[:hosts], NO_VALUE)
+            yield Rule("together", members, value_of, heights, soft=True, depth=depth)
+
     def _rule(self, number: int) -> Rule:
         constraint, standing = self.spec.constraints[number], self.placement_context.standing_of(number)
-        index: dict[str, int] = {}
-
-        def places(values: Sequence[str]) -> list[int]:
-            return [index.setdefault(value, len(index)) for value in values]
-
-        if constraint.by == HOST_LABEL:
-            value_of = np.arange(len(self.hosts))
-            index = dict(zip(self.hosts, range(len(self.hosts)), strict=True))
-        else:
-            labels = [offer.values[number] for offer in self._offers]
-            value_of = np.concatenate(
-                [np.array([*places(each.names), NO_VALUE])[each.codes.unpacked()] for each in labels]
-            )
+        value_of, names = self._labels[constraint.by]
+        index = dict(zip(names, range(len(names)), strict=True))
+        places = partial(_places, index)
         counted, ours, others = places(self.counted[number]), places(list(standing.ours)), places(list(standing.others))
 
         def by_value(at: list[int], amounts: list[int] | int) -> Counts:
@@ -150,16 +191,21 @@ class ProblemBuilder:
 
         members, other_members = self.spec.sides(constraint)
         return Rule(
-            kind="between" if constraint.between else constraint.type,
+            kind="between" if constraint.between else "segments" if constraint.size else constraint.type,
             members=members,
             value_of=value_of,
             standing=by_value(ours, list(standing.ours.values())),
-            limit=constraint.limit,
+            limit=constraint.size or constraint.limit,
             soft=constraint.soft,
             others=other_members,
             standing_others=by_value(others, list(standing.others.values())) if constraint.between else None,
             counted=by_value(counted, 1) > 0 if constraint.type == "spread" else None,
         )
+
+
+def _places(index: dict[str, int], values: Sequence[str]) -> list[int]:
+    """A value that the index lacks is added to it."""
+    return [index.setdefault(value, len(index)) for value in values]
 
 
 def _matrix(rows: Sequence[dict[str, int]], columns: Sequence[str]) -> Counts:

@@ -23,8 +23,9 @@ _MOST_RULES = 8
 
 
 def is_small(spec: RequestSpec) -> bool:
-    """A soft `apart` is tried as a hard one. The other soft rules have a best that only the solver knows."""
-    if len(spec.constraints) > _MOST_RULES or any(each.soft and each.type != "apart" for each in spec.constraints):
+    """A soft `apart` is tried as a hard one. Other soft rules, and segments, are left to later stages."""
+    rules = spec.constraints
+    if len(rules) > _MOST_RULES or any(each.size or (each.soft and each.type != "apart") for each in rules):
         return False
     one_by_one = spec.shares_records or any(_counts_each(each) for each in spec.constraints)
     return (spec.instances if one_by_one else len(spec.members)) <= _MOST_STEPS
@@ -189,7 +190,5 @@ class _Attempt:
         names = [name for name in reach if reach[name][row]]
         if len(names) > 1:
             names.sort(key=lambda name: np.count_nonzero(reach[name] & self._table.present))
-        feasibility = member.shared.items()
-        return tuple(
-            next(n for n in names if self._pools[n].free(resource) >= amount) for resource, amount in feasibility
-        )
+        needs = member.shared.items()
+        return tuple(next(n for n in names if self._pools[n].free(resource) >= amount) for resource, amount in needs)

@@ -16,6 +16,7 @@ from scheduler.model.hosts import Host, Usage
 from scheduler.model.pools import Pool, book_pools
 from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
 from scheduler.model.selectors import Selector
+from scheduler.model.topology import labels_in, paths_of
 from scheduler.placement.constraints import ConstraintMasks, PlacementContext
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.table import Counts, HostTable
@@ -120,7 +121,7 @@ class Snapshot:
         """Good until the snapshot next changes. Raises `GroupConflict` if a group stands with another rule."""
         if not spec.shares_records:
             return PlacementContext(policy_result=policy_result)
-        standing = [self._group(spec, rule).standing if rule.group else Standing() for rule in spec.constraints]
+        standing = [self._standing(self._group(spec, rule)) if rule.group else Standing() for rule in spec.constraints]
         return PlacementContext(standing, list(self.pools_for(spec).values()), (), policy_result)
 
     def pools_for(self, spec: RequestSpec) -> dict[str, Pool]:
@@ -150,6 +151,11 @@ class Snapshot:
             setting = ConstraintMasks(self.table, spec, PlacementContext())
             _remember(self._counted, key, setting.counted(spec.constraints.index(constraint)))
         return self._counted[key]
+
+    def _standing(self, group: GroupCounts) -> Standing:
+        if not group.rule.inner:
+            return group.standing
+        return structs.replace(group.standing, paths=paths_of(group.rule, group.hosts, labels_in(self.table.hosts)))
 
     def _forget_if_relabelled(self) -> None:
         if self._labels_version != self.table.labels.version:

@@ -52,6 +52,25 @@ def violations(
             yield f"the constraint '{rule.describe()}' is broken"
 
 
+def split_segments(
+    spec: RequestSpec, before: Sequence[Grant], after: Sequence[Grant], hosts: Mapping[str, Host]
+) -> Iterator[str]:
+    """The segments that gain an instance, and are not in one value afterwards. Indexes follow the grants' order.
+
+    An instance on a host that `hosts` lacks has ended, and binds no other.
+    """
+    for rule in spec.constraints:
+        for member in spec.sides(rule)[0] if rule.size and not rule.soft else ():
+            old, new = (
+                [g.host for g in each if g.member == member for _ in range(g.count)] for each in (before, after)
+            )
+            for first in range(0, len(new), rule.size):
+                segment = new[first : first + rule.size]
+                values = {hosts[name].spec.label(rule.by) for name in segment if name in hosts}
+                if segment != old[first : first + rule.size] and (len(values) > 1 or len(segment) < rule.size):
+                    yield f"the constraint '{rule.describe()}' is broken from index {first}"
+
+
 def _reaches_its_pools(spec: RequestSpec, grant: Grant, host: Host, pools: Mapping[str, Pool]) -> bool:
     shared = spec.members[grant.member].shared
     if [len(names) for names in grant.pools] != ([len(shared)] * grant.count if shared else []):
@@ -69,7 +88,7 @@ def _holds(rule: Constraint, new: Sequence[Counter[str | None]], standing: Bound
     def total(value: str, side: int = 0) -> int:
         return new[side][value] + standing[side].get(value, 0)
 
-    if not values:
+    if not values or rule.size:  # Segments go by index: see `split_segments`.
         return True
     if rule.between:
         return not any(total(value) and total(value, 1) for value in values)

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from scheduler.placement.domains import fewest_count
 from scheduler.placement.strategies import fill_in_order
-from scheduler.placement.table import Counts
+from scheduler.placement.table import Counts, Scores
 from scheduler.solver.devices import times
 from scheduler.solver.problem import NO_VALUE, Effort, Impossible, Pools, Problem, Rule
 from scheduler.solver.solution import (
@@ -27,6 +28,7 @@ from scheduler.solver.solution import (
     order_by,
     per_value,
     standing_others,
+    stray_cost,
     sum_by,
     water_level,
 )
@@ -56,7 +58,9 @@ def narrow(problem: Problem, effort: Effort) -> Counts | Impossible:
 
 
 def open_values(rule: Rule, member: int) -> Mask:
-    """Where what stands lets one instance go, under a hard `apart`, `between` or `together`."""
+    """Where what stands lets one instance go, under a hard rule other than `spread`."""
+    if rule.kind == "segments":
+        return np.ones(len(rule.standing), np.bool_)
     if rule.kind == "apart":
         return rule.standing < rule.limit
     if rule.kind == "together":
@@ -136,6 +140,10 @@ def _narrow_to_rule(problem: Problem, rule: Rule, slots: Counts) -> bool:
         for member in members:
             slots[member] *= look_up(open_values(rule, member), rule.value_of)
         return not _short(problem, slots)
+    if rule.kind == "segments":
+        for member in members:
+            slots[member] *= look_up(room_within(problem, rule, member, slots[member]) >= rule.limit, rule.value_of)
+        return not _least_split(problem, rule, slots)
     if rule.kind == "together":
         holds = holding_all(problem, rule, {member: slots[member] for member in members}, problem.free)
         holds &= open_values(rule, members[0])
@@ -156,14 +164,14 @@ def _narrow_to_rule(problem: Problem, rule: Rule, slots: Counts) -> bool:
 
 
 def least_cost(problem: Problem, slots: Counts, effort: Effort) -> Cost:
-    soft = 0
+    soft = [0] * problem.depths
     for rule in problem.rules:
         if rule.soft:
             effort.spend(slots.shape[1], len(bound_by(rule)))
-            soft += _least_of_rule(problem, rule, slots)
+            soft[rule.depth] += _least_of_rule(problem, rule, slots)
     return (
         int(_must_be_too_wide(problem, slots)),
-        soft,
+        *soft,
         *(_least_wishes(problem, slots, effort) if problem.wishes else ()),
     )
 
@@ -222,6 +230,10 @@ def _apart_of(problem: Problem, member: int) -> Rule | None:
 
 
 def _least_of_rule(problem: Problem, rule: Rule, slots: Counts) -> int:
+    if rule.kind == "segments":
+        return _least_split(problem, rule, slots)
+    if rule.kind == "together" and rule.members:
+        return _least_domains(problem, rule, slots)
     heights, others = rule.standing, standing_others(rule)
     unlabelled = rule.value_of == NO_VALUE
     members = list(bound_by(rule))
@@ -234,8 +246,6 @@ def _least_of_rule(problem: Problem, rule: Rule, slots: Counts) -> int:
     may_stray = int(np.minimum(slots[members] @ unlabelled, problem.counts[members]).sum())
     if rule.kind == "between" or not len(heights):
         return must_stray + cost_at(rule, heights, others)
-    if rule.kind == "together":
-        return count + int(heights.sum() - (heights + room).max())
     if rule.kind == "spread":
         among = counted(rule)
         if not among.any():
@@ -245,6 +255,27 @@ def _least_of_rule(problem: Problem, rule: Rule, slots: Counts) -> int:
     free_of_cost = int(np.minimum(room, headroom(rule)).sum())
     strays = min(may_stray, max(count - free_of_cost, 0))
     return strays + cost_at(rule, _levelled(heights, room, count - strays), others)
+
+
+def _least_split(problem: Problem, rule: Rule, slots: Counts) -> int:
+    """The segments for which no value has room."""
+    fit = [(room_within(problem, rule, member, slots[member]) // rule.limit).sum() for member in rule.members]
+    return int(np.maximum(problem.counts[list(rule.members)] // rule.limit - fit, 0).sum())
+
+
+def _least_domains(problem: Problem, rule: Rule, slots: Counts) -> int:
+    members, in_use = list(rule.members), rule.standing > 0
+    counts = problem.counts[members]
+    rooms = np.array([room_within(problem, rule, member, slots[member]) for member in members])
+    strays = int(np.maximum(counts - rooms.sum(axis=1), 0).sum())
+    needs: list[tuple[Counts | Scores, float]] = [*zip(rooms, counts.tolist(), strict=True)]
+    if len(members) > 1:
+        free = np.maximum(problem.free.T, 0) * slots[members].any(axis=0)
+        for there, needed in zip(free, counts.astype(np.float64) @ problem.demand[members], strict=True):
+            needs.append((sum_by(rule.value_of, there, len(in_use)), needed / ROUNDING))
+    more = max(fewest_count(room[~in_use], needed - room[in_use].sum()) for room, needed in needs)
+    more = min(more, int(counts.sum()) - strays)
+    return strays * stray_cost(problem, rule) + max(int(in_use.sum()) + more - 1, 0)
 
 
 def _levelled(heights: Counts, room: Counts, count: int) -> Counts:

@@ -12,7 +12,16 @@ from scheduler.solver.devices import deal, need_of, span_of
 from scheduler.solver.problem import NO_VALUE, Cells, Devices, Effort, Impossible, Pools, Problem, Rule
 from scheduler.solver.sat import Sat, SatAnswer, Sum, Term, Variable, total
 from scheduler.solver.shrink import interchangeable, kinds_of, shortlisted
-from scheduler.solver.solution import Cost, Portion, Solution, counted, instances_of, order_by, standing_others
+from scheduler.solver.solution import (
+    Cost,
+    Portion,
+    Solution,
+    counted,
+    instances_of,
+    order_by,
+    standing_others,
+    stray_cost,
+)
 
 # One host's devices and cells for CP-SAT: how often each member uses each.
 
@@ -144,11 +153,13 @@ def add_rule(sat: Sat, problem: Problem, rule: Rule, placed: Placed) -> Sum:
         cost = _apart(sat, rule, new)
     elif rule.kind == "between":
         cost = _between(sat, rule, new, others)
+    elif rule.kind == "segments":
+        cost = total(_segments(sat, problem, rule, member, placed) for member in rule.members)
     elif rule.kind == "together":
         cost = _together(sat, rule, new, instances_of(problem, rule.members))
     else:
         cost = _spread(sat, rule, new)
-    return total([cost, *strays])
+    return cost + total(strays) * stray_cost(problem, rule)
 
 
 def _by_value(problem: Problem, rule: Rule, members: Sequence[int], placed: Placed) -> _New:
@@ -201,18 +212,24 @@ def _together(sat: Sat, rule: Rule, new: _New, count: int) -> Sum:
         for instances, _ in new.values():
             sat.model.add(instances == count * sat.count(1))
         return total([])
-    if not len(rule.standing):
-        return total([])
-    candidates = {int(rule.standing.argmax()): (total([]), 0)} | new
-    chosen, kept = [], []
-    for value, (instances, most) in candidates.items():
-        choice, there = sat.count(1), sat.count(most)
-        sat.model.add(there <= instances)
-        sat.model.add(there <= most * choice)
-        chosen.append(choice)
-        kept.append(there + int(rule.standing[value]) * choice)
-    sat.model.add(total(chosen) == 1)
-    return total(instances for instances, _ in new.values()) + int(rule.standing.sum()) - total(kept)
+    opened = []
+    for value, (instances, most) in new.items():
+        if not rule.standing[value]:
+            opened.append(sat.count(1))
+            sat.model.add(instances <= most * opened[-1])
+    further = sat.count(len(rule.standing))
+    sat.model.add(further >= total(opened) + int(np.count_nonzero(rule.standing)) - 1)
+    return further
+
+
+def _segments(sat: Sat, problem: Problem, rule: Rule, member: int, placed: Placed) -> Sum:
+    whole = []
+    for value, (instances, most) in _by_value(problem, rule, [member], placed).items():
+        if value != NO_VALUE:
+            whole.append(sat.count(most // rule.limit))
+            in_them = rule.limit * whole[-1]
+            sat.model.add(in_them <= instances if rule.soft else in_them == instances)
+    return int(problem.counts[member]) // rule.limit - total(whole) if rule.soft else total([])
 
 
 def _spread(sat: Sat, rule: Rule, new: _New) -> Sum:
@@ -267,14 +284,14 @@ class Model:
             kinds = kinds_of([problem.pools.reach[hosts].astype(np.int64)], len(hosts))
             self._reach_of = dict(zip(hosts.tolist(), kinds.tolist(), strict=True))
             self._add_pools(problem.pools)
-        soft = []
+        soft: list[list[Sum]] = [[] for _ in range(problem.depths)]
         for rule in problem.rules:
             effort.check()
             if costs or not rule.soft:
-                soft.append(add_rule(self.sat, problem, rule, self._placed))
+                soft[rule.depth].append(add_rule(self.sat, problem, rule, self._placed))
         for group in twins:
             self._order(group.tolist(), ranking.tolist())
-        self.objectives = [self._too_wide(), total(soft), *map(self._wish_cost, problem.wishes)] if costs else []
+        self.objectives = [self._too_wide(), *map(total, soft), *map(self._wish_cost, problem.wishes)] if costs else []
 
     def hint(self, solution: Solution) -> None:
         self.sat.model.clear_hints()  # type: ignore[no-untyped-call]

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from scheduler.placement.domains import nested, share_out
 from scheduler.placement.strategies import fill_evenly, fill_in_order
 from scheduler.placement.table import Counts, Scores
-from scheduler.solver.bounds import holding_all, room_within, wishes_within
+from scheduler.solver.bounds import holding_all, wishes_within
 from scheduler.solver.problem import NO_VALUE, Effort, Problem, Rule
 from scheduler.solver.solution import (
+    UNLIMITED,
     Batch,
     Mask,
     PartialSolution,
@@ -21,6 +23,7 @@ from scheduler.solver.solution import (
     levels,
     look_up,
     order_by,
+    per_value,
     standing_others,
     water_level,
 )
@@ -33,7 +36,11 @@ class RuleCounts:
         self.rule = rule
         self.heights = rule.standing.copy()
         self.target: int | None = None
-        """The value chosen for `together`."""
+        """The value chosen for a hard `together`."""
+        self.chosen = np.zeros(len(self.heights), np.bool_)
+        """The values chosen for a soft one."""
+        self.due: Counts | None = None
+        """For segments: the heights that the present member is to reach."""
         self._others = standing_others(rule).copy()
         self._placed = False
 
@@ -52,6 +59,10 @@ class RuleCounts:
             return self.heights < self.rule.limit
         if self.rule.kind == "between":
             return np.equal(self._others if member in self.rule.members else self.heights, 0)
+        if self.due is not None:
+            return self.heights < self.due
+        if self.rule.kind == "together" and self.rule.soft:
+            return self.chosen | (self.heights > 0)
         if self.target is not None:
             return np.equal(np.arange(len(self.heights)), self.target)
         return np.ones(len(self.heights), np.bool_)
@@ -65,12 +76,14 @@ class RuleCounts:
             costs = self.heights < self._others if member in self.rule.members else self._others < self.heights
         else:
             costs = ~self.open_to(member)
-        return look_up(costs, self.rule.value_of[hosts], 1)
+        return look_up(costs, self.rule.value_of[hosts], 2 if self.rule.kind == "together" else 1)
 
     def limits(self, hosts: Counts, room: Counts, left: int) -> Counts | None:
         """How many each value may get in one round. At least one of the hosts may get some."""
         rule, heights = self.rule, self.heights
-        if rule.kind in ("between", "together") or not len(heights):
+        if self.due is not None and look_up(heights < self.due, rule.value_of[hosts]).any():
+            return np.maximum(self.due - heights, 0)
+        if rule.kind in ("between", "together", "segments") or not len(heights):
             return None
         if rule.kind == "apart" and not rule.soft:
             return np.maximum(rule.limit - heights, 0)
@@ -155,13 +168,20 @@ class _Pass:
 
     def place(self, member: int) -> bool:
         tallies = [tally for tally in self._tallies if member in bound_by(tally.rule)]
+        trees = _trees(tallies)
         tallies.sort(key=lambda tally: len(tally.heights))
-        for tally in sorted(tallies, key=lambda tally: tally.rule.soft):
-            if tally.rule.kind == "together" and tally.target is None and not self._aim(tally, member):
+        for tally in tallies:
+            unsettled = tally.rule.kind == "together" and not tally.rule.soft and tally.target is None
+            if unsettled and not self._aim(tally, member):
                 return False
         room, left = self.draft.room(member), int(self._problem.counts[member])
+        segments = [tally for tally in tallies if tally.rule.kind == "segments"]
         batches: list[Batch] = []
         while left:
+            for tree in trees:
+                self._choose_domains(tree, member, self._usable(member, room, tallies), left)
+            for tally in () if batches else segments:
+                self._choose_segments(tally, trees, member, self._usable(member, room, tallies))
             batch = self._round(member, room, left, tallies)
             if batch is None:
                 return False
@@ -173,22 +193,21 @@ class _Pass:
             room[hosts] -= counts
             left -= int(counts.sum())
         self.draft.settle(member, batches)
+        for tally in segments:
+            tally.due = None
         return True
 
     def _aim(self, tally: RuleCounts, first: int) -> bool:
-        """Choose the value of a `together` rule, before any of its members is placed."""
+        """Choose the value of a hard `together`, before any of its members is placed."""
         problem, rule, draft = self._problem, tally.rule, self.draft
         self._effort.spend(len(problem.free), len(rule.members) * (1 + bool(problem.wishes)))
         rooms = {member: self._room_under_rules(member) for member in rule.members}
         holds = holding_all(problem, rule, rooms, draft.free)
-        allowed = np.ones_like(holds) if rule.soft else holds.copy()
+        allowed = holds.copy()
         allowed[[value for index, value in self._shunned if self._tallies[index] is tally]] = False
         if not allowed.any():
-            return rule.soft
+            return False
         keys: list[Counts | Scores] = [(~allowed).astype(np.int64)]
-        if rule.soft:
-            fits = np.sum([room_within(problem, rule, member, room) for member, room in rooms.items()], axis=0)
-            keys.append(-(rule.standing + fits + holds / 2))
         if problem.wishes:
             keys += list(np.sum([wishes_within(problem, rule, *each) for each in rooms.items()], axis=0))
         hosts = np.flatnonzero(rooms[first])
@@ -196,6 +215,91 @@ class _Pass:
         np.minimum.at(best_host, rule.value_of[hosts], self._preference(first, hosts))
         tally.target = first_by([*keys, best_host[:-1]])
         return True
+
+    def _choose_domains(self, tree: Sequence[RuleCounts], member: int, room: Counts, left: int) -> None:
+        """Add to the values of a soft `together`, level by level, until they have room for what is left."""
+        room = room * (tree[0].rule.value_of != NO_VALUE)
+        if room @ _inside(tree[-1], member) >= min(left, room.sum()):
+            return
+        self._effort.spend(len(room), len(tree))
+        later = [each for each in tree[0].rule.members if each != member and each not in self.draft.portions]
+        if not tree[0].open_to(member).any() and (later or self._problem.wishes):
+            room = self._holding(tree, member, later, room)
+        wanted = min(left + self._in_instances_of(member, later), int(room.sum()))
+        for depth, tally in enumerate(tree):
+            inside = _inside(tally, member)
+            if (short := wanted - int(room @ inside)) > 0:
+                rules = [each.rule for each in tree[depth:]]
+                hosts = look_up(self._shares(rules, member, room * (1 - inside), short) > 0, rules[-1].value_of) > 0
+                for each in tree[depth:]:
+                    each.chosen[each.rule.value_of[hosts]] = True
+            room = room * _inside(tally, member)
+
+    def _holding(self, tree: Sequence[RuleCounts], member: int, later: list[int], room: Counts) -> Counts:
+        """The room in the innermost values that may hold all these members, and suit their wishes best."""
+        problem = self._problem
+        self._effort.spend(len(room), 1 + len(later))
+        rooms = {member: room} | {each: self._room_under_rules(each) for each in later}
+        for rule in (tally.rule for tally in reversed(tree)):
+            if (holds := holding_all(problem, rule, rooms, self.draft.free)).any():
+                if problem.wishes and rule is tree[-1].rule:
+                    for costs in np.sum([wishes_within(problem, rule, *each) for each in rooms.items()], axis=0):
+                        holds &= costs == costs[holds].min()
+                return room * look_up(holds, rule.value_of)
+        return room
+
+    def _in_instances_of(self, member: int, others: list[int]) -> int:
+        """About how many instances of the member would take the room that the others need."""
+        demand = self._problem.demand.astype(np.float64)
+        needed, asked = self._problem.counts[others] @ demand[others], demand[member] > 0
+        return int(min(np.ceil(needed[asked] / demand[member, asked]).max(initial=0), UNLIMITED))
+
+    def _choose_segments(
+        self, tally: RuleCounts, trees: Sequence[Sequence[RuleCounts]], member: int, room: Counts
+    ) -> None:
+        rule = tally.rule
+        self._effort.spend(len(room))
+        count = int(self._problem.counts[member]) // rule.limit
+        for level in (level for tree in trees for level in tree):
+            if (per_value(rule, within := room * _inside(level, member)) // rule.limit).sum() >= count:
+                room = within
+        tally.due = tally.heights + self._shares([rule], member, room, count, rule.limit) * rule.limit
+
+    def _shares(self, rules: Sequence[Rule], member: int, room: Counts, count: int, size: int = 1) -> Counts:
+        """For each value of the last rule, its part of `count` runs of `size`; on wished hosts if no worse."""
+        leaves, wished = rules[-1], room.copy()
+        for wish in self._problem.wishes if room.any() else ():
+            wished *= wish[:, member] == wish[wished > 0, member].min()
+        hosts = np.flatnonzero(leaves.value_of != NO_VALUE)
+        domains = nested([rule.value_of[hosts] for rule in rules])
+        count = min(count, int((per_value(leaves, room) // size).sum()))
+        options = []
+        for among in (wished, room) if self._problem.wishes else (room,):
+            fits = np.bincount(domains[-1], among[hosts]).astype(np.int64) // size
+            if 0 < count <= fits.sum():
+                shares = share_out(domains, fits, count)[domains[-1]]
+                used = [len(np.unique(each[shares > 0])) for each in domains if leaves.kind == "together"]
+                options.append((used, shares))
+        by_value = np.zeros_like(leaves.standing)
+        if options:
+            by_value[leaves.value_of[hosts]] = min(options, key=lambda option: option[0])[1]
+        return by_value
+
+    def _usable(self, member: int, room: Counts, tallies: Sequence[RuleCounts]) -> Counts:
+        """The room that the hard rules leave. On an untouched host it may be more than the member's count."""
+        problem = self._problem
+        room = np.where((room == problem.counts[member]) & ~self.draft.touched, problem.slots[:, member], room)
+        hard = [tally for tally in tallies if not tally.rule.soft]
+        for tally in hard:
+            room *= _inside(tally, member)
+        for tally in reversed(hard):
+            if tally.rule.kind == "apart":
+                room = clip_by(tally.rule.value_of, room, np.maximum(tally.rule.limit - tally.heights, 0))
+        for tally in hard:
+            if (rule := tally.rule).kind == "segments":
+                whole = per_value(rule, room) // rule.limit * rule.limit
+                room = clip_by(rule.value_of, room, whole if tally.due is None else tally.due - tally.heights)
+        return room
 
     def _room_under_rules(self, member: int) -> Counts:
         room = self.draft.room(member)
@@ -258,6 +362,22 @@ class _Pass:
             middle = (low + high + 1) // 2
             low, high = (middle, high) if room[keeping(middle)[:budget]].sum() >= left else (low, middle - 1)
         return keeping(low)
+
+
+def _trees(tallies: Sequence[RuleCounts]) -> list[list[RuleCounts]]:
+    """The levels of each soft `together`, from the outermost."""
+    trees: list[list[RuleCounts]] = []
+    for tally in tallies:
+        if tally.rule.depth:
+            trees[-1].append(tally)
+        elif tally.rule.kind == "together" and tally.rule.soft:
+            trees.append([tally])
+    return trees
+
+
+def _inside(tally: RuleCounts, member: int) -> Counts:
+    """1 for each host whose value is open to the member."""
+    return look_up(tally.open_to(member), tally.rule.value_of)
 
 
 def _cheapest(

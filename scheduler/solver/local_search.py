@@ -83,7 +83,8 @@ class Packing:
         return wide
 
 
-# Hard rules in the move-and-swap search. `together` is settled beforehand; the others count like overflow.
+# Hard rules in the move-and-swap search. `together` is settled beforehand, and segments are judged at the end.
+# The others count like overflow.
 
 _HEAVIEST = 1e6
 
@@ -206,7 +207,7 @@ class Search:
         self._row_starts = np.arange(len(totals))[:, None] * hosts
         self._vacant = np.vstack((packing.slots, np.full(hosts, self._instances + 1)))
         self._restricted = packing.is_restricted()
-        self._strains = [RuleExcess(rule, packing) for rule in packing.rules]
+        self._strains = [RuleExcess(rule, packing) for rule in packing.rules if rule.kind != "segments"]
         self._swaps_pairs = not (self._restricted or self._strains)
         self._steps = 0
         self._host = np.concatenate((np.zeros(self._instances, np.int64), np.arange(hosts)))

@@ -72,17 +72,19 @@ class Rule:
     - apart: n[v] <= limit
     - between: no value has both n[v] > 0 and m[v] > 0, where m counts `others` and `standing_others` likewise
     - together: it is the only value that gets any; and if anything stands, something stands there
+    - segments: the new instances of each member are a multiple of limit
     - spread: n[v] - min(n[u] for u where `counted`) <= limit
 
     A soft rule demands nothing. It costs 1 for each new instance on a host without a value, plus:
 
     - apart: e * (e + 1) / 2 summed over values, with e = max(n[v] - limit, 0)
     - between: min(n[v], m[v]) summed over values
-    - together: sum(n) - max(n)
+    - together: the values with n[v] > 0, less 1. An instance without a value costs more than all of them could
+    - segments: for each member, its count // limit, less the sum over values of its new instances // limit
     - spread: max(max(n) - min(n) - limit, 0), both over `counted`
     """
 
-    kind: Literal["apart", "between", "together", "spread"]
+    kind: Literal["apart", "between", "together", "segments", "spread"]
     members: tuple[int, ...]
     value_of: Counts
     """(H) each host's value, or `NO_VALUE`. Under a hard rule, `slots` is already 0 for its members on such a host."""
@@ -95,13 +97,15 @@ class Rule:
     """(V) for `between`, where either `members` or `others` may be empty"""
     counted: NDArray[np.bool_] | None = None
     """(V) for `spread`; true at least wherever a host has slots for one of `members`"""
+    depth: int = 0
+    """For an inner level of a soft `together`. Its values lie within those of the rule just before it."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """The best solution has the least cost of soft rules, summed; then the least of each wish in turn.
+    """The best solution has the least cost of soft rules, summed at each depth in turn; then the least of each wish.
 
-    `strategy` decides what is left, as well as a greedy pass does.
+    The least room to spare in a soft `together`, then `strategy`, decide what is left as well as a greedy pass does.
     """
 
     counts: Counts
@@ -126,6 +130,10 @@ class Problem:
     """Each (H, M): the small cost of one instance of the member on the host."""
     most_hosts: int = 2**31
     """A solution on more hosts cannot be stored, so is given only if none on fewer was found."""
+
+    @property
+    def depths(self) -> int:
+        return 1 + max((rule.depth for rule in self.rules), default=0)
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def counted(rule: Rule) -> Mask:
 # A solution as arrays, and what it costs.
 
 Cost = tuple[int, ...]
-"""Whether it is on too many hosts, the soft rules' cost, and then each wish's."""
+"""Whether it is on too many hosts, the soft rules' cost at each depth, and then each wish's."""
 
 
 @dataclass(frozen=True)
@@ -117,12 +117,14 @@ class Solution:
     def of(cls, problem: Problem, portions: Sequence[Portion], stage: str) -> "Solution":
         spread_thin = sum(len(portion.hosts) for portion in portions) > problem.most_hosts
         too_wide = spread_thin and len(hosts_of(portions)) > problem.most_hosts
-        soft = sum(_soft_cost(rule, portions) for rule in problem.rules if rule.soft)
+        soft = [0] * problem.depths
+        for rule in problem.rules:
+            soft[rule.depth] += _soft_cost(problem, rule, portions) if rule.soft else 0
         wishes = (
             sum(int(wish[portion.hosts, member] @ portion.counts) for member, portion in enumerate(portions))
             for wish in problem.wishes
         )
-        return cls(tuple(portions), stage, (int(too_wide), soft, *wishes))
+        return cls(tuple(portions), stage, (int(too_wide), *soft, *wishes))
 
     @property
     def too_wide(self) -> bool:
@@ -158,6 +160,8 @@ def added(rule: Rule, members: Iterable[int], portions: Sequence[Portion]) -> Co
 
 def keeps(rule: Rule, portions: Sequence[Portion]) -> bool:
     """Whether a hard rule holds."""
+    if rule.kind == "segments":
+        return not _split_segments(rule, portions)
     new, new_others = added(rule, rule.members, portions), added(rule, rule.others, portions)
     heights, used = rule.standing + new, (new + new_others) > 0
     if not used.any():
@@ -178,16 +182,31 @@ def cost_at(rule: Rule, heights: Counts, other_heights: Counts) -> int:
     if rule.kind == "between":
         return int(np.minimum(heights, other_heights).sum())
     if rule.kind == "together":
-        return int(heights.sum() - heights.max(initial=0))
+        return max(int(np.count_nonzero(heights)) - 1, 0)
     heights = heights[counted(rule)]
     return max(int(heights.max() - heights.min()) - rule.limit, 0) if len(heights) else 0
 
 
-def _soft_cost(rule: Rule, portions: Sequence[Portion]) -> int:
+def stray_cost(problem: Problem, rule: Rule) -> int:
+    """What a soft rule charges for an instance on a host without a value."""
+    return instances_of(problem, rule.members) + 1 if rule.kind == "together" else 1
+
+
+def _split_segments(rule: Rule, portions: Sequence[Portion]) -> int:
+    return sum(
+        int(portions[member].counts.sum() // rule.limit - (added(rule, [member], portions) // rule.limit).sum())
+        for member in rule.members
+    )
+
+
+def _soft_cost(problem: Problem, rule: Rule, portions: Sequence[Portion]) -> int:
     bound = (portions[member] for member in bound_by(rule))
     unlabelled = sum(int(portion.counts[rule.value_of[portion.hosts] == NO_VALUE].sum()) for portion in bound)
+    if rule.kind == "segments":
+        return unlabelled + _split_segments(rule, portions)
     heights = rule.standing + added(rule, rule.members, portions)
-    return unlabelled + cost_at(rule, heights, standing_others(rule) + added(rule, rule.others, portions))
+    others = standing_others(rule) + added(rule, rule.others, portions)
+    return unlabelled * stray_cost(problem, rule) + cost_at(rule, heights, others)
 
 
 def _by_host(rows: Counts | None, counts: Counts) -> Iterable[tuple[tuple[int, ...], ...]]:

@@ -26,6 +26,7 @@ from scheduler.solver.solution import (
     pool_order,
     solved,
     standing_others,
+    stray_cost,
 )
 
 # One instance: every host's cost is known at once, so the answer is exact.
@@ -49,9 +50,12 @@ def place_one(problem: Problem) -> Solved | Impossible:
             if not len(hosts):
                 return Impossible(STAGE, shared=shared)
 
-    keys: list[Counts | Scores] = [wish[hosts, 0] for wish in problem.wishes]
-    if soft := [look_up(_added_cost(rule), rule.value_of[hosts], 1) for _, rule in rules if rule.soft]:
-        keys.insert(0, np.sum(soft, axis=0))
+    soft = np.zeros((problem.depths, len(hosts)), np.int64)
+    for _, rule in rules:
+        if rule.soft:
+            stray = stray_cost(problem, rule) + (rule.kind == "segments")
+            soft[rule.depth] += look_up(_added_cost(rule), rule.value_of[hosts], stray)
+    keys: list[Counts | Scores] = [*soft, *(wish[hosts, 0] for wish in problem.wishes)]
     keys.append(problem.slack[hosts] if problem.strategy == "pack" else levels(problem, problem.free, 0, hosts)[0])
     host, one = hosts[[first_by(keys)]], np.ones(1, np.int64)
     picks = None
@@ -84,7 +88,9 @@ def _added_cost(rule: Rule) -> Counts:
         others = standing_others(rule)
         return np.where(heights < others if rule.members else others < heights, 1, 0)
     if rule.kind == "together":
-        return np.where(heights < heights.max(initial=0), 1, 0)
+        return np.where(heights == 0, int(heights.any()), 0)
+    if rule.kind == "segments":
+        return np.zeros_like(heights)
     among = heights[counted(rule)]
     if not len(among):
         return np.zeros_like(heights)

@@ -116,7 +116,7 @@ async def test_a_wish_is_not_undecided_when_no_worker_is_free(searching, fields)
 
 async def test_a_shard_takes_a_set_whose_wishes_are_too_much_work(searching, monkeypatch):
     rig, solver = searching
-    monkeypatch.setattr("scheduler.placement.place.make_do", lambda _problem: None)
+    monkeypatch.setattr("scheduler.placement.place.best_effort", lambda _problem: None)
     solver.meanwhile = lambda: asyncio.sleep(0, OutOfTime())
     assert (await rig.send({"id": "wish", "members": members(1, 1), "constraints": [SOFT_TOGETHER]})).created
     with pytest.raises(Undecided):

@@ -96,7 +96,7 @@ def judge(rule, request, seats, hosts, earlier):
     elif rule["type"] == "together":
         standing = ours - new
         holds = len(new) == 1 and (not standing or set(new) <= set(standing))
-        cost = ours.total() - max(ours.values(), default=0)
+        cost = max(len(ours) - 1, 0) + unlabelled * (new.total() + unlabelled)
     else:
         bound = [each for each in request["members"] if each["name"] in rule.get("members", [each["name"]])]
         passing = [h for h in hosts if not h["cordoned"] and any(not misses(h, m.get("where", {})) for m in bound)]

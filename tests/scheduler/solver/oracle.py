@@ -8,7 +8,7 @@ from scheduler.solver.problem import NO_VALUE
 
 def device_choices(problem, member, host):
     """Every (devices, cells) that one instance could be given, whatever is free."""
-    need = problem.devices.feasibility[member] if problem.devices else None
+    need = problem.devices.needs[member] if problem.devices else None
     span = int(problem.cells.spans[member]) if problem.cells else 0
     for cells in combinations(range(problem.cells.free.shape[1]) if span else (), span):
         if any((problem.cells.ceiling[host, cell] < problem.cells.parts[member]).any() for cell in cells):
@@ -24,7 +24,7 @@ def device_debits(problem, member, host, devices, cells):
     for resource, amount in enumerate(problem.demand[member].tolist()):
         yield (host, "resource", resource), amount, int(problem.free[host, resource])
     for device in devices:
-        need = problem.devices.feasibility[member]
+        need = problem.devices.needs[member]
         yield (host, "share", device), need.share, int(problem.devices.shares[host, device])
         yield (host, "memory", device), need.memory, int(problem.devices.memory[host, device])
     for cell, part in product(cells, range(2)):
@@ -88,7 +88,12 @@ def rule_cost(rule, instances):
         cost = sum(map(min, n, m))
     elif rule.kind == "together":
         kept = len(new) <= 1 and all(rule.standing[value] or not rule.standing.any() for value in new)
-        cost = sum(n) - max(n, default=0)
+        cost = max(sum(map(bool, n)) - 1, 0) + strays * (new.total() + strays)
+    elif rule.kind == "segments":
+        own = Counter((member, int(rule.value_of[host])) for member, host in instances if member in rule.members)
+        whole = sum(count // rule.limit for (_, value), count in own.items() if value != NO_VALUE)
+        cost = own.total() // rule.limit - whole
+        kept = not cost
     else:
         among = [count for count, counted in zip(n, rule.counted, strict=True) if counted]
         kept = all(n[value] - min(among) <= rule.limit for value in new)
@@ -106,7 +111,9 @@ def cost_of(problem, instances):
     if None in costs:
         return None
     wishes = (sum(int(wish[host, member]) for member, host in instances) for wish in problem.wishes)
-    return len({host for _, host in instances}) > problem.most_hosts, sum(costs), *wishes
+    pairs = list(zip(problem.rules, costs, strict=True))
+    soft = (sum(cost for rule, cost in pairs if rule.depth == depth) for depth in range(problem.depths))
+    return len({host for _, host in instances}) > problem.most_hosts, *soft, *wishes
 
 
 def least_cost(problem):

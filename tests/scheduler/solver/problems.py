@@ -1,5 +1,6 @@
 """Problems for the solver's tests: by hand, and at random."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -74,9 +75,9 @@ def random_problem(seed):
             ints(by_host(lambda: rng.choices([2, 5, 5], k=4))),
         )
     if rng.random() < 0.35:
-        feasibility = fields["devices"].feasibility if "devices" in fields else [None] * members
+        needs = fields["devices"].needs if "devices" in fields else [None] * members
         fields["cells"] = Cells(
-            ints([rng.randint(0, need.count if need else 2) for need in feasibility]),
+            ints([rng.randint(0, need.count if need else 2) for need in needs]),
             ints([amounts(2, 0, 1, 2, 3) for _ in range(members)]),
             ints(by_host(lambda: [amounts(2, 2, 3, 4, 6) for _ in range(3)])),
             ints(by_host(lambda: [[rng.choice([-1, 2 * unit, *[9 * unit] * 4])] * 2 for _ in range(3)])),
@@ -95,15 +96,28 @@ def random_problem(seed):
         [amounts(2, 0, 1, 1, 2, 2, 3) for _ in range(members)],
         counts,
         np.array(by_host(lambda: [rng.random() < 0.93 for _ in range(members)])),
-        rules=tuple(_random_rule(rng, hosts, members) for _ in range(rng.choice([0, 1, 1, 2, 3]))),
+        rules=tuple(each for _ in range(rng.choice([0, 1, 1, 2, 3])) for each in _random_rules(rng, hosts, counts)),
         wishes=tuple(ints(by_host(lambda: rng.choices(range(3), k=members))) for _ in range(rng.choice([0, 0, 1, 2]))),
         **fields,
     )
     return replace(problem, rules=tuple(_counting_open_hosts(each, problem.slots) for each in problem.rules))
 
 
+def _random_rules(rng, hosts, counts):
+    """One rule, or the two levels of a soft `together`."""
+    first = _random_rule(rng, hosts, len(counts))
+    if first.kind == "segments":
+        size = math.gcd(*(counts[member] for member in first.members))
+        return [replace(first, limit=2 if size == 4 else size, standing=first.standing * 0)]
+    if first.kind != "together" or not first.soft or rng.random() < 0.4:
+        return [first]
+    inner = [value if value == NO_VALUE else 2 * value + rng.randrange(2) for value in first.value_of.tolist()]
+    standing = [each for height in first.standing.tolist() for each in (height, 0)]
+    return [first, rule("together", first.members, inner, standing, soft=True, depth=1)]
+
+
 def _random_rule(rng, hosts, members):
-    kind = rng.choice(["apart", "between", "together", "spread"])
+    kind = rng.choice(["apart", "between", "together", "together", "segments", "spread"])
     value_of = list(range(hosts)) if rng.random() < 0.4 else rng.choices([NO_VALUE, 0, 0, 0, 1, 1, 1, 2], k=hosts)
     values = max(value_of) + 1 + (rng.random() < 0.2)
     heights = [0] if rng.random() < 0.6 else [0, 0, 0, 1, 2]

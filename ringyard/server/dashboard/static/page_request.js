@@ -128,9 +128,10 @@ function memberCard({ members, constraints = [] }) {
     constraints.length > 0 && h("div.foot", h("div.chips", constraints.map((each) => h("span.chip", constraintText(each))))));
 }
 
-function constraintText({ type, by, members, between, max, max_skew: skew, soft, group }) {
+function constraintText({ type, by, size, members, between, max, max_skew: skew, soft, group }) {
   return [
-    `${type} by ${by}`, members && `for ${members.join(", ")}`, between && `between ${between.join(" and ")}`,
+    `${type} by ${[by].flat().join(" then ")}`, size && `in segments of ${size}`,
+    members && `for ${members.join(", ")}`, between && `between ${between.join(" and ")}`,
     max > 1 && `at most ${max}`, skew > 1 && `skew ${skew}`, group && `in group ${group}`, soft && "(a wish)",
   ].filter(Boolean).join(" ");
 }
