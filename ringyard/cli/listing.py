@@ -18,9 +18,9 @@ from ringyard.api.replies import Amount, Document
 from ringyard.cli import options, output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, PANEL, Format, Output, Timeout, Url, connect
 from ringyard.client import wire
-from scheduler.model import selectors
 from scheduler.model.errors import Invalid
 from scheduler.model.names import check_name, check_text
+from scheduler.model.selectors import joined_text, parse_selector
 
 # Print a list once, as a table, names or JSON; or go on printing what changes in it.
 
@@ -163,10 +163,9 @@ def selector_text(given: list[str] | None) -> str | None:
     """All must hold."""
     if given is None:
         return None
-    parsed = [selectors.parse_selector(text, "--selector") for text in given]
-    if not all(parsed):
+    if not all(parse_selector(text, "--selector") for text in given):
         raise Invalid("--selector: is empty")
-    return selectors.selector_text(selectors.all_of(parsed))
+    return joined_text(given, "--selector")
 
 
 def pools(

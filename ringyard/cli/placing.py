@@ -18,6 +18,7 @@ from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, T
 from scheduler.model.amounts import FOREVER, parse_amount, parse_duration
 from scheduler.model.errors import Invalid
 from scheduler.model.names import check_key, check_name, check_text, shown
+from scheduler.model.selectors import joined_text
 
 # The flags that describe a request, which `submit`, `plan`, `explain` and `capacity` share.
 
@@ -31,8 +32,8 @@ _DURATIONS = ("duration", "max_runtime", "ttl")
 _AS_GIVEN = ("cells", "count", "image", "strategy", "id", "tenant", "priority", *_DURATIONS, *_PROFILE_FIELDS)
 
 
-def _flag(help: str, **settings: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel="The request", **settings)
+def _flag(help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="The request", **settings)
 
 
 def _term(help: str, *names: str) -> Any:
@@ -92,8 +93,8 @@ class RequestFlags:
         fields = {
             "resources": _with_pairs(named, self.resource, "--resource", "iops=500") or None,
             "shared": _with_pairs({}, self.shared, "--shared", "ip=1") or None,
-            "where": ",".join(self.where) if self.where else None,
-            "prefer": ",".join(self.prefer) if self.prefer else None,
+            "where": joined_text(self.where, "--where") if self.where else None,
+            "prefer": joined_text(self.prefer, "--prefer") if self.prefer else None,
             "preemptible": self.preemptible or None,
             "reschedule": self.reschedule or None,
             **{name: getattr(self, name) for name in _AS_GIVEN},

@@ -149,6 +149,16 @@ def parse_selector(where: str | Mapping[str, str | Sequence[str]], field: str) -
     return selector
 
 
+def joined_text(texts: Sequence[str], field: str) -> str:
+    """The text of one selector that holds where all of these do."""
+    if len(texts) == 1:
+        return texts[0]
+    selectors = [parse_selector(text, field) for text in texts]
+    if not all(selectors):
+        raise Invalid(f"{field}: is empty")
+    return selector_text(all_of(selectors))
+
+
 def _check_size(terms: int, field: str) -> None:
     if terms > limits.LABELS:
         raise TooLarge(f"{field}: more than {limits.LABELS} terms; the limit is {limits.LABELS}")
