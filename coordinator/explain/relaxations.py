@@ -1,4 +1,7 @@
-"""Relaxations: the ways in which a request can ask for less."""
+"""Relaxations: the ways in which a request can ask for less.
+
+Each has candidate values, from the loosest to the nearest. Amounts are round numbers.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +19,6 @@ from scheduler.model.selectors import Requirement, selector_text
 from scheduler.model.topology import count_step
 from scheduler.placement.resizing import capped, phases_of
 
-# The round amounts that a suggestion may name.
-
 _MI, _GI, _TI, _PI = 2**20, 2**30, 2**40, 2**50
 _SIZES = sorted(
     {number * _MI for number in range(16, 1024)}
@@ -34,17 +35,15 @@ def below(resource: str, amount: int, cells: int = 0) -> list[int]:
     if resource == GPU and amount > WHOLE:
         return list(range(0, amount, WHOLE * max(cells, 1)))
     if resource in BYTE_RESOURCES:
-        ladder = _SIZES
+        steps = _SIZES
     elif as_size(resource, amount):
-        ladder = _SIZES_IN_THOUSANDTHS
+        steps = _SIZES_IN_THOUSANDTHS
     elif resource in ("cpu", GPU) or amount % WHOLE:
-        ladder = _THREE_DIGITS
+        steps = _THREE_DIGITS
     else:
-        ladder = _WHOLES  # Half an address is no help.
-    return [0, *ladder[: bisect_left(ladder, amount)]]
+        steps = _WHOLES  # Half an address is no help.
+    return [0, *steps[: bisect_left(steps, amount)]]
 
-
-# The ways in which a request can ask for less. Each relaxation has settings, from the loosest to the nearest.
 
 Edit = Callable[[RequestSpec, int], RequestSpec]
 

@@ -45,54 +45,44 @@ class Searches:
         self._again_at: dict[EquivalenceClass, float] = {}
 
     def add(self, unsolved: Mapping[EquivalenceClass, PlacementResult]) -> None:
-        for equivalence_class, result in unsolved.items():
-            if equivalence_class.patient:
-                if (tenant := equivalence_class.spec.tenant) not in self._unsolved:
+        for eq_class, result in unsolved.items():
+            if eq_class.patient:
+                if (tenant := eq_class.spec.tenant) not in self._unsolved:
                     self._context.tasks.start(self._run(tenant))
-                self._unsolved.setdefault(tenant, {})[equivalence_class] = result
+                self._unsolved.setdefault(tenant, {})[eq_class] = result
 
     def repeat_due(self) -> None:
         """A search may have run out of time only because the workers were busy, and no event will tell of that."""
-        for equivalence_class in [
-            equivalence_class for equivalence_class, at in self._again_at.items() if at <= self._context.world.now()
-        ]:
-            del self._again_at[equivalence_class]
-            if (
-                equivalence_class.waiters
-                and equivalence_class.pending_reason
-                and equivalence_class.pending_reason.code == Undecided.code
-            ):
-                self._wake(equivalence_class)
+        for eq_class in [eq_class for eq_class, at in self._again_at.items() if at <= self._context.world.now()]:
+            del self._again_at[eq_class]
+            if eq_class.waiters and eq_class.pending_reason and eq_class.pending_reason.code == Undecided.code:
+                self._wake(eq_class)
 
     async def _run(self, tenant: str) -> None:
         own = self._unsolved[tenant]
         try:
             while own:
-                equivalence_class = next(iter(own))
-                await self._search(equivalence_class, own.pop(equivalence_class))
+                eq_class = next(iter(own))
+                await self._search(eq_class, own.pop(eq_class))
         finally:
             del self._unsolved[tenant]
 
-    async def _search(self, equivalence_class: EquivalenceClass, result: PlacementResult) -> None:
-        if not (equivalence_class.waiters and result.builder):
+    async def _search(self, eq_class: EquivalenceClass, result: PlacementResult) -> None:
+        if not (eq_class.waiters and result.builder):
             return
         try:
             found = await search(result, self._solver, self._context.solve_seconds)
         finally:
-            equivalence_class.searches += 1
-            self._again_at[equivalence_class] = self._context.world.now() + _BACKOFF.after(equivalence_class.searches)
+            eq_class.searches += 1
+            self._again_at[eq_class] = self._context.world.now() + _BACKOFF.after(eq_class.searches)
         if found.grants:
-            equivalence_class.searched = found
-            self._wake(equivalence_class)
-        elif equivalence_class.would_evict:
-            equivalence_class.searched_in_vain = True
-            self._wake(equivalence_class)
-        elif (
-            found.refusal
-            and not equivalence_class.awake
-            and equivalence_class not in self._unsolved[equivalence_class.spec.tenant]
-        ):
-            equivalence_class.sleep(found.refusal, behind_reservation=equivalence_class.behind_reservation)
+            eq_class.searched = found
+            self._wake(eq_class)
+        elif eq_class.would_evict:
+            eq_class.searched_in_vain = True
+            self._wake(eq_class)
+        elif found.refusal and not eq_class.awake and eq_class not in self._unsolved[eq_class.spec.tenant]:
+            eq_class.sleep(found.refusal, behind_reservation=eq_class.behind_reservation)
 
 
 _CHECK_SECONDS = 1.0
@@ -227,8 +217,8 @@ class Queue:
         self._searches.add(one.outcome.open)
         return bool(arrivals or one.outcome.starts or one.outcome.refusals or one.outcome.unfinished)
 
-    def _wake_one(self, equivalence_class: EquivalenceClass) -> None:
-        equivalence_class.wake()
+    def _wake_one(self, eq_class: EquivalenceClass) -> None:
+        eq_class.wake()
         self.planner.stirred = True
         self._due.set()
 

@@ -22,8 +22,6 @@ from scheduler.model.errors import Invalid
 from scheduler.model.names import check_name, check_text
 from scheduler.model.selectors import joined_text, parse_selector
 
-# Print a list once, as a table, names or JSON; or go on printing what changes in it.
-
 Listed = TypeVar("Listed", bound=Document)
 
 
@@ -52,6 +50,8 @@ class ListTable:
 
 @dataclass(frozen=True)
 class Listing(Generic[Listed]):
+    """A list that is printed once, as a table, names or JSON, or followed as it changes."""
+
     read: Callable[[], list[Listed]]
     name: Callable[[Listed], str]
     table: Callable[[Sequence[Listed]], ListTable]
@@ -119,8 +119,6 @@ def _print_gone(tenant: str, name: str, form: ListFormat) -> None:
     elif form is ListFormat.TABLE:
         output.say(f"{name} is gone" if tenant in ("", "default") else f"{name} of {tenant} is gone")
 
-
-# The commands that show the cluster: hosts, pools, requests and status.
 
 Item = TypeVar("Item")
 
@@ -318,8 +316,6 @@ def _request_row(request: Request) -> list[object]:
         output.some_of(move.target for move in request.moves),
     ]
 
-
-# The command that follows events.
 
 _LOST = "events were lost, as the journal does not reach that far; list again for the present state"
 

@@ -32,6 +32,8 @@ class PlacementContext(Struct, frozen=True):
 
 
 class ConstraintMasks:
+    """The feasibility masks that a request's constraints, groups and pools lay on one table of hosts."""
+
     def __init__(
         self,
         table: HostTable,

@@ -18,10 +18,10 @@ EmptyRoom = dict[str, list[float]]
 """By value: the instances that fit of each member that the rule binds, then the capacity of each of their resources."""
 
 
-def room_if_empty(setting: ConstraintMasks, number: int) -> EmptyRoom | None:
+def room_if_empty(masks: ConstraintMasks, number: int) -> EmptyRoom | None:
     """Of one shard's hosts. None if they alone may be enough."""
-    spec, rule = setting.spec, setting.spec.constraints[number]
-    names, room = setting.values(rule.by), _room(setting, number, setting.codes(rule.by))[1:]
+    spec, rule = masks.spec, masks.spec.constraints[number]
+    names, room = masks.values(rule.by), _room(masks, number, masks.codes(rule.by))[1:]
     if _may_hold(spec, rule, room):
         return None
     useful = np.flatnonzero(room.any(axis=1))
@@ -48,20 +48,20 @@ def never_held(spec: RequestSpec, rule: Constraint, by_shard: Sequence[EmptyRoom
     return f"the constraint '{rule.describe()}' is impossible: even if all hosts were empty, {cause}"
 
 
-def fewest_if_empty(setting: ConstraintMasks, number: int, domains: Counts) -> int:
+def fewest_if_empty(masks: ConstraintMasks, number: int, domains: Counts) -> int:
     """How many of these domains, given for each row, the rule's instances would take at least."""
-    spec, members = setting.spec, setting.sides[number][0]
+    spec, members = masks.spec, masks.sides[number][0]
     needs = [*(spec.members[index].count for index in members), *_needs(spec, members).values()]
-    columns = zip(_room(setting, number, domains).T, needs, strict=True)
+    columns = zip(_room(masks, number, domains).T, needs, strict=True)
     return max(fewest_count(room * ROUNDING, needed) for room, needed in columns)
 
 
-def _room(setting: ConstraintMasks, number: int, codes: NDArray[Any]) -> Scores:
+def _room(masks: ConstraintMasks, number: int, codes: NDArray[Any]) -> Scores:
     """A row for each code, as in `EmptyRoom`."""
-    table, spec, members = setting.table, setting.spec, setting.sides[number][0]
+    table, spec, members = masks.table, masks.spec, masks.sides[number][0]
     columns, usable = [], np.zeros_like(table.present)
     for index in members:
-        member, rules = spec.members[index], (spec.constraints[each] for each in setting.rules_of(index))
+        member, rules = spec.members[index], (spec.constraints[each] for each in masks.rules_of(index))
         apart = (r.limit for r in rules if (r.type, r.by, r.soft, r.between) == ("apart", HOST_LABEL, False, ()))
         slots = fit.possible(table, member) * np.int64(min(apart, default=member.count))
         for resource, amount in member.resources.items() if slots.any() else ():

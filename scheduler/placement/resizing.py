@@ -82,15 +82,15 @@ def _reseated(grant: Grant, running: list[int], member: Member, hosts: Mapping[s
     need = member.device_need
     if need is None:
         return structs.replace(grant, devices=())
-    seats = list(grant.devices) or [()] * grant.count
+    per_instance = list(grant.devices) or [()] * grant.count
     if not running:
-        return structs.replace(grant, devices=tuple(seats))
+        return structs.replace(grant, devices=tuple(per_instance))
     if grant.host not in hosts:
         raise NoFit(f"host {grant.host} is gone")
     shares, memory = hosts[grant.host].free_devices()
     homes = hosts[grant.host].spec.device_cells
     for number in running:
-        had, taken = seats[number], list[int]()
+        had, taken = per_instance[number], list[int]()
         for cell in grant.cells[number] if grant.cells else (None,):
             among = [device for device, home in enumerate(homes) if cell in (None, home)]
             wanted = need.count // max(member.cells, 1)
@@ -102,8 +102,8 @@ def _reseated(grant: Grant, running: list[int], member: Member, hosts: Mapping[s
             for device in more:
                 shares[device], memory[device] = shares[device] - need.share, memory[device] - need.memory
             taken += kept + more
-        seats[number] = tuple(sorted(taken))
-    return structs.replace(grant, devices=tuple(seats))
+        per_instance[number] = tuple(sorted(taken))
+    return structs.replace(grant, devices=tuple(per_instance))
 
 
 def with_phases(member: Member, phases: tuple[Phase, ...]) -> Member:

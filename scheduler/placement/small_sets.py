@@ -86,6 +86,8 @@ class _Rule:
 
 
 class _Attempt:
+    """One greedy attempt to place a small request, an instance at a time."""
+
     def __init__(self, snapshot: Snapshot, spec: RequestSpec, allowed: Mask, policy_mask: PolicyMask | None) -> None:
         self._snapshot, self._table = snapshot, snapshot.table
         self._spec, self._allowed, self._policy_mask = spec, allowed, policy_mask

@@ -148,8 +148,8 @@ class Snapshot:
         key = constraint.by, frozenset(spec.members[member].where for member in spec.sides(constraint)[0])
         self._forget_if_relabelled()
         if key not in self._counted:
-            setting = ConstraintMasks(self.table, spec, PlacementContext())
-            _remember(self._counted, key, setting.counted(spec.constraints.index(constraint)))
+            masks = ConstraintMasks(self.table, spec, PlacementContext())
+            _remember(self._counted, key, masks.counted(spec.constraints.index(constraint)))
         return self._counted[key]
 
     def _standing(self, group: GroupCounts) -> Standing:

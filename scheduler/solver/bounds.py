@@ -1,6 +1,8 @@
 """Bounds from relaxed problems: cheap proofs that nothing fits, and a cost that no solution can beat.
 
 `slots` is (M, H) here and in the later stages: the problem's, less the hosts that no solution can use.
+
+Invariant: a proof counts the room of a relaxed problem, so none refuses what fits.
 """
 
 from collections.abc import Mapping
@@ -32,8 +34,6 @@ from scheduler.solver.solution import (
     sum_by,
     water_level,
 )
-
-# Cheap proofs of "no". Each counts the room that a relaxed problem has, so none can refuse what fits.
 
 STAGE = "proof"
 
@@ -158,9 +158,6 @@ def _narrow_to_rule(problem: Problem, rule: Rule, slots: Counts) -> bool:
     slots[members] = np.minimum(slots[members], look_up(limits, rule.value_of))
     each_fits = (np.minimum(rooms, limits).sum(axis=1) >= problem.counts[members]).all()
     return bool(each_fits and np.minimum(rooms.sum(axis=0), limits).sum() >= total)
-
-
-# A cost that no solution can beat. One that meets it needs no further search.
 
 
 def least_cost(problem: Problem, slots: Counts, effort: Effort) -> Cost:

@@ -1,4 +1,4 @@
-"""The CP-SAT stage and its model of hosts, devices, cells and rules."""
+"""The CP-SAT stage: it finds a solution or proves that there is none, and improves one."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,13 +23,13 @@ from scheduler.solver.solution import (
     stray_cost,
 )
 
-# One host's devices and cells for CP-SAT: how often each member uses each.
-
 _Counter = tuple[Variable, int]
 """A variable and its upper bound."""
 
 
 class HostDeviceModel:
+    """The CP-SAT model of one host's devices and cells: how often each member uses each."""
+
     def __init__(self, sat: Sat, problem: Problem, host: int, placed: Mapping[int, _Counter]) -> None:
         self._sat = sat
         self._problem = problem
@@ -135,8 +135,6 @@ class HostDeviceModel:
             sat.model.add(uses[largest][0] >= following[largest][0])
         return each_device
 
-
-# Rules for CP-SAT, hard and soft.
 
 Placed = list[dict[int, tuple[Variable, int]]]
 """By member and host: the instances there, and the most that there can be."""
@@ -254,15 +252,16 @@ def _spread(sat: Sat, rule: Rule, new: _New) -> Sum:
     return excess
 
 
-# The whole problem for CP-SAT. Variables count a member's instances, so identical instances cost nothing extra.
-
 STAGE = "cp-sat"
 
 _ORDER_WEIGHT = 2**12
 
 
 class Model:
-    """With `costs`, `objectives` has a sum for each entry of a `Cost`. Without, any solution will do."""
+    """The CP-SAT model of a whole problem. Variables count a member's instances, so identical ones cost nothing extra.
+
+    With `costs`, `objectives` has a sum for each entry of a `Cost`. Without, any solution will do.
+    """
 
     def __init__(self, problem: Problem, slots: Counts, effort: Effort, *, costs: bool) -> None:
         self.sat = Sat()
@@ -395,8 +394,6 @@ def _triangular(problem: Problem, slots: Counts, twins: Sequence[Counts], rankin
         slots[np.ix_(ranking, group)] *= np.arange(len(group)) < reach[:, None]
     return slots
 
-
-# The CP-SAT stage: find a solution or prove that there is none, and improve one.
 
 _POLISH_PAIRS = 4_000
 _POLISH_WORK = 0.3

@@ -1,4 +1,7 @@
-"""The greedy stage: it places the members one after another, the most constrained first."""
+"""The greedy stage: it places the members one after another, the most constrained first.
+
+Each member takes a few rounds over whole columns of hosts.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -28,10 +31,10 @@ from scheduler.solver.solution import (
     water_level,
 )
 
-# A rule's counts during a greedy pass, and what they allow next.
-
 
 class RuleCounts:
+    """One rule's instance counts during a greedy pass, and how many more each value may take."""
+
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.heights = rule.standing.copy()
@@ -96,8 +99,6 @@ class RuleCounts:
         return np.maximum(max(water_level(heights, fits, left), lowest + 1) - heights, 0)
 
 
-# Place the members one after another, the most constrained first, each in a few rounds over whole columns.
-
 STAGE = "greedy"
 
 _Limit = tuple[Counts, Counts]
@@ -147,6 +148,8 @@ def most_constrained_first(problem: Problem, slots: Counts) -> list[int]:
 
 
 class _Pass:
+    """One greedy pass over all members."""
+
     def __init__(
         self, problem: Problem, slots: Counts, effort: Effort, shunned: set[tuple[int, int]], host_budget: int | None
     ) -> None:

@@ -25,12 +25,10 @@ from scheduler.solver.solution import (
     water_level,
 )
 
-# A problem seen as plain vector packing, which is what the search and the fillings work on.
-
 
 @dataclass(frozen=True)
 class Packing:
-    """A relaxation: every solution of the problem fits it. Its hosts are the problem's that have slots."""
+    """A problem relaxed to vector packing: every solution fits it. Its hosts are those that have slots."""
 
     hosts: Counts
     """(B) their numbers in the problem"""
@@ -111,7 +109,10 @@ def confined(problem: Problem, slots: Counts, rng: np.random.Generator) -> Count
 
 
 class RuleExcess:
-    """How far the new instances at each value are from what an `apart`, `between` or `spread` allows."""
+    """How far the new instances at each value are from what an `apart`, `between` or `spread` allows.
+
+    It counts like overflow. `together` is settled before the search.
+    """
 
     def __init__(self, rule: Rule, packing: Packing) -> None:
         values, members = len(rule.standing), np.arange(len(packing.counts) + 1)
@@ -169,8 +170,6 @@ class RuleExcess:
         return np.maximum(outside, 0)
 
 
-# Move-and-swap search for tight packings.
-
 STAGE = "search"
 
 _MOVERS = 12
@@ -182,7 +181,9 @@ _FORBIDDEN = 1e30
 
 
 class Search:
-    """Runs in turns. Its items are the instances, then an empty one per host: a move is a swap with that."""
+    """A resumable move-and-swap search. Its items are the instances, then an empty one per host: a move is a swap with
+    that.
+    """
 
     def __init__(self, problem: Problem, slots: Counts, effort: Effort, seed: int) -> None:
         self._problem, self._slots = problem, slots

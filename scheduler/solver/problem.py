@@ -3,6 +3,8 @@
 The sizes are: M members, H hosts, R resources, D devices and K cells per host (both padded with zeros), P pools,
 S shared resources, and V values of a rule's label. Amounts are exact integers below 2^63; their sums may not be.
 Only what an instance takes is checked, so a demand of 0 always fits.
+
+Effort is counted in work, so a result does not depend on the machine's speed until time runs out.
 """
 
 import math
@@ -15,8 +17,6 @@ from numpy.typing import NDArray
 
 from scheduler.model.requests import DeviceNeed, Strategy
 from scheduler.placement.table import Counts, Scores
-
-# A set to place, as plain arrays, and the verdicts on it.
 
 NO_VALUE = -1
 
@@ -103,7 +103,9 @@ class Rule:
 
 @dataclass(frozen=True)
 class Problem:
-    """The best solution has the least cost of soft rules, summed at each depth in turn; then the least of each wish.
+    """A set to place.
+
+    The best solution has the least cost of soft rules, summed at each depth in turn; then the least of each wish.
 
     The least room to spare in a soft `together`, then `strategy`, decide what is left as well as a greedy pass does.
     """
@@ -183,8 +185,6 @@ class Runner(Protocol):
 
     async def close(self) -> None: ...
 
-
-# Limits on the stages. Work is counted, so that a result never depends on the machine's speed until time runs out.
 
 Clock = Callable[[], float]
 

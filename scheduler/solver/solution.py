@@ -11,8 +11,6 @@ from scheduler.placement.table import Counts, Scores
 from scheduler.solver.devices import DeviceAssigner, need_of, span_of, times
 from scheduler.solver.problem import NO_VALUE, Placement, Pools, Problem, Rule, Solved
 
-# Sums and limits per value of a label, over whole columns of hosts.
-
 Mask = NDArray[np.bool_]
 
 UNLIMITED = 2**31
@@ -88,8 +86,6 @@ def standing_others(rule: Rule) -> Counts:
 def counted(rule: Rule) -> Mask:
     return np.ones(len(rule.standing), np.bool_) if rule.counted is None else rule.counted
 
-
-# A solution as arrays, and what it costs.
 
 Cost = tuple[int, ...]
 """Whether it is on too many hosts, the soft rules' cost at each depth, and then each wish's."""
@@ -217,8 +213,6 @@ def _by_host(rows: Counts | None, counts: Counts) -> Iterable[tuple[tuple[int, .
     return [picks[start:end] for start, end in zip((ends - counts).tolist(), ends.tolist(), strict=True)]
 
 
-# A solution in the making: what the members placed so far have left of hosts, devices, cells and pools.
-
 Batch = tuple[Counts, Counts, list[Counts]]
 """Hosts, the instances on each, and for each shared resource of the member the pool of each host."""
 
@@ -239,6 +233,8 @@ def pool_order(pools: Pools) -> Counts:
 
 
 class PartialSolution:
+    """The members placed so far, and what they have left of hosts, devices, cells and pools."""
+
     def __init__(self, problem: Problem, slots: Counts) -> None:
         self.problem = problem
         self.free = problem.free.copy()

@@ -1,4 +1,7 @@
-"""The solver's stages in order, and the exact answer for a single instance."""
+"""The solver's stages in order: cheap proofs, greedy, local search, CP-SAT.
+
+A single instance needs none of them: every host's cost is known at once, so the answer is exact.
+"""
 
 import time
 from collections.abc import Iterator
@@ -28,8 +31,6 @@ from scheduler.solver.solution import (
     standing_others,
     stray_cost,
 )
-
-# One instance: every host's cost is known at once, so the answer is exact.
 
 
 def place_one(problem: Problem) -> Solved | Impossible:
@@ -98,8 +99,6 @@ def _added_cost(rule: Rule) -> Counts:
     change = np.maximum(skew - rule.limit, 0) - max(int(among.max() - among.min()) - rule.limit, 0)
     return np.where(counted(rule), change, 0)
 
-
-# The stages in order: cheap proofs, greedy, move-and-swap search, CP-SAT.
 
 _QUICK_WORK = 300_000
 _QUICK_TRIES = 4
