@@ -7,6 +7,7 @@ from coordinator import calls
 from coordinator.backup.repairs import Repairs
 from coordinator.context import Context
 from coordinator.policy.evaluator import HostEvaluator
+from coordinator.routing.shard_picker import send_digest
 from ring.tasks import gather_all
 from scheduler.model.hosts import HostSpec
 from scheduler.placement.offers import Offer, make_offer
@@ -27,6 +28,7 @@ class HostOwner:
         self._holds = context.shard.slice.holds
         self._wall_time = context.world.wall_time
         self._random = context.world.random
+        self._context = context
         self._lender = Lender(context.shard, context.world, context.tasks)
         context.link.serve(calls.PLACE, self._place)
         context.link.serve(calls.SURVEY, self._survey)
@@ -76,6 +78,8 @@ class HostOwner:
             for spec in call.specs
         )
         results = await gather_all(self._shard.submit(job, call.epoch) for job in jobs)
+        if any(created for _, created in results):  # So that the caller's next request knows of the new room.
+            send_digest(self._context, await self._digest(calls.Done()))
         return calls.Hosts([host for host, _ in results if call.echo], sum(created for _, created in results))
 
     async def _change_host(self, change: calls.HostChange) -> calls.Hosts:

@@ -7,7 +7,7 @@ from coordinator import calls
 from coordinator.context import Context
 from ring.hashring import Ring
 from scheduler.model.requests import RequestSpec
-from scheduler.shard.digest import Digest, digest_of
+from scheduler.shard.digest import Digest, digest_of, sparing_gpu_hosts
 
 _BUSY_CALLS = 6
 _BUSY_TURN = 8  # Under load a turn is several requests, which then share their frames and their transaction.
@@ -16,6 +16,11 @@ _CROWD_PER_STEP = 16
 _GOSSIP_SECONDS = 0.1
 _REPEAT_EVERY = 4  # An unchanged digest is sent again this often, as a sign of life.
 _SILENT_AFTER = 15  # In rounds of gossip and not in seconds, so that this replica's own pause silences nobody.
+
+
+def send_digest(context: Context, digest: Digest) -> None:
+    for name in context.membership.ring.members:
+        context.link.notify(name, calls.GOSSIP, calls.Gossip(context.name, digest))
 
 
 class ShardPicker:
@@ -40,6 +45,10 @@ class ShardPicker:
                 if link.reaches(name) and (name not in digests or digests[name].may_hold(spec))
             ]
         )
+
+    def sparing_gpu_hosts(self, spec: RequestSpec, shards: Sequence[str]) -> list[str]:
+        """Those to ask first, each for a place on hosts without GPUs."""
+        return sparing_gpu_hosts(spec, shards, self.digests)
 
     def rotated(self, shards: Sequence[str]) -> list[str]:
         if not shards:
@@ -67,8 +76,7 @@ class ShardPicker:
             digested, quiet, members = table.changes, 0, context.membership.ring.members
             self.digests = {name: heard for name, heard in self.digests.items() if name in members}
             self.digests[context.name] = digest
-            for name in members:
-                context.link.notify(name, calls.GOSSIP, calls.Gossip(context.name, digest))
+            send_digest(context, digest)
 
     def _notice_lull(self) -> None:
         if self._crowd == self._crowd_at_gossip:

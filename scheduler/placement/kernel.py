@@ -12,6 +12,7 @@ from scheduler.model.requests import Grant, Member, RequestSpec, Strategy
 from scheduler.placement import fit
 from scheduler.placement.admission import admitted
 from scheduler.placement.devices import grant_on
+from scheduler.placement.gpu_hosts import gpu_hosts
 from scheduler.placement.pack_score import Miss
 from scheduler.placement.policy_result import PolicyMask, Winner
 from scheduler.placement.ranking import best_rows, split_at
@@ -109,6 +110,8 @@ def plan_member(
     if policy_mask:
         mask = policy_mask.narrowed(index, mask)
     scores = policy_mask.scores if policy_mask else ()
+    if not member.device_need and (scarce := gpu_hosts(table)) is not None:
+        scores = (*scores, -scarce.astype(np.float64))
     # Scoring each of hundreds of members would stall the shard.
     scored = spec.strategy == "pack" and len(spec.members) <= _MOST_MEMBERS_SCORED
 

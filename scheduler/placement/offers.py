@@ -16,6 +16,7 @@ from scheduler.placement import fit, kernel
 from scheduler.placement.constraints import ConstraintMasks, PlacementContext
 from scheduler.placement.emptied import room_if_empty
 from scheduler.placement.fit import NO_MASK, FeasibilityMask, Tally
+from scheduler.placement.gpu_hosts import GPU_HOST_PENALTY, gpu_hosts, needs_gpus
 from scheduler.placement.policy_result import PolicyMask
 from scheduler.placement.strategies import lowest
 from scheduler.placement.table import Counts, HostTable, Mask, Scores
@@ -162,10 +163,12 @@ def make_offer(
     surveys = [fit.survey(table, member, setting.feasibility(index)) for index, member in enumerate(spec.members)]
     wishes = [_wish_costs(table, member, setting.policy_mask.scores) for member in spec.members]
     offered = np.zeros_like(table.present)
+    scarce = None if needs_gpus(spec) or spec.strategy != "pack" else gpu_hosts(table)
+    penalty = 0.0 if scarce is None else GPU_HOST_PENALTY * scarce
     for index, (_, slots) in enumerate(surveys):
         rows = np.flatnonzero(slots if within is None else slots * within)
         if len(rows) > spec.instances:
-            ranks = [*wishes[index].values(), kernel.preference(table, spec.members[index], spec.strategy)]
+            ranks = [*wishes[index].values(), kernel.preference(table, spec.members[index], spec.strategy) + penalty]
             if spec.instances > limits.HOSTS_IN_PLACEMENT:  # The preferred hosts may be too many to store.
                 offered[rows[lowest(-slots[rows].astype(float), limits.HOSTS_IN_PLACEMENT)]] = True
             rows = best_of_each_class(setting, index, rows, ranks)
@@ -181,7 +184,7 @@ def make_offer(
         arrays[score_array(number)] = scores[rows]
     if placement_context.pools:
         arrays["reach"] = np.stack([reach[rows] for reach in setting.reach], axis=1)
-    arrays["slack"] = table.slack[rows]
+    arrays["slack"] = (table.slack + penalty)[rows]
     if any(rule.type == "together" and rule.by == HOST_LABEL for rule in spec.constraints):
         kept = fold_identical(setting, rows, [array for name, array in arrays.items() if name != "slack"])
         rows, arrays = rows[kept], {name: array[kept] for name, array in arrays.items()}

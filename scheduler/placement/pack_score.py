@@ -14,7 +14,9 @@ from scheduler.model.amounts import GPU, GPU_MEMORY
 from scheduler.model.hosts import named_hosts
 from scheduler.model.requests import DeviceNeed, Member, RequestSpec
 from scheduler.model.selectors import TAINT_LABELS, tolerates
+from scheduler.placement.gpu_hosts import GPU_HOST_PENALTY
 from scheduler.placement.pack_states import (
+    HAS_GPUS,
     NO_STATE,
     TAINTED,
     DeviceWorth,
@@ -106,13 +108,16 @@ class Rankings:
 
     def _slack_if_fitting(self, ranking: Ranking, key: tuple[int, ...]) -> float:
         fits = key[0] & ranking.judged == ranking.bits and all(map(ge, key, ranking.least))
-        return sum(map(mul, key, self._slack_weights)) if fits else inf
+        penalty = GPU_HOST_PENALTY if key[0] & HAS_GPUS and not ranking.need else 0.0
+        return sum(map(mul, key, self._slack_weights), penalty) if fits else inf
 
     def _score(self, ranking: Ranking, numbers: NDArray[np.intp]) -> NDArray[np.float64]:
         values = self.states.values.take(numbers, axis=0)
         fits = np.logical_and.reduce(values >= np.array(ranking.least), axis=1)
         fits &= (values[:, 0] & ranking.judged) == ranking.bits
         scores = np.where(fits, np.vecdot(values, self._slack), np.inf)
+        if self.states.lens.devices and not ranking.need:
+            scores[values[:, 0] & HAS_GPUS > 0] += GPU_HOST_PENALTY
         if self.outlook and len(fitting := fits.nonzero()[0]):
             loss, shares = self.outlook.loss(values.take(fitting, axis=0), ranking.demand, ranking.need)
             scores[fitting] += loss / _LOSS_PER_SLACK

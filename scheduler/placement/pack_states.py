@@ -18,8 +18,8 @@ from scheduler.placement.devices import free_shares
 
 NO_STATE = -1
 
-TAINTED = 1 << 40
-"""A bit of a state, above those for the terms."""
+TAINTED, HAS_GPUS = 1 << 40, 1 << 41
+"""Bits of a state, above those for the terms."""
 
 _FIRST_STATES = 256
 _VACANT_KEPT = 4_096  # Hosts tend to come back to a state, whose scores are then at hand.
@@ -118,6 +118,7 @@ class States:
         spec, lens = record.spec, self.lens
         bits = sum(1 << n for n, term in enumerate(lens.terms) if spec.matches((term,))) if lens.terms else 0
         bits |= TAINTED if taints_in(spec.labels) else 0
+        bits |= HAS_GPUS if spec.devices else 0
         capacity = spec.capacity
         kind = _Kind(bits, tuple([(resource, capacity.get(resource, 0)) for resource in lens.resources]), spec.devices)
         neighbour = self._kinds[(row + 1) % len(self._kinds)]  # Most hosts are alike, and can share one.

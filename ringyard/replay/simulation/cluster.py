@@ -21,7 +21,7 @@ from scheduler.placement.place import place_on_offers
 from scheduler.placement.refusals import counted_refusal, whole_cluster
 from scheduler.placement.strategies import fill_in_order
 from scheduler.placement.table import HostTable
-from scheduler.shard.digest import Digest, digest_of
+from scheduler.shard.digest import Digest, digest_of, sparing_gpu_hosts
 
 # The strategies that a simulation can compare: Ringyard's two, and two classics as yardsticks.
 
@@ -31,6 +31,7 @@ class Heuristic:
     plan: Callable[[HostTable, RequestSpec], tuple[Grant, ...] | None] = kernel.plan
     strategy: Strategy = "pack"
     learns: bool = False
+    spares_gpu_hosts: bool = True
 
 
 def _first_fit(table: HostTable, spec: RequestSpec) -> tuple[Grant, ...] | None:
@@ -50,7 +51,7 @@ POLICIES = {
     "pack": Heuristic(learns=True),
     "spread": Heuristic(strategy="spread"),
     "best-fit": Heuristic(),  # What `pack` does before it has learned anything.
-    "first-fit": Heuristic(_first_fit),
+    "first-fit": Heuristic(_first_fit, spares_gpu_hosts=False),
 }
 
 
@@ -93,7 +94,8 @@ class OfflineCluster:
             return refusal
         tried: list[HostTable] = []
         try:
-            grants = self._try_in_turn(spec, order, tried) or self._try_by_survey(spec, tried)
+            grants = self._try_without_gpus(spec, order, tried) or self._try_in_turn(spec, order, tried)
+            grants = grants or self._try_by_survey(spec, tried)
         except TooLarge:
             grants = None
         except Refusal as error:
@@ -123,12 +125,20 @@ class OfflineCluster:
         self._turn += 1
         return tables[first:] + tables[:first]
 
-    def _try_in_turn(
+    def _try_without_gpus(
         self, spec: RequestSpec, order: list[HostTable], tried: list[HostTable]
+    ) -> tuple[Grant, ...] | None:
+        digests = {table: digest for table, (_, digest) in zip(self.tables, self._heard, strict=True)}
+        sparing = sparing_gpu_hosts(spec, order, digests) if self._policy.spares_gpu_hosts else []
+        return self._try_in_turn(spec, sparing, tried, gpu_hosts=False)
+
+    def _try_in_turn(
+        self, spec: RequestSpec, order: list[HostTable], tried: list[HostTable], *, gpu_hosts: bool = True
     ) -> tuple[Grant, ...] | None:
         for table in order:
             tried.append(table)
-            if grants := self._policy.plan(table, spec):
+            grants = self._policy.plan(table, spec)
+            if grants and (gpu_hosts or not any(self.hosts[grant.host].spec.devices for grant in grants)):
                 self._apply(book(self.hosts, spec, grants))
                 if self._policy.learns:
                     table.packer.learn(spec)
