@@ -58,7 +58,7 @@ async def offer_room_of(context: Context, record: RequestRecord) -> None:
     if not books.rules.needs_leader:
         return
     if not record.grants:
-        if books.rules.reservation and books.rules.reservation.key == record.spec.key:
+        if books.rules.reserves_for(record.spec.key):
             await offer(context)
     elif tenant_in(books.config, record.spec.tenant).quota:
         await offer(context)
@@ -148,8 +148,7 @@ def queue_may_help(rules: Rules, spec: RequestSpec, refusal: Refusal, now: float
         return True
     if RESERVED in refusal.facts["reasons"]:  # Even if the reservation has ended since.
         return True
-    bound = rules.reservation is not None and rules.reservation.binds(spec, now)
-    return bound and (len(spec.members) > 1 or not spec.plain)
+    return rules.binding(spec, now) is not None and (len(spec.members) > 1 or not spec.plain)
 
 
 async def announce(context: Context, spec: RequestSpec) -> None:

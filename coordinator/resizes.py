@@ -17,6 +17,7 @@ from ring.link import Method
 from scheduler.model.amounts import Amounts
 from scheduler.model.booking import added, rebook
 from scheduler.model.calendar import calendar_in
+from scheduler.model.config import over_quota, tenant_in
 from scheduler.model.errors import Conflicted, NoFit, NoRoom
 from scheduler.model.hosts import Host, Usage
 from scheduler.model.records import Reservation, live_request
@@ -101,12 +102,17 @@ class Resizes:
                 raise NoRoom(f"{closed.detail}; the old size stands", **closed.facts) from None
 
     async def _require_spare(self, old: RequestRecord, new: RequestRecord) -> Reservation | None:
-        """The reservation that binds the request, once it is known to spare the room."""
-        reservation = self._context.shard.slice.rules.binding(new.spec, old.started_at)
-        if reservation is None or set(old.hosts).isdisjoint(reservation.hosts):
+        """The reservations that stand, once those that bind the request are known to spare the room."""
+        rules, spec = self._context.shard.slice.rules, new.spec
+        reservation = rules.binding(spec, old.started_at)
+        if reservation is None or not (reservation.quota or reservation.overlaps(old.debits)):
             return None
+        growth = {name: amount - old.spec.demand.get(name, 0) for name, amount in spec.demand.items()}
         async with self._leader.snapshot() as snapshot:
-            if promise := self._planner.promise:
+            if refusal := self._planner.reservations.quota_refusal(spec, old.started_at, growth):
+                quota = tenant_in(self._context.shard.slice.config, spec.tenant).quota
+                raise over_quota(spec.tenant, quota, self._leader.requests.used.get(spec.tenant, {}), growth) or refusal
+            if promise := self._planner.reservations.binding(spec, old.started_at):
                 promise.hide_hosts(snapshot)
                 for name, usage in _rebooked(snapshot.table.hosts, old, new).items():
                     before, capacity = (
@@ -116,7 +122,7 @@ class Resizes:
                     if any(used > max(before.get(r, 0), capacity.get(r, 0)) for r, used in usage.amounts.items()):
                         detail = f"the room on host {name} is reserved for a waiting request; the old size stands"
                         raise NoRoom(detail, reasons={RESERVED: 1})
-        return reservation
+        return rules.reservation
 
 
 def _rebooked(hosts: Mapping[str, Host], old: RequestRecord, new: RequestRecord) -> dict[str, Usage]:

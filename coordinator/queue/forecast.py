@@ -4,7 +4,8 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 
@@ -31,6 +32,7 @@ from scheduler.shard.reservations import RESERVED
 # When and where a blocked waiter can start, and what other work may take of that room meanwhile.
 
 _MOST_STEPS = 4_096  # Requests ended, or hosts emptied, in one forecast.
+_MOST_WINDOWS = 16
 
 
 @dataclass
@@ -39,6 +41,18 @@ class Forecast:
     usage: dict[str, Usage]
     """Of the reserved hosts once the waiter has started; and likewise the pools."""
     pools: dict[str, Pool]
+    start: RequestRecord | None = None
+    """The waiter as it will be placed. None if it waits for its quota."""
+    spare_quota: Amounts = field(default_factory=dict)
+    passers: dict[str, Amounts] = field(default_factory=dict)
+    """By key: what the running work that has gone ahead of it takes of that quota."""
+    made_at: float = 0.0
+    outdated: bool = False
+
+    @property
+    def terms(self) -> tuple[object, ...]:
+        """All that decides what other work may do."""
+        return self.reservation, self.usage, self.spare_quota
 
     def reservation_mask(self, table: HostTable, others: FeasibilityMask = NO_MASK) -> FeasibilityMask:
         return FeasibilityMask(further=(*others.further, (RESERVED, ~table.mask_of(self.usage))))
@@ -55,6 +69,9 @@ class Forecast:
                 snapshot.set_pool(Pool(pool.spec, _larger(pool.used, then.used)))
 
     def outlasted_by(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> None:
+        if self.spare_quota:
+            self.passers[spec.key] = demand = spec.demand
+            self.spare_quota = {name: spare - demand.get(name, 0) for name, spare in self.spare_quota.items()}
         for grant in grants:
             if grant.host in self.usage:
                 self.usage[grant.host] = added(self.usage[grant.host], spec.members[grant.member], grant, 1, False)
@@ -63,42 +80,126 @@ class Forecast:
                 self.pools[name] = Pool(pool.spec, dict(Counter(pool.used) + Counter(amounts)))
 
 
+def merged(forecasts: Sequence[Forecast]) -> Forecast | None:
+    """One that spares only what each of them does. It is not to be changed."""
+    if len(forecasts) < 2:
+        return forecasts[0] if forecasts else None
+    usage: dict[str, Usage] = {}
+    pools: dict[str, Pool] = {}
+    for each in forecasts:
+        usage |= {name: _fuller(usage[name], then) if name in usage else then for name, then in each.usage.items()}
+        pools |= {
+            name: Pool(then.spec, _larger(pools.get(name, then).used, then.used)) for name, then in each.pools.items()
+        }
+    return Forecast(forecasts[0].reservation, usage, pools)
+
+
 def forecast(
     snapshot: Snapshot,
-    spec: RequestSpec,
+    waiter: RequestRecord,
     policy_result: PolicyResult,
     ending: Iterable[RequestRecord],
     now: float,
     reservation_mask: FeasibilityMask = NO_MASK,
+    ahead: Sequence[Forecast] = (),
 ) -> Forecast | None:
-    """None if it would not fit even after waiting."""
-    usable = usable_hosts(snapshot.table, spec)
-    if not usable.any():
+    """None if it would not fit even after waiting. The waiters `ahead` hold their room from now until they end."""
+    if not usable_hosts(snapshot.table, waiter.spec).any():
         return None
-    row_of = snapshot.table.row_of
+    starts = [each.start for each in ahead if each.start]
+    timed = (each for each in starts if each.started_at + each.spec.longest_run < math.inf)
+    with snapshot.trial():
+        for record in starts:
+            snapshot.debit(record)
+        ends = [(expected_end(each, now), each) for each in (*ending, *timed)]
+        found = first_start(snapshot, waiter, policy_result, ends, now, reservation_mask)
+        return found or _once_emptied(snapshot, waiter, policy_result, reservation_mask, starts)
 
-    def grants() -> tuple[Grant, ...]:
-        return place(snapshot, spec, policy_result, reservation_mask).grants
+
+def first_start(
+    snapshot: Snapshot,
+    waiter: RequestRecord,
+    policy_result: PolicyResult,
+    ends: Iterable[tuple[float, RequestRecord]],
+    now: float,
+    reservation_mask: FeasibilityMask = NO_MASK,
+    *,
+    at_once: bool = False,
+) -> Forecast | None:
+    """The first time from `now` on at which these ends, and the calendar, let it start. None if they never do.
+
+    Unless it may fit `at_once`, it is taken to have just been refused.
+    """
+    spec, table = waiter.spec, snapshot.table
+    usable, row_of = usable_hosts(table, spec), table.row_of
 
     def bears(record: RequestRecord) -> bool:
         shares = spec.shares_records and record.spec.shares_records
         return shares or any(each.host in row_of and usable[row_of[each.host]] for each in record.grants)
 
-    ends = sorted(((expected_end(each, now), each) for each in ending if bears(each)), key=lambda pair: pair[0])
-    with snapshot.trial():
-        steps, found = fewest_steps(
-            snapshot, [partial(snapshot.credit, each) for _, each in ends[:_MOST_STEPS]], grants
-        )
-        if found:
-            starts_at = ends[steps - 1][0] if steps else now
-            for _, record in (pair for pair in ends[steps:_MOST_STEPS] if pair[0] <= starts_at):
+    def grants() -> tuple[Grant, ...]:
+        return place(snapshot, spec, policy_result, reservation_mask).grants
+
+    bearing = sorted((pair for pair in ends if bears(pair[1])), key=lambda pair: pair[0])[:_MOST_STEPS]
+    for _ in range(_MOST_WINDOWS):
+        with snapshot.trial(), _calendar_at(table, now):
+            opens_at = (
+                min((each.end for each in table.calendar.closed_to(spec)), default=math.inf)
+                if table.calendar
+                else math.inf
+            )
+            for _, record in (pair for pair in bearing if pair[0] <= now):
                 snapshot.credit(record)
-            return _promise(snapshot, spec, found, starts_at)
+            later = [pair for pair in bearing if pair[0] > now]
+            steps, found = 0, grants() if at_once or table.calendar or len(later) < len(bearing) or not later else ()
+            if not found and later:
+                steps, found = fewest_steps(snapshot, [partial(snapshot.credit, each) for _, each in later], grants)
+            starts_at = math.inf if not found else later[steps - 1][0] if steps else now
+            if found and (starts_at == now or not table.calendar):
+                for _, record in (pair for pair in later[steps:] if pair[0] <= starts_at):
+                    snapshot.credit(record)
+                return _promise(snapshot, waiter, found, starts_at)
+        # Other windows may be closed to it by then.
+        if (now := min(starts_at, opens_at)) == math.inf:
+            break
+    return None
+
+
+@contextmanager
+def _calendar_at(table: HostTable, time: float) -> Iterator[None]:
+    present = table.calendar
+    table.calendar = present and present.at(time)
+    try:
+        yield
+    finally:
+        table.calendar = present
+
+
+def _once_emptied(
+    snapshot: Snapshot,
+    waiter: RequestRecord,
+    policy_result: PolicyResult,
+    reservation_mask: FeasibilityMask,
+    ahead: Sequence[RequestRecord],
+) -> Forecast | None:
+    """For a waiter whose start is unknown: the emptiest hosts that suffice, beside the starts that are `ahead`."""
+    spec = waiter.spec
+
+    def grants() -> tuple[Grant, ...]:
+        return place(snapshot, spec, policy_result, reservation_mask).grants
+
+    def empty(name: str) -> None:
+        snapshot.set_usage(name, kept.get(name, IDLE))
+
+    kept: dict[str, Usage] = {}
+    for record in ahead:
+        for grant in record.grants:
+            kept[grant.host] = added(kept.get(grant.host, IDLE), record.spec.members[grant.member], grant, 1, False)
     with snapshot.trial():
         for pool in snapshot.placement_context(spec).pools if any(member.shared for member in spec.members) else ():
             snapshot.set_pool(Pool(pool.spec))
-        mark = snapshot.mark()
-        emptiest = [partial(snapshot.set_usage, name, IDLE) for name in _emptiest(snapshot.table, spec, usable)]
+        mark, usable = snapshot.mark(), usable_hosts(snapshot.table, spec)
+        emptiest = [partial(empty, name) for name in _emptiest(snapshot.table, spec, usable)]
         _, found = fewest_steps(snapshot, emptiest, grants)
         if not found and (groups := groups_in(spec)):  # Then it waits for its groups' requests to end too.
             snapshot.undo(mark)
@@ -106,7 +207,7 @@ def forecast(
                 snapshot.drop_group(key)
             found = grants() or fewest_steps(snapshot, emptiest, grants)[1]
     with snapshot.trial():
-        return _promise(snapshot, spec, found, math.inf) if found else None
+        return _promise(snapshot, waiter, found, math.inf) if found else None
 
 
 def usable_hosts(table: HostTable, spec: RequestSpec) -> Mask:
@@ -152,13 +253,15 @@ def _emptiest(table: HostTable, spec: RequestSpec, usable: Mask) -> list[str]:
     return [table.names[row] for row in rows[np.argsort(in_use, kind="stable")[:_MOST_STEPS]].tolist()]
 
 
-def _promise(snapshot: Snapshot, spec: RequestSpec, grants: tuple[Grant, ...], starts_at: float) -> Forecast:
+def _promise(snapshot: Snapshot, waiter: RequestRecord, grants: tuple[Grant, ...], starts_at: float) -> Forecast:
+    spec = waiter.spec
     snapshot.book(spec, grants, 1)
     hosts, pools = sorted(hosts_of(grants)), pools_of(grants)
     return Forecast(
         Reservation(spec.key, spec.priority, starts_at, tuple(hosts), tuple(pools)),
         {name: snapshot.table.hosts[name].usage for name in hosts},
         {name: snapshot.pools[name] for name in pools},
+        waiter.started(grants, starts_at),
     )
 
 

@@ -1,4 +1,4 @@
-"""One pass over the queue: start waiters in order, reserve room for the first that is blocked, and backfill."""
+"""One pass over the queue: start waiters in order, reserve room for those that are blocked, and backfill."""
 
 import itertools
 import math
@@ -7,16 +7,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from coordinator.queue.eviction import fewest_victims
-from coordinator.queue.forecast import Forecast, FreedHosts, FreedRoom, forecast
-from coordinator.queue.order import QueuePolicy, Rank, RankedMerge, RunningWork, Shares, StartOrder, backfill_rank
+from coordinator.queue.forecast import Forecast, FreedHosts, FreedRoom
+from coordinator.queue.order import QueuePolicy, Rank, RankedMerge, Shares, StartOrder, backfill_rank
 from coordinator.queue.rematch import Start, has_choice, is_matchable, rematch
-from coordinator.queue.waiters import LACKS_ROOM, EquivalenceClass, WaitingRoom
+from coordinator.queue.reservations import Reservations
+from coordinator.queue.reserving import Reserver, ReservingState
+from coordinator.queue.waiters import LACKS_ROOM, EquivalenceClass
 from scheduler.model.booking import book
+from scheduler.model.config import Config
 from scheduler.model.errors import NoFit, PlacementFailed, Refusal, TooLarge, Undecided
 from scheduler.model.requests import RequestRecord, RequestSpec, hosts_of
 from scheduler.placement.fit import NO_MASK, FeasibilityMask
 from scheduler.placement.place import PlacementResult, place
 from scheduler.placement.snapshot import Snapshot
+from scheduler.placement.table import Mask
 from scheduler.shard.reservations import RESERVED
 
 _TRIES = 200  # Also where time stands still. What is left over goes into the next pass.
@@ -34,30 +38,29 @@ class PassResult:
     """Those among them that take a search."""
     errors: dict[EquivalenceClass, Exception] = field(default_factory=dict)
     """Those among them whose try raised."""
-    promise: Forecast | None = None
+    reservations: Reservations = field(default_factory=Reservations)
     vacated: list[str] = field(default_factory=list)
     """Hosts that starts were moved away from, which those who were refused before may be able to use."""
     unfinished: bool = False
     exhausted: bool = False
     """Whether it is unfinished for lack of time or tries."""
+    hurried: bool = False
+    """Whether it left a follower without a reservation, for the next pass to make."""
     reviewed: bool = False
-    """Whether it got as far as the reservation."""
+    """Whether it got as far as the reservations."""
 
 
 @dataclass(frozen=True)
-class PassState:
-    """What lasts from one pass to the next."""
-
-    room: WaitingRoom
-    running: RunningWork
-    freed: FreedHosts
+class PassState(ReservingState):
     queue_policy: QueuePolicy
+    freed: FreedHosts
 
 
 class Pass:
     def __init__(
         self, setting: PassState, snapshot: Snapshot, shares: Shares, now: float, is_late: Callable[[], bool] = bool
     ) -> None:
+        self._setting = setting
         self._room, self._running, self._freed = setting.room, setting.running, setting.freed
         self._queue_policy = setting.queue_policy
         self._snapshot = snapshot
@@ -69,63 +72,151 @@ class Pass:
         self._victims: list[RequestRecord] = []
         self._highest_victim = -math.inf
         self._started: dict[EquivalenceClass, int] = {}
+        self._fixed = 0
+        """The starts that a reservation counts where they stand, so that they must not be matched anew."""
+        self._stale = False
+        self._reconsidered: set[str] = set()
 
-    def run(self, callers: Sequence[EquivalenceClass], promise: Forecast | None, *, stale: bool) -> PassResult:
-        """`promise` is the last pass's, which is made anew if it is `stale`. The snapshot is left with the starts."""
-        out, freed = self._out, self._freed_room(None)
-        out.promise = promise
+    def run(
+        self, callers: Sequence[EquivalenceClass], config: Config, former: Reservations, *, stale: bool
+    ) -> PassResult:
+        """The `former` reservations are made anew if they are `stale`. The snapshot is left with the starts."""
+        out = self._out
+        reserver = Reserver(self._setting, self._snapshot, self._shares, config, self._now, former, self._ending)
+        self._stale = reserver.outdated = stale
+        out.reservations = reserver.held
+        if not self._take_turns(reserver, callers, former):
+            out.unfinished = True
+            if not reserver.held:
+                out.reservations = former
+                return out
+            reserver.keep_the_rest(self._has_started)
+        out.reviewed = True
+        if reserver.held:
+            self._reconsider(former, final=False)
+            self._backfill(reserver, callers)
+            self._protect_followers(reserver, None)
+            out.vacated += self._reconsider(former, final=True)
+        reserver.held.forecasts = [each for each in reserver.held if not self._has_started(each.reservation.key)]
+        return out
 
-        def counts(equivalence_class: EquivalenceClass) -> bool:
-            return equivalence_class.awake or (
-                equivalence_class.lacks_room and (not equivalence_class.hopeless or freed.may_help(equivalence_class))
-            )
+    def judge(self, equivalence_class: EquivalenceClass, reservations: Reservations) -> Start | Refusal:
+        """What one request would get, if nobody else started."""
+        self._out.reservations, waiter = reservations, equivalence_class.waiters[0]
+        with self._snapshot.trial():
+            start = self._try(equivalence_class, waiter) or self._evict(equivalence_class, waiter)
+        return start or self._out.refusals[equivalence_class]
+
+    def _take_turns(self, reserver: Reserver, callers: Sequence[EquivalenceClass], former: Reservations) -> bool:
+        """In order, start the waiters that lead, or reserve for them. False if it had to stop before the last."""
+        freed = self._freed_room(None)
+
+        def counts(each: EquivalenceClass) -> bool:
+            if not each.awake and each.lacks_quota:
+                return not each.hopeless and reserver.would_lead_for_quota(each)
+            if not (each.awake or (each.lacks_room and (not each.hopeless or freed.may_help(each)))):
+                return False
+            return each.awake or reserver.takes_followers or reserver.would_lead(each)
 
         starving_before = self._now - self._queue_policy.starving_seconds
         line = StartOrder(self._room, self._shares, self._running.estimate, starving_before, counts, callers)
-        turns = iter(line)
+        turns, blocked, backfilled_to = iter(line), set[EquivalenceClass](), math.inf
         for equivalence_class, waiter in turns:
-            if not equivalence_class.awake and (
-                equivalence_class.behind_reservation or freed.may_help(equivalence_class)
-            ):
+            priority = equivalence_class.spec.priority
+            if equivalence_class in blocked or (reserver.held and not self._leads(reserver, equivalence_class)):
+                waits = equivalence_class.patient and (equivalence_class.awake or equivalence_class.lacks_room)
+                if waits and reserver.takes_followers and not equivalence_class.hopeless:
+                    reserver.queue_follower(equivalence_class, waiter)
+                else:
+                    line.drop(equivalence_class)
+                continue
+            held_back = equivalence_class.behind_reservation and (reserver.outdated or not former.of(waiter.spec.key))
+            if not equivalence_class.awake and (held_back or freed.may_help(equivalence_class)):
+                if equivalence_class.ruled:  # It has to be screened again, and is left its room until then.
+                    self._polish(freed)
                 equivalence_class.wake()
-            if self._must_stop(equivalence_class) or not equivalence_class.screened:
+            tried = equivalence_class.awake or (equivalence_class.lacks_room and self._shares.over_quota(waiter.spec))
+            if (
+                tried
+                and reserver.held
+                and priority < min(backfilled_to, reserver.held.forecasts[0].reservation.priority)
+            ):
+                self._reconsider(former, final=False)  # Higher priorities have their turn at backfill first.
+                self._backfill(reserver, callers, above=(backfilled_to := priority))
+                self._protect_followers(reserver, priority)
+                self._fixed = len(self._out.starts)
+            out_of_time = reserver.held and not reserver.knows(waiter) and self._is_spent(reserver)
+            if (
+                out_of_time
+                or ((tried or not reserver.held) and self._must_stop(equivalence_class))
+                or not equivalence_class.screened
+            ):
                 for later, _ in () if equivalence_class.screened else itertools.islice(turns, _SCREENED_TOGETHER):
                     if not later.awake and freed.may_help(later):
                         later.wake()
                 self._polish(freed)
-                out.unfinished = True
-                return out
-            tried = equivalence_class.awake or self._shares.over_quota(waiter.spec)
+                return False
             if tried and self._start_in_turn(equivalence_class, waiter):
+                reserver.outdated = True
                 continue
-            line.drop(equivalence_class)
-            if not (equivalence_class.patient and equivalence_class.lacks_room) or equivalence_class.hopeless:
+            blocked.add(equivalence_class)
+            if (
+                not (equivalence_class.patient and self._leads(reserver, equivalence_class))
+                or equivalence_class.hopeless
+            ):
                 continue
-            if self._victims:  # A forecast would count them as running.
-                out.unfinished = True
-                return out
+            if self._victims and (equivalence_class.lacks_room or equivalence_class.lacks_quota):
+                return False  # A forecast would count them as running.
             self._polish(freed)
-            if stale or tried or out.starts or not promise or promise.reservation.key != waiter.spec.key:
-                out.promise = self._forecast(equivalence_class, waiter)
-            if out.promise:
-                out.reviewed = True
-                if not promise or stale or (promise.reservation, promise.usage) != _terms(out.promise):
-                    self._reconsider(promise)
-                self._backfill(callers)
-                return out
-            equivalence_class.hopeless, stale = True, True
-        out.promise, out.reviewed = None, True
+            self._reserve(reserver, equivalence_class, waiter, tried=bool(tried))
+            if first := reserver.held.first:
+                freed, self._fixed, self._polished = self._freed_room(first), len(self._out.starts), 0
         self._polish(freed)
-        return out
+        return True
 
-    def judge(self, equivalence_class: EquivalenceClass, promise: Forecast | None) -> Start | Refusal:
-        """What one request would get, if nobody else started."""
-        self._out.promise = promise
-        with self._snapshot.trial():
-            start = self._try(equivalence_class, equivalence_class.waiters[0], promise) or self._evict(
-                equivalence_class, equivalence_class.waiters[0], promise
-            )
-        return start or self._out.refusals[equivalence_class]
+    def _leads(self, reserver: Reserver, equivalence_class: EquivalenceClass) -> bool:
+        if equivalence_class.awake:
+            capped = self._shares.capped(equivalence_class.spec.tenant)
+            if capped and self._shares.over_quota(equivalence_class.spec):
+                return reserver.would_lead_for_quota(equivalence_class)
+        elif equivalence_class.lacks_quota:
+            return reserver.would_lead_for_quota(equivalence_class)
+        return reserver.would_lead(equivalence_class)
+
+    def _reserve(
+        self, reserver: Reserver, equivalence_class: EquivalenceClass, waiter: RequestRecord, *, tried: bool
+    ) -> None:
+        with self._isolating(equivalence_class):
+            if equivalence_class.lacks_quota:
+                equivalence_class.hopeless = not reserver.lead_for_quota(waiter)
+            elif equivalence_class.lacks_room:
+                self._tries += 5 * (tried or not reserver.knows(waiter))
+                # Behind other leaders, it may be only their room that it lacks.
+                equivalence_class.hopeless = not (
+                    reserver.lead(equivalence_class, waiter, tried=tried) or reserver.held.first
+                )
+
+    def _protect_followers(self, reserver: Reserver, against: int | None) -> None:
+        """Forecast the followers above the priority that is to be tried next; or, after the last try, the rest."""
+        while reserver.followers and (against is None or reserver.followers[0][0].spec.priority > against):
+            equivalence_class, waiter = reserver.followers.pop(0)
+            if equivalence_class.lacks_room and equivalence_class.screened and not self._has_started(waiter.spec.key):
+                hurry = bool(self._victims or self._out.starts or self._is_spent(reserver))
+                exact = against is not None and not self._victims
+                with self._isolating(equivalence_class):
+                    reserver.follow(equivalence_class, waiter, exact=exact, hurry=hurry)
+                self._out.hurried |= hurry and not (exact or reserver.held.of(waiter.spec.key))
+
+    def _is_spent(self, reserver: Reserver) -> bool:
+        """Whether there is no time for another forecast. However late it is, a pass makes some progress."""
+        return self._tried + reserver.made >= _LEAST_TRIES and self._is_late()
+
+    def _has_started(self, key: str) -> bool:
+        return any(each.waiter.spec.key == key for each in self._out.starts)
+
+    def _ending(self) -> list[RequestRecord]:
+        just_started = (each.waiter.started(each.result.grants, self._now) for each in self._out.starts)
+        return [*self._running.ending.values(), *(each for each in just_started if each.spec.longest_run < math.inf)]
 
     @contextmanager
     def _isolating(self, equivalence_class: EquivalenceClass) -> Iterator[None]:
@@ -152,8 +243,8 @@ class Pass:
     def _start_in_turn(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> bool:
         start = None
         with self._isolating(equivalence_class):
-            start = self._try(equivalence_class, waiter, None) or self._make_way(equivalence_class, waiter)
-            start = start or self._evict(equivalence_class, waiter, None)
+            start = self._try(equivalence_class, waiter) or self._make_way(equivalence_class, waiter)
+            start = start or self._evict(equivalence_class, waiter)
         if start:
             self._keep(start)
         return start is not None
@@ -161,6 +252,7 @@ class Pass:
     def _keep(self, start: Start) -> None:
         if start.victims:
             self._book_eviction(start)
+        self._out.reservations.passed_by(start.waiter.spec, start.result.grants, self._now)
         self._out.starts.append(start)
         self._out.refusals.pop(start.equivalence_class, None)
         self._out.open.pop(start.equivalence_class, None)
@@ -178,15 +270,15 @@ class Pass:
         self._victims += start.victims
         self._snapshot.book(start.waiter.spec, start.result.grants, 1)
 
-    def _try(
-        self, equivalence_class: EquivalenceClass, waiter: RequestRecord, promise: Forecast | None
-    ) -> Start | None:
+    def _try(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         """Book it in the snapshot, or put its equivalence class to sleep."""
         snapshot, spec = self._snapshot, waiter.spec
         self._tries, self._tried = self._tries + 1, self._tried + 1
-        bound = promise if promise and promise.reservation.binds(spec, self._now) else None
+        bound = self._out.reservations.binding(spec, self._now)
         if over := self._shares.over_quota(spec):
             result, spare = PlacementResult(refusal=over), False
+        elif over := self._out.reservations.quota_refusal(spec, self._now):
+            result, spare = PlacementResult(refusal=over), True
         else:
             result, spare = self._find(equivalence_class, waiter, bound, NO_MASK)
             if not self._shares.allows(spec, result.grants):
@@ -235,30 +327,32 @@ class Pass:
 
     def _make_way(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         """Move the starts of this pass, if that makes room for one more."""
-        movable = self._movable(self._out.starts)
+        movable = self._movable(self._out.starts[self._fixed :])
         if not (
             equivalence_class.lacks_room and is_matchable(equivalence_class) and _differ(equivalence_class, movable)
         ):
             return None
         if self._shares.limits_hosts(waiter.spec) or not has_choice(self._snapshot, movable):
             return None
-        start = Start(equivalence_class, waiter)
+        start = Start(equivalence_class, waiter, allowed=self._unreserved(waiter.spec))
         self._tries += len(movable) // 10
         return start if rematch(self._snapshot, [*movable, start], self._now, all_or_none=True) else None
 
-    def _evict(
-        self, equivalence_class: EquivalenceClass, waiter: RequestRecord, promise: Forecast | None
-    ) -> Start | None:
+    def _unreserved(self, spec: RequestSpec) -> Mask | None:
+        bound = self._out.reservations.binding(spec, self._now)
+        return bound.reservation_mask(self._snapshot.table).passing if bound else None
+
+    def _evict(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         if not (equivalence_class.lacks_room and self._running.preemptible):
             return None
         snapshot, spec = self._snapshot, waiter.spec
-        bound = promise and promise.reservation.binds(spec, self._now)
+        bound = self._out.reservations.binding(spec, self._now)
         reservation_mask = self._shares.reservation_mask(
-            spec, promise.reservation_mask(snapshot.table) if promise and bound else NO_MASK
+            spec, bound.reservation_mask(snapshot.table) if bound else NO_MASK
         )
         with snapshot.trial():
-            if promise and bound:
-                promise.hide_pools(snapshot)
+            if bound:
+                bound.hide_pools(snapshot)
             eviction = fewest_victims(
                 snapshot,
                 spec,
@@ -275,17 +369,6 @@ class Pass:
         if eviction is None or equivalence_class.would_evict:
             return None
         return Start(equivalence_class, waiter, eviction.result, eviction.victims, pinned=True)
-
-    def _forecast(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Forecast | None:
-        self._tries += 5
-        just_started = (each.waiter.started(each.result.grants, self._now) for each in self._out.starts)
-        timed = (each for each in just_started if each.spec.duration or each.spec.max_runtime)
-        ending, reservation_mask = [*self._running.ending.values(), *timed], self._shares.reservation_mask(waiter.spec)
-        with self._isolating(equivalence_class):
-            return forecast(
-                self._snapshot, waiter.spec, equivalence_class.policy_result, ending, self._now, reservation_mask
-            )
-        return None
 
     def _movable(self, starts: Sequence[Start]) -> list[Start]:
         return [each for each in starts if not each.pinned and is_matchable(each.equivalence_class)]
@@ -313,33 +396,48 @@ class Pass:
 
     def _polish(self, freed: FreedRoom) -> None:
         """Choose the hosts of those that start in order so as to waste least, and leave the most to the others."""
-        movable = self._movable(self._out.starts)
+        movable = self._movable(self._out.starts[self._fixed :])
         if not movable or self._victims or len(movable) == self._polished or not has_choice(self._snapshot, movable):
             return
         self._polished = len(movable)
         hopefuls = self._hopefuls(_distinct(self._untried(freed)), len(movable))
+        for each in hopefuls:
+            each.allowed = self._unreserved(each.waiter.spec)
         if _differ(movable[0].equivalence_class, (*movable, *hopefuls)):
             self._rematch(movable, hopefuls)
             for each in hopefuls:
                 self._snapshot.book(each.waiter.spec, each.result.grants, -1)
 
-    def _reconsider(self, former: Forecast | None) -> None:
-        """What the reservation held back may be allowed under the new one."""
-        promises = [each for each in (former, self._out.promise) if each]
-        self._freed.add(name for each in promises for name in each.usage)
-        for equivalence_class in (
-            self._room.equivalence_classes.values() if any(each.pools for each in promises) else ()
-        ):
-            if (
-                equivalence_class.behind_reservation
-                and equivalence_class.spec.shares_records
-                and equivalence_class not in self._out.refusals
-            ):
-                equivalence_class.wake()
+    def _reconsider(self, former: Reservations, *, final: bool) -> list[str]:
+        """Wake what a reservation held back, if that has changed or ended. Returns the hosts that it had.
 
-    def _backfill(self, callers: Sequence[EquivalenceClass]) -> None:
+        Until the reservations are `final`, a follower's that has yet to be made again counts as standing.
+        """
+        changed = []
+        for old in former:
+            new = self._out.reservations.of(key := old.reservation.key)
+            pending = new is None and old.reservation.follows and key in self._room.waiters and not final
+            if (
+                key not in self._reconsidered
+                and not pending
+                and (new is None or new.terms != old.terms or (self._stale and new is not old))
+            ):
+                self._reconsidered.add(key)
+                changed.append(old)
+        hosts = [name for each in changed for name in each.usage]
+        if hosts and not final:
+            self._freed.add(hosts)
+        shared = any(each.pools or each.spare_quota for each in changed)
+        for each in self._room.equivalence_classes.values() if shared else ():
+            off_hosts = each.spec.shares_records or each.lacks_quota
+            if each.behind_reservation and off_hosts and each not in self._out.refusals:
+                each.wake()
+                self._out.hurried |= final
+        return hosts
+
+    def _backfill(self, reserver: Reserver, callers: Sequence[EquivalenceClass], above: float = -math.inf) -> None:
         out, room, first, unscreened = self._out, self._room, len(self._out.starts), 0
-        freed = at_first = self._freed_room(out.promise)
+        freed = at_first = self._freed_room(out.reservations.first)
 
         def is_hopeful(equivalence_class: EquivalenceClass) -> bool:
             return (
@@ -361,6 +459,8 @@ class Pass:
         ]:
             turns.add(equivalence_class)
         for equivalence_class in turns:
+            if equivalence_class.spec.priority <= above:
+                break
             if not (equivalence_class.awake or freed.may_help(equivalence_class)):
                 continue
             if self._must_stop(equivalence_class) or unscreened == _SCREENED_TOGETHER:
@@ -370,14 +470,16 @@ class Pass:
                 equivalence_class.wake()
             if not equivalence_class.screened:
                 out.unfinished, unscreened = True, unscreened + 1
-            elif self._start_early(equivalence_class):
+            elif self._start_early(reserver, equivalence_class):
+                reserver.outdated = True
                 freed = freed.anew()
                 if not freed.helps_any(room):
                     turns.close_sources()
                 if self._has_more(equivalence_class):
                     equivalence_class.awake = not slept or freed.may_help(equivalence_class)
                     turns.add(equivalence_class)
-        self._start_more(self._movable(out.starts[first:]), at_first)
+        if above == -math.inf:
+            self._start_more(reserver, self._movable(out.starts[first:]), at_first)
 
     def _has_more(self, equivalence_class: EquivalenceClass) -> bool:
         return self._started.get(equivalence_class, 0) < len(equivalence_class.waiters)
@@ -386,34 +488,33 @@ class Pass:
         waiter = equivalence_class.waiters[self._started.get(equivalence_class, 0)]
         return backfill_rank(self._queue_policy, self._shares, self._running, self._now, equivalence_class, waiter)
 
-    def _start_early(self, equivalence_class: EquivalenceClass) -> bool:
-        promise, waiter = self._out.promise, equivalence_class.waiters[self._started.get(equivalence_class, 0)]
-        start = None
+    def _start_early(self, reserver: Reserver, equivalence_class: EquivalenceClass) -> bool:
+        self._protect_followers(reserver, equivalence_class.spec.priority)
+        waiter, start = equivalence_class.waiters[self._started.get(equivalence_class, 0)], None
         with self._isolating(equivalence_class):
-            start = self._try(equivalence_class, waiter, promise) or self._evict(equivalence_class, waiter, promise)
+            start = self._try(equivalence_class, waiter) or self._evict(equivalence_class, waiter)
         if start:
-            self._keep_early(start)
+            self._keep(start)
         return start is not None
 
-    def _keep_early(self, start: Start) -> None:
-        assert self._out.promise
-        if start.allowed is not None:
-            self._out.promise.outlasted_by(start.waiter.spec, start.result.grants)
-        self._keep(start)
-
-    def _start_more(self, movable: list[Start], freed: FreedRoom) -> None:
+    def _start_more(self, reserver: Reserver, movable: list[Start], freed: FreedRoom) -> None:
         """Backfill took waiters one by one. Matched together, more of them may fit."""
-        out, promise = self._out, self._out.promise
-        assert promise
+        out = self._out
         if not movable or self._victims or not has_choice(self._snapshot, movable):
             return
-        unreserved, all_were_tried = promise.reservation_mask(self._snapshot.table).passing, not out.unfinished
-        first = self._room.equivalence_class_of(promise.reservation.key)
-        blocked = (each for each in out.refusals if each.lacks_room and each is not first)
-        others = _distinct(itertools.chain(blocked, self._untried(freed)))
+        all_were_tried = not out.unfinished
+        leaders = [
+            self._room.equivalence_class_of(each.reservation.key)
+            for each in out.reservations
+            if not each.reservation.follows
+        ]
+        blocked = (each for each in out.refusals if each.lacks_room)
+        others = (each for each in _distinct(itertools.chain(blocked, self._untried(freed))) if each not in leaders)
         hopefuls = self._hopefuls((each for each in others if not self._shares.capped(each.spec.tenant)), len(movable))
         for start in hopefuls:
-            start.allowed = unreserved if promise.reservation.binds(start.equivalence_class.spec, self._now) else None
+            self._protect_followers(reserver, start.waiter.spec.priority)
+        for start in hopefuls:
+            start.allowed = self._unreserved(start.waiter.spec)
         if not (hopefuls and self._rematch(movable, hopefuls)):
             return
         for start in hopefuls:
@@ -426,12 +527,8 @@ class Pass:
                     # Its policy result is as old as its last try. The room stays free for its next.
                     start.equivalence_class.wake()
                 else:
-                    self._keep_early(start)
+                    self._keep(start)
                 out.unfinished = True
-
-
-def _terms(promise: Forecast) -> tuple[object, object]:
-    return promise.reservation, promise.usage
 
 
 def _differ(equivalence_class: EquivalenceClass, starts: Iterable[Start]) -> bool:

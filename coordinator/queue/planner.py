@@ -1,12 +1,20 @@
 """The queue's decisions, without I/O or a clock: hear what changed, wake whom it may help, and plan a pass."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
-from coordinator.queue.forecast import Forecast, FreedHosts
+from coordinator.queue.forecast import FreedHosts
 from coordinator.queue.order import QueuePolicy, RunningWork, Shares, StartOrder
 from coordinator.queue.passes import Pass, PassResult, PassState
 from coordinator.queue.rematch import Start
+from coordinator.queue.reservations import (
+    DEFAULT_RESERVING,
+    BackfillCredit,
+    ReservationPolicy,
+    Reservations,
+    UsableHosts,
+)
+from coordinator.queue.reserving import REFRESH_SECONDS
 from coordinator.queue.waiters import EquivalenceClass, WaitingRoom, pending_reason_of
 from scheduler.model.amounts import Amounts
 from scheduler.model.config import Config, tenant_in
@@ -24,27 +32,34 @@ class QueuePlanner:
     """Tell it of every change by `observe` and `note`. While `stirred`, or once `overdue`, call `plan`."""
 
     def __init__(
-        self, queue_policy: QueuePolicy, is_ruled: Callable[[RequestSpec], bool] = lambda _spec: False
+        self,
+        queue_policy: QueuePolicy,
+        is_ruled: Callable[[RequestSpec], bool] = lambda _spec: False,
+        reserving: ReservationPolicy = DEFAULT_RESERVING,
     ) -> None:
         self.room = WaitingRoom(is_ruled)
         self.running = RunningWork()
-        self.promise: Forecast | None = None
+        self.reservations = Reservations()
         self.stirred = False
         self.config = 0
         """The count of config changes under which the equivalence classes were formed."""
         self._queue_policy = queue_policy
         self._stale = False
         self._freed = FreedHosts()
-        self._setting = PassState(self.room, self.running, self._freed, queue_policy)
+        self.usable, self._credit = UsableHosts(), BackfillCredit(reserving.overrun_penalty_seconds)
+        self._setting = PassState(
+            self.room, self.running, reserving.depth, self.usable, self._credit, queue_policy, self._freed
+        )
         self._relieved: dict[str, None] = {}
         self._pools: dict[str, PoolSpec] = {}
         self._described = self._shared = False
 
     def observe(self, key: str, old: RequestRecord | None, new: RequestRecord | None, now: float) -> None:
         self.running.observe(key, old, new, now)
+        self._credit.observe(old, new, self.reservations, now)
         if key in self.room.waiters:
             self.room.remove(key)
-            if self.promise and self.promise.reservation.key == key:
+            if self.reservations.of(key):
                 self.stirred = self._stale = True
         if new and new.state == PENDING and not new.spec.unit:  # Units are placed by coordinator/jobs.
             self.room.add(new)
@@ -56,10 +71,12 @@ class QueuePlanner:
             self._relieved[old.spec.tenant] = None
             self._shared |= old.spec.shares_records
             self.stirred = True
-        if promise := self.promise:
-            for record in (old, new):
-                if record and any(grant.host in promise.usage for grant in record.debits):
-                    self.stirred = self._stale = True
+        for forecast in self.reservations:
+            if not (new and new.grants):
+                forecast.passers.pop(key, None)
+            if any(record and _bears_on(record, forecast.reservation, forecast.usage) for record in (old, new)):
+                forecast.outdated = self.stirred = True
+                self._stale |= not forecast.reservation.follows
 
     def note(self, entry: Entry) -> None:
         if self.room.waiters and (entry.hosts or entry.pools or entry.groups):
@@ -82,19 +99,12 @@ class QueuePlanner:
 
     def recheck_reservation(self) -> None:
         """Nothing tells when a reading shuts a host, and room must not be kept where its waiter may not go."""
-        equivalence_class = self.room.equivalence_class_of(self.promise.reservation.key) if self.promise else None
-        searched = (
-            equivalence_class
-            and equivalence_class.pending_reason
-            and equivalence_class.pending_reason.code == Undecided.code
-        )  # Those wake in their time.
-        if (
-            equivalence_class
-            and not searched
-            and any(step.kind == "filter" for step in equivalence_class.policy_result.steps)
-        ):
-            equivalence_class.wake()
-            self.stirred = True
+        for key in (each.reservation.key for each in self.reservations if each.usage and not each.reservation.follows):
+            holder = self.room.equivalence_class_of(key)
+            searched = holder and holder.pending_reason and holder.pending_reason.code == Undecided.code
+            if holder and not searched and any(step.kind == "filter" for step in holder.policy_result.steps):
+                holder.wake()  # One that takes a search wakes in its own time.
+                self.stirred = True
 
     def refuse(self, equivalence_class: EquivalenceClass, refusal: Refusal) -> None:
         """For a cause that no pass can see."""
@@ -107,10 +117,15 @@ class QueuePlanner:
 
     @property
     def reservation(self) -> Reservation | None:
-        return self.promise.reservation if self.promise and self.room.waiters else None
+        return self.reservations.reservation if self.room.waiters else None
 
     def overdue(self, now: float) -> bool:
-        return self.promise is not None and self.promise.reservation.starts_at < now
+        """Whether the reservations have to be made anew, though nothing has happened."""
+        late = (each.made_at + REFRESH_SECONDS <= now for each in self.reservations if each.outdated)
+        return self._is_past_a_start(now) or any(late) or (bool(self.reservations) and self._credit.next_change < now)
+
+    def _is_past_a_start(self, now: float) -> bool:
+        return any(each.reservation.starts_at < now for each in self.reservations if not each.reservation.follows)
 
     def rouse(self, config: Config) -> None:
         """Wake the waiters whose cause may have gone. Those that lack room on hosts are left to the pass."""
@@ -124,7 +139,7 @@ class QueuePlanner:
                 and (why.code == OverQuota.code or (by_hosts and equivalence_class.lacks_room))
             ):
                 equivalence_class.wake()
-                equivalence_class.hopeless &= not by_hosts
+                equivalence_class.hopeless &= not (by_hosts or equivalence_class.lacks_quota)
         for equivalence_class in self.room.equivalence_classes.values() if self._shared or self._described else ():
             equivalence_class.hopeless &= not self._described
             if not equivalence_class.awake and self._relieves(equivalence_class):
@@ -149,11 +164,13 @@ class QueuePlanner:
         # The journal cannot tell a pool's edit from its use, as either may share a transaction with a placement.
         before, self._pools = self._pools, {name: pool.spec for name, pool in snapshot.pools.items()}
         self._described |= before != self._pools
+        self._stale |= self._credit.review(now)
         self.rouse(config)
         with snapshot.trial():
             one = Pass(self._setting, snapshot, Shares(snapshot, used, config), now, is_late)
-            outcome = one.run(callers, self.promise, stale=self._stale or self.overdue(now))
-        self.promise, self._stale = outcome.promise, (self._stale or bool(outcome.starts)) and not outcome.reviewed
+            outcome = one.run(callers, config, self.reservations, stale=self._stale or self._is_past_a_start(now))
+        self.reservations = outcome.reservations
+        self._stale = (self._stale or bool(outcome.starts)) and not outcome.reviewed
         for equivalence_class in outcome.refusals:
             equivalence_class.refused_at = self._freed.serial
         freed, stalled = self._freed, outcome.exhausted and not outcome.starts
@@ -163,7 +180,7 @@ class QueuePlanner:
             self._freed.hosts = {}
         if outcome.vacated:
             self._freed.add(outcome.vacated)
-        self.stirred |= outcome.unfinished or deferred or bool(outcome.vacated)
+        self.stirred |= outcome.unfinished or outcome.hurried or deferred or bool(outcome.vacated)
         for start in outcome.starts:
             snapshot.table.packer.learn(start.waiter.spec)
         return outcome
@@ -183,20 +200,22 @@ class QueuePlanner:
         now: float,
         equivalence_class: EquivalenceClass,
     ) -> Start | Refusal:
-        return Pass(self._setting, snapshot, Shares(snapshot, used, config), now).judge(equivalence_class, self.promise)
+        return Pass(self._setting, snapshot, Shares(snapshot, used, config), now).judge(
+            equivalence_class, self.reservations
+        )
 
     def pending_reason_now(
         self, snapshot: Snapshot, shares: Shares, now: float, equivalence_class: EquivalenceClass
     ) -> PendingReason | None:
         """A sleeper's own dates from its last try. Counting the hosts again does not wake it."""
-        old, spec, promise = equivalence_class.pending_reason, equivalence_class.waiters[0].spec, self.promise
+        old, spec = equivalence_class.pending_reason, equivalence_class.waiters[0].spec
         if old is None or old.code not in (NoRoom.code, NeverFits.code, OverQuota.code):
             return old
-        reservation_mask = (
-            promise.reservation_mask(snapshot.table) if promise and promise.reservation.binds(spec, now) else NO_MASK
-        )
+        bound = self.reservations.binding(spec, now)
+        reservation_mask = bound.reservation_mask(snapshot.table) if bound else NO_MASK
         refusal = (
             shares.over_quota(spec)
+            or self.reservations.quota_refusal(spec, now)
             or place(
                 snapshot, spec, equivalence_class.policy_result, shares.reservation_mask(spec, reservation_mask)
             ).refusal
@@ -219,3 +238,9 @@ class QueuePlanner:
         # A host that comes, goes or is relabelled can change what a rule allows on other hosts.
         by_rules = self._described and bool(equivalence_class.spec.constraints)
         return equivalence_class.lacks_room and (by_rules or (self._shared and equivalence_class.spec.shares_records))
+
+
+def _bears_on(record: RequestRecord, reservation: Reservation, hosts: Container[str]) -> bool:
+    if reservation.quota:
+        return bool(record.grants) and reservation.key.startswith(f"{record.spec.tenant}+")
+    return any(grant.host in hosts for grant in record.debits)

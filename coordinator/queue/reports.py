@@ -7,18 +7,22 @@ from msgspec import Struct
 
 from coordinator.context import Context
 from coordinator.leader.state import LeaderState
+from coordinator.queue.expected_starts import expected_starts
 from coordinator.queue.order import Shares
 from coordinator.queue.planner import QueuePlanner
 from coordinator.queue.waiters import EquivalenceClass
 from ring.link import Method, Q
 from scheduler.model.amounts import Amounts
 from scheduler.model.requests import PendingReason, RequestRecord
+from scheduler.placement.snapshot import Snapshot
 
 A = TypeVar("A")
 
 _EXACT_UP_TO = 500
 _ORDERED_PER_SECOND = 2_000  # Which takes about a fiftieth of the coordinator's time.
 _RECOUNTED = 100  # Kinds of waiter in one answer. The others show why they were last refused.
+_FORECAST_WAITERS, _FORECAST_SECONDS = 2_000, 0.1
+_QUICK_SECONDS, _REST_PER_FORECAST = 0.01, 50
 
 
 class Outlook(Struct, frozen=True):
@@ -69,7 +73,8 @@ class QueueReports:
         self._leader = leader
         self._planner = planner
         self._positions: dict[str, int] = {}
-        self._ordered_at = -math.inf
+        self._starts: dict[str, float] = {}
+        self._ordered_at = self._forecast_again_at = -math.inf
         context.link.serve(_OUTLOOKS, self._outlooks)
         context.link.serve(_WAITERS, self._waiters)
         context.link.serve(_USE, self._use)
@@ -107,9 +112,27 @@ class QueueReports:
             async with self._leader.snapshot(fresh=False) as snapshot:
                 config, now = context.shard.slice.config, context.world.wall_time()
                 waiters = list(planner.in_order(snapshot, self._leader.requests.used, config, now))
+                self._forecast(snapshot, waiters[:_FORECAST_WAITERS])
             self._positions = {each.spec.key: position for position, each in enumerate(waiters, start=1)}
             self._ordered_at = context.world.now()
         return self._positions
+
+    def _forecast(self, snapshot: Snapshot, waiters: list[RequestRecord]) -> None:
+        """The longer it takes, the less often it is done."""
+        world, used, config = self._context.world, self._leader.requests.used, self._context.shard.slice.config
+        if (began := world.now()) < self._forecast_again_at:
+            return
+        self._starts = expected_starts(
+            self._planner,
+            snapshot,
+            waiters,
+            used,
+            config,
+            world.wall_time(),
+            lambda: world.now() > began + _FORECAST_SECONDS,
+        )
+        if (seconds := world.now() - began) > _QUICK_SECONDS:
+            self._forecast_again_at = began + _REST_PER_FORECAST * seconds
 
     async def _look(self, keys: list[str]) -> list[tuple[RequestRecord, Outlook]]:
         """For those that still wait."""
@@ -134,12 +157,13 @@ class QueueReports:
         ]
 
     def _outlook(self, key: str, why: PendingReason | None) -> Outlook:
-        room, promise = self._planner.room, self._planner.promise
+        room, promise = self._planner.room, self._planner.reservations.of(key)
         record, position = room.waiters[key][0], self._positions.get(key, len(room.waiters))
-        if promise is None or promise.reservation.key != key:
-            return Outlook(record.uid, position, why)
-        at = promise.reservation.starts_at
-        return Outlook(record.uid, position, why, at if at < math.inf else None, promise.reservation.hosts)
+        at = self._starts.get(key, math.inf)
+        if promise and promise.usage and (at == math.inf or not promise.reservation.follows):
+            at = promise.reservation.starts_at
+        reserved = promise.reservation.hosts if promise else ()
+        return Outlook(record.uid, position, why, at if at < math.inf else None, reserved)
 
     async def _outlooks(self, asked: Keys) -> Outlooks:
         await self._order()

@@ -197,8 +197,8 @@ class Round:
 
     async def _commit(self, ring: Ring, starts: list[Plan]) -> list[Fault | None]:
         """Why each start failed, if it did. If the reservation fails, the queue makes another round."""
-        context, promise = self._round_context.context, self.outcome.promise
-        before, reservation = context.shard.slice.rules.reservation, promise.reservation if promise else None
+        context = self._round_context.context
+        before, reservation = context.shard.slice.rules.reservation, self.outcome.reservations.reservation
         # With the starts, or after them. Before them, it would leave their room open to others.
         plans = [*starts, Plan((), reserves=reservation)] if reservation != before else starts
         faults = await self._apply(ring, plans)

@@ -9,7 +9,7 @@ from msgspec import msgpack, structs
 
 from coordinator.calls import Attempt
 from ring.fairness import Shares
-from scheduler.model.errors import NoRoom, Refusal, Undecided
+from scheduler.model.errors import NoRoom, OverQuota, Refusal, Undecided
 from scheduler.model.hosts import HostSpec
 from scheduler.model.requests import PENDING, PendingReason, RequestRecord, RequestSpec
 from scheduler.model.selectors import Selector
@@ -64,9 +64,14 @@ class EquivalenceClass:
     def lacks_room(self) -> bool:
         return self.pending_reason is not None and self.pending_reason.code in LACKS_ROOM
 
+    @property
+    def lacks_quota(self) -> bool:
+        return self.pending_reason is not None and self.pending_reason.code == OverQuota.code
+
     def sleep(self, refusal: Refusal, *, behind_reservation: bool = False) -> None:
+        lacked_quota, self.pending_reason = self.lacks_quota, pending_reason_of(refusal)
         self.awake, self.behind_reservation = False, behind_reservation
-        self.pending_reason = pending_reason_of(refusal)
+        self.hopeless &= lacked_quota == self.lacks_quota
 
     def wake(self) -> None:
         self.awake, self.screened = True, not self.ruled

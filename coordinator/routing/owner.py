@@ -79,7 +79,9 @@ class HostOwner:
         )
         results = await gather_all(self._shard.submit(job, call.epoch) for job in jobs)
         if any(created for _, created in results):  # So that the caller's next request knows of the new room.
-            send_digest(self._context, await self._digest(calls.Done()))
+            digest = await self._digest(calls.Done())
+            send_digest(self._context, digest)
+            await self._context.link.call(self._context.name, calls.GOSSIP, calls.Gossip(self._context.name, digest))
         return calls.Hosts([host for host, _ in results if call.echo], sum(created for _, created in results))
 
     async def _change_host(self, change: calls.HostChange) -> calls.Hosts:

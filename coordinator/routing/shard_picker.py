@@ -91,7 +91,8 @@ class ShardPicker:
                 self._context.link.set_silent(name, True)
 
     async def _hear(self, gossip: calls.Gossip) -> calls.Done:
-        self._unheard[gossip.shard] = 0
-        self._context.link.set_silent(gossip.shard, False)
+        if gossip.shard != self._context.name:
+            self._unheard[gossip.shard] = 0
+            self._context.link.set_silent(gossip.shard, False)
         self.digests[gossip.shard] = gossip.digest
         return calls.Done()

@@ -2,8 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from itertools import chain, takewhile
 from typing import TypeVar
 
 from msgspec import Struct, field, structs
@@ -12,7 +12,8 @@ from ring import codec
 from ring.errors import FormatTooNew
 from ring.store import Node, Op
 from scheduler.model.errors import Unreadable
-from scheduler.model.requests import RequestRecord, RequestSpec
+from scheduler.model.pools import pools_of
+from scheduler.model.requests import Grant, RequestRecord, RequestSpec
 
 T = TypeVar("T")
 
@@ -34,8 +35,8 @@ class Restoring(Struct, frozen=True):
     abandoned: bool = False
 
 
-class Reservation(Struct, frozen=True):
-    """Where the first blocked waiter will start. Only the coordinator knows how much of that room is to spare."""
+class Reservation(Struct, frozen=True, omit_defaults=True):
+    """Where a blocked waiter will start. Only the coordinator knows how much of that room is to spare."""
 
     key: str
     priority: int
@@ -43,11 +44,29 @@ class Reservation(Struct, frozen=True):
     """Infinite if it waits for work that gave no duration."""
     hosts: tuple[str, ...]
     pools: tuple[str, ...] = ()
+    quota: tuple[str, ...] = ()
+    """The resources of its tenant's quota that it waits for."""
+    follows: bool = False
+    """Another waiter is ahead of it for the same room, so it binds only lower priorities."""
+    overran: tuple[str, ...] = ()
+    """The tenants whose `duration` is not believed."""
+    later: "tuple[Reservation, ...]" = ()
+    """The first one carries those of the other waiters, in the queue's order."""
 
     def binds(self, spec: RequestSpec, now: float) -> bool:
-        """Whether the request could delay the waiter, and has no right to."""
-        ends_in_time = now + spec.longest_run <= self.starts_at < math.inf
-        return spec.priority <= self.priority and not ends_in_time and spec.key != self.key
+        """Whether the request could delay this one waiter, and has no right to."""
+        if spec.priority > self.priority - self.follows or (spec.preemptible and spec.priority < self.priority):
+            return False
+        run = (spec.max_runtime or math.inf) if spec.tenant in self.overran else spec.longest_run
+        if now + run <= self.starts_at < math.inf or spec.key == self.key:
+            return False
+        return not self.quota or (
+            self.key.startswith(f"{spec.tenant}+") and not spec.demand.keys().isdisjoint(self.quota)
+        )
+
+    def overlaps(self, grants: Sequence[Grant]) -> bool:
+        hosts = {grant.host for grant in grants}
+        return not (hosts.isdisjoint(self.hosts) and set(pools_of(grants)).isdisjoint(self.pools))
 
 
 class Identity(Struct, frozen=True):
@@ -85,9 +104,25 @@ class Rules(Struct, frozen=True):
     identity: Identity | None = None
     """None until somebody asks for it."""
 
-    def binding(self, spec: RequestSpec, starts_at: float) -> Reservation | None:
-        """The reservation, if it binds that request."""
-        return self.reservation if self.reservation and self.reservation.binds(spec, starts_at) else None
+    @property
+    def reservations(self) -> tuple[Reservation, ...]:
+        return (self.reservation, *self.reservation.later) if self.reservation else ()
+
+    def reserves_for(self, key: str) -> bool:
+        return any(each.key == key for each in self.reservations)
+
+    def binding(self, spec: RequestSpec, starts_at: float, *, grows: bool = True) -> Reservation | None:
+        """The reservations that bind the request, as one. A quota binds only work that `grows`, unlike a move."""
+        if self.reservation is None:
+            return None
+        ahead = takewhile(lambda each: each.key != spec.key, self.reservations)
+        found = [each for each in ahead if (grows or not each.quota) and each.binds(spec, starts_at)]
+        if len(found) < 2:
+            return found[0] if found else None
+        hosts, pools, quota = (
+            tuple(chain.from_iterable(getattr(each, part) for each in found)) for part in ("hosts", "pools", "quota")
+        )
+        return structs.replace(found[0], hosts=hosts, pools=pools, quota=quota)
 
     def expects(self, spec: RequestSpec) -> bool:
         """For an attended request: whether the rules already allow for it."""

@@ -172,10 +172,13 @@ def _settled(record: RequestRecord) -> tuple[Grant, ...]:
 def _check_reservation(
     plan: Plan, rules: Rules, old: RequestRecord | None, new: RequestRecord, taken: Sequence[Grant]
 ) -> None:
-    reservation = rules.reservation
-    assert reservation
-    if plan.ignores_reservation or plan.spare_of == reservation or not reservation.binds(new.spec, plan.starts_at):
+    if plan.ignores_reservation or plan.spare_of == rules.reservation:
         return
+    if (reservation := rules.binding(new.spec, plan.starts_at)) is None:
+        return
+    had = old.spec.demand if old else {}
+    if any(new.spec.demand.get(resource, 0) > had.get(resource, 0) for resource in reservation.quota):
+        raise NoFit("the quota has been reserved")
     if not {grant.host for grant in taken}.isdisjoint(reservation.hosts):
         raise NoFit("the room has been reserved")
     # A move within one pool gives back what it takes.

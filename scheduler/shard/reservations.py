@@ -9,6 +9,8 @@ RESERVED = "reserved"
 
 def reservation_mask(table: HostTable, reservation: Reservation | None) -> FeasibilityMask:
     """A reserved host is ruled out whole. The queue, which is asked before a refusal, knows what is to spare there."""
+    if reservation and reservation.quota:
+        return FeasibilityMask(further=((RESERVED, ~table.present),))
     if reservation is None or table.hosts.keys().isdisjoint(reservation.hosts):
         return NO_MASK
     return FeasibilityMask(further=((RESERVED, ~table.mask_of(reservation.hosts)),))

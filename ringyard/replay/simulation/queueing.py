@@ -14,6 +14,7 @@ import numpy as np
 
 from coordinator.queue.order import QueuePolicy
 from coordinator.queue.planner import QueuePlanner
+from coordinator.queue.reservations import ReservationPolicy
 from ring.errors import Fault
 from ringyard.replay.swf import Job, Log
 from scheduler.model.amounts import WHOLE, Amounts
@@ -48,7 +49,15 @@ class _Machine:
     """Tells the planner of every change, as the coordinator's leader state does."""
 
     def __init__(self, processors: int, queue_policy: QueuePolicy) -> None:
-        self._snapshot, self._planner, self._config = Snapshot(), QueuePlanner(queue_policy), Config()
+        # A log has one machine and one priority, so only the first reservation could bind anybody.
+        reserving = (
+            ReservationPolicy(1) if queue_policy.shortest_first else ReservationPolicy(1, overrun_penalty_seconds=0.0)
+        )
+        self._snapshot, self._planner, self._config = (
+            Snapshot(),
+            QueuePlanner(queue_policy, reserving=reserving),
+            Config(),
+        )
         self._snapshot.table.put(Host(HostRecord(HostSpec("machine", {_CPU: processors * WHOLE}), 0), Usage(), 0))
         self._used: dict[str, Amounts] = {}
 

@@ -5,6 +5,7 @@ import msgspec
 from coordinator.leader.request_cache import IDLE, RequestCache
 from coordinator.queue.order import QueuePolicy, Shares
 from coordinator.queue.planner import QueuePlanner
+from coordinator.queue.reservations import DEFAULT_RESERVING
 from ring import codec
 from ring.store import Node
 from ringyard.server.host_parser import parse_host
@@ -24,12 +25,12 @@ def spec_of(id, cpu=1, **fields):
 
 
 class Desk:
-    def __init__(self, **queue_policy):
+    def __init__(self, reserving=DEFAULT_RESERVING, **queue_policy):
         self.now, self.config = 1_000_000.0, Config()
         self.snapshot, self.requests, self.planner = (
             Snapshot(),
             RequestCache(),
-            QueuePlanner(QueuePolicy(**queue_policy)),
+            QueuePlanner(QueuePolicy(**queue_policy), reserving=reserving),
         )
         self.requests.observers.append(lambda *change: self.planner.observe(*change, self.now))
         self.keys, self.evicted = {}, []
@@ -86,7 +87,7 @@ class Desk:
 
     @property
     def reservation(self):
-        return self.planner.promise and self.planner.promise.reservation
+        return self.planner.reservations.reservation
 
     def _store(self, key, record):
         before = self.requests.get(key)

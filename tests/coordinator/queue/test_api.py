@@ -30,7 +30,8 @@ def test_a_waiter_shows_its_reasons_position_and_expected_start(cluster, client)
         ("b", 1, "no_room"),
         ("a", 2, "no_room"),
     ]
-    assert (first.reasons, first.raw["reserved"], second.expected_start) == ({"resource:cpu": 2}, ["h1"], None)
+    assert (first.reasons, first.raw["reserved"]) == ({"resource:cpu": 2}, ["h1"])
+    assert second.expected_start == first.expected_start
     assert 3_500 < (first.expected_start - datetime.now(UTC)).total_seconds() <= 3_600
     assert client.get_request("a") == second
     assert cluster.ok("GET", "/v1/queue?limit=1&cursor=1") == {"items": [second.raw], "next": None, "total": 2}

@@ -117,7 +117,7 @@ def test_steady_releases_do_not_keep_a_waiter_behind_blocked_ones_from_its_turn(
     for number in range(12):
         desk.wait(f"blocked{number}", 2, count=11 + number, priority=1)
     desk.wait("first", 4, where={"host": "h9"}, priority=2)
-    desk.wait("last", 1, where={"host": "h0"})
+    desk.wait("last", 1, where={"host": "h0"}, preemptible=True)
     assert desk.settle() == []
     desk.release("v0-0", "v0-1")
     for number in range(20):

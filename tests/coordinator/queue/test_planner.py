@@ -104,12 +104,12 @@ def test_a_waiter_that_can_never_start_blocks_nobody(desk):
     assert desk.settle() == ["too-large"] and desk.reservation.key == "default+too-many"
 
 
-def test_a_quota_holds_within_a_pass_and_reserves_nothing(desk):
+def test_a_quota_holds_within_a_pass_and_reserves_no_host(desk):
     desk.tenants(capped={"quota": {"cpu": 2000}})
     for number in range(4):
         desk.wait(f"c{number}", tenant="capped")
     desk.host("h", 8)
-    assert desk.settle() == ["c0", "c1"] and desk.why("c2").code == "quota" and desk.reservation is None
+    assert desk.settle() == ["c0", "c1"] and desk.why("c2").code == "quota" and desk.reservation.hosts == ()
     assert one_at_a_time(desk, "c0", 2) == ["c2", "c3"]
 
 
