@@ -89,6 +89,9 @@ def matches(where: Document | None, labels: dict[str, str]) -> bool:
 
 
 WHOLE = 1000
+USE = "exclusive use"
+"""A counter of every host. An instance takes one unit of it, and an exclusive instance takes all."""
+_ALL_USE = 10**9
 
 
 class Key(NamedTuple):
@@ -143,6 +146,11 @@ def instance_claims(member: Document, instance: Document) -> Iterator[tuple[Key,
     for resource, number in member.get("shared", {}).items():
         if pool := instance.get("pools", {}).get(resource):
             yield Key("pool", pool, resource), thousandths(number)
+    yield Key("host", host, USE), _use_by(member)
+
+
+def _use_by(member: Document) -> int:
+    return _ALL_USE if member.get("exclusive") else 1
 
 
 def worst_claim(request: Document, key: Key, inventory: InventoryModel) -> int:
@@ -150,10 +158,9 @@ def worst_claim(request: Document, key: Key, inventory: InventoryModel) -> int:
     total = 0
     for member in members_of(request).values():
         amounts = member.get("shared" if key.scope == "pool" else "resources", {})
-        if key.resource in amounts and (
-            key.scope == "pool" or matches(member.get("where"), inventory.labels[key.name])
-        ):
-            total += member.get("count", 1) * thousandths(amounts[key.resource])
+        each = _use_by(member) if key.resource == USE else thousandths(amounts.get(key.resource, 0))
+        if each and (key.scope == "pool" or matches(member.get("where"), inventory.labels[key.name])):
+            total += member.get("count", 1) * each
     return total
 
 
@@ -164,6 +171,8 @@ def capacities(key: Key, inventory: InventoryModel, start: float, end: float) ->
 
 
 def _capacity(key: Key, description: Document) -> int:
+    if key.resource == USE:
+        return _ALL_USE
     whole = thousandths(description["resources"].get(key.resource, 0))
     if key.scope == "device":
         return WHOLE if 0 <= key.number < whole // WHOLE else 0

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from chaos.checker.evidence import Document, Violation, ViolationKind, violation
-from chaos.checker.inventory import InventoryModel, Key, capacities, matches, members_of, shown
+from chaos.checker.inventory import USE, InventoryModel, Key, capacities, matches, members_of, shown
 from chaos.checker.placements import ObservedPlacement
 from chaos.history import Operation
 
@@ -133,6 +133,8 @@ def _excess(key: Key, standing: list[ObservedPlacement], inventory: InventoryMod
         return None
     ids = ", ".join(each.request["id"] for each in standing)
     summary = f"{key} is {shown(capacity)}, but {shown(used)} was held at once by {ids}"
+    if key.resource == USE:
+        summary = f"an exclusive instance did not have host {key.name} to itself: {ids} stood there at once"
     return violation(ViolationKind.OVERBOOKED, summary, *(each.shown_by for each in standing))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-FEATURES = ("gpus", "pools", "constraints", "groups", "cells")
+FEATURES = ("gpus", "pools", "constraints", "groups", "cells", "exclusive")
 LIFECYCLE_FEATURES = (
     *("queue", "preemption", "quotas", "leases", "resizes", "moves", "heartbeats"),
     *("policies", "phases", "jobs", "units", "documents", "events", "audits"),
@@ -104,6 +104,9 @@ def _request(kind: str, random: Random, size: Size) -> Document:
             return {"count": random.randint(1, 2), "resources": {"cpu": 1, "gpu": random.choice((0.25, 0.5, 0.75, 1))}}
         case "cells":
             return {"resources": {"cpu": 2, "memory": 2 * GIB}, "cells": random.choice((1, 1, 2))}
+        case "exclusive":  # With a second member, it is the solver that must keep the two apart.
+            alone = small | {"exclusive": True}
+            return random.choice((alone, {"members": [{"name": "test", **alone}, {"name": "driver", **small}]}))
         case "pools":
             shared = random.choice(({"ip": 1}, {"licence": 1}, {"ip": 1, "licence": 1}))
             return small | {"count": random.randint(1, 2), "shared": shared}

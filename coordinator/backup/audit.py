@@ -92,6 +92,8 @@ class _Auditor:
             state = "cannot be read" if (USAGE.noun, key) in self._unreadable else "is missing"
             self._report(HOSTS, name, f"its usage record {key} {state}")
         for name, counters in counted.items():
+            if counters.get(("exclusive", None)) and (others := counters["instances", None] - 1):
+                self._report(HOSTS, name, f"an exclusive instance shares it with {others} more")
             for (field, number), share in counters.items():
                 if field == "device_shares" and share > WHOLE:
                     self._report(HOSTS, name, f"its requests take device {number} {to_number(GPU, share)} times over")

@@ -83,6 +83,8 @@ class Recount:
         if not counters:
             self.users["host", grant.host] = key
         counters["instances", None] += grant.count
+        if member.exclusive:
+            counters["exclusive", None] += grant.count
         if wide:
             counters["wide_grants", None] += 1
         for resource, amount in member.resources.items():

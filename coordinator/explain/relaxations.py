@@ -71,6 +71,8 @@ def rule_relaxations(spec: RequestSpec, member: Member) -> Iterator[Relaxation]:
         yield _where(spec, member, term)
     if member.cells:
         yield _cells(spec, member)
+    if member.exclusive:
+        yield _exclusive(spec, member)
 
 
 def amount_relaxations(spec: RequestSpec, member: Member) -> Iterator[Relaxation]:
@@ -169,6 +171,17 @@ def _cells(spec: RequestSpec, member: Member) -> Relaxation:
         lambda spec, cells: with_member(spec, member.name, cells=cells),
         lambda cells: f"across {cells} NUMA cells{whose}" if cells else f'without "cells: {member.cells}"{whose}',
         lambda cells: _LOOSER_RULE if cells else _DROPPED_RULE,
+    )
+
+
+def _exclusive(spec: RequestSpec, member: Member) -> Relaxation:
+    clause = f'without "exclusive"{for_member(spec, member.name)}'
+    return Relaxation(
+        "exclusive",
+        [0],
+        lambda spec, _: with_member(spec, member.name, exclusive=False),
+        lambda _: clause,
+        lambda _: _DROPPED_RULE,
     )
 
 

@@ -166,6 +166,8 @@ def _limits(table: HostTable, member: Member, slots: Counts) -> dict[str, int]:
     bounded = (slots > 0) & (slots < MANY)
     if not bounded.any():
         return {}
+    if member.exclusive:
+        return {fit.EXCLUSIVE: int(bounded.sum())}
     # Of resources that allow equally many, the one with the least to spare runs out first. If none does, cells do.
     spare = [np.full(len(slots), np.inf)]
     for resource, amount in member.resources.items():
@@ -243,6 +245,8 @@ def _detail(cause: str, host: Host, member: Member, setting: ConstraintMasks) ->
         cordons = host.record.gpu_cordons if subject in (GPU, GPU_MEMORY) else ()
         out = "".join(f"; GPU {number} is cordoned{_reason(cordon)}" for number, cordon in cordons)
         return f"needs {amount_text(subject, member.resources[subject])}; {_shortage(host, member, subject)}{out}"
+    if kind == fit.EXCLUSIVE:
+        return "an instance has it to itself" if host.usage.exclusive else "needs an empty host; it has other work"
     if kind == fit.NUMA:
         return _cell_shortage(host, member)
     if kind == "label":

@@ -134,4 +134,5 @@ def _greater(counted: Usage, stored: Usage) -> Usage:
         field: tuple(map(max, zip_longest(getattr(counted, field), getattr(stored, field), fillvalue=0)))
         for field in ("device_shares", "device_memory", "cell_cpu", "cell_memory")
     }
-    return structs.replace(counted, instances=max(counted.instances, stored.instances), amounts=amounts, **lists)
+    instances, exclusive = max(counted.instances, stored.instances), max(counted.exclusive, stored.exclusive)
+    return structs.replace(counted, instances=instances, exclusive=exclusive, amounts=amounts, **lists)

@@ -49,6 +49,7 @@ def likeliest_hosts(table: HostTable, member: Member, among: Mask, most: int) ->
     rows = rows_by_name(table, among & (table.instances > 0))
     slots = fit.slots(table, member, fit.fitting(table, member))[rows]
     lack = np.zeros(len(rows))  # As a part of what is in use.
+    lack[np.isin(rows, list(table.exclusive_rows)) | member.exclusive] = 1
     for resource, amount in member.resources.items() if len(rows) else ():
         free, capacity = table.columns[resource].free[rows], table.columns[resource].capacity[rows]
         lack = np.maximum(lack, ((slots + 1) * float(amount) - free) / np.maximum(capacity - free, 1))
@@ -122,7 +123,10 @@ def _slot_counter(member: Member) -> Callable[[Host], int]:
     def by_amounts(host: Host) -> int:
         capacity, used = host.spec.capacity, host.usage.amounts
         each = ((capacity[name] - used.get(name, 0)) // amount for name, amount in member.resources.items())
-        return max(min(each, default=member.count), 0)
+        if host.usage.instances and (member.exclusive or host.usage.exclusive):
+            return 0
+        most = max(min(each, default=member.count), 0)
+        return min(most, 1) if member.exclusive else most
 
     if not (member.device_need or member.cells):
         return by_amounts
@@ -287,7 +291,7 @@ class MoveTrial:
     def _fits_elsewhere(self, member: Member, host: str) -> bool:
         if self._roomy_at != self.table.changes:
             self._roomy, self._roomy_at = {}, self.table.changes
-        shape = tuple(member.resources.items()), member.where, member.cells
+        shape = tuple(member.resources.items()), member.where, member.cells, member.exclusive
         if shape not in self._roomy:
             self._roomy[shape] = [self.table.names[row] for row in np.flatnonzero(fit.fitting(self.table, member))[:2]]
         return any(name != host for name in self._roomy[shape])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coordinator.queue.forecast import fewest_steps, usable_hosts
-from coordinator.queue.preemptible import ENDS, Candidates, Preemptible, holdings, of_pools
+from coordinator.queue.preemptible import ENDS, INSTANCES, Candidates, Preemptible, holdings, of_pools
 from scheduler.model.amounts import Amounts
 from scheduler.model.requests import Constraint, Member, RequestRecord, RequestSpec, hosts_of
 from scheduler.placement import fit
@@ -124,7 +124,12 @@ class _Choice:
     def _slots(self, part: Sequence[int], gone: Candidates) -> Counts:
         """For each host, the most instances of these members that it could hold."""
         members = [self._spec.members[index] for index in part]
-        slots: Counts = np.any([self._possible[index] for index in part], axis=0) * sum(each.count for each in members)
+        hosts = [self._possible[index] for index in part]
+        if self._table.exclusive_rows or any(each.exclusive for each in members):
+            staying = self._table.instances - gone.by_host(gone.amounts(INSTANCES))
+            hosts = [own & fit.may_join(self._table, each, staying) for own, each in zip(hosts, members, strict=True)]
+        most = 1 if all(each.exclusive for each in members) else sum(each.count for each in members)
+        slots: Counts = np.any(hosts, axis=0) * most
         for name in members[0].resources if slots.any() else ():
             if (amount := min(each.resources.get(name, 0) for each in members)) and name in self._table.columns:
                 room = self._table.columns[name].free + gone.by_host(gone.amounts(name))
@@ -148,6 +153,8 @@ class _Choice:
     def _least_victims(self, member: Member, candidates: Candidates) -> Counts:
         """For each host, a lower bound on the victims that one instance takes."""
         columns, least = self._table.columns, np.ones(len(self._table.names), np.int64)
+        if member.exclusive:
+            return candidates.by_host(np.ones_like(candidates.rows))
         for name, amount in member.resources.items():
             if ((short := amount - columns[name].free)[candidates.rows] > 0).any():
                 np.maximum(least, candidates.fewest_to_free(name, short), out=least)
@@ -403,7 +410,8 @@ class _Sums:
 
     def _slots_now(self, index: int) -> Counts:
         member = self._members[index]
-        slots: Counts = self._possible[index].astype("int64") * member.count
+        hosts = self._possible[index] & fit.may_join(self._table, member, self._table.instances)
+        slots: Counts = hosts.astype("int64") * (1 if member.exclusive else member.count)
         for name, amount in member.resources.items() if slots.any() else ():
             slots = slots.clip(max=self._table.columns[name].free // amount)
         return slots
@@ -412,10 +420,14 @@ class _Sums:
         if not self._possible[index][row]:
             return 0
         member, columns = self._members[index], self._table.columns
+        alone = member.exclusive or row in self._table.exclusive_rows
+        if alone and freed.get(INSTANCES, 0) < self._table.instances[row]:
+            return 0
         each = (
             (columns[name].free.item(row) + freed.get(name, 0)) // amount for name, amount in member.resources.items()
         )
-        return int(min(member.count, min(each, default=member.count)) - self._now[index].item(row))
+        most = 1 if member.exclusive else member.count
+        return int(min(most, min(each, default=most)) - self._now[index].item(row))
 
 
 def _small_sets(victims: list[int]) -> Iterator[tuple[int, ...]]:

@@ -274,7 +274,8 @@ def _fuller(now: Usage, then: Usage) -> Usage:
         return tuple(map(max, zip_longest(getattr(now, counters), getattr(then, counters), fillvalue=0)))
 
     by_number = map(larger, ("device_shares", "device_memory", "cell_cpu", "cell_memory"))
-    return Usage(now.revision, now.instances, now.wide_grants, _larger(now.amounts, then.amounts), *by_number)
+    instances, exclusive = max(now.instances, then.instances), max(now.exclusive, then.exclusive)
+    return Usage(now.revision, instances, now.wide_grants, _larger(now.amounts, then.amounts), *by_number, exclusive)
 
 
 # Whom the room that has come free may help. It never says no wrongly, and it costs far less than a try.

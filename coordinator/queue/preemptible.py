@@ -29,6 +29,10 @@ _FIELDS = {
 }
 
 
+INSTANCES = " instances"
+"""The name of the column for the number of instances. No resource's name starts with a space."""
+
+
 def of_pools(resource: str) -> str:
     """The name of the column for what is held of pools. No host's resource has such a name."""
     return f"{resource} in pools"
@@ -38,7 +42,8 @@ def holdings(record: RequestRecord) -> dict[str, Amounts]:
     """What its eviction frees, by host."""
     held: dict[str, Amounts] = {}
     for grant in record.debits:
-        amounts = held.setdefault(grant.host, {})
+        amounts = held.setdefault(grant.host, {INSTANCES: 0})
+        amounts[INSTANCES] += grant.count
         for name, amount in record.spec.members[grant.member].resources.items():
             amounts[name] = amounts.get(name, 0) + amount * grant.count
     return held

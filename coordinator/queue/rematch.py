@@ -45,7 +45,10 @@ def is_matchable(equivalence_class: EquivalenceClass) -> bool:
     """The matcher knows resources, `where`, one `together`, and `apart` by host, each over all members."""
     spec = equivalence_class.spec
     kinds = [rule.type for rule in spec.constraints if _over_all(spec, rule)]
-    simple = not any(each.shared or each.prefer or each.image for each in spec.members) and spec.strategy == "pack"
+    simple = (
+        not any(each.shared or each.prefer or each.image or each.exclusive for each in spec.members)
+        and spec.strategy == "pack"
+    )
     return simple and not equivalence_class.policy_result.ranks and len(set(kinds)) == len(spec.constraints)
 
 

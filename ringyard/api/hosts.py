@@ -102,6 +102,8 @@ class Host(Document):
     grace: Nullable[float] = None
     """Seconds without a heartbeat until it is lost; null if it sends none."""
     instances: int = 0
+    exclusive: bool = False
+    """Whether its one instance has it to itself."""
     owner: str | None = None
     """The replica whose slice has it."""
     revision: str | None = None

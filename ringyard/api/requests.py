@@ -69,6 +69,8 @@ class Shape(Body):
     """Hosts that list it are preferred."""
     cells: Annotated[int | float, whole_from(1, limits.CELLS)] | None = None
     """How many NUMA cells each instance spans."""
+    exclusive: bool | None = None
+    """Each instance has its host to itself. Quotas and shares count the whole host."""
     phases: Annotated[list[PhaseBody], bounded(minItems=1, maxItems=PHASES_IN_MEMBER)] | None = None
     profile: Name | None = None
     book: Literal["asked", "learned"] | None = None
@@ -144,6 +146,7 @@ class Member:
     prefer: Omitted[Where | None] = None
     image: Omitted[str | None] = None
     cells: Omitted[int | None] = None
+    exclusive: Omitted[bool] = False
     profile: Omitted[str | None] = None
     book: Omitted[Annotated[str, so_far("learned")] | None] = None
     margin: Omitted[Amount | None] = None

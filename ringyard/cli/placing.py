@@ -27,7 +27,7 @@ Tenant = Annotated[str | None, typer.Option(help="The tenant that the id belongs
 
 _NAMED_RESOURCES = ("cpu", "memory", "disk", "gpu", "gpu_memory")
 _PROFILE_FIELDS = ("profile", "book", "margin")
-_MEMBER_FIELDS = ("resources", "shared", "count", "where", "prefer", "image", "cells", *_PROFILE_FIELDS)
+_MEMBER_FIELDS = ("resources", "shared", "count", "where", "prefer", "image", "cells", "exclusive", *_PROFILE_FIELDS)
 _DURATIONS = ("duration", "max_runtime", "ttl")
 _AS_GIVEN = ("cells", "count", "image", "strategy", "id", "tenant", "priority", *_DURATIONS, *_PROFILE_FIELDS)
 
@@ -50,6 +50,7 @@ class RequestFlags:
     resource: Annotated[list[str] | None, _flag("Any other resource. Repeatable.", metavar="NAME=AMOUNT")] = None
     shared: Annotated[list[str] | None, _flag("From a pool, such as ip=1. Repeatable.", metavar="NAME=AMOUNT")] = None
     cells: Annotated[int | None, _flag("NUMA cells that an instance spans evenly; 1 keeps it in one.", min=1)] = None
+    exclusive: Annotated[bool, _flag("Each instance has its host to itself.", "--exclusive")] = False
     count: Annotated[int | None, _flag("Instances, placed all or none. 1 if not given.", min=1)] = None
     where: Annotated[list[str] | None, _flag("Such as zone=a or 'zone in (a,b)'. Repeatable.", metavar="SELECTOR")] = (
         None
@@ -95,6 +96,7 @@ class RequestFlags:
             "shared": _with_pairs({}, self.shared, "--shared", "ip=1") or None,
             "where": joined_text(self.where, "--where") if self.where else None,
             "prefer": joined_text(self.prefer, "--prefer") if self.prefer else None,
+            "exclusive": self.exclusive or None,
             "preemptible": self.preemptible or None,
             "reschedule": self.reschedule or None,
             **{name: getattr(self, name) for name in _AS_GIVEN},

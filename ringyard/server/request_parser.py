@@ -138,6 +138,7 @@ def _member(shape: Shape, name: str, field: str) -> Member:
         prefer=parse_where(shape.prefer, join(field, "prefer")) if shape.prefer else (),
         image="" if shape.image is None else check_key(shape.image, join(field, "image"), limits.IMAGE_CHARS),
         cells=0 if shape.cells is None else _span(shape.cells, resources, join(field, "cells")),
+        exclusive=bool(shape.exclusive),
         profile="" if shape.profile is None else check_name(shape.profile, join(field, "profile")),
         margin=parse_margin(shape.profile, shape.book, shape.margin, field),
     )

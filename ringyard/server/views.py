@@ -42,6 +42,7 @@ def host_view(host: Host, ring: Ring) -> View:
         used=to_numbers(dict.fromkeys(spec.resources, 0) | host.usage.amounts),
         cells_used=tuple(_cell_use(host, index) for index in range(len(spec.cells))),
         instances=host.usage.instances,
+        exclusive=bool(host.usage.exclusive),
         owner=ring.owner(spec.name),
         state=host.record.state,
         revision=host.record.tag,
@@ -141,6 +142,8 @@ def _member_view(member: Member) -> View:
         view["image"] = member.image
     if member.cells:
         view["cells"] = member.cells
+    if member.exclusive:
+        view["exclusive"] = True
     if member.profile or member.phases:
         view |= usage_fields(member)
     if member.run:

@@ -115,7 +115,7 @@ def usage_allowance(spec: HostSpec, usage: Usage) -> int:
     names = spec.resources.keys() | usage.amounts.keys()
     devices = max(spec.devices, len(usage.device_shares))
     cells = max(len(spec.cells), len(usage.cell_cpu), len(usage.cell_memory), 1)
-    largest = 30 + 18 * cells + sum(len(name.encode()) + 11 for name in names) + 12 * devices
+    largest = 31 + 18 * cells + sum(len(name.encode()) + 11 for name in names) + 12 * devices
     return op_bytes(_USAGE_PATH_BYTES, max(largest + _JOURNALED_BYTES, _LEAST_ALLOWANCE))
 
 
@@ -149,7 +149,8 @@ def added(usage: Usage, member: Member, grant: Grant, sign: int, wide: bool) -> 
         cell_cpu = _added_at(cell_cpu, grant.cells, sign * cpu_part)
         cell_memory = _added_at(cell_memory, grant.cells, sign * memory_part)
     instances, wide_grants = usage.instances + sign * grant.count, usage.wide_grants + sign * wide
-    return Usage(usage.revision, instances, wide_grants, amounts, shares, memory, cell_cpu, cell_memory)
+    exclusive = usage.exclusive + sign * grant.count if member.exclusive else usage.exclusive
+    return Usage(usage.revision, instances, wide_grants, amounts, shares, memory, cell_cpu, cell_memory, exclusive)
 
 
 def _added_at(counters: tuple[int, ...], picks: tuple[tuple[int, ...], ...], amount: int) -> tuple[int, ...]:
@@ -165,6 +166,8 @@ def _added_at(counters: tuple[int, ...], picks: tuple[tuple[int, ...], ...], amo
 
 def _within(spec: HostSpec, usage: Usage, member: Member, grant: Grant, only: Amounts | None = None) -> bool:
     """Only what the grant takes is checked: a host shrunk below its use still gives its other resources."""
+    if usage.exclusive and usage.instances > 1:
+        return False
     ceiling, capacity = spec.ceiling, spec.capacity
     for resource, amount in (member.resources if only is None else only).items():
         if amount > ceiling.get(resource, 0) or usage.amounts.get(resource, 0) > capacity[resource]:

@@ -205,6 +205,8 @@ class Usage(Struct, frozen=True, array_like=True, gc=False):
     device_memory: tuple[int, ...] = ()
     cell_cpu: tuple[int, ...] = ()
     cell_memory: tuple[int, ...] = ()
+    exclusive: int = 0
+    """The instances that have the host to themselves: 0, or the only one."""
 
     def in_cell(self, cell: int) -> tuple[int, ...]:
         return tuple(used[cell] if cell < len(used) else 0 for used in (self.cell_cpu, self.cell_memory))
@@ -250,10 +252,6 @@ class Host(Struct, frozen=True, array_like=True, gc=False):
             tuple(max(most - used, 0) for most, used in zip(cell.capacity, self.usage.in_cell(index), strict=True))
             for index, cell in enumerate(self.spec.cell_limits)
         ]
-
-
-def named_hosts(where: Selector) -> list[str]:
-    return [name for term in where if term.key == HOST_LABEL and term.operator == "in" for name in term.values]
 
 
 def _left(each: int, used: tuple[int, ...], count: int) -> list[int]:

@@ -87,6 +87,8 @@ class Member(Struct, frozen=True, omit_defaults=True, gc=False):
     image: str = ""
     cells: int = 0
     """How many NUMA cells an instance spans, evenly; 0 if it is not bound to any."""
+    exclusive: bool = False
+    """Whether each instance has its host to itself."""
     run: bytes = b""
     """What a worker executes for each instance, as JSON with sorted keys."""
     phases: tuple[Phase, ...] = ()

@@ -8,6 +8,7 @@ from scheduler.model.errors import IdConflict, NoFit, NoRoom
 from scheduler.model.hosts import Host
 from scheduler.model.requests import Grant, RequestRecord, RequestSpec
 from scheduler.placement.devices import grant_on
+from scheduler.placement.fit import EXCLUSIVE
 
 
 class RunningInstance(Struct, frozen=True, gc=False):
@@ -24,6 +25,8 @@ def grants_for(host: Host, work: RunningInstance) -> tuple[Grant, Host]:
     try:
         usage = book({host.name: host}, work.spec, (grant,), running=True)[host.name]
     except NoFit:
+        if host.usage.exclusive:
+            raise NoRoom(f"an instance has host {host.name} to itself", reasons={EXCLUSIVE: 1}) from None
         resource, lack = _lack(host, work)
         raise NoRoom(f"host {host.name} {lack}", reasons={f"resource:{resource}": 1}) from None
     return grant, Host(host.record, usage, host.version)

@@ -63,7 +63,7 @@ def _room(masks: ConstraintMasks, number: int, codes: NDArray[Any]) -> Scores:
     for index in members:
         member, rules = spec.members[index], (spec.constraints[each] for each in masks.rules_of(index))
         apart = (r.limit for r in rules if (r.type, r.by, r.soft, r.between) == ("apart", HOST_LABEL, False, ()))
-        slots = fit.possible(table, member) * np.int64(min(apart, default=member.count))
+        slots = fit.possible(table, member) * np.int64(1 if member.exclusive else min(apart, default=member.count))
         for resource, amount in member.resources.items() if slots.any() else ():
             np.minimum(slots, table.columns[resource].capacity // amount, out=slots)
         columns.append(np.bincount(codes, slots))

@@ -15,6 +15,8 @@ from scheduler.model.selectors import TAINT
 from scheduler.placement.table import Counts, HostTable, Mask
 
 NUMA = "numa"
+EXCLUSIVE = "exclusive"
+"""The reason for a host that an instance has to itself; for an exclusive member, also for one that is not empty."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ def tests(table: HostTable, member: Member, feasibility: FeasibilityMask = NO_MA
     for state, hosts in table.unready.items():
         yield state, ready | ~hosts
     yield from feasibility.first
+    if member.exclusive or table.exclusive_rows:
+        yield EXCLUSIVE, may_join(table, member, table.instances)
     for resource, amount in member.resources.items():
         column = table.columns.get(resource)
         passing = column.usable >= amount if column else np.zeros_like(table.ready)
@@ -81,6 +85,16 @@ def tests(table: HostTable, member: Member, feasibility: FeasibilityMask = NO_MA
     yield from feasibility.further
 
 
+def may_join(table: HostTable, member: Member, instances: Counts) -> Mask:
+    """The hosts where exclusive use does not keep the member out, if each has so many of its instances left."""
+    if member.exclusive:
+        empty: Mask = instances == 0
+        return empty
+    mask, rows = np.ones_like(table.present), np.fromiter(table.exclusive_rows, np.intp)
+    mask[rows] = instances[rows] == 0
+    return mask
+
+
 def fitting(table: HostTable, member: Member, feasibility: FeasibilityMask = NO_MASK) -> Mask:
     """The hosts that can take one instance."""
     mask = table.present.copy()
@@ -91,7 +105,7 @@ def fitting(table: HostTable, member: Member, feasibility: FeasibilityMask = NO_
 
 def slots(table: HostTable, member: Member, mask: Mask, most: int = limits.INSTANCES) -> Counts:
     """How many instances each host can take. `mask` is `fitting`, or a part of it."""
-    counts = mask * np.int64(most)
+    counts = mask * np.int64(min(most, 1) if member.exclusive else most)
     if mask.any():
         for resource, amount in member.resources.items():
             np.minimum(counts, table.columns[resource].free // amount, out=counts)

@@ -89,6 +89,8 @@ def _wins_again(table: HostTable, winner: Winner, member: Member) -> bool:
     host = table.hosts.get(winner.host.name)
     if host is None or host.record is not winner.host.record or member != winner.member:
         return False
+    if member.exclusive or host.usage.exclusive:
+        return False
     if table.changes != winner.changes + (host is not winner.host):
         return False
     row = table.row_of[host.name]

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.model.amounts import GPU, GPU_MEMORY
-from scheduler.model.hosts import named_hosts
 from scheduler.model.requests import DeviceNeed, Member, RequestSpec
 from scheduler.model.selectors import TAINT_LABELS, tolerates
 from scheduler.placement.gpu_hosts import GPU_HOST_PENALTY
@@ -135,7 +134,7 @@ class Rankings:
             term in lens.terms for term in member.where
         )
         bits = lens.bits(member.where)
-        asks = named_hosts(member.where) or any(tolerates(member.where, key) for key in TAINT_LABELS)
+        asks = any(tolerates(member.where, key) for key in TAINT_LABELS)
         self._scores[slot], self._shares[slot] = UNSCORED, 0
         return Ranking(
             slot,
@@ -186,7 +185,7 @@ class Packer:
 
     def best(self, member: Member) -> tuple[int, int] | Miss:
         """The row for one instance, which fits there, and the free share of the device to take, or 0."""
-        if member.cells or not self._catch_up():
+        if member.cells or member.exclusive or not self._catch_up():
             return Miss.UNSURE
         rankings = self._rankings
         ranking = rankings.of(member)

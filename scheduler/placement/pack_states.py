@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scheduler.model.amounts import GPU, WHOLE
 from scheduler.model.hosts import READY, Host, HostRecord
 from scheduler.model.requests import DeviceNeed, Member
-from scheduler.model.selectors import Requirement, Selector, taints_in
+from scheduler.model.selectors import Requirement, Selector, leaves, taints_in
 from scheduler.placement.devices import free_shares
 
 # A shard's ready hosts, grouped by their free room. Hosts in one state are scored once, and the score never ages.
@@ -82,7 +82,8 @@ class States:
 
     def update(self, row: int, host: Host | None) -> None:
         old = self.of_row.item(row)
-        new = self._number(self._key(row, host)) if host and host.record.state == READY else NO_STATE
+        is_open = host is not None and host.record.state == READY and not host.usage.exclusive
+        new = self._number(self._key(row, host)) if host and is_open else NO_STATE
         if new == old:
             return
         self.of_row[row] = new
@@ -168,7 +169,7 @@ class Mix:
     def add(self, member: Member) -> bool:
         """Also says whether it is time to look at the mix again, which is ever more rarely so."""
         amounts, where = shape_of(member)
-        if where and sum(1 + len(term.values) for term in where) > _MOST_SELECTOR_VALUES:
+        if where and sum(1 + len(term.values) for term in leaves(where)) > _MOST_SELECTOR_VALUES:
             where = ()
         shape = amounts, where
         if shape not in self.counts and len(self.counts) >= _MOST_SHAPES:

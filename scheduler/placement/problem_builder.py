@@ -1,6 +1,7 @@
 """The problem builder: it joins the shards' offers into a problem for the solver, and reads the answer back."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -39,7 +40,7 @@ class ProblemBuilder:
     @cached_property
     def problem(self) -> Problem:
         members, has = self.spec.members, self._offers[0].arrays
-        return Problem(
+        problem = Problem(
             counts=np.array([member.count for member in members], np.int64),
             demand=_matrix([member.resources for member in members], demanded(self.spec)),
             free=self._joined("free"),
@@ -54,6 +55,7 @@ class ProblemBuilder:
             wishes=tuple(self._wishes()),
             most_hosts=limits.HOSTS_IN_PLACEMENT,
         )
+        return _with_exclusive_use(problem, self.spec) if any(each.exclusive for each in members) else problem
 
     def grants(self, solved: Solved) -> tuple[Grant, ...]:
         """In tree order, and else by host, which makes a large record compress well."""
@@ -92,6 +94,8 @@ class ProblemBuilder:
             number = [at for at, rule in enumerate(self.spec.constraints) for _ in rule.levels][proof.rule]
             cause = f"the constraint '{self.spec.constraints[number].describe()}' cannot be met with the free room"
             facts["constraint"] = number
+        elif proof.resource == len(demanded(self.spec)):
+            cause = "there are too few hosts for each exclusive instance to have its own"
         elif proof.resource is not None:
             cause = f"the instances need more {demanded(self.spec)[proof.resource]} than is free on the hosts they fit"
         elif proof.shared is not None:
@@ -206,6 +210,18 @@ class ProblemBuilder:
 def _places(index: dict[str, int], values: Sequence[str]) -> list[int]:
     """A value that the index lacks is added to it."""
     return [index.setdefault(value, len(index)) for value in values]
+
+
+def _with_exclusive_use(problem: Problem, spec: RequestSpec) -> Problem:
+    """With one more resource: every host has a unit for each instance of the set, and an exclusive one takes all."""
+    demand = [[spec.instances if member.exclusive else 1] for member in spec.members]
+    units = np.full((len(problem.free), 1), spec.instances)
+    return replace(
+        problem,
+        demand=np.hstack([problem.demand, demand]),
+        free=np.hstack([problem.free, units]),
+        capacity=np.hstack([problem.capacity, units]),
+    )
 
 
 def _matrix(rows: Sequence[dict[str, int]], columns: Sequence[str]) -> Counts:

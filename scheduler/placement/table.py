@@ -237,6 +237,8 @@ class HostTable:
         self.unready: dict[str, Mask] = {CORDONED: np.zeros(_FIRST_ROWS, np.bool_)}
         """The hosts in each other state."""
         self.instances: Counts = np.zeros(_FIRST_ROWS, np.int64)
+        self.exclusive_rows: set[int] = set()
+        """The hosts that an instance has to itself. Their columns show only what it asked for."""
         self.device_shares: Counts = np.zeros((0, _FIRST_ROWS), np.int64)
         """What is free, by device and row; and likewise memory."""
         self.device_memory: Counts = np.zeros((0, _FIRST_ROWS), np.int64)
@@ -306,6 +308,7 @@ class HostTable:
         self.cell_free[:, :, row], self.cell_ceiling[:, :, row], self.device_cells[:, row] = 0, -1, -1
         self.device_shares[:, row] = self.device_memory[:, row] = self.device_ceiling[row] = self.device_size[row] = 0
         self.names[row] = ""
+        self.exclusive_rows.discard(row)
         self._empty_rows.append(row)
         self._slack, self.packer.redescribed = None, True
         for watcher in self.watchers:
@@ -351,6 +354,10 @@ class HostTable:
             column.usable[row] = free if free < most else most
             slack += free * column.weight
         self.instances[row] = host.usage.instances
+        if host.usage.exclusive:
+            self.exclusive_rows.add(row)
+        elif self.exclusive_rows:
+            self.exclusive_rows.discard(row)
         if self._slack is not None:
             self._slack[row] = slack
         if devices := capacities.get(GPU, 0) // WHOLE:

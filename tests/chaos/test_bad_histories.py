@@ -24,6 +24,20 @@ def test_overbooking_that_is_over_by_the_end(script, fields, hosts, details):
     assert script.found() == [("overbooked", first, second)]
 
 
+@pytest.mark.parametrize("exclusive", ["a", "b", "ab"])
+def test_an_exclusive_instance_that_shares_its_host(script, exclusive):
+    first, second = (script.place(script.request(id, exclusive=id in exclusive), "h1") for id in "ab")
+    assert script.found() == [("overbooked", first, second)]
+
+
+def test_an_exclusive_instance_is_refused_only_while_its_host_is_in_use(script):
+    script.place(script.request("a"), "h1")
+    script.refuse(script.request("b", on="h1", exclusive=True))
+    released = script.delete("a")
+    refused = script.refuse(script.request("c", on="h1", exclusive=True))
+    assert script.found() == [("false-refusal", released, refused)]
+
+
 def test_a_shrunk_host_takes_no_more(script):
     first = script.place(script.request("a", 2), "h3")
     script.resize("h3", 2)

@@ -111,6 +111,8 @@ async def test_a_set_is_placed_exactly_when_it_can_be_and_as_well_as_it_can_be(t
                 await rig.release(id := random.choice(list(placed)))
                 del placed[id]
             request, earlier = random_request(random, f"x{step}", most, group_rule, with_devices), list(placed.values())
+            for member in request["members"] if seed % 4 == 3 else ():
+                member |= maybe(random, 0.4, exclusive=True)
             best = exhaustive.least_cost(request, hosts, pools, earlier)
             try:
                 record = (await rig.send(request, via=random.choice(list(rig.replicas)))).record

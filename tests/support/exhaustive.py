@@ -49,6 +49,9 @@ def seats_for(member, host, pools):
 
 
 def overbooked(seats, pools):
+    on_host = Counter(seat.host["name"] for seat in seats)
+    if any(seat.member.get("exclusive") and on_host[seat.host["name"]] > 1 for seat in seats):
+        return True
     used, room = Counter(), {}
     for seat in seats:
         name, resources = seat.host["name"], seat.member["resources"]

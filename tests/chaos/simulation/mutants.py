@@ -29,6 +29,7 @@ from ring.membership import RING
 from ring.store import ANY_VERSION, Check, Committed, Conflict, Create, Delete, Put, Unknown
 from ring.writer import Writer
 from scheduler.model import booking
+from scheduler.model.hosts import Usage
 from scheduler.model.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry
 from scheduler.placement import fit
 from scheduler.placement.policy_result import PolicyResult
@@ -242,6 +243,11 @@ def stream_resumes_at_the_tail(patch):
     patch.setattr(Events, "_read", skip)
 
 
+def exclusive_use_is_not_booked(patch):
+    """An exclusive instance takes an empty host, but nothing records that it has it to itself."""
+    patch.setattr(booking, "Usage", lambda *counters: structs.replace(Usage(*counters), exclusive=0))
+
+
 class Aim(NamedTuple):
     """What exposes a mutant soonest, and the violation that it must cause."""
 
@@ -259,6 +265,7 @@ MUTANTS = {
     tickets_are_not_counted: Aim(["lose-reply"], ("quotas", "resizes"), "over-quota"),
     ticket_ends_on_time_alone: Aim(["delay", "lose-reply"], ("quotas",), "over-quota"),
     batch_is_not_validated: Aim(["delay"], kind="overbooked"),
+    exclusive_use_is_not_booked: Aim(["lose-reply"], kind="overbooked"),
     release_wakes_nobody: Aim(["lose-reply"], ("queue",), "lost-wake-up"),
     eviction_ignores_priority: Aim(["lose-reply"], ("queue", "preemption"), "wrongly-evicted"),
     renewal_is_not_written: Aim(["lose-reply"], ("leases",), "ended-early"),
