@@ -1,4 +1,4 @@
-"""What every counter should be, from the requests alone.
+"""The recount: what every counter should be, from the requests alone.
 
 This shares no arithmetic with the code that books and releases, so that an audit can find a fault in that code.
 """
@@ -22,6 +22,8 @@ _NUMBERS = range(max(limits.GPU_DEVICES, 1024))  # Of devices and cells. Far abo
 
 
 class Recount:
+    """The counters of hosts, pools and groups, added up one request at a time."""
+
     def __init__(self) -> None:
         self.hosts: dict[str, Counters] = defaultdict(lambda: defaultdict(int))
         self.pools: dict[str, Counters] = defaultdict(lambda: defaultdict(int))

@@ -1,4 +1,10 @@
-"""One shard's room for each member of a request, and why a host is ruled out."""
+"""One shard's room for each member of a request, and why a host is ruled out.
+
+To count what pools allow, each instance draws only on pools that its host reaches.
+
+Hosts that reach the same pools are one class. For one shared resource or two this is a maximum flow, from the pools
+of one through the classes to the pools of the other. For more it is hard in general, so pairs give bounds.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
@@ -21,11 +27,6 @@ from scheduler.placement.admission import TENANT
 from scheduler.placement.constraints import ConstraintMasks
 from scheduler.placement.policy_result import is_policy
 from scheduler.placement.table import Counts, HostTable
-
-# How many identical instances the pools allow, when each draws only on pools that its host reaches.
-#
-# Hosts that reach the same pools are one class. For one shared resource or two this is a maximum flow, from the pools
-# of one through the classes to the pools of the other. For more it is hard in general, so pairs give bounds.
 
 Reach = tuple[int, ...]
 """Pools, by index."""
@@ -91,8 +92,6 @@ def _flow(room: Mapping[Reach, int], first: _Supply, second: _Supply | None) -> 
     return {reach: network.flow(arc) for reach, arc in through.items()}
 
 
-# What one shard's hosts can do for each member of a request. Whole columns at a time.
-
 MANY = 10**12
 """Counting on one host stops here, so that sums stay within 64 bits."""
 LARGEST_SUM = 2**62
@@ -120,17 +119,17 @@ class ShardRoom(Struct, frozen=True):
     """For each constraint that is a soft `spread`, the values that it is measured over."""
 
 
-def shard_room(setting: ConstraintMasks) -> ShardRoom:
-    table, spec = setting.table, setting.spec
+def shard_room(masks: ConstraintMasks) -> ShardRoom:
+    table, spec = masks.table, masks.spec
     rooms, useful, if_uncordoned = [], np.zeros_like(table.present), np.zeros(len(table.names), np.int64)
     for index, member in enumerate(spec.members):
-        feasibility = setting.feasibility(index)
+        feasibility = masks.feasibility(index)
         tally, capped = fit.survey(table, member, feasibility)
         mask = capped > 0
         slots = fit.slots(table, member, mask, MANY)
         by_reach: list[tuple[Reach, int]] = [((), int(slots.sum()))]
-        if member.shared and setting.reach:
-            by_reach = _by_reach(slots, *setting.reach_classes)
+        if member.shared and masks.reach:
+            by_reach = _by_reach(slots, *masks.reach_classes)
         rooms.append(Room(by_reach, int(mask.sum()), tally.reasons, _limits(table, member, slots)))
         useful |= mask
         if CORDONED in tally.reasons:
@@ -144,16 +143,16 @@ def shard_room(setting: ConstraintMasks) -> ShardRoom:
         rooms,
         {name: min(sum(table.columns[name].free[useful].tolist()), LARGEST_SUM) for name in sorted(asked)},
         {table.names[row]: int(if_uncordoned[row]) for row in roomiest.tolist()},
-        [_spread_over(setting, number) for number in range(len(spec.constraints))],
+        [_spread_over(masks, number) for number in range(len(spec.constraints))],
     )
 
 
-def _spread_over(setting: ConstraintMasks, number: int) -> list[str]:
-    rule = setting.spec.constraints[number]
+def _spread_over(masks: ConstraintMasks, number: int) -> list[str]:
+    rule = masks.spec.constraints[number]
     if not (rule.soft and rule.type == "spread"):
         return []
-    values = setting.values(rule.by)
-    return [values[code] or "" for code in setting.counted(number).tolist()]
+    values = masks.values(rule.by)
+    return [values[code] or "" for code in masks.counted(number).tolist()]
 
 
 def _by_reach(slots: Counts, classes: list[Reach], of_row: Counts) -> list[tuple[Reach, int]]:
@@ -179,9 +178,6 @@ def _limits(table: HostTable, member: Member, slots: Counts) -> dict[str, int]:
     return {cause: count for cause, count in zip(causes, hosts, strict=True) if count}
 
 
-# All that rules one host out for each member, with the figures.
-
-
 class Cause(Struct, frozen=True):
     cause: str
     detail: str
@@ -199,16 +195,16 @@ class HostVerdict(Struct, frozen=True):
     members: list[MemberVerdict]
 
 
-def host_verdict(setting: ConstraintMasks, name: str, policy_detail: Callable[[str], str]) -> HostVerdict:
-    table = setting.table
+def host_verdict(masks: ConstraintMasks, name: str, policy_detail: Callable[[str], str]) -> HostVerdict:
+    table = masks.table
     if name not in table.hosts:
         raise NotFound(f"there is no host {name}")
     host, row, verdicts = table.hosts[name], table.row_of[name], []
-    for index, member in enumerate(setting.spec.members):
-        failed = [cause for cause, passing in fit.tests(table, member, setting.feasibility(index)) if not passing[row]]
+    for index, member in enumerate(masks.spec.members):
+        failed = [cause for cause, passing in fit.tests(table, member, masks.feasibility(index)) if not passing[row]]
         # A plug-in has no say on a host that something else kept from it.
         if len(failed := list(dict.fromkeys(failed))) > 1:
-            steps = setting.placement_context.policy_result.steps
+            steps = masks.placement_context.policy_result.steps
             unasked = [step.cause for step in steps if step.choices and name not in step.choices[index].dropped]
             failed = [cause for cause in failed if cause not in unasked] or failed[:1]
         # A cell or a device cannot have what its host lacks, and saying so twice only confuses.
@@ -216,17 +212,17 @@ def host_verdict(setting: ConstraintMasks, name: str, policy_detail: Callable[[s
             failed = [cause for cause in failed if cause != fit.NUMA]
         fits = 0 if failed else int(fit.slots(table, member, table.mask_of([name]), MANY)[row])
         for resource, amount in member.shared.items():
-            reached = (pool for pool in setting.placement_context.pools if host.spec.matches(pool.spec.where))
+            reached = (pool for pool in masks.placement_context.pools if host.spec.matches(pool.spec.where))
             fits = min(fits, sum(pool.free(resource) // amount for pool in reached))
         causes = [
-            Cause(cause, policy_detail(cause) if is_policy(cause) else _detail(cause, host, member, setting))
+            Cause(cause, policy_detail(cause) if is_policy(cause) else _detail(cause, host, member, masks))
             for cause in failed
         ]
         verdicts.append(MemberVerdict(member.name, fits, causes))
     return HostVerdict(name, verdicts)
 
 
-def _detail(cause: str, host: Host, member: Member, setting: ConstraintMasks) -> str:
+def _detail(cause: str, host: Host, member: Member, masks: ConstraintMasks) -> str:
     kind, _, subject = cause.partition(":")
     if kind == "where":
         unmet = tuple(term for term in member.where if not host.spec.matches((term,)))
@@ -237,7 +233,7 @@ def _detail(cause: str, host: Host, member: Member, setting: ConstraintMasks) ->
         return f"takes only requests whose `where` asks for {taints}, or names the host"
     if kind == TENANT:
         return f"its agent runs only the jobs of {host.spec.label(TENANTS_LABEL)}; see its --tenant"
-    if kind == WINDOW and (calendar := setting.table.calendar):
+    if kind == WINDOW and (calendar := masks.table.calendar):
         return window_text(next(each for each in calendar.occurrences if each.name == subject), calendar.now)
     if kind in (CORDONED, DRAINING, LOST):
         return f"it is {host.record.state}{_reason(host.record.cordon)}"
@@ -252,7 +248,7 @@ def _detail(cause: str, host: Host, member: Member, setting: ConstraintMasks) ->
     if kind == "label":
         return f"a constraint goes by {subject}, and it has no such label"
     if kind == "pool":
-        pools = [pool for pool in setting.placement_context.pools if subject in pool.spec.resources]
+        pools = [pool for pool in masks.placement_context.pools if subject in pool.spec.resources]
         reached = [pool for pool in pools if host.spec.matches(pool.spec.where)]
         best = max(reached, key=lambda pool: pool.free(subject), default=None)
         has = (
@@ -260,7 +256,7 @@ def _detail(cause: str, host: Host, member: Member, setting: ConstraintMasks) ->
         )
         return f"needs {amount_text(subject, member.shared[subject])}; {has}"
     if kind == "group":
-        rule = next(rule for rule in setting.spec.constraints if rule.group == subject)
+        rule = next(rule for rule in masks.spec.constraints if rule.group == subject)
         return f"{quoted(rule)} allows none with {_label_text(host, rule.by)}"
     return ""
 

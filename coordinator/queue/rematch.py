@@ -41,15 +41,15 @@ class Start:
     """Its hosts are not to be changed."""
 
 
-def is_matchable(equivalence_class: EquivalenceClass) -> bool:
+def is_matchable(eq_class: EquivalenceClass) -> bool:
     """The matcher knows resources, `where`, one `together`, and `apart` by host, each over all members."""
-    spec = equivalence_class.spec
+    spec = eq_class.spec
     kinds = [rule.type for rule in spec.constraints if _over_all(spec, rule)]
     simple = (
         not any(each.shared or each.prefer or each.image or each.exclusive for each in spec.members)
         and spec.strategy == "pack"
     )
-    return simple and not equivalence_class.policy_result.ranks and len(set(kinds)) == len(spec.constraints)
+    return simple and not eq_class.policy_result.ranks and len(set(kinds)) == len(spec.constraints)
 
 
 def has_choice(snapshot: Snapshot, starts: Sequence[Start]) -> bool:
@@ -98,14 +98,9 @@ def _solve(snapshot: Snapshot, starts: Sequence[Start], now: float, all_or_none:
         return None
     resources = sorted(table.columns)
     members = {
-        equivalence_class: _members(equivalence_class.spec, resources, [each[rows] for each in own])
-        for equivalence_class, own in slots.items()
+        eq_class: _members(eq_class.spec, resources, [each[rows] for each in own]) for eq_class, own in slots.items()
     }
-    labs = {
-        rule.by: _labs(table, rule.by)[rows]
-        for equivalence_class in slots
-        for rule in equivalence_class.spec.constraints
-    }
+    labs = {rule.by: _labs(table, rule.by)[rows] for eq_class in slots for rule in eq_class.spec.constraints}
     columns = [table.columns[name] for name in resources]
     problem = matching.MatchingProblem(
         resources,

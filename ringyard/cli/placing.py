@@ -20,8 +20,6 @@ from scheduler.model.errors import Invalid
 from scheduler.model.names import check_key, check_name, check_text, shown
 from scheduler.model.selectors import joined_text
 
-# The flags that describe a request, which `submit`, `plan`, `explain` and `capacity` share.
-
 File = Annotated[Path | None, typer.Argument(help="A request in YAML or JSON; - is standard input.")]
 Tenant = Annotated[str | None, typer.Option(help="The tenant that the id belongs to.")]
 
@@ -42,6 +40,8 @@ def _term(help: str, *names: str) -> Any:
 
 @dataclass(frozen=True)
 class RequestFlags:
+    """The flags that describe a request, which `submit`, `plan`, `explain` and `capacity` share."""
+
     cpu: Annotated[str | None, _flag("Cores per instance: 2, 0.5 or 500m.")] = None
     memory: Annotated[str | None, _flag("Memory per instance, such as 4Gi.")] = None
     disk: Annotated[str | None, _flag("Disk per instance, such as 100Gi.")] = None
@@ -138,8 +138,6 @@ def _with_pairs(named: dict[str, str], pairs: list[str] | None, flag: str, examp
         amounts[name] = amount
     return amounts
 
-
-# The commands that take and free room: submit and release.
 
 _ENDED_BADLY = ("failed", "expired", "preempted")
 

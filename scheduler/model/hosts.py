@@ -23,6 +23,8 @@ class CellLimits(Struct, frozen=True, gc=False):
 
 
 class HostSpec(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A host's description: its resources, labels, devices and cells."""
+
     name: str
     resources: Amounts
     reserved: Amounts = {}

@@ -13,8 +13,6 @@ from scheduler.model.jobs import RUNNING, JobStatus, Unit
 from scheduler.model.names import DEFAULT_TENANT
 from scheduler.model.selectors import Selector
 
-# Needs that change over a request's life, and the one booking that covers several of them.
-
 PHASES_IN_MEMBER = 32
 PHASES_IN_REQUEST = 256
 
@@ -53,8 +51,6 @@ def _memory_over(devices: int, resources: Amounts) -> int:
     memory, own = resources.get(GPU_MEMORY, 0), _devices(resources)
     return memory if own == devices else -(-memory // own) * devices
 
-
-# A request: what was asked for, and what was granted.
 
 MAIN = "main"
 PENDING, PLACED, EXPIRED, PREEMPTED = "pending", "placed", "expired", "preempted"
@@ -153,6 +149,8 @@ class Constraint(Struct, frozen=True, order=True, omit_defaults=True, gc=False):
 
 
 class RequestSpec(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A request as it was submitted: its members, constraints and terms."""
+
     id: str
     members: tuple[Member, ...]
     tenant: str = DEFAULT_TENANT
@@ -303,6 +301,8 @@ class PendingReason(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A request as it is stored: its spec, its state and its grants."""
+
     spec: RequestSpec
     """As it is booked now."""
     uid: str

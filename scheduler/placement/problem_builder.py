@@ -25,6 +25,8 @@ from scheduler.solver.problem import NO_VALUE, Cells, Devices, Impossible, Pools
 
 
 class ProblemBuilder:
+    """Builds the solver's `Problem` for one request, and turns its solution into grants."""
+
     def __init__(self, spec: RequestSpec, placement_context: PlacementContext, offers: Sequence[Offer]) -> None:
         self.spec = spec
         self.placement_context = placement_context
