@@ -7,12 +7,12 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # On every core, which pip does not do. Without it, each process that a test starts may compile all that it imports.
 COMPILE := -$(BIN)/python -m compileall -qq -j 0 -x /tests/
 
-.PHONY: run test test-deploy test-integration lint format bench chaos pins zookeeper
+.PHONY: run test test-deploy test-integration lint format bench chaos pins zookeeper postgresql
 
 run: $(VENV)/.installed
 	exec $(BIN)/ringyard up --demo $(UP)
 
-test: zookeeper
+test: zookeeper postgresql
 	@$(COMPILE) ring scheduler coordinator ringyard chaos
 	$(BIN)/python -m pytest $(or $(TESTS),--numprocesses 3 --dist loadfile)
 
@@ -47,6 +47,10 @@ pins:
 
 zookeeper: $(VENV)/.installed-dev
 	sh scripts/ensure-zookeeper.sh $(BIN)/python
+
+# After ZooKeeper, since apt-get takes one caller at a time.
+postgresql: zookeeper
+	sh scripts/ensure-postgresql.sh
 
 $(BIN)/pip:
 	sh scripts/make-venv.sh $(PYTHON) $(VENV)

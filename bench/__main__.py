@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from bench.history import measure_history_pages, measure_history_rate
 from bench.kinds import KINDS, measure_kinds
 from bench.load import LoadFailed
 from bench.near_full import measure_near_full
@@ -25,7 +26,7 @@ from ring.errors import Fault
 from ringyard import RingyardError
 from scheduler.model.limits import WAITERS
 
-_PARTS = ("speed", "secured", "kinds", "kinds-at-scale", "neighbours", "near-full", "replicas", "scale")
+_PARTS = ("speed", "secured", "history", "kinds", "kinds-at-scale", "neighbours", "near-full", "replicas", "scale")
 _FILLINGS: tuple[Filling, ...] = ("gangs", "singles")
 
 Step = tuple[str, Callable[[], dict[str, Any]]]
@@ -42,6 +43,9 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
             yield "Placement", partial(measure_peer, options.placement, hosts=hosts, requests=200, clients=8)
     if "secured" in parts:
         yield "secured", partial(measure_secured, hosts, requests)
+    if "history" in parts:
+        yield "history", partial(measure_history_rate, hosts, requests)
+        yield "history pages", partial(measure_history_pages, 10 * options.large)
     kinds = partial(measure_kinds, requests=requests // 8, only=options.kind or ())
     if "kinds" in parts:
         yield "kinds", partial(kinds, hosts)

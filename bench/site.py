@@ -9,7 +9,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -130,10 +130,10 @@ class Site:
 
 
 @contextmanager
-def running_site(hosts: int, replicas: int = 3) -> Iterator[Site]:
+def running_site(hosts: int, replicas: int = 3, flags: Mapping[str, str] | None = None) -> Iterator[Site]:
     with (
         tempfile.TemporaryDirectory(prefix="ringyard-bench-") as folder,
-        LocalCluster(Path(folder), replicas) as cluster,
+        LocalCluster(Path(folder), replicas, flags=flags) as cluster,
         Client(cluster.urls) as client,
     ):
         progress(f"{hosts:,} hosts; " + ", ".join(f"{each.name} is pid {each.pid}" for each in cluster.processes))

@@ -69,6 +69,12 @@ def targets(results: Results) -> Iterator[Target]:
             rate = queue[name]["per_second"] / queue["plain"]["per_second"]
             yield Target(f"rate of the queue's {name}, over the plain one", rate, share, True)
         yield Target("ms of event-loop lag beside blocked urgent waiters", queue["blocked"]["lag_ms"], 250, False)
+    if history := results.get("history"):
+        share = history["on_per_second"] / history["off_per_second"]
+        yield Target("plain rate with history, over the rate without", share, 0.8, True)
+    if pages := results.get("history pages"):
+        for name, cost in pages["large"].items():
+            yield Target(f"cost of a history page '{name}' at 10 times the size", cost / pages["small"][name], 2, False)
     if full := results.get("near full"):
         yield Target(
             "rate at 95% occupancy, over the empty cluster's", full["per_second"] / full["empty_per_second"], 0.7, True

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import Struct, structs
 
 from coordinator.context import Context
+from coordinator.history.service import History, HistoryStatus
 from ring.errors import Fault, Unavailable
 from ring.link import Method
 from ring.tasks import ControllerStatus
@@ -24,6 +25,8 @@ class ReplicaHealth(Struct, frozen=True):
     controllers: dict[str, ControllerStatus]
     unreadable: list[UnreadableRecord]
     """The first hundred."""
+    history: HistoryStatus | None = None
+    """None if it keeps none."""
 
 
 class ClusterHealth(Struct, frozen=True):
@@ -42,8 +45,9 @@ _HEALTH = Method("health", _Question, ReplicaHealth)
 class Health:
     """Collects the health reports of this replica and its peers."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, history: History | None) -> None:
         self._context = context
+        self._history = history
         self._records = context.shard.slice.aside.records
         self._announced: set[UnreadableRecord] = set()
         context.link.serve(_HEALTH, self._own)
@@ -78,7 +82,10 @@ class Health:
             name: status if question.error_texts else structs.replace(status, last_error=status.error_class)
             for name, status in context.controllers.status.items()
         }
-        return ReplicaHealth(context.name, controllers, [*self._records.values()][:_MOST_NAMED])
+        history = self._history.status if self._history else None
+        if history and history.error and not question.error_texts:
+            history = structs.replace(history, error="an admin's token shows why")
+        return ReplicaHealth(context.name, controllers, [*self._records.values()][:_MOST_NAMED], history)
 
     async def _forget_mended(self) -> None:
         """Those that were deleted or written anew, perhaps through another replica."""

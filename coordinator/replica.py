@@ -16,6 +16,7 @@ from coordinator.context import Context
 from coordinator.events.service import Events
 from coordinator.explain import service as explain
 from coordinator.health import Health
+from coordinator.history.service import History, HistorySettings
 from coordinator.identity import Identities
 from coordinator.jobs.service import Jobs
 from coordinator.leader.cross_shard import CrossShardScheduler
@@ -61,6 +62,7 @@ class Tuning:
     gc_seconds: float = PASS_SECONDS
     starving_seconds: float = STARVING_SECONDS
     pace: FailoverSettings = field(default_factory=FailoverSettings)
+    history: HistorySettings | None = None
 
 
 class Replica:
@@ -104,7 +106,11 @@ class Replica:
         self.host_edits = HostEdits(context)
         self.backups = Backups(context)
         self.reads = Reads(context, self.shard_picker)
-        self.health = Health(context)
+        self.history: History | None = None
+        if tuning.history:
+            self.history = History(context, tuning.history, self.identities, self.queue.planner)
+            self._garbage_collector.needed_from = self.history.needed_from
+        self.health = Health(context, self.history)
         self._batches = CrossShardScheduler(context, leader, applier, tickets, self._solver, chain).batches
         self._timers = TimerController(context, leader, applier)
         self.windows = Windows(context, leader, self.config)
@@ -139,6 +145,8 @@ class Replica:
             "calendar": self._calendar.run,
             "unreadable_records": self.health.run,
         }
+        if self.history:
+            controllers |= {"history": self.history.record, "history_reasons": self.history.note_reasons}
         supervise = context.controllers.supervise
         loops = (
             context.membership.run(),

@@ -1,10 +1,10 @@
 #!/bin/sh
-# Make the certificates and the ZooKeeper password of one cluster.
+# Make the certificates and the passwords of one cluster.
 #
 # Usage: make-secrets.sh FOLDER [NAME-OR-ADDRESS...]
 #
 # The certificates cover localhost, the names that Compose and Kubernetes use (in $NAMESPACE, by default ringyard), and
-# all that was ever given for this folder. A second run renews them, and keeps the authorities and the password.
+# all that was ever given for this folder. A second run renews them, and keeps the authorities and the passwords.
 set -eu
 
 fail() {
@@ -83,13 +83,16 @@ authority zookeeper-ca
 issue server ca serverAuth "$names"
 issue zookeeper zookeeper-ca serverAuth,clientAuth "$names"
 issue client zookeeper-ca clientAuth DNS:ringyard
+issue postgresql ca serverAuth DNS:postgresql
+[ -s authority/postgresql-password ] || openssl rand -hex 24 >authority/postgresql-password
+printf '[history]\npassword=%s\n' "$(cat authority/postgresql-password)" >"$work/pg_service.conf"
 if [ ! -f authority/zookeeper-auth ]; then
     password=$(openssl rand -hex 24)
     echo "ringyard:$password" >authority/zookeeper-auth
 fi
 mv "$work/names" authority/names
 
-install -d -m 755 replica proxy zookeeper
+install -d -m 755 replica proxy zookeeper postgresql
 publish ca.crt authority/ca.crt
 publish replica/ca.crt authority/ca.crt
 publish replica/tls.key "$work/server.key"
@@ -98,6 +101,10 @@ publish replica/zookeeper-auth authority/zookeeper-auth
 publish replica/zookeeper-ca.crt authority/zookeeper-ca.crt
 publish replica/zookeeper-client.key "$work/client.key"
 publish replica/zookeeper-client.crt "$work/client.crt"
+publish replica/pg_service.conf "$work/pg_service.conf"
+publish postgresql/password authority/postgresql-password
+publish postgresql/tls.key "$work/postgresql.key"
+publish postgresql/tls.crt "$work/postgresql.crt"
 publish proxy/tls.pem "$work/server.crt" "$work/server.key"
 publish zookeeper/ca.crt authority/zookeeper-ca.crt
 publish zookeeper/keystore.pem "$work/zookeeper.key" "$work/zookeeper.crt"

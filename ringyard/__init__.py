@@ -14,6 +14,7 @@ from ringyard.api.explain import (
     Suggestion,
     Wish,
 )
+from ringyard.api.history import Account, Evictor, HistoryCoverage, HistoryGap, PastRequest, PastRun
 from ringyard.api.hosts import Cordon, GpuCordon, Host, Pool
 from ringyard.api.jobs import Job, LogPage, LogRead, Recovered, Work
 from ringyard.api.moves import MovePlan, MoveStep, Stuck
@@ -28,6 +29,7 @@ from ringyard.client.blocking import Client
 from ringyard.client.errors import ApiError, Refused, Unavailable
 
 __all__ = [
+    "Account",
     "ApiError",
     "Applied",
     "AsyncClient",
@@ -39,9 +41,12 @@ __all__ = [
     "Conflict",
     "Cordon",
     "Event",
+    "Evictor",
     "Explanation",
     "GateStatus",
     "GpuCordon",
+    "HistoryCoverage",
+    "HistoryGap",
     "Host",
     "HostVerdict",
     "Instance",
@@ -56,6 +61,8 @@ __all__ = [
     "MovePlan",
     "MoveStep",
     "Overlap",
+    "PastRequest",
+    "PastRun",
     "Plan",
     "Policy",
     "PolicyStep",

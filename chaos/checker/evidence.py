@@ -224,6 +224,7 @@ class ViolationKind(StrEnum):
     WRONGLY_LOST_HOST = "wrongly-lost-host"
     BROKEN_STREAM = "broken-stream"
     FAILED_AUDIT = "failed-audit"
+    WRONG_HISTORY = "wrong-history"
     STALE_READ = "stale-read"
     FALSE_REFUSAL = "false-refusal"
     LEAK = "leak"

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from chaos.checker import lifecycle, reads, refusals, safety
+from chaos.checker import lifecycle, reads, recorded, refusals, safety
 from chaos.checker.evidence import NEVER, Judgement, Violation, gather, is_dry_run, is_whole_list, split, target
 from chaos.checker.inventory import InventoryModel
 from chaos.checker.placements import Lives, moments, trace
@@ -17,10 +17,13 @@ def check(history: History, *, least_placements: int = 10) -> Judgement:
         return Judgement(doubts=[f"the history is incomplete: {history.damage}"])
     operations, phases = history.all(Operation), history.phases()
     try:
-        plain, others = split(operations)
+        calls = [each for each in operations if not recorded.is_history_read(each)]
+        plain, others = split(calls)
         lives = trace(gather(plain))
         of_lifecycle = lifecycle.check(others, lives, phases)
         found = [*_violations(plain, lives), *of_lifecycle.violations]
+        if history_reads := [*filter(recorded.is_history_read, operations)]:
+            found += recorded.check(history_reads, calls)
         if "healed" in phases:
             found += reads.check_progress(operations, phases["healed"], phases.get("stalled"))
         doubts = [*_doubts(history, lives, least_placements), *of_lifecycle.doubts]

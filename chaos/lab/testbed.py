@@ -7,6 +7,7 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 
@@ -113,6 +114,7 @@ class Testbed:
                 "store": f"zk://{','.join(servers)}/ringyard",
                 "advertise": f"http://{LOOPBACK}:{await self.proxy.to_replica(name, port)}",
                 "session-timeout": f"{SESSION_SECONDS}s",
+                "history": f"sqlite:///{quote(str(self._cluster.folder))}/history.db",
             }
             self._cluster.define(name, port=port, flags=flags)
         self.start(self.replica(name))

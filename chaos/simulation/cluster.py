@@ -21,6 +21,7 @@ from chaos.simulation.network import Delay, LinkEnd, Network
 from chaos.simulation.store import Ensemble, Tree
 from chaos.workload import Reply
 from coordinator.events.entries import Cursor, Event, Filter, parse_cursor
+from coordinator.history.service import HistorySettings
 from coordinator.replica import Replica, Tuning
 from ring import codec, journal
 from ring.errors import Fault, Unavailable
@@ -121,6 +122,7 @@ class Conditions:
     solve_seconds: float = 0.01
     empty_store: bool = False
     """Whether the replicas race to lay out the store, which takes as long as half a run."""
+    history: HistorySettings | None = None
 
 
 def draw_conditions(random: Random) -> Conditions:
@@ -184,7 +186,7 @@ class SimulatedReplica:
         self.clock_error_seconds = 0.0
         loop = asyncio.get_running_loop()
         world = World(random, lambda: _FIRST_WALL_TIME + loop.time() + self.clock_error_seconds)
-        tuning = Tuning(gc_seconds=conditions.gc_seconds)
+        tuning = Tuning(history=conditions.history, gc_seconds=conditions.gc_seconds)
         self.replica = Replica(name, name, self.store, self._dial, world, tuning, _Solver(conditions.solve_seconds))
         self.replica.context.link.serve(STATUSES, _no_probes)
         self.process.on_change.append(network.review)

@@ -84,6 +84,10 @@ async def _run(random: Random, faults: Sequence[str], lifecycle: tuple[str, ...]
             kinds = [*kinds, "replace"]
     if "events" in lifecycle:
         conditions = dataclasses.replace(conditions, gc_seconds=_JOURNAL_GC_SECONDS)
+    if "history" in lifecycle:
+        from chaos.simulation.database import unreliable_history  # SQLAlchemy takes a while to load.
+
+        conditions = dataclasses.replace(conditions, history=unreliable_history(chance()))
     stretch = 5 if lifecycle else 1
     cluster = SimulatedCluster(conditions, chance())
     workload = Workload(cluster, recorder, chance(), _draw_size(random, lifecycle))

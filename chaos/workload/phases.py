@@ -23,6 +23,9 @@ from chaos.workload.clients import (
 )
 from chaos.workload.lifecycle import LifecycleWorkload
 
+_LAST_ID = "last-in-history"
+_HISTORY_PAUSE_SECONDS = 0.5
+
 
 class Workload:
     """The whole workload of one run.
@@ -99,6 +102,8 @@ class Workload:
             await self._operator.release_all([*listed, *held])
             if self._lifecycle:
                 await self._lifecycle.hear_out()
+            if "history" in self._size.lifecycle:
+                await self._list_history()
             self._recorder.begin("empty")
             await self._list()
             self._recorder.begin("done")
@@ -114,6 +119,19 @@ class Workload:
         id = f"progress-{replica}"
         await self._insist("POST", REQUESTS, self._operator.named(id, gang), replica)
         await self._insist("DELETE", f"{REQUESTS}/{id}", replica=replica)
+
+    async def _list_history(self) -> None:
+        """It is recorded in order, so it is whole once it has one more request. If it never is, the checker says so."""
+        await self._insist("POST", REQUESTS, self._operator.named(_LAST_ID, {"resources": {"seat": 1}}))
+        await self._insist("DELETE", f"{REQUESTS}/{_LAST_ID}")
+        for _ in range(int(self._size.recovery_seconds / _HISTORY_PAUSE_SECONDS)):
+            await asyncio.sleep(_HISTORY_PAUSE_SECONDS)
+            last = await self._insist("GET", f"/v1/history?id={_LAST_ID}")
+            if last.status != 200 or last.reply["items"]:
+                break
+        page = await self._insist("GET", "/v1/history?limit=1000")
+        while page.status == 200 and page.reply["next"]:
+            page = await self._insist("GET", f"/v1/history?limit=1000&cursor={page.reply['next']}")
 
     async def _list(self) -> list[Document]:
         requests = await self._insist("GET", LIST_REQUESTS)

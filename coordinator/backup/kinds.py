@@ -84,7 +84,7 @@ PROFILES = RecordKind(
 KINDS: tuple[RecordKind[Any], ...] = (USAGE, HOSTS, REQUESTS, GROUPS, POOLS, CONFIG, PROFILES)
 """In the order of a restore. Usage is first, so that a replica that starts meanwhile finds no host without it."""
 
-NOT_NAMES = ("became",)
+NOT_NAMES = ("became", "history")
 """The fields of a journal entry that name no record."""
 
 SAVED = tuple(kind for kind in KINDS if kind.name_of)
@@ -96,7 +96,7 @@ SKIPPED = {
     "/fences": "ephemeral",
     "/link-secret": "each cluster makes its own, and it must not leave the store",
     "/clock": "each cluster keeps its own time",
-    "/journal": "it only names records",
+    "/journal": "it only names records, and feeds the history, whose database has backups of its own",
     records.RULES: "its reservation and identity are saved; the rest follows from requests, or guards writes",
 }
 """The store's other top-level nodes, and why no backup holds them."""

@@ -7,6 +7,7 @@ of a request cannot take the missing tombstone for an unused id. All progress ca
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 
@@ -39,6 +40,8 @@ class GarbageCollector:
         self._context = context
         self._store = context.store
         self._pass_seconds = pass_seconds
+        self.needed_from: Callable[[], Position | None] = lambda: None
+        """The first entry that the history has yet to record. Only the limit on entries trims past it."""
         self._read_to: Position | None = None
         self._seen: dict[str, int] = {}
         """Tombstones that the last pass found, with their versions."""
@@ -103,6 +106,8 @@ class GarbageCollector:
 
     async def _trim(self, epoch: int, swept_to: Position) -> None:
         by_age = self._swept_to[0] if len(self._swept_to) == _PASSES_KEPT else Position()
+        if (needed := self.needed_from()) is not None:
+            by_age = min(by_age, needed)
         by_count = Position(swept_to.epoch, swept_to.sequence - _ENTRIES_KEPT)
         keep_from = max(by_age, by_count) if by_count.sequence > 0 else by_age
         while ops := await journal.plan_trim(self._store, keep_from, _DELETES_PER_TRANSACTION):

@@ -17,6 +17,7 @@ import msgspec
 from ringyard.api import (
     cluster,
     explain,
+    history,
     hosts,
     internal,
     jobs,
@@ -46,6 +47,7 @@ SECTIONS = (
     policies.READINGS,
     profiles.PROFILES,
     jobs.JOBS,
+    history.HISTORY,
     cluster.CLUSTER,
     internal.LEDGER,
     internal.DASHBOARD,

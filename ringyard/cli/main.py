@@ -14,6 +14,7 @@ from ringyard.cli import (
     doctor,
     explaining,
     failures,
+    history,
     host_edits,
     importing,
     listing,
@@ -34,7 +35,7 @@ from ringyard.cli import (
 _PANELS = {
     "Place work": ("submit", "run", "release", "renew", "resize", "logs"),
     "Ask why": ("explain", "plan", "capacity", "doctor"),
-    "Look": ("status", "hosts", "pools", "requests", "queue", "events"),
+    "Look": ("status", "hosts", "pools", "requests", "queue", "events", "history", "accounting"),
     "Manage hosts": ("import", "adopt", "export", "label", "cordon", "uncordon", "drain", "move", "defrag"),
     "Plan ahead": ("reserve", "reservations"),
     "Set the rules": ("tenant", "tenants", "apply", "policies", "probes", "readings", "report", "profile"),
@@ -91,6 +92,7 @@ for _module in (
     working,
     bridging,
     backups,
+    history,
     tokens,
 ):
     _module.register(app)

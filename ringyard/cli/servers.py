@@ -1,5 +1,6 @@
 """The commands that run replicas, and their options."""
 
+import math
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from ringyard.server.access.tokens import read_tokens
-from ringyard.server.settings import MAX_IN_FLIGHT, Settings, check_allowances
-from scheduler.model.amounts import parse_duration
+from ringyard.server.settings import HISTORY_DAYS, MAX_IN_FLIGHT, Settings, check_allowances
+from scheduler.model.amounts import FOREVER, parse_duration
 from scheduler.model.errors import Invalid
 from scheduler.model.names import shown
 
@@ -66,6 +67,12 @@ SecretEnv = Annotated[
         rich_help_panel=SECURITY,
     ),
 ]
+HistoryRetention = Annotated[
+    str,
+    typer.Option(
+        envvar="RINGYARD_HISTORY_RETENTION", metavar="DURATION", help="How long history is kept, or `forever`."
+    ),
+]
 LogAs = Annotated[
     LogFormat,
     typer.Option(
@@ -121,6 +128,15 @@ def serve(
             help="After this long, a waiter goes by age alone within its priority.",
         ),
     ] = "24h",
+    history: Annotated[
+        str | None,
+        typer.Option(
+            envvar="RINGYARD_HISTORY",
+            metavar="URL",
+            help="Keep history in postgresql://USER@HOST/DATABASE, or in sqlite:///FILE for replicas on one machine.",
+        ),
+    ] = None,
+    history_retention: HistoryRetention = f"{HISTORY_DAYS}d",
     log_level: Annotated[
         LogLevel, typer.Option(envvar="RINGYARD_LOG_LEVEL", case_sensitive=False, help="The least that is logged.")
     ] = LogLevel.INFO,
@@ -193,6 +209,8 @@ def serve(
         plugins_dir=plugins_dir,
         secrets_dir=secrets_dir,
         secret_env=_names(secret_env),
+        history=history,
+        history_retention=_retention(history_retention),
     )
 
     from ringyard.server import run
@@ -212,6 +230,7 @@ def up(
     demo: Annotated[
         bool, typer.Option("--demo", help="Load example hosts and work, to look at in the dashboard.")
     ] = False,
+    history_retention: HistoryRetention = f"{HISTORY_DAYS}d",
     tokens: Tokens = None,
     plugins_dir: PluginsDir = None,
     secrets_dir: SecretsDir = None,
@@ -234,10 +253,28 @@ def up(
 
     run(
         UpOptions(
-            replicas, port, data.expanduser(), zookeeper, demo, *allowances, log_format.value, log_requests, tokens
+            replicas,
+            port,
+            data.expanduser(),
+            zookeeper,
+            demo,
+            *allowances,
+            log_format.value,
+            log_requests,
+            tokens,
+            history_retention=_retention(history_retention),
         ),
         say=typer.echo,
     )
+
+
+def _retention(text: str) -> float:
+    seconds = math.inf if text == FOREVER else parse_duration(text, "--history-retention")
+    if not text[-1:].isalpha():  # Days would be taken for seconds, and nearly all would be deleted.
+        raise Invalid(f"--history-retention: give a unit, as in {text}d")
+    if seconds < 1:
+        raise Invalid(f"--history-retention: must be at least 1s; to delete nothing, give {FOREVER}")
+    return seconds
 
 
 def _names(given: list[str] | None) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ringyard.api import cluster as cluster_api
 from ringyard.api.cluster import Cluster, LedgerIdentity
 from ringyard.client.config import ConfigCalls
+from ringyard.client.history import HistoryCalls
 from ringyard.client.hosts import HostCalls
 from ringyard.client.requests import RequestCalls
 from ringyard.client.reservations import ReservationCalls
@@ -12,7 +13,7 @@ from ringyard.client.settings import DEFAULT_TIMEOUT_SECONDS, read_settings
 from ringyard.client.transport import Transport
 
 
-class AsyncClient(RequestCalls, HostCalls, ConfigCalls, ReservationCalls):
+class AsyncClient(RequestCalls, HostCalls, ConfigCalls, HistoryCalls, ReservationCalls):
     """A client for asyncio. Use it in `async with`, or call `close`.
 
     `url` is one URL, several joined by commas, or a list; it defaults to RINGYARD_URL, then to the address of

@@ -63,6 +63,7 @@ def judge_replicas(visits: Sequence[Visit], has_token: bool) -> Iterator[Finding
         yield from _rules(serving[0])
         yield from _controllers(serving[0])
         yield from _unreadable(serving[0])
+        yield from _history(serving[0])
 
 
 def _reach(visit: Visit, has_token: bool) -> Finding:
@@ -191,6 +192,26 @@ def _unreadable(visit: Visit) -> Iterator[Finding]:
     records = (record for replica in visit.failures.document.get("replicas", ()) for record in replica["unreadable"])
     for (kind, name), detail in {(each["kind"], each["name"]): each["detail"] for each in records}.items():
         yield problem(f"{kind} {name}", detail, _REMEDIES.get(kind, "Describe it again, or delete it."))
+
+
+def _history(visit: Visit) -> Iterator[Finding]:
+    health = visit.failures.document
+    statuses = {replica["name"]: replica.get("history") for replica in health.get("replicas", ())}
+    if not (kept := [status for status in statuses.values() if status]):
+        return
+    lag, error = max((status["lag_seconds"], status["error"]) for status in kept)
+    if off := [name for name, status in statuses.items() if not status]:
+        yield problem("history", f"it is off on {', '.join(off)}", "Give every replica the same --history.")
+    elif error:
+        detail = f"its database cannot be written, and is {lag:,.0f} s behind: {error}"
+        yield problem("history", detail, "Placement goes on. Mend it soon, and the history catches up without a gap.")
+    elif lag > _RECENT_SECONDS:
+        yield warning("history", f"it is {lag:,.0f} s behind", "Check that its database answers, and its load.")
+    elif found_at := max(status["last_gap_at"] for status in kept):
+        detail = f"a gap was found {max(health['at'] - found_at, 0):,.0f} s ago"
+        yield warning("history", detail, "`ringyard history` says when and why.")
+    else:
+        yield fine("history", f"{lag:,.0f} s behind")
 
 
 def _is_local(url: str) -> bool:

@@ -1,6 +1,7 @@
 """`ringyard up`: a whole cluster in the foreground, on either store."""
 
 import asyncio
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -8,12 +9,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from ring.folder_lock import lock_folder
 from ringyard.local.cluster import LocalCluster, prepare_data_folder, replica_names, zookeeper_auth_file
 from ringyard.local.demo import run_demo
 from ringyard.local.errors import LaunchFailed
 from ringyard.local.process import LOOPBACK, require_free
+from ringyard.server.settings import Settings
+from scheduler.model.amounts import FOREVER
 
 Say = Callable[[str], None]
 
@@ -34,6 +38,11 @@ class UpOptions:
     log_format: str = "text"
     log_requests: bool = False
     tokens: Path | None = None
+    history_retention: float = Settings.history_retention
+
+    @property
+    def history(self) -> str:
+        return f"sqlite:///{quote(str(self.folder.absolute() / 'history.db'))}"
 
     @property
     def ports(self) -> dict[str, int]:
@@ -59,10 +68,10 @@ def run(plan: UpOptions, say: Say) -> None:
 def _run_embedded(plan: UpOptions, say: Say) -> None:
     # Only this mode runs replicas in this process, and the server's libraries take a while to load.
     from ringyard.server.run import serve
-    from ringyard.server.settings import Settings
 
     store = f"sqlite:{plan.folder}"
     alike = partial(Settings, plugins_dir=plan.plugins_dir, secrets_dir=plan.secrets_dir, secret_env=plan.secret_env)
+    alike = partial(alike, history=plan.history, history_retention=plan.history_retention)
     settings = [alike(store, LOOPBACK, port, name, tokens=plan.tokens) for name, port in plan.ports.items()]
     serve(
         *settings,
@@ -87,6 +96,8 @@ def _zookeeper_cluster(plan: UpOptions) -> LocalCluster:
         "secret-env": ",".join(plan.secret_env),
         "log-format": plan.log_format,
         "tokens": plan.tokens,
+        "history": plan.history,
+        "history-retention": FOREVER if plan.history_retention == math.inf else f"{plan.history_retention:f}s",
         "zookeeper-auth-file": zookeeper_auth_file(plan.folder),
     }
     flags = {flag: str(value) for flag, value in given.items() if value}

@@ -15,6 +15,7 @@ from ringyard.server import (
     config_routes,
     event_routes,
     explain_routes,
+    history_routes,
     host_routes,
     job_routes,
     ledger_routes,
@@ -91,6 +92,7 @@ _ALL = (
     *reservation_routes.ROUTES,
     *policy_routes.ROUTES,
     *ledger_routes.ROUTES,
+    *history_routes.ROUTES,
     *dashboard_routes.ROUTES,
 )
 ROUTES: tuple[Route, ...] = tuple(sorted(_ALL, key=lambda route: _METHODS.index(route.method)))

@@ -9,13 +9,14 @@ import os
 import resource
 import signal
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 
 import aiohttp
 import uvloop
 from aiohttp import web
 
+from coordinator.history.service import HistorySettings
 from coordinator.replica import Replica, Tuning
 from ring.errors import Fault
 from ring.link import LinkSecret
@@ -98,7 +99,8 @@ async def _serve(settings: Sequence[Settings], on_ready: Callable[[], Awaitable[
     async with contextlib.AsyncExitStack() as stack:
         folders = dict.fromkeys(folder for each in settings if isinstance(folder := each.store_address(), Path))
         databases = {folder: stack.enter_context(open_database(folder)) for folder in folders}
-        running = dict([await stack.enter_async_context(_running(each, databases)) for each in settings])
+        history = stack.enter_context(_history(settings[0]))
+        running = dict([await stack.enter_async_context(_running(each, databases, history)) for each in settings])
 
         async def announce() -> None:
             await _until_ready(list(running))
@@ -114,6 +116,18 @@ async def _serve(settings: Sequence[Settings], on_ready: Callable[[], Awaitable[
             task.result()
 
 
+@contextlib.contextmanager
+def _history(settings: Settings) -> Iterator[HistorySettings | None]:
+    """The replicas of one process share it."""
+    if not settings.history:
+        yield None
+        return
+    from coordinator.history.database import HistoryDatabase  # SQLAlchemy takes a while to load.
+
+    with contextlib.closing(HistoryDatabase.at(settings.history)) as database:
+        yield HistorySettings(database, settings.history_retention)
+
+
 def _store(settings: Settings, security: Security, databases: dict[Path, SqliteDatabase]) -> Store:
     address = settings.store_address()
     if isinstance(address, Path):
@@ -125,7 +139,7 @@ def _store(settings: Settings, security: Security, databases: dict[Path, SqliteD
 
 @contextlib.asynccontextmanager
 async def _running(
-    settings: Settings, databases: dict[Path, SqliteDatabase]
+    settings: Settings, databases: dict[Path, SqliteDatabase], history: HistorySettings | None
 ) -> AsyncIterator[tuple[Replica, asyncio.Task[None]]]:
     security, chores = Security(settings), Tasks()
     store = _store(settings, security, databases)
@@ -138,6 +152,7 @@ async def _running(
             name_wait_seconds=2 * settings.session_timeout + 10,
             solve_seconds=settings.solve_budget,
             starving_seconds=settings.starving_after,
+            history=history,
         )
         world = World(monotonic=time.monotonic)
         replica = Replica(settings.replica_name, settings.url, store, sockets.dial, world, tuning)

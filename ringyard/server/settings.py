@@ -4,7 +4,7 @@ import ipaddress
 import re
 import socket
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,6 +18,7 @@ _ANY_ADDRESS = ("", "0.0.0.0", "::")
 _HOST_NAME = re.compile(r"[A-Za-z0-9._-]{1,253}")
 
 MAX_IN_FLIGHT = 2048
+HISTORY_DAYS = 400
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ class Settings:
     plugins_dir: Path | None = None
     secrets_dir: Path | None = None
     secret_env: tuple[str, ...] = ()
+    history: str | None = field(default=None, repr=False)
+    """The URL of its database, which may hold a password."""
+    history_retention: float = HISTORY_DAYS * 86_400.0
 
     def __post_init__(self) -> None:
         self.store_address()

@@ -162,6 +162,8 @@ class Entry(Struct, omit_defaults=True):
     profiles: list[str] = []
     usage: list[str] = []
     """The names of the usage records, which `journal_entry` fills in."""
+    history: list[bytes] = []
+    """Encoded transitions, from a replica that keeps history."""
 
     def extend(self, other: "Entry") -> None:
         for mine, theirs in zip(structs.astuple(self), structs.astuple(other), strict=True):

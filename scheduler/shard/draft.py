@@ -20,6 +20,7 @@ from scheduler.model.records import RULES, Entry, Rules, host_path, usage_path
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import HostTable
 from scheduler.plan.plan import Plan
+from scheduler.plan.transitions import encode_transitions
 from scheduler.plan.validate import Effects, Recounted, View, validate
 from scheduler.shard.holds import Holds
 from scheduler.shard.rows import Row, Rows, StaleRow, held_host
@@ -49,6 +50,8 @@ class Draft:
         self.rows: dict[Row[Any], Any] = {}
         """Each with its value before this transaction."""
         self.full = False
+        self.history_time: float | None = None
+        """The time of the transitions that it journals; None unless this replica keeps history."""
         self._view = View(rules, config, table.hosts, calendar=table.calendar)
         self._recounted: list[tuple[GroupCounts, Recounted]] = []
         self._paths: set[str] = set()
@@ -64,6 +67,8 @@ class Draft:
             return
         entry = Entry()
         ops = [change.write(entry) for change in plan.changes]
+        if self.history_time is not None and ops:
+            entry.history = encode_transitions(plan, self.history_time)
         if unreadable:  # Once it has been recounted, it must be credited.
             ops += (Check(row.path, row.version or 0) for row in unreadable)
             effects.pools = {name: pool for name, pool in effects.pools.items() if not rows.pools[name].unreadable}

@@ -53,6 +53,8 @@ class Shard:
         self._wall_time = wall_time
         self._meter = meter
         self.slice = Slice(store, membership.name, self._unpark)
+        self.history_clock: Callable[[], float] | None = None
+        """Set if this replica keeps history."""
         self._store = store
         self._membership = membership
         self._writer: Writer | None = None
@@ -120,6 +122,8 @@ class Shard:
         assert ring is not None and rules_version is not None
         self.slice.table.calendar = calendar_in(self.slice.config, self._wall_time())
         draft = Draft(self.slice.table, self.slice.holds, self.slice.rules, self.slice.config)
+        if self.history_clock:
+            draft.history_time = self.history_clock()
         jobs = self._decide(draft, ring.epoch)
         merged = draft.merged_ops()
         ops = [*draft.ops, *(op for _, op in merged)]

@@ -93,6 +93,7 @@ class ReplicaCollector(Collector):
             self._ring,
             self._health,
             self._failures,
+            self._history,
             _PROCESS.collect,
         ):
             yield from part()
@@ -158,6 +159,14 @@ class ReplicaCollector(Collector):
         yield _histogram("event_loop_lag_seconds", "How late a timer fires.", meter.timings["loop_lag"])
         yield _gauge("work_in_flight", "The weight of the open calls.", admission.weight)
         yield _gauge("work_in_flight_limit", "The weight at which calls get 429.", admission.limit)
+
+    def _history(self) -> Iterator[Metric]:
+        history = self._monitor.replica.history
+        if history and self._context.coordinates:
+            status = history.status
+            yield _gauge("history_lag_seconds", "How far the history is behind.", status.lag_seconds)
+            yield _gauge("history_database_up", "1 while the history's database can be written.", not status.error)
+            yield _gauge("history_last_gap_timestamp_seconds", "When a gap was last found.", status.last_gap_at)
 
     def _failures(self) -> Iterator[Metric]:
         controllers = self._context.controllers.status

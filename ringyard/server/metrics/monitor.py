@@ -156,6 +156,7 @@ class Monitor:
     def __init__(self, replica: Replica, admission: Admission) -> None:
         self.context = replica.context
         self.admission = admission
+        self.replica = replica
         self.history = CountHistory(replica.context.meter)
         self.waiters = QueueMetrics(replica)
         self.changes: deque[RingChange] = deque(maxlen=_CHANGES_KEPT)

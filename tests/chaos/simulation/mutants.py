@@ -15,6 +15,7 @@ from chaos.simulation.run import simulate
 from coordinator import calls
 from coordinator.commit import lifecycle
 from coordinator.events.service import Events
+from coordinator.history.service import History
 from coordinator.leader.quotas import Tickets
 from coordinator.leader.timers import Timers
 from coordinator.moves.failure_detector import FailureDetector
@@ -248,6 +249,17 @@ def exclusive_use_is_not_booked(patch):
     patch.setattr(booking, "Usage", lambda *counters: structs.replace(Usage(*counters), exclusive=0))
 
 
+def history_resumes_at_the_tail(patch):
+    """A new coordinator records from the journal's end, and not from where the last one stopped."""
+    resume = History._resume
+
+    async def at_the_tail(self, progress):
+        resumed = await resume(self, progress)
+        return resumed if self._recorded else structs.replace(resumed, position=await journal.head(self._context.store))
+
+    patch.setattr(History, "_resume", at_the_tail)
+
+
 class Aim(NamedTuple):
     """What exposes a mutant soonest, and the violation that it must cause."""
 
@@ -274,6 +286,7 @@ MUTANTS = {
     growth_is_not_checked: Aim(["lose-reply"], ("resizes",), "overbooked"),
     outage_counts_as_silence: Aim(["kill", "lose-reply"], ("heartbeats", "events"), "wrongly-lost-host"),
     queue_ignores_policies: Aim(["lose-reply"], ("queue", "policies"), "broken-policy"),
+    history_resumes_at_the_tail: Aim(["kill"], ("history",), "wrong-history"),
     stream_resumes_at_the_tail: Aim(["kill"], ("events",), "broken-stream"),
 }
 QUICK = [*(each for each, aim in MUTANTS.items() if not aim.lifecycle), growth_is_not_checked, renewal_is_not_written]

@@ -1,0 +1,1 @@
+"""History and accounting: what became of each request, kept in a database."""
