@@ -1,4 +1,7 @@
-"""Forecasts of when a blocked waiter can start, and a cheap filter for those that freed room might start."""
+"""Forecasts of when a blocked waiter can start, and a cheap filter for those that freed room might start.
+
+The filter may pass a waiter that does not fit, and never drops one that does.
+"""
 
 import copy
 import math
@@ -13,7 +16,7 @@ import numpy as np
 
 from coordinator.leader.request_cache import IDLE
 from coordinator.queue.order import RunningWork, expected_end
-from coordinator.queue.waiters import Appetite, EquivalenceClass, WaitingRoom
+from coordinator.queue.waiters import DemandKey, EquivalenceClass, WaitingRoom
 from scheduler.model.amounts import Amounts
 from scheduler.model.booking import added
 from scheduler.model.groups import groups_in
@@ -29,14 +32,14 @@ from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import HostTable, Mask
 from scheduler.shard.reservations import RESERVED
 
-# When and where a blocked waiter can start, and what other work may take of that room meanwhile.
-
 _MOST_STEPS = 4_096  # Requests ended, or hosts emptied, in one forecast.
 _MOST_WINDOWS = 16
 
 
 @dataclass
 class Forecast:
+    """When and where a blocked waiter can start, and what other work may take of that room meanwhile."""
+
     reservation: Reservation
     usage: dict[str, Usage]
     """Of the reserved hosts once the waiter has started; and likewise the pools."""
@@ -278,12 +281,10 @@ def _fuller(now: Usage, then: Usage) -> Usage:
     return Usage(now.revision, instances, now.wide_grants, _larger(now.amounts, then.amounts), *by_number, exclusive)
 
 
-# Whom the room that has come free may help. It never says no wrongly, and it costs far less than a try.
-
 _FEW_HOSTS = 4  # Up to here, asking each host is quicker than asking the table.
 
 _Most = list[int] | None
-"""For each resource of an appetite, the most that any one host has; None if no host has some of each."""
+"""For each resource of a demand key, the most that any one host has; None if no host has some of each."""
 
 
 class FreedHosts:
@@ -305,7 +306,7 @@ class FreedHosts:
 
 
 class FreedRoom:
-    """What those hosts had free at one moment."""
+    """The free room, at one moment, of the hosts on which some was released."""
 
     def __init__(
         self, table: HostTable, freed: FreedHosts, running: RunningWork, now: float, promise: Forecast | None
@@ -323,38 +324,32 @@ class FreedRoom:
         later._read()
         return later
 
-    def may_help(self, equivalence_class: EquivalenceClass) -> bool:
+    def may_help(self, eq_class: EquivalenceClass) -> bool:
         """For one that sleeps: whether one of its instances might fit, if need be after an eviction."""
-        if not self._names or equivalence_class.refused_at == self._serial or not equivalence_class.lacks_room:
+        if not self._names or eq_class.refused_at == self._serial or not eq_class.lacks_room:
             return False
-        if equivalence_class.refused_at >= self._stalled_at and (
-            self._promise or equivalence_class.hopeless
-        ):  # Never the first in line.
+        if eq_class.refused_at >= self._stalled_at and (self._promise or eq_class.hopeless):  # Never the first in line.
             return False
-        spec = equivalence_class.spec
+        spec = eq_class.spec
         if spec.priority > self._lowest_preemptible:
             kind = "evicted"
         else:
             kind = "spare" if self._promise and self._promise.reservation.binds(spec, self._now) else "free"
-        return any(_within(amounts, self._most(appetite, kind)) for appetite, amounts in equivalence_class.needs)
+        return any(_within(amounts, self._most(demand_key, kind)) for demand_key, amounts in eq_class.needs)
 
     def helps_any(self, room: WaitingRoom) -> bool:
         return any(self._tempting(room))
 
     def hopefuls(self, room: WaitingRoom) -> Iterator[EquivalenceClass]:
-        """The sleepers that it may help. One with several appetites can come more than once."""
-        for equivalence_classes in self._tempting(room):
-            yield from (
-                equivalence_class
-                for equivalence_class in equivalence_classes
-                if not equivalence_class.awake and self.may_help(equivalence_class)
-            )
+        """The sleepers that it may help. One with several demand keys can come more than once."""
+        for classes in self._tempting(room):
+            yield from (eq_class for eq_class in classes if not eq_class.awake and self.may_help(eq_class))
 
     def _tempting(self, room: WaitingRoom) -> Iterator[Iterable[EquivalenceClass]]:
         kind = "free" if self._lowest_preemptible == math.inf else "evicted"
-        for appetite, least in room.least.items() if self._names else ():
-            if _within(least, self._most(appetite, kind)):
-                yield room.appetites[appetite]
+        for demand_key, least in room.least.items() if self._names else ():
+            if _within(least, self._most(demand_key, kind)):
+                yield room.demand_keys[demand_key]
 
     def _read(self) -> None:
         columns, rows = self._table.columns, self._rows
@@ -367,17 +362,17 @@ class FreedRoom:
                     spare[resource][at] = min(free[resource][at], columns[resource].capacity[rows[at]] - used)
         evicted = {resource: amounts + self._evictable.get(resource, 0) for resource, amounts in free.items()}
         self._amounts = {"free": free, "spare": spare, "evicted": evicted}
-        self._known: dict[tuple[Appetite, str], _Most] = {}
+        self._known: dict[tuple[DemandKey, str], _Most] = {}
 
-    def _most(self, appetite: Appetite, kind: str) -> _Most:
+    def _most(self, demand_key: DemandKey, kind: str) -> _Most:
         try:
-            return self._known[appetite, kind]
+            return self._known[demand_key, kind]
         except KeyError:
-            most = self._known[appetite, kind] = self._measure(appetite, kind)
+            most = self._known[demand_key, kind] = self._measure(demand_key, kind)
             return most
 
-    def _measure(self, appetite: Appetite, kind: str) -> _Most:
-        (where, resources), amounts, table = appetite, self._amounts[kind], self._table
+    def _measure(self, demand_key: DemandKey, kind: str) -> _Most:
+        (where, resources), amounts, table = demand_key, self._amounts[kind], self._table
         if len(self._names) <= _FEW_HOSTS and not any(table.hosts[name].spec.takes(where) for name in self._names):
             return None
         if not all(resource in amounts for resource in resources):

@@ -119,12 +119,12 @@ def as_bits(hosts: Mask) -> int:
 class Contested:
     """What the leaders so far wait for."""
 
-    def __init__(self, snapshot: Snapshot, usable: UsableHosts, appetites: Iterable[int]) -> None:
-        """`appetites` has the hosts that any waiter might use."""
+    def __init__(self, snapshot: Snapshot, usable: UsableHosts, demand_keys: Iterable[int]) -> None:
+        """`demand_keys` has the hosts that any waiter might use."""
         self._snapshot, self._usable = snapshot, usable
         self._hosts = 0
         self._wanted = 0
-        for hosts in appetites:
+        for hosts in demand_keys:
             self._wanted |= hosts
         self._pools: set[str] = set()
         self.tenants: set[str] = set()

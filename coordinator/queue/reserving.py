@@ -24,7 +24,7 @@ from scheduler.placement.snapshot import Snapshot
 REFRESH_SECONDS = 1.0
 """How long a follower's forecast may be out of date, while no work of lower priority waits."""
 
-_MOST_APPETITES = 64
+_MOST_DEMAND_KEYS = 64
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Reserver:
         """Those that have yet to get a forecast."""
         self._state, self._snapshot, self._shares, self._config, self._now = state, snapshot, shares, config, now
         self._former, self._ending = former, ending
-        self._contested = Contested(snapshot, state.usable, self._appetites())
+        self._contested = Contested(snapshot, state.usable, self._demand_keys())
         self._depth = state.depth
         self._leaders = self._followers = 0
 
@@ -172,8 +172,8 @@ class Reserver:
         timed = (each for each in self._ending() if each.spec.tenant == spec.tenant)
         yield from ends_of((each for each in timed if each.spec.key not in evictable), self._now)
 
-    def _appetites(self) -> Sequence[int]:
-        table, wheres = self._snapshot.table, {where for where, _ in self._state.room.appetites}
-        if len(wheres) > _MOST_APPETITES:
+    def _demand_keys(self) -> Sequence[int]:
+        table, wheres = self._snapshot.table, {where for where, _ in self._state.room.demand_keys}
+        if len(wheres) > _MOST_DEMAND_KEYS:
             return [as_bits(table.ready)]
         return [as_bits(table.ready & table.labels.taking(where)) for where in wheres]

@@ -44,6 +44,8 @@ class RoundContext:
 
 
 class Round:
+    """One round, from its snapshot to its commit."""
+
     def __init__(self, round_context: RoundContext, arrivals: Sequence[Arrival]) -> None:
         self.outcome = PassResult()
         self.failed = False
@@ -77,49 +79,41 @@ class Round:
 
     def _unscreened(self, snapshot: Snapshot) -> list[EquivalenceClass]:
         round_context = self._round_context
-        equivalence_classes = [
-            equivalence_class
-            for equivalence_class in round_context.planner.room.equivalence_classes.values()
-            if not equivalence_class.screened
+        classes = [
+            eq_class for eq_class in round_context.planner.room.equivalence_classes.values() if not eq_class.screened
         ]
-        if len(equivalence_classes) <= _SCREENED_PER_ROUND:
-            return equivalence_classes
+        if len(classes) <= _SCREENED_PER_ROUND:
+            return classes
         config, now = round_context.context.shard.slice.config, round_context.context.world.wall_time()
         in_order = round_context.planner.in_order(snapshot, round_context.leader.requests.used, config, now)
         ahead = (round_context.planner.room.equivalence_class_of(waiter.spec.key) for waiter in in_order)
         return list(
             islice(
-                (
-                    equivalence_class
-                    for equivalence_class in ahead
-                    if equivalence_class and not equivalence_class.screened
-                ),
+                (eq_class for eq_class in ahead if eq_class and not eq_class.screened),
                 _SCREENED_PER_ROUND,
             )
         )
 
-    async def _screen(self, equivalence_class: EquivalenceClass) -> None:
-        if not equivalence_class.waiters:
+    async def _screen(self, eq_class: EquivalenceClass) -> None:
+        if not eq_class.waiters:
             return
-        equivalence_class.screened = True  # Set first: a wake-up during the call must not be lost.
+        eq_class.screened = True  # Set first: a wake-up during the call must not be lost.
         try:
-            equivalence_class.policy_result = await self._round_context.chain.screen(
-                equivalence_class.spec, equivalence_class.waiters[0]
-            )
+            eq_class.policy_result = await self._round_context.chain.screen(eq_class.spec, eq_class.waiters[0])
         except Refusal as refusal:
-            woken = not equivalence_class.screened
-            self._round_context.planner.refuse(equivalence_class, refusal)
-            equivalence_class.awake = woken
+            woken = not eq_class.screened
+            self._round_context.planner.refuse(eq_class, refusal)
+            eq_class.awake = woken
         except (Fault, asyncio.CancelledError):
-            equivalence_class.screened = False
+            eq_class.screened = False
             raise
         except Exception as error:
-            self._report(equivalence_class, error)
-            self._round_context.planner.refuse(equivalence_class, PlacementFailed.of_a_bug())
+            self._report(eq_class, error)
+            self._round_context.planner.refuse(eq_class, PlacementFailed.of_a_bug())
 
-    def _report(self, equivalence_class: EquivalenceClass, error: Exception) -> None:
+    def _report(self, eq_class: EquivalenceClass, error: Exception) -> None:
         self.set_aside = True
-        self._round_context.context.controllers.item_failed("queue", equivalence_class.spec.key, error)
+        self._round_context.context.controllers.item_failed("queue", eq_class.spec.key, error)
 
     def _plan(self, snapshot: Snapshot) -> list[Plan]:
         round_context, planner = self._round_context, self._round_context.planner
@@ -134,9 +128,7 @@ class Round:
             planner.wake_all()
         for arrival in self._arrivals:
             self._admit(arrival)
-        callers = [
-            equivalence_class for arrival, equivalence_class in self._equivalence_classes.values() if not arrival.waits
-        ]
+        callers = [eq_class for arrival, eq_class in self._equivalence_classes.values() if not arrival.waits]
         world = round_context.context.world
         until = world.now() + _PASS_SECONDS
         try:
@@ -144,8 +136,8 @@ class Round:
         finally:
             for key in self._equivalence_classes:  # They come back through the request cache, once they are stored.
                 planner.room.remove(key)
-        for equivalence_class, error in self.outcome.errors.items():
-            self._report(equivalence_class, error)
+        for eq_class, error in self.outcome.errors.items():
+            self._report(eq_class, error)
         for arrival in self._arrivals:
             if arrival.attempt.order.dry_run and not arrival.answer.done():
                 verdict = planner.judge(snapshot, used, books.config, now, arrival.alone())
@@ -172,12 +164,12 @@ class Round:
         elif not room.places.admits(tenant := order.spec.tenant, limits.WAITERS):
             arrival.settle(Busy(f"the queue is full, and {room.places.of(tenant)} of its requests are {tenant}'s"))
         else:
-            equivalence_class = room.add(arrival.record)
-            equivalence_class.screened, self._equivalence_classes[key] = True, (arrival, equivalence_class)
+            eq_class = room.add(arrival.record)
+            eq_class.screened, self._equivalence_classes[key] = True, (arrival, eq_class)
             if isinstance(screened, Refusal):
-                round_context.planner.refuse(equivalence_class, screened)
+                round_context.planner.refuse(eq_class, screened)
             else:
-                equivalence_class.policy_result, equivalence_class.searched_in_vain = screened, True  # On its way here.
+                eq_class.policy_result, eq_class.searched_in_vain = screened, True  # On its way here.
 
     def _start_plan(self, start: Start, now: float) -> Plan:
         """One waiter's start, after the evictions that it needs."""
@@ -236,22 +228,20 @@ class Round:
                 self._round_context.context.meter.count("queue_start")
                 for _ in start.victims:
                     self._round_context.context.meter.count("preemption")
-        for arrival, equivalence_class in self._equivalence_classes.values():
-            if arrival.direct and self._may_still_fit(equivalence_class):
+        for arrival, eq_class in self._equivalence_classes.values():
+            if arrival.direct and self._may_still_fit(eq_class):
                 arrival.passed_over += 1
                 if arrival.passed_over > _MOST_PASSED_OVER:
                     arrival.settle(NoFit("the queue has not come to it"))
             elif arrival.waits:
-                self._pending.append((arrival, equivalence_class.pending_reason or _NOT_YET_TRIED))
-            elif equivalence_class in self.outcome.refusals and not self.failed:
-                refusal = self.outcome.refusals[equivalence_class]
+                self._pending.append((arrival, eq_class.pending_reason or _NOT_YET_TRIED))
+            elif eq_class in self.outcome.refusals and not self.failed:
+                refusal = self.outcome.refusals[eq_class]
                 arrival.settle(Fault(refusal.detail) if isinstance(refusal, PlacementFailed) else refusal)
 
-    def _may_still_fit(self, equivalence_class: EquivalenceClass) -> bool:
-        unreached = (
-            self.outcome.unfinished and equivalence_class.lacks_room and equivalence_class not in self.outcome.refusals
-        )
-        return equivalence_class.awake or unreached
+    def _may_still_fit(self, eq_class: EquivalenceClass) -> bool:
+        unreached = self.outcome.unfinished and eq_class.lacks_room and eq_class not in self.outcome.refusals
+        return eq_class.awake or unreached
 
     async def _store_pending(self, ring: Ring) -> None:
         records = [

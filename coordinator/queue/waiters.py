@@ -1,4 +1,7 @@
-"""The waiting requests, grouped into equivalence classes."""
+"""The waiting requests, grouped into equivalence classes.
+
+A blocked class sleeps until its cause may have gone, so ten thousand waiters of one kind cost as little as one.
+"""
 
 import asyncio
 import bisect
@@ -17,18 +20,17 @@ from scheduler.placement.place import PlacementResult
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import NO_POLICIES
 
-# The waiters, in equivalence classes that the cluster cannot tell apart. An equivalence class that is blocked sleeps
-# until its cause may have gone, so ten thousand waiters of one kind cost as little as one.
-
 LACKS_ROOM = (NoRoom.code, Undecided.code)
-_MOST_APPETITES_CHECKED = 64
+_MOST_DEMAND_KEYS_CHECKED = 64
 
-Appetite = tuple[Selector, tuple[str, ...]]
+DemandKey = tuple[Selector, tuple[str, ...]]
 """Where a member may stand, and which resources it takes."""
 
 
 @dataclass(eq=False, slots=True)
 class EquivalenceClass:
+    """Waiters that the cluster cannot tell apart: if one does not fit, none does."""
+
     spec: RequestSpec
     """Of any of them."""
     patient: bool = True
@@ -53,8 +55,8 @@ class EquivalenceClass:
     """It could start by evicting, but a search has first to show whether it needs to."""
     searched_in_vain: bool = False
     longest_run: float = field(init=False)
-    needs: list[tuple[Appetite, tuple[int, ...]]] = field(init=False)
-    """For each member, its appetite and how much it takes of each of those resources."""
+    needs: list[tuple[DemandKey, tuple[int, ...]]] = field(init=False)
+    """For each member, its demand key and how much it takes of each of those resources."""
 
     def __post_init__(self) -> None:
         self.longest_run = self.spec.longest_run
@@ -92,17 +94,19 @@ class ClassesByTenant(dict[str, list[EquivalenceClass]]):
     def __init__(self, order: Callable[[EquivalenceClass], tuple[float | str, ...]]) -> None:
         self._order = order
 
-    def enter(self, equivalence_class: EquivalenceClass) -> None:
-        bisect.insort(self.setdefault(equivalence_class.spec.tenant, []), equivalence_class, key=self._order)
+    def enter(self, eq_class: EquivalenceClass) -> None:
+        bisect.insort(self.setdefault(eq_class.spec.tenant, []), eq_class, key=self._order)
 
-    def strike(self, equivalence_class: EquivalenceClass) -> None:
-        own = self[equivalence_class.spec.tenant]
-        del own[bisect.bisect_left(own, self._order(equivalence_class), key=self._order)]
+    def strike(self, eq_class: EquivalenceClass) -> None:
+        own = self[eq_class.spec.tenant]
+        del own[bisect.bisect_left(own, self._order(eq_class), key=self._order)]
         if not own:
-            del self[equivalence_class.spec.tenant]
+            del self[eq_class.spec.tenant]
 
 
 class WaitingRoom:
+    """All waiters, indexed by key and by equivalence class."""
+
     def __init__(self, is_ruled: Callable[[RequestSpec], bool]) -> None:
         self.equivalence_classes: dict[bytes, EquivalenceClass] = {}
         self.waiters: dict[str, tuple[RequestRecord, bytes]] = {}
@@ -111,9 +115,9 @@ class WaitingRoom:
         self.by_length = ClassesByTenant(
             lambda each: (-each.spec.priority, each.longest_run, *age_order(each.waiters[0]))
         )
-        self.appetites: dict[Appetite, dict[EquivalenceClass, None]] = {}
-        self.least: dict[Appetite, tuple[int, ...]] = {}
-        """Nobody with that appetite takes less of any resource."""
+        self.demand_keys: dict[DemandKey, dict[EquivalenceClass, None]] = {}
+        self.least: dict[DemandKey, tuple[int, ...]] = {}
+        """Nobody with that demand key takes less of any resource."""
         self._is_ruled = is_ruled
 
     def equivalence_class_of(self, key: str) -> EquivalenceClass | None:
@@ -124,73 +128,73 @@ class WaitingRoom:
         ruled = self._is_ruled(spec)  # A policy may look at any part of a request.
         traits = spec.tenant, spec.priority, spec.longest_run, spec.strategy, spec.members, spec.constraints
         signature = msgpack.encode(spec.key if ruled else (traits, spec.preemptible, spec.max_runtime))
-        equivalence_class = self.equivalence_classes.get(signature)
-        if equivalence_class is None:
-            equivalence_class = self._new_equivalence_class(signature, record, ruled=ruled)
+        eq_class = self.equivalence_classes.get(signature)
+        if eq_class is None:
+            eq_class = self._new_equivalence_class(signature, record, ruled=ruled)
         else:
-            self._unlist(equivalence_class)
-        bisect.insort(equivalence_class.waiters, record, key=age_order)
-        self._list(equivalence_class)
+            self._unlist(eq_class)
+        bisect.insort(eq_class.waiters, record, key=age_order)
+        self._list(eq_class)
         if spec.key not in self.waiters:
             self.places.add(spec.tenant, 1)
         self.waiters[spec.key] = record, signature
-        return equivalence_class
+        return eq_class
 
     def remove(self, key: str) -> None:
         if key not in self.waiters:
             return
         record, signature = self.waiters.pop(key)
         self.places.add(record.spec.tenant, -1)
-        equivalence_class = self.equivalence_classes[signature]
-        self._unlist(equivalence_class)
-        del equivalence_class.waiters[bisect.bisect_left(equivalence_class.waiters, age_order(record), key=age_order)]
-        if equivalence_class.waiters:
-            self._list(equivalence_class)
+        eq_class = self.equivalence_classes[signature]
+        self._unlist(eq_class)
+        del eq_class.waiters[bisect.bisect_left(eq_class.waiters, age_order(record), key=age_order)]
+        if eq_class.waiters:
+            self._list(eq_class)
             return
         del self.equivalence_classes[signature]
-        for appetite in dict(equivalence_class.needs):
-            del self.appetites[appetite][equivalence_class]
-            if not self.appetites[appetite]:
-                del self.appetites[appetite], self.least[appetite]
+        for demand_key in dict(eq_class.needs):
+            del self.demand_keys[demand_key][eq_class]
+            if not self.demand_keys[demand_key]:
+                del self.demand_keys[demand_key], self.least[demand_key]
 
     def regroup(self) -> None:
         """Wakes everybody."""
         before = dict(self.equivalence_classes)
-        for index in (self.equivalence_classes, self.by_age, self.by_length, self.appetites, self.least):
+        for index in (self.equivalence_classes, self.by_age, self.by_length, self.demand_keys, self.least):
             index.clear()
         regrouped: list[RequestRecord] = []
         for signature, old in before.items():
             if old.ruled or any(self._is_ruled(each.spec) for each in old.waiters):
                 regrouped += old.waiters
             else:  # Adding them one by one would hold up the event loop.
-                equivalence_class = self._new_equivalence_class(signature, old.waiters[0], ruled=False)
-                equivalence_class.waiters += old.waiters
-                self._list(equivalence_class)
+                eq_class = self._new_equivalence_class(signature, old.waiters[0], ruled=False)
+                eq_class.waiters += old.waiters
+                self._list(eq_class)
         for record in regrouped:
             self.add(record)
 
     def may_want(self, host: HostSpec) -> bool:
-        return len(self.appetites) > _MOST_APPETITES_CHECKED or any(
+        return len(self.demand_keys) > _MOST_DEMAND_KEYS_CHECKED or any(
             host.takes(where) and all(resource in host.resources for resource in resources)
-            for where, resources in self.appetites
+            for where, resources in self.demand_keys
         )
 
     def _new_equivalence_class(self, signature: bytes, first: RequestRecord, *, ruled: bool) -> EquivalenceClass:
-        equivalence_class = self.equivalence_classes[signature] = EquivalenceClass(
+        eq_class = self.equivalence_classes[signature] = EquivalenceClass(
             first.spec, ruled=ruled, screened=not ruled, pending_reason=first.pending_reason
         )
-        for appetite, amounts in equivalence_class.needs:
-            self.appetites.setdefault(appetite, {})[equivalence_class] = None
-            self.least[appetite] = tuple(map(min, amounts, self.least.get(appetite, amounts)))
-        return equivalence_class
+        for demand_key, amounts in eq_class.needs:
+            self.demand_keys.setdefault(demand_key, {})[eq_class] = None
+            self.least[demand_key] = tuple(map(min, amounts, self.least.get(demand_key, amounts)))
+        return eq_class
 
-    def _list(self, equivalence_class: EquivalenceClass) -> None:
-        self.by_age.enter(equivalence_class)
-        self.by_length.enter(equivalence_class)
+    def _list(self, eq_class: EquivalenceClass) -> None:
+        self.by_age.enter(eq_class)
+        self.by_length.enter(eq_class)
 
-    def _unlist(self, equivalence_class: EquivalenceClass) -> None:
-        self.by_age.strike(equivalence_class)
-        self.by_length.strike(equivalence_class)
+    def _unlist(self, eq_class: EquivalenceClass) -> None:
+        self.by_age.strike(eq_class)
+        self.by_length.strike(eq_class)
 
 
 # Requests that were just refused, or are expected to be, and whose callers are still on the line.
@@ -198,6 +202,8 @@ class WaitingRoom:
 
 @dataclass(eq=False)
 class Arrival:
+    """A request that was just refused, or is expected to be, and whose caller still waits for the answer."""
+
     attempt: Attempt
     screened: PolicyResult | Refusal
     answer: asyncio.Future[RequestRecord]

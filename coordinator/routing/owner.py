@@ -21,6 +21,8 @@ from scheduler.shard.slice import Settlement
 
 
 class HostOwner:
+    """Serves the RPC calls about this replica's hosts, each as a job of its shard."""
+
     def __init__(self, context: Context, judge: HostEvaluator, repairs: Repairs) -> None:
         self._judge = judge
         self._repairs = repairs

@@ -24,6 +24,8 @@ def send_digest(context: Context, digest: Digest) -> None:
 
 
 class ShardPicker:
+    """Orders the shards that a request will try."""
+
     def __init__(self, context: Context) -> None:
         self.digests: dict[str, Digest] = {}
         self.open_calls = 0
@@ -36,7 +38,7 @@ class ShardPicker:
         context.link.serve(calls.GOSSIP, self._hear)
 
     def order(self, spec: RequestSpec, ring: Ring) -> list[str]:
-        """The shards to try. One that is exhausted, or cannot be reached, has bowed out."""
+        """The shards to try. One that is exhausted, or cannot be reached, is skipped."""
         link, digests = self._context.link, self.digests
         return self.rotated(
             [

@@ -1,4 +1,8 @@
-"""Offers: the hosts that a shard sends the coordinator for a set, pruned without losing a solution."""
+"""Offers: the hosts that a shard sends the coordinator for a set, pruned without losing a solution.
+
+Hosts are of one class for a member if no rule or pool that binds it can tell them apart. A set of T instances uses at
+most T hosts. So if a class keeps its T best, an instance on any other can move to one that is unused, and no worse.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -21,63 +25,58 @@ from scheduler.placement.policy_result import PolicyMask
 from scheduler.placement.strategies import lowest
 from scheduler.placement.table import Counts, HostTable, Mask, Scores
 
-# Leave hosts out of an offer without losing a solution, or the best one.
-#
-# Hosts are of one class for a member if no rule or pool that binds it can tell them apart. A set of T instances uses at
-# most T hosts. So if a class keeps its T best, an instance on any other can move to one that is unused, and no worse.
-
 Column = NDArray[Any]
 
 _MOST_RULES = 16
 """A member that more rules bind is offered every host: classes would cost more than they save."""
 
 
-def best_of_each_class(setting: ConstraintMasks, member: int, rows: Counts, ranks: Sequence[Column]) -> Counts:
+def best_of_each_class(masks: ConstraintMasks, member: int, rows: Counts, ranks: Sequence[Column]) -> Counts:
     """Of the `rows` that fit the member, those to offer. `ranks` order hosts, the weightiest first."""
-    spec = setting.spec
-    if len(setting.rules_of(member)) > _MOST_RULES:
+    spec = masks.spec
+    if len(masks.rules_of(member)) > _MOST_RULES:
         return rows
     keep = spec.instances
     traits: list[Column] = []
     if spec.members[member].shared:
-        traits.append(setting.reach_classes[1][rows])
-    for number in setting.rules_of(member):
+        traits.append(masks.reach_classes[1][rows])
+    for number in masks.rules_of(member):
         rule = spec.constraints[number]
-        codes = setting.codes(rule.by)[rows]
+        codes = masks.codes(rule.by)[rows]
         if rule.by == HOST_LABEL and rule.type == "together":
             return rows  # Instances cannot move one at a time; `fold_identical` deals with these.
         if rule.counts_domains and spec.instances > 1:
             return rows  # The tightest domain is known only by all its room.
-        traits += [setting.codes(level)[rows] for level in rule.inner]
+        traits += [masks.codes(level)[rows] for level in rule.inner]
         largest_value = int(np.bincount(codes)[1:].max(initial=0))
         if rule.by != HOST_LABEL and (rule.type != "apart" or largest_value > spec.instances):
             traits.append(codes)
             continue
         # Any value that the set and its group have not touched is as good as another. Each instance can touch one.
-        traits.append(_marked(setting, number, codes))
+        traits.append(_marked(masks, number, codes))
         if rule.by != HOST_LABEL:
-            keep += (setting.bound[number] - 1) * largest_value
+            keep += (masks.bound[number] - 1) * largest_value
     traits = [trait for trait in traits if trait.min() != trait.max()]
     if not traits and len(ranks) == 1:
         return rows[lowest(ranks[0][rows], keep)]
     return rows[_first_of_each(traits, [rank[rows] for rank in ranks], keep)]
 
 
-def fold_identical(setting: ConstraintMasks, rows: Counts, arrays: Sequence[Column]) -> Counts:
+def fold_identical(masks: ConstraintMasks, rows: Counts, arrays: Sequence[Column]) -> Counts:
     """The places in `rows` to keep, where a class is the hosts that the request cannot tell apart at all."""
     if not len(rows):
         return rows
     traits = [column for array in arrays for column in array.reshape(len(rows), -1).T]
-    for number, rule in enumerate(setting.spec.constraints):
-        codes = setting.codes(rule.by)[rows]
-        traits.append(_marked(setting, number, codes) if rule.levels == (HOST_LABEL,) else codes)
-        traits += [setting.codes(level)[rows] for level in rule.inner]
-    return np.sort(_first_of_each(traits, [setting.table.slack[rows]], setting.spec.instances))
+    for number, rule in enumerate(masks.spec.constraints):
+        codes = masks.codes(rule.by)[rows]
+        traits.append(_marked(masks, number, codes) if rule.levels == (HOST_LABEL,) else codes)
+        traits += [masks.codes(level)[rows] for level in rule.inner]
+    return np.sort(_first_of_each(traits, [masks.table.slack[rows]], masks.spec.instances))
 
 
-def _marked(setting: ConstraintMasks, number: int, codes: Column) -> Column:
+def _marked(masks: ConstraintMasks, number: int, codes: Column) -> Column:
     """Tells apart only the values at which the group stands, and hosts without the label."""
-    ours, others = setting.standing(number)
+    ours, others = masks.standing(number)
     return np.where((ours + others)[codes] > 0, codes, np.where(codes == 0, -1, 0))
 
 
@@ -90,8 +89,6 @@ def _first_of_each(traits: Sequence[Column], ranks: Sequence[Column], keep: int)
     kept: Counts = order[places - np.maximum.accumulate(places * starts) < keep]
     return kept
 
-
-# What a shard offers the coordinator for a set: some of its hosts, as arrays, enough to lose no solution.
 
 PREFER, IMAGE = "prefer", "image"
 
@@ -159,9 +156,9 @@ def make_offer(
     reservation_mask: FeasibilityMask = NO_MASK,
     policy_mask: PolicyMask | None = None,
 ) -> Offer:
-    setting = ConstraintMasks(table, spec, placement_context, reservation_mask, policy_mask)
-    surveys = [fit.survey(table, member, setting.feasibility(index)) for index, member in enumerate(spec.members)]
-    wishes = [_wish_costs(table, member, setting.policy_mask.scores) for member in spec.members]
+    masks = ConstraintMasks(table, spec, placement_context, reservation_mask, policy_mask)
+    surveys = [fit.survey(table, member, masks.feasibility(index)) for index, member in enumerate(spec.members)]
+    wishes = [_wish_costs(table, member, masks.policy_mask.scores) for member in spec.members]
     offered = np.zeros_like(table.present)
     scarce = None if needs_gpus(spec) or spec.strategy != "pack" else gpu_hosts(table)
     penalty = 0.0 if scarce is None else GPU_HOST_PENALTY * scarce
@@ -171,7 +168,7 @@ def make_offer(
             ranks = [*wishes[index].values(), kernel.preference(table, spec.members[index], spec.strategy) + penalty]
             if spec.instances > limits.HOSTS_IN_PLACEMENT:  # The preferred hosts may be too many to store.
                 offered[rows[lowest(-slots[rows].astype(float), limits.HOSTS_IN_PLACEMENT)]] = True
-            rows = best_of_each_class(setting, index, rows, ranks)
+            rows = best_of_each_class(masks, index, rows, ranks)
         offered[rows] = True
     rows = np.flatnonzero(offered)
 
@@ -180,20 +177,20 @@ def make_offer(
     for wish in (wish for wish in (PREFER, IMAGE) if any(wish in costs for costs in wishes)):
         costs = [each[wish][rows] if wish in each else np.zeros(len(rows)) for each in wishes]
         arrays[wish] = np.stack(costs, axis=1).astype(np.uint16)
-    for number, scores in enumerate(setting.policy_mask.scores):
+    for number, scores in enumerate(masks.policy_mask.scores):
         arrays[score_array(number)] = scores[rows]
     if placement_context.pools:
-        arrays["reach"] = np.stack([reach[rows] for reach in setting.reach], axis=1)
+        arrays["reach"] = np.stack([reach[rows] for reach in masks.reach], axis=1)
     arrays["slack"] = (table.slack + penalty)[rows]
     if any(rule.type == "together" and rule.by == HOST_LABEL for rule in spec.constraints):
-        kept = fold_identical(setting, rows, [array for name, array in arrays.items() if name != "slack"])
+        kept = fold_identical(masks, rows, [array for name, array in arrays.items() if name != "slack"])
         rows, arrays = rows[kept], {name: array[kept] for name, array in arrays.items()}
 
     return Offer(
         [tally for tally, _ in surveys],
         [table.names[row] for row in rows.tolist()],
         {name: Array.of(array) for name, array in arrays.items()},
-        [_all_values(setting, number, rows) for number in range(len(spec.constraints))],
+        [_all_values(masks, number, rows) for number in range(len(spec.constraints))],
     )
 
 
@@ -232,24 +229,24 @@ def _room(table: HostTable, spec: RequestSpec, rows: Counts) -> dict[str, NDArra
     return arrays
 
 
-def _all_values(setting: ConstraintMasks, number: int, rows: Counts) -> Values:
-    rule = setting.spec.constraints[number]
-    values = _values(setting, number, rule, rows)
+def _all_values(masks: ConstraintMasks, number: int, rows: Counts) -> Values:
+    rule = masks.spec.constraints[number]
+    values = _values(masks, number, rule, rows)
     if rule.type == "together" and not rule.soft:
-        return structs.replace(values, if_empty=room_if_empty(setting, number))
-    inner = [_values(setting, number, structs.replace(rule, by=level), rows) for level in rule.inner]
+        return structs.replace(values, if_empty=room_if_empty(masks, number))
+    inner = [_values(masks, number, structs.replace(rule, by=level), rows) for level in rule.inner]
     return structs.replace(values, inner=inner)
 
 
-def _values(setting: ConstraintMasks, number: int, rule: Constraint, rows: Counts) -> Values:
-    codes, names = setting.codes(rule.by), setting.values(rule.by)
-    counted = setting.counted(number) if rule.type == "spread" else np.zeros(0, np.int64)
+def _values(masks: ConstraintMasks, number: int, rule: Constraint, rows: Counts) -> Values:
+    codes, names = masks.codes(rule.by), masks.values(rule.by)
+    counted = masks.counted(number) if rule.type == "spread" else np.zeros(0, np.int64)
     if rule.by == HOST_LABEL:
         # Of the hosts that are not offered, only the emptiest and the fullest bear on the skew. But a hard rule is
         # validated against its group as it is at the commit, when another may be the emptiest.
         offered = np.isin(counted, codes[rows], kind="table")
         if len(outside := counted[~offered]) and (rule.soft or not rule.group):
-            standing = setting.standing(number)[0][outside]
+            standing = masks.standing(number)[0][outside]
             counted = np.union1d(counted[offered], outside[[standing.argmin(), standing.argmax()]])
         return Values([], Array.of(np.zeros(0, np.int32)), [str(names[code]) for code in counted.tolist()])
     used, places = np.unique(codes[rows], return_inverse=True)

@@ -1,4 +1,7 @@
-"""The `pack` score: the host and device where an instance strands least, for the mix of shapes seen so far."""
+"""The `pack` score: the host and device where an instance strands least, for the mix of shapes seen so far.
+
+Invariant: scores order the hosts, and never decide what fits.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -29,8 +32,6 @@ from scheduler.placement.pack_states import (
     shape_of,
 )
 
-# Each recurring shape's score in each state, worked out when the shape first meets a host in that state.
-
 UNSCORED = -(2.0**100)
 """Below every score, so that looking for the best state finds the new ones first."""
 
@@ -60,6 +61,8 @@ class Ranking:
 
 
 class Rankings:
+    """Each recurring shape's score in each state, worked out when the shape first meets a host in that state."""
+
     def __init__(self, states: States, largest: tuple[int, ...], outlook: DeviceWorth | None) -> None:
         """`largest` is the greatest capacity of each resource."""
         self.states, self.largest, self.outlook = states, largest, outlook
@@ -149,8 +152,6 @@ class Rankings:
         )
 
 
-# Keep a table's scores up to date, a bounded piece at a time. Scores order the hosts, and never decide what fits.
-
 if TYPE_CHECKING:
     from scheduler.placement.table import HostTable
 
@@ -167,6 +168,8 @@ class Miss(Enum):
 
 
 class Packer:
+    """Keeps a table's scores up to date, a bounded piece at a time."""
+
     def __init__(self, table: "HostTable") -> None:
         self.touched: set[int] = set()
         """Rows that changed since their state was noted. The table adds to it."""

@@ -14,8 +14,6 @@ from scheduler.model.requests import DeviceNeed, Member
 from scheduler.model.selectors import Requirement, Selector, leaves, taints_in
 from scheduler.placement.devices import free_shares
 
-# A shard's ready hosts, grouped by their free room. Hosts in one state are scored once, and the score never ages.
-
 NO_STATE = -1
 
 TAINTED, HAS_GPUS = 1 << 40, 1 << 41
@@ -55,6 +53,8 @@ class _Kind(NamedTuple):
 
 
 class States:
+    """A shard's ready hosts, grouped by their free room. A state is scored once, and its score never ages."""
+
     def __init__(self, lens: StateEncoder) -> None:
         self.lens = lens
         self.values: NDArray[np.int64] = np.zeros((_FIRST_STATES, lens.width), np.int64)
@@ -145,8 +145,6 @@ class States:
         return number
 
 
-# Which shapes a shard has placed lately, and how often. Bounded, and in memory only.
-
 Shape = tuple[tuple[tuple[str, int], ...], Selector]
 """An instance's amounts and its `where`."""
 
@@ -161,6 +159,8 @@ def shape_of(member: Member) -> Shape:
 
 
 class Mix:
+    """The shapes that a shard has placed lately, and how often. Bounded, and in memory only."""
+
     def __init__(self) -> None:
         self.counts: dict[Shape, float] = {}
         self._seen = 0
@@ -196,7 +196,7 @@ class Mix:
 #
 # The worth has two parts. The next instance can use the free shares that are large enough for it, on a host where it
 # fits at all; this is the measure of Weng et al., "Beware of Fragmentation" (USENIX ATC 2023). And the instances after
-# it can use only as many devices as the host's other resources will feed, at the mix's average appetite.
+# it can use only as many devices as the host's other resources will feed, at the mix's average demand.
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -207,6 +207,8 @@ _NOTABLE_DRIFT = 0.05
 
 
 class DeviceWorth:
+    """What a host's free devices are worth to future instances, if they resemble those seen so far."""
+
     def __init__(self, lens: StateEncoder, counts: Mapping[Shape, float], empty: Integers) -> None:
         """`counts` has only shapes with devices. `empty` has the states of some hosts, were they empty."""
         self.lens = lens
@@ -229,8 +231,8 @@ class DeviceWorth:
         self._by_shape = dict(zip(shapes, self._weights.tolist(), strict=True))
 
         # A resource that most instances do without sets no bound on a host that lacks it.
-        appetite = seen @ demands
-        self._feeds = _LONG_RUN * appetite[gpu] / np.maximum(appetite, 1)
+        total_demand = seen @ demands
+        self._feeds = _LONG_RUN * total_demand[gpu] / np.maximum(total_demand, 1)
         self._optional = np.where(seen @ (demands > 0) > seen.sum() / 2, 0, np.inf)
 
     def resembles(self, other: "DeviceWorth") -> bool:

@@ -211,8 +211,8 @@ def usage_op(host: Host, usage: Usage) -> Put:
 
 
 def _overdrawn(usage: Usage) -> bool:
-    seats = usage.device_shares + usage.device_memory + usage.cell_cpu + usage.cell_memory
-    return min((0, *usage.amounts.values(), *seats)) < 0
+    counters = usage.device_shares + usage.device_memory + usage.cell_cpu + usage.cell_memory
+    return min((0, *usage.amounts.values(), *counters)) < 0
 
 
 def _diff(name: str, old: Host | None, new: Host | None) -> list[Op]:

@@ -1,4 +1,7 @@
-"""A simulated cluster without servers, and the strategies that it can compare."""
+"""A simulated cluster without servers, and the strategies that it can compare.
+
+They are Ringyard's two, and two classic ones as baselines.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,8 +25,6 @@ from scheduler.placement.refusals import counted_refusal, whole_cluster
 from scheduler.placement.strategies import fill_in_order
 from scheduler.placement.table import HostTable
 from scheduler.shard.digest import Digest, digest_of, sparing_gpu_hosts
-
-# The strategies that a simulation can compare: Ringyard's two, and two classics as yardsticks.
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,6 @@ POLICIES = {
 }
 
 
-# Shards without servers. A request takes the router's way: turns by digest, kicks, a survey, the coordinator.
-
 _GOSSIP_SECONDS = 0.1
 
 
@@ -66,6 +65,8 @@ class OfflinePlacement(NamedTuple):
 
 
 class OfflineCluster:
+    """Shards without servers. A request is routed as in a cluster: round-robin, kicks, a survey, the leader."""
+
     def __init__(self, hosts: Sequence[HostSpec], shards: int, policy: Heuristic) -> None:
         names = [f"r{number}" for number in range(1, shards + 1)]
         ring = Ring(0, RingRecord(tuple(RingMember(name, "", "") for name in names)))

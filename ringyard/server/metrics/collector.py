@@ -18,8 +18,6 @@ from scheduler.model.amounts import units_per_whole
 from scheduler.placement.table import HostTable
 from scheduler.shard.digest import digest_of
 
-# What a shard has and uses, summed over whole columns of its table.
-
 STATES = ("ready", "cordoned", "draining", "lost")
 MOST_RESOURCES = 32
 """Users name resources as they like, so only those that the most hosts have are summed."""
@@ -66,8 +64,6 @@ def state_codes(table: HostTable) -> NDArray[np.uint8]:
     return codes
 
 
-# One replica's numbers as Prometheus metrics, read when it is scraped.
-
 _VERSION = version("ringyard")
 _PROCESS = ProcessCollector("ringyard", registry=None)
 
@@ -80,6 +76,8 @@ _ENDINGS = ("expired", "preempted")
 
 
 class ReplicaCollector(Collector):
+    """One replica's numbers as Prometheus metrics, read when it is scraped."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._context = monitor.context
