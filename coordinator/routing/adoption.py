@@ -28,7 +28,7 @@ _IN_TRANSACTION = 32
 
 
 async def adopt(
-    context: Context, applier: Applier, works: Sequence[RunningInstance], *, dry_run: bool
+    context: Context, applier: Applier, works: Sequence[RunningInstance], *, dry_run: bool, submitted_by: str = ""
 ) -> list[Outcome]:
     """Their ids must differ. In a dry run too, each finds the room that those before it on its host have left."""
     by_host: dict[str, list[RunningInstance]] = {}
@@ -43,23 +43,23 @@ async def adopt(
         async with shard_picker:
             for first in range(0, len(neighbours), step):
                 some = neighbours[first : first + step]
-                outcomes.update(await context.persist(partial(_settle, context, applier, some, dry_run)))
+                outcomes.update(await context.persist(partial(_settle, context, applier, some, dry_run, submitted_by)))
 
     await gather_all(map(on_host, by_host.values()))
     return [outcomes[work.spec.key] for work in works]
 
 
 async def _settle(
-    context: Context, applier: Applier, works: list[RunningInstance], dry_run: bool, ring: Ring
+    context: Context, applier: Applier, works: list[RunningInstance], dry_run: bool, submitted_by: str, ring: Ring
 ) -> dict[str, Outcome]:
     while True:
         with contextlib.suppress(Conflicted, NoFit):
-            return await _attempt(context, applier, works, dry_run, ring)
+            return await _attempt(context, applier, works, dry_run, submitted_by, ring)
         await context.shard.barrier()
 
 
 async def _attempt(
-    context: Context, applier: Applier, works: list[RunningInstance], dry_run: bool, ring: Ring
+    context: Context, applier: Applier, works: list[RunningInstance], dry_run: bool, submitted_by: str, ring: Ring
 ) -> dict[str, Outcome]:
     name, now = works[0].host, context.world.wall_time()
     outcomes: dict[str, Outcome] = {}
@@ -84,7 +84,7 @@ async def _attempt(
                 outcomes[key] = refusal
                 continue
             uid = f"{int(now * 1000):011x}{context.world.token()}"
-            record = RequestRecord(work.spec, uid, (grant,), Route(), now)
+            record = RequestRecord(work.spec, uid, (grant,), Route(), now, submitted_by=submitted_by)
             outcomes[key] = Submitted(record, True)
             changes.append(Change(key, claim, None, record))
         if changes and not dry_run:

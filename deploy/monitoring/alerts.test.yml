@@ -217,6 +217,20 @@ tests:
             exp_annotations:
               summary: "A request in ringyard has waited for over an hour. `ringyard explain` says why."
 
+  - name: a history that falls behind
+    interval: 1m
+    input_series:
+      - series: 'ringyard_history_lag_seconds{job="ringyard",instance="a"}'
+        values: 1x10 61+60x10
+    alert_rule_test:
+      - {alertname: RingyardHistoryBehind, eval_time: 10m, exp_alerts: []}
+      - alertname: RingyardHistoryBehind
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: ringyard, severity: warning}
+            exp_annotations:
+              summary: "The history of ringyard is not being recorded. `ringyard doctor` says why."
+
   - name: a failing plug-in
     interval: 1m
     input_series:

@@ -89,6 +89,13 @@ groups:
         annotations:
           summary: A request in {{ $labels.job }} has waited for over an hour. `ringyard explain` says why.
 
+      - alert: RingyardHistoryBehind
+        expr: max by (job) (ringyard_history_lag_seconds) > 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The history of {{ $labels.job }} is not being recorded. `ringyard doctor` says why.
+
       - alert: RingyardPolicyFailing
         expr: sum by (job) (rate(ringyard_refusals_total{code="policy_failed"}[5m])) > 0
         for: 10m

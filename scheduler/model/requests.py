@@ -324,6 +324,8 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     jobs: tuple[JobStatus, ...] = ()
     evicts: tuple[tuple[str, str], ...] = ()
     """The tenant and id of each request that went to make room for its last start."""
+    submitted_by: str = ""
+    """The name of the token, in a cluster that keeps history."""
 
     @property
     def finished(self) -> set[tuple[int, int]]:

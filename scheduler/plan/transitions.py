@@ -77,7 +77,7 @@ def transition(old: RequestRecord | None, new: RequestRecord, now: float, evicte
         new.uid,
         new.spec.key,
         new.submitted_at,
-        "",
+        new.submitted_by,
         new.state,
         at,
         previous_start,
@@ -102,7 +102,7 @@ def stored_code(record: RequestRecord) -> str:
 
 def _release(old: RequestRecord, now: float) -> Transition:
     outcome = RELEASED if old.state == PLACED else CANCELLED
-    return Transition(old.uid, old.spec.key, old.submitted_at, "", outcome, now, start_of(old))
+    return Transition(old.uid, old.spec.key, old.submitted_at, old.submitted_by, outcome, now, start_of(old))
 
 
 def _differs(old: RequestRecord, new: RequestRecord) -> bool:

@@ -19,7 +19,7 @@ def test_a_second_run_renews_the_certificates_and_keeps_what_others_trust(tmp_pa
     after = contents(folder)
 
     assert folder.stat().st_mode & 0o077 == 0
-    for kept in ("ca.crt", "zookeeper/ca.crt", "replica/zookeeper-auth"):
+    for kept in ("ca.crt", "zookeeper/ca.crt", "replica/zookeeper-auth", "postgresql/password"):
         assert after[kept] == before[kept]
     for renewed in ("replica/tls.key", "replica/zookeeper-client.crt", "proxy/tls.pem", "zookeeper/keystore.pem"):
         assert after[renewed] != before[renewed]

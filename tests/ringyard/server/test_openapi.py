@@ -2,12 +2,15 @@
 
 import asyncio
 import re
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
+from coordinator.history.database import HistoryDatabase
+from coordinator.history.service import HistorySettings
 from ringyard.api.hosts import PUT_HOST, PoolBody
 from ringyard.api.openapi import ENDPOINTS, SECTIONS
 from ringyard.api.replies import CODES
@@ -56,8 +59,10 @@ class Caller:
 
 @pytest.fixture
 async def api(tmp_path):
-    async with running_door(tmp_path) as door:  # It runs no probes, and calls no plug-ins.
-        yield Caller(door)
+    with closing(HistoryDatabase.at(f"sqlite:///{tmp_path}/history.db")) as database:
+        # It runs no probes, and calls no plug-ins.
+        async with running_door(tmp_path, history=HistorySettings(database)) as door:
+            yield Caller(door)
 
 
 async def test_the_served_document_is_valid(api):
