@@ -217,6 +217,7 @@ class ViolationKind(StrEnum):
     BROKEN_CONSTRAINT = "broken-constraint"
     OVER_QUOTA = "over-quota"
     BROKEN_POLICY = "broken-policy"
+    BROKEN_RESERVATION = "broken-reservation"
     WRONGLY_EVICTED = "wrongly-evicted"
     ENDED_EARLY = "ended-early"
     LOST_WAKE_UP = "lost-wake-up"

@@ -10,7 +10,7 @@ from typing import Any
 FEATURES = ("gpus", "pools", "constraints", "groups", "cells", "exclusive")
 LIFECYCLE_FEATURES = (
     *("queue", "preemption", "quotas", "leases", "resizes", "moves", "heartbeats"),
-    *("policies", "phases", "jobs", "units", "documents", "events", "audits"),
+    *("policies", "phases", "jobs", "units", "documents", "events", "audits", "calendar"),
     "history",
 )
 

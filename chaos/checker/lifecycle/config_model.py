@@ -7,6 +7,7 @@ import bisect
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from chaos.checker.inventory import Register
 from chaos.checker.lifecycle.histories import RequestHistory
 from chaos.history import Operation
 
-KINDS = "tenants", "policies", "profiles", "probes"
+KINDS = "tenants", "policies", "profiles", "probes", "reservations"
 SITE = ""
 
 
@@ -80,6 +81,8 @@ def _says(view: object, written: object) -> bool:
     """A view may have more fields than were written."""
     if isinstance(written, dict) and isinstance(view, dict):
         return all(_says(view.get(field), value) for field, value in written.items())
+    if isinstance(view, str) and isinstance(written, str) and written.endswith("+00:00"):  # Kept in milliseconds.
+        return abs(datetime.fromisoformat(view) - datetime.fromisoformat(written)) < timedelta(milliseconds=1)
     return view == written
 
 

@@ -10,7 +10,7 @@ from chaos.checker.evidence import NEVER, Document, Evidence, target
 from chaos.checker.placements import Lives, ObservedPlacement
 from chaos.history import SECOND, Operation
 
-_CLOCK_SLACK = 0.05 * SECOND  # Between the wall clock and the history's.
+CLOCK_SLACK = 0.05 * SECOND  # Between the wall clock and the history's.
 
 
 class Look(NamedTuple):
@@ -82,8 +82,8 @@ class RequestHistory:
         submitted = look.view["submitted_at"]
         span = datetime.fromisoformat(look.view.get(field) or submitted) - datetime.fromisoformat(submitted)
         after = span.total_seconds() * SECOND
-        earliest = max(self.life.start + after - _CLOCK_SLACK, self.life.start)
-        return earliest, min(self.life.sure_from + after + _CLOCK_SLACK, look.call.completed)
+        earliest = max(self.life.start + after - CLOCK_SLACK, self.life.start)
+        return earliest, min(self.life.sure_from + after + CLOCK_SLACK, look.call.completed)
 
     def arrivals(self) -> Iterator[tuple[Look, set[str], float]]:
         """The looks that show it on hosts that it was not on before; those hosts; and when they were not yet its."""

@@ -19,7 +19,7 @@ from chaos.checker.evidence import (
     violation,
 )
 from chaos.checker.inventory import InventoryModel, matches
-from chaos.checker.lifecycle import config_model, events
+from chaos.checker.lifecycle import calendar, config_model, events
 from chaos.checker.lifecycle.config_model import SITE, bar_of
 from chaos.checker.lifecycle.histories import histories_of
 from chaos.checker.lifecycle.requests import check_bookings, check_changes, check_endings
@@ -117,6 +117,10 @@ class FinalState:
                 continue
             if limit := next((name for name in ("ttl", "max_runtime") if name in view), None):
                 yield Overdue(ViolationKind.OVERDUE, f"{id} outlives its {limit}")
+            if view.get("preemptible") and any(
+                self._is_kept(view, each["host"], "active") for each in view["instances"]
+            ):
+                yield Overdue(ViolationKind.OVERDUE, f"{id} stays on a host that a reservation has taken")
             if "phases" in member and member["resources"]["slot"] > member["phases"][-1]["resources"]["slot"]:
                 yield Overdue(ViolationKind.OVERDUE, f"{id} keeps the room of a phase that has ended")
             leaves = ("lost", "draining") if "unit" in view else ("lost",) if view.get("reschedule") else ()
@@ -172,7 +176,13 @@ class FinalState:
                 count -= min(room, 1) if rules else room
         return count <= 0
 
+    def _is_kept(self, view: Document, host: str, *states: str) -> bool:
+        reservations = (each for each in self._lists.get("reservations", ()) if each["state"] in states)
+        return any(calendar.excludes(each, view["tenant"], host) for each in reservations)
+
     def _is_allowed(self, view: Document, host: str) -> bool:
+        if self._is_kept(view, host, "upcoming", "active"):
+            return False
         bars = filter(None, (bar_of(policy, view["tenant"], host) for policy in self._lists["policies"]))
         return all(bar.reading and self._readings[bar.reading[0]].get(bar.reading[1]) == 1 for bar in bars)
 
@@ -235,14 +245,15 @@ def check(operations: Sequence[Operation], plain: Lives, phases: dict[PhaseName,
     found = [
         *lives.violations,
         *check_changes(histories, operations, inventory),
-        *check_endings(histories, lives.phantoms),
+        *check_endings(histories, lives.phantoms, config),
+        *calendar.check_calendar(histories, config),
         *check_bookings(histories, lives.phantoms, operations, inventory, config),
         *config_model.check_policies(histories, operations, config),
         *config_model.check_config(operations, config),
         *check_hosts(operations),
         *events.check(streams, [*plain.placements, *lives.placements], to_the_end="done" in phases),
         *_check_audits(operations),
-        *check_replies(operations, lifecycle=True),
+        *check_replies([each for each in operations if not calendar.is_declined(each)], lifecycle=True),
         *unsettled.violations,
     ]
     return Judgement(found, unsettled.doubts)

@@ -1,8 +1,8 @@
 """The checks on how requests change, end and add up.
 
 A request is whole, keeps its rules, and changes only as some call or one of its own terms explains. It loses its place
-only when one of its times is up or, if it is preemptible, to a higher priority. What requests certainly held between
-two reads is within every capacity and quota, and the counters show it.
+only when one of its times is up or, if it is preemptible, to a higher priority or a reservation.
+What requests certainly held between two reads is within every capacity and quota, and the counters show it.
 """
 
 import bisect
@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from chaos.checker import safety
 from chaos.checker.evidence import NEVER, Violation, ViolationKind, target, violation
 from chaos.checker.inventory import Claims, InventoryModel, Key, Register, capacities, shown, thousandths
+from chaos.checker.lifecycle.calendar import may_have_evicted
 from chaos.checker.lifecycle.config_model import ConfigModel
 from chaos.checker.lifecycle.histories import Look, RequestHistory, chain
 from chaos.checker.placements import ObservedPlacement, Phantom
@@ -126,13 +127,17 @@ def _jobs(history: RequestHistory, ends: list[tuple[Operation, int]]) -> Iterato
                     )
 
 
-def check_endings(histories: Sequence[RequestHistory], phantoms: Sequence[Phantom]) -> Iterator[Violation]:
+def check_endings(
+    histories: Sequence[RequestHistory], phantoms: Sequence[Phantom], config: ConfigModel
+) -> Iterator[Violation]:
     rivals: list[tuple[ObservedPlacement | Phantom, float]] = [
         (each.life, _placed_for_good(each)) for each in histories
     ]
     rivals += [(each, each.end) for each in phantoms]
     for history in histories:
-        yield from (found for part in (_evictions(history, rivals), _expiries(history)) if (found := next(part, None)))
+        yield from (
+            found for part in (_evictions(history, rivals, config), _expiries(history)) if (found := next(part, None))
+        )
 
 
 def _placed_for_good(history: RequestHistory) -> float:
@@ -141,7 +146,9 @@ def _placed_for_good(history: RequestHistory) -> float:
     return next((look.call.completed for look in settled if "unit" not in history.request), history.life.end)
 
 
-def _evictions(history: RequestHistory, rivals: list[tuple[ObservedPlacement | Phantom, float]]) -> Iterator[Violation]:
+def _evictions(
+    history: RequestHistory, rivals: list[tuple[ObservedPlacement | Phantom, float]], config: ConfigModel
+) -> Iterator[Violation]:
     request, priority = history.request, history.request.get("priority", 0)
     for before, look in history.steps():
         lost_place = before and before.stint not in (None, look.stint) and "ended_at" not in look.view
@@ -151,7 +158,7 @@ def _evictions(history: RequestHistory, rivals: list[tuple[ObservedPlacement | P
         since, until = history.since(before), look.call.completed
         if not request.get("preemptible"):
             cause = "it is not preemptible"
-        elif not any(
+        elif not may_have_evicted(history, look, since, config) and not any(
             each.request.get("priority", 0) > priority and each.start < until and since < last for each, last in rivals
         ):
             cause = f"nothing above its priority of {priority} can have been placed meanwhile"

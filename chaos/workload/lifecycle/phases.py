@@ -10,6 +10,7 @@ from chaos.checker.lifecycle.judge import FinalState
 from chaos.history import Operation
 from chaos.workload.clients import LIST_POOLS, LIST_REQUESTS, Calls, Client, Operator
 from chaos.workload.lifecycle import catalog
+from chaos.workload.lifecycle.calendar import CalendarEditor
 from chaos.workload.lifecycle.clients import (
     Auditor,
     ConfigEditor,
@@ -25,6 +26,7 @@ from ring.backoff import Backoff
 
 _BACKOFF = Backoff(0.5, 4.0)
 _LAST_ID = "last-event"
+_LAST_WINDOW = "/v1/reservations/last"
 
 
 class LifecycleWorkload:
@@ -53,6 +55,8 @@ class LifecycleWorkload:
             "documents": ConfigEditor("config-editor", calls, chance()),
             "audits": self._auditor,
         }
+        if "calendar" in size.lifecycle:
+            by_feature["calendar"] = CalendarEditor("planner", calls, chance())
         self.clients = [*self.bookers, *(client for name, client in by_feature.items() if name in size.lifecycle)]
         self._background: list[asyncio.Task[None]] = []
 
@@ -80,6 +84,17 @@ class LifecycleWorkload:
         placed = [view for view in survey.requests if view["state"] == "placed"]
         if len(placed) < len(survey.requests) and not survey.overdue():
             await self._operator.release_all(sorted(placed, key=lambda view: view["submitted_at"])[::2])
+            survey = await self._come_to_rest()
+        if "calendar" in self._size.lifecycle and not survey.overdue():
+            await self._take_out_a_host(survey)
+
+    async def _take_out_a_host(self, survey: FinalState) -> None:
+        """Only in a healed cluster can the checker hold a reservation to its evictions, and its end to its wake-ups."""
+        spots = (each for view in survey.requests if view.get("preemptible") for each in view["instances"])
+        body = {"where": {"host": [next((each["host"] for each in spots), catalog.STEADY)]}, "tenants": []}
+        await self._operator.insist("PUT", _LAST_WINDOW, body)
+        if not (await self._come_to_rest()).overdue():
+            await self._operator.insist("DELETE", _LAST_WINDOW)
             await self._come_to_rest()
 
     async def audit(self) -> None:
@@ -108,7 +123,7 @@ class LifecycleWorkload:
     async def _come_to_rest(self) -> FinalState:
         survey = FinalState(silent=[catalog.FLAKY])
         paths = [f"/v1/state?hosts={','.join(catalog.HOSTS)}", LIST_POOLS]
-        paths += [f"/v1/{kind}?limit=1000" for kind in ("tenants", "policies", "profiles", "probes")]
+        paths += [f"/v1/{kind}?limit=1000" for kind in ("tenants", "policies", "profiles", "probes", "reservations")]
 
         async def is_at_rest() -> bool:
             for path in (*paths, LIST_REQUESTS):

@@ -64,7 +64,7 @@ class LifecycleScript(Script):
         amounts = {"capacity": {"slot": 4}, "used": {"slot": used}}
         return {"name": name, **amounts, "state": state, "grace": grace, "labels": {}, "metrics": {}}
 
-    def settle(self, hosts, *requests, surveys=10, tenants=(), policies=(), probes=()):
+    def settle(self, hosts, *requests, surveys=10, tenants=(), policies=(), probes=(), reservations=()):
         """Surveys that all show the same, five seconds apart. Returns the first and the last list of requests."""
         self.phase("settling")
         lists = []
@@ -72,6 +72,8 @@ class LifecycleScript(Script):
             self.call("GET", "/v1/state?hosts=", None, 200, {"hosts": hosts, "site": {}})
             for collection, items in ("tenants", tenants), ("policies", policies), ("probes", probes):
                 self.items(collection, *items)
+            if reservations:
+                self.items("reservations", *reservations)
             lists.append(self.items("requests", *requests))
             self.wait(5)
         return lists[0], lists[-1]

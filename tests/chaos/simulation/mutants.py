@@ -260,6 +260,17 @@ def history_resumes_at_the_tail(patch):
     patch.setattr(History, "_resume", at_the_tail)
 
 
+def leader_ignores_the_calendar(patch):
+    """Shards keep work off reserved hosts, but the leader does not, and no commit checks that."""
+    patch.setattr("coordinator.leader.state.calendar_in", lambda *_: None)
+    patch.setattr(validate, "check_calendar", lambda *_: None)
+
+
+def window_evicts_nothing(patch):
+    """Preemptible work stays on a host when a reservation starts."""
+    patch.setattr("coordinator.calendar.controller.evicting_window", lambda *_: None)
+
+
 class Aim(NamedTuple):
     """What exposes a mutant soonest, and the violation that it must cause."""
 
@@ -287,6 +298,8 @@ MUTANTS = {
     outage_counts_as_silence: Aim(["kill", "lose-reply"], ("heartbeats", "events"), "wrongly-lost-host"),
     queue_ignores_policies: Aim(["lose-reply"], ("queue", "policies"), "broken-policy"),
     history_resumes_at_the_tail: Aim(["kill"], ("history",), "wrong-history"),
+    leader_ignores_the_calendar: Aim(["lose-reply"], ("queue", "calendar"), "broken-reservation"),
+    window_evicts_nothing: Aim(["lose-reply"], ("preemption", "calendar"), "overdue"),
     stream_resumes_at_the_tail: Aim(["kill"], ("events",), "broken-stream"),
 }
 QUICK = [*(each for each, aim in MUTANTS.items() if not aim.lifecycle), growth_is_not_checked, renewal_is_not_written]
