@@ -240,6 +240,7 @@ class AnswerCache:
                 future.set_result(await fetch())
             except Exception as error:
                 future.set_exception(error)
+                future.exception()  # Everyone who asked may have given up, and then nobody else retrieves it.
 
         if key not in self._about_to_ask:
             self._about_to_ask[key] = future = asyncio.get_running_loop().create_future()
