@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
 
@@ -109,6 +109,7 @@ def forecast(
     """None if it would not fit even after waiting. The waiters `ahead` hold their room from now until they end."""
     if not usable_hosts(snapshot.table, waiter.spec).any():
         return None
+    reservation_mask = _without_loans(snapshot.table, waiter.spec, reservation_mask)
     starts = [each.start for each in ahead if each.start]
     timed = (each for each in starts if each.started_at + each.spec.longest_run < math.inf)
     with snapshot.trial():
@@ -117,6 +118,13 @@ def forecast(
         ends = [(expected_end(each, now), each) for each in (*ending, *timed)]
         found = first_start(snapshot, waiter, policy_result, ends, now, reservation_mask)
         return found or _once_emptied(snapshot, waiter, policy_result, reservation_mask, starts)
+
+
+def _without_loans(table: HostTable, spec: RequestSpec, mask: FeasibilityMask) -> FeasibilityMask:
+    """Room that was kept for it on hosts that are lent to other tenants would be taken from them."""
+    loans = [each for each in table.calendar.closed_to(spec) if each.window.tenants] if table.calendar else ()
+    outside = ((each.cause, ~table.labels.matching(each.window.selector)) for each in loans)
+    return replace(mask, further=(*mask.further, *outside)) if loans else mask
 
 
 def first_start(

@@ -161,7 +161,9 @@ class QueueReports:
         record, position = room.waiters[key][0], self._positions.get(key, len(room.waiters))
         at = self._starts.get(key, math.inf)
         if promise and promise.usage and (at == math.inf or not promise.reservation.follows):
-            at = promise.reservation.starts_at
+            # No room is reserved on hosts that are lent to others, but it may get those first.
+            calendar = self._leader.last_snapshot.table.calendar
+            at = min(at, promise.reservation.starts_at) if calendar else promise.reservation.starts_at
         reserved = promise.reservation.hosts if promise else ()
         return Outlook(record.uid, position, why, at if at < math.inf else None, reserved)
 

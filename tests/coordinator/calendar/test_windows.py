@@ -73,7 +73,7 @@ def test_a_waiter_takes_nothing_from_a_loan_and_starts_when_it_is_deleted(cluste
     cluster.add(host("board", 2))
     client.put_reservation("loan", where="host=board", end=at(HOUR), tenants=["kernel"])
     assert cluster.submit("next", 2, wait="2h", priority=9).status == 202
-    assert cluster.submit("debug", 2, tenant="kernel", preemptible=True).status == 201
+    assert cluster.submit("debug", 2, tenant="kernel").status == 201
     cluster.release("debug", tenant="kernel")
     client.put_reservation("repair", where="host=board")
     assert cluster.submit("debug", tenant="kernel").body["reasons"] == {"reservation:repair": 1}
@@ -81,6 +81,33 @@ def test_a_waiter_takes_nothing_from_a_loan_and_starts_when_it_is_deleted(cluste
         assert cluster.read("next").body["state"] == "pending"
         client.delete_reservation(name)
     eventually(lambda: cluster.read("next").body["state"] == "placed")
+
+
+def expected_starts(client):
+    return {each.id: each.expected_start for each in client.list_queue()}
+
+
+def test_waiters_expect_the_end_of_a_loan_and_its_tenant_does_not_wait_for_them(cluster, client):
+    cluster.add(host("board", 1))
+    loan = client.put_reservation("loan", where="host=board", end=at(5 * HOUR), tenants=["kernel"])
+    running = cluster.submit("running", tenant="kernel", duration="1h").body
+    for id in "first", "second":
+        cluster.submit(id, wait="1d", duration="1h", priority=1)
+    cluster.submit("debug", tenant="kernel", wait="1d", duration="1h")
+    starts = eventually(lambda: all((found := expected_starts(client)).values()) and found)
+    hour, began = timedelta(hours=1), datetime.fromisoformat(running["submitted_at"])
+    assert (starts["first"], starts["second"]) == (loan.end, loan.end + hour)
+    assert abs(starts["debug"] - (began + hour)) < timedelta(seconds=1)
+
+
+def test_a_waiter_that_would_run_into_maintenance_expects_its_end(cluster, client):
+    cluster.add(host("h1", 1))
+    cluster.submit("running", max_runtime="1h")
+    switch = client.put_reservation("switch", where="", start=at(2 * HOUR), end=at(3 * HOUR))
+    cluster.submit("long", wait="1d", max_runtime="90m")
+    eventually(lambda: expected_starts(client) == {"long": switch.end})
+    client.put_reservation("switch", where="", start=at(2 * HOUR))
+    eventually(lambda: expected_starts(client) == {"long": None})
 
 
 def test_a_waiter_that_ends_in_time_is_not_taken_for_one_that_may_not(cluster, client):
