@@ -28,6 +28,9 @@ def broken_rules(
     for instance in instances:
         yield from _broken_by_instance(members[instance["member"]], instance, inventory)
     for rule in hard_rules(request):
+        if "size" in rule:
+            yield from _split_segments(rule, instances, inventory)
+            continue
         counts = counts_by_value(rule, instances, inventory)
         if rule["type"] == "spread":
             wheres = [members[name].get("where") for name in rule.get("members", members)]
@@ -37,6 +40,15 @@ def broken_rules(
         # A group's spread counts other requests too, so these instances alone say nothing of it.
         if not (rule["type"] == "spread" and "group" in rule) and not is_kept(rule, counts):
             yield f"breaks {describe(rule, counts)}"
+
+
+def _split_segments(rule: Document, instances: list[Document], inventory: InventoryModel) -> Iterator[str]:
+    """Each member's instances are listed by index."""
+    for member in rule.get("members") or dict.fromkeys(each["member"] for each in instances):
+        own = [each for each in instances if each["member"] == member]
+        for first in range(0, len(own), rule["size"]):
+            if not is_kept(rule, counts := counts_by_value(rule, own[first : first + rule["size"]], inventory)):
+                yield f"has a segment that breaks {describe(rule, counts)}"
 
 
 def hard_rules(request: Document) -> list[Document]:

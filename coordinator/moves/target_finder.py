@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 
+import numpy as np
 from msgspec import structs
 
 from coordinator.leader.request_cache import CachedRequest
@@ -15,13 +17,14 @@ from scheduler.model.booking import book
 from scheduler.model.errors import NoRoom, NotFound, Refusal, Undecided
 from scheduler.model.groups import Standing
 from scheduler.model.hosts import Host
-from scheduler.model.instances import Instance, grants_by_instance, held_grants
+from scheduler.model.instances import Instance, arrived, grants_by_instance, held_grants
 from scheduler.model.pools import Pool, book_pools, pools_of
 from scheduler.model.records import Reservation, Rules
 from scheduler.model.requests import Constraint, Grant, Member, Move, RequestRecord, RequestSpec
 from scheduler.model.selectors import Requirement
 from scheduler.model.topology import LabelOf, labels_in, paths_of, segment_rule
 from scheduler.placement import fit
+from scheduler.placement.breaches import breaches, fullest, severity
 from scheduler.placement.charges import Headroom, charge, device_sizes
 from scheduler.placement.constraints import ConstraintMasks, PlacementContext
 from scheduler.placement.devices import grant_on
@@ -142,39 +145,44 @@ class Subrequest:
         return tuple(sorted(moves, key=lambda move: (move.member, move.index)))
 
     def _paired(self, instances: list[Instance], targets: list[Grant]) -> Iterator[Move]:
-        """Whole segments go to runs of the targets, each to the run that has most of its hosts."""
         member = instances[0][0]
         rule = None if instances[0] in self._tied else segment_rule(self._whole, member)
-        size = rule.size if rule else len(instances)
-        runs = [targets[first : first + size] for first in range(0, len(targets), size)]
-        runs_on: dict[str, list[int]] = {}
-        for number, run in enumerate(runs):
-            for target in run:
-                runs_on.setdefault(target.host, []).append(number)
-        segments = [instances[first : first + size] for first in range(0, len(instances), size)]
-        shared = Counter(
-            (at, number)
-            for at, segment in enumerate(segments)
-            for each in segment
-            for number in dict.fromkeys(runs_on.get(self.sources[each].host, ()))
-        )
-        run_of: dict[int, int] = {}
-        unused = dict.fromkeys(range(len(runs)))
-        for (at, number), _ in shared.most_common():
-            if at not in run_of and number in unused:
-                run_of[at] = number
-                del unused[number]
-        following = iter(unused)
-        for at, segment in enumerate(segments):
-            own, unpaired = runs[run_of[at] if at in run_of else next(following)], []
-            for instance in segment:
-                same = next((n for n, target in enumerate(own) if target.host == self.sources[instance].host), None)
+        for own, open_targets in self._by_segment(rule, instances, targets) if rule else [(instances, targets)]:
+            unpaired = []
+            for instance in own:
+                same = next(
+                    (at for at, each in enumerate(open_targets) if each.host == self.sources[instance].host), -1
+                )
                 if same is None:
                     unpaired.append(instance)
                 else:
-                    del own[same]
-            for instance, target in zip(unpaired, own, strict=True):
+                    del open_targets[same]
+            for instance, target in zip(unpaired, open_targets, strict=True):
                 yield Move(*instance, structs.replace(target, member=member))
+
+    def _by_segment(
+        self, rule: Constraint, instances: list[Instance], targets: list[Grant]
+    ) -> list[tuple[list[Instance], list[Grant]]]:
+        """The targets in each value, with the whole segments that go there: first those that have its hosts already."""
+        by_value: dict[str | None, list[Grant]] = {}
+        for first in range(0, len(targets), rule.size):
+            run = targets[first : first + rule.size]
+            value, *others = {self._label_of(target.host, rule.by) for target in run}
+            by_value.setdefault(None if others else value, []).extend(run)
+        value_of = {target.host: value for value, own in by_value.items() for target in own}
+        hosts = (self.sources[instance].host for instance in instances)
+        staying = Counter((at // rule.size, value_of[host]) for at, host in enumerate(hosts) if host in value_of)
+        left = dict.fromkeys(range(len(instances) // rule.size))
+        segments: dict[str | None, list[int]] = {value: [] for value in by_value}
+        for (segment, value), _ in staying.most_common():
+            if segment in left and len(segments[value]) * rule.size < len(by_value[value]):
+                segments[value].append(segment)
+                del left[segment]
+        following, paired = iter(left), []
+        for value, own in by_value.items():
+            numbers = sorted([*segments[value], *islice(following, len(own) // rule.size - len(segments[value]))])
+            paired.append(([instances[each * rule.size + at] for each in numbers for at in range(rule.size)], own))
+        return paired
 
     def _by_value(self, rule: Constraint, members: Sequence[int], grants: Iterable[Grant]) -> Counter[str]:
         counts, bound = Counter[str](), frozenset(members)
@@ -307,6 +315,29 @@ def _pool_for(host: Host, pools: Sequence[Pool], resource: str, amount: int, sub
     raise NoRoom(f"{subject}: it is ruled out by pool:{resource}", reasons={f"pool:{resource}": 1})
 
 
+def _placing_anew(whole: Subrequest, homes: Mapping[Constraint, str]) -> ProblemBuilder:
+    """The problem of placing it again, with the last wish to stay. A `together` group is taken to be in its home."""
+    table, spec, context = whole.table, whole.spec, whole.placement_context
+    standing = [
+        Standing({homes[rule]: 1}, {}, tuple(path for path in each.paths if path[0] == homes[rule]))
+        if rule.group and rule.type == "together"
+        else each
+        for rule, each in zip(spec.constraints, context.standing, strict=True)
+    ]
+    steps = tuple(step for step in context.policy_result.steps if step.kind != "score")  # No reason to move.
+    policy_result = structs.replace(context.policy_result, steps=steps)
+    context = structs.replace(context, standing=standing, policy_result=policy_result)
+    sources = [{whole.sources[each].host for each in own} for own in whole.instances]
+    own = table.mask_of(set().union(*sources))
+    offers = [make_offer(table, spec, context, hosts, whole.reservation_mask) for hosts in (own, ~own)]
+    builder = ProblemBuilder(spec, context, offers)
+    builder.tallies, builder.counted = offers[0].tallies, [whole.counted.get(rule, []) for rule in spec.constraints]
+    if builder.hosts:
+        moved = np.array([[name not in hosts for hosts in sources] for name in builder.hosts], np.int64)
+        builder.problem = replace(builder.problem, wishes=(*builder.problem.wishes, moved))
+    return builder
+
+
 def _evenly(problem: Problem) -> Problem:
     """With the least skew, the targets fill the values that the sources leave thin."""
     rules = tuple(replace(rule, limit=1) if rule.kind == "spread" else rule for rule in problem.rules)
@@ -322,6 +353,7 @@ WISH = "wish"
 
 _SEARCH_SHARE = 0.25  # Of the time that is left, for one request.
 _LEAST_SECONDS = 0.05
+_MOST_MOVES_SPARED = 32  # Each try judges the whole request.
 _WISH_SECONDS = 0.5  # A plan may try thousands of moves.
 
 
@@ -369,13 +401,7 @@ class TargetFinder:
         self, record: RequestRecord, moving: Iterable[Instance], allowed: Mask, *, gone: bool = False
     ) -> tuple[Move, ...]:
         """Raises the `Refusal`."""
-        if record.spec.unit:
-            raise LeavesByItself("it is a unit, which leaves a draining host by itself once another has room")
-        if self.spares(record.spec):
-            raise RunsAJob("a move would stop its job, and start it again from the beginning")
-        if record.moves:
-            hosts = ", ".join(list(dict.fromkeys(move.target.host for move in record.moves))[:3])
-            raise NoRoom(f"it has a move to {hosts} under way; confirm or abort that one first", reasons={})
+        self._require_movable(record)
         part = await self._part(record, moving, gone)
         with part.explaining():
             moves = await best_targets(part, allowed, self._solver, self._search_seconds)
@@ -386,6 +412,30 @@ class TargetFinder:
                 better = await best_targets(part, allowed, self._solver, seconds, thorough=True)
                 moves = moves if self.worsened(record, better) else better
         return self._judged(record, moves)
+
+    async def restoring_moves(self, record: RequestRecord) -> tuple[Move, ...]:
+        """Few moves after which the request keeps its rules and wishes better. Raises the `Refusal`."""
+        self._require_movable(record)
+        whole = await self._part(record, held_grants(record), gone=True)
+        with self.snapshot.trial():
+            groups = self.snapshot.placement_context(record.spec)
+            homes = [fullest(each.ours) if each.ours else "" for each in groups.standing]
+            self.snapshot.book(record.spec, record.debits, -1)
+            builder = _placing_anew(whole, dict(zip(record.spec.constraints, homes, strict=False)))
+        seconds = min(self._search_seconds, _WISH_SECONDS)
+        if (found := await search(solve_quickly(builder, best=True), self._solver, seconds)).refusal:
+            raise found.refusal
+
+        def after(moves: Iterable[Move]) -> list[int]:
+            return severity(breaches(self.snapshot, record, arrived(record, moves)))
+
+        moves = list(whole.moves(found.grants))
+        if (reached := after(moves)) >= after(()):
+            raise NoRoom("the room that is free allows no better placement", reasons={})
+        for move in moves[:] if len(moves) <= _MOST_MOVES_SPARED else ():
+            if after(others := [each for each in moves if each is not move]) <= reached:
+                moves = others
+        return await self.named_moves(record, {(move.member, move.index): move.target.host for move in moves})
 
     async def named_moves(self, record: RequestRecord, hosts: Mapping[Instance, str]) -> tuple[Move, ...]:
         part = await self._part(record, hosts, False)
@@ -424,6 +474,15 @@ class TargetFinder:
     @property
     def _search_seconds(self) -> float:
         return max(self.seconds_left * _SEARCH_SHARE, _LEAST_SECONDS)
+
+    def _require_movable(self, record: RequestRecord) -> None:
+        if record.spec.unit:
+            raise LeavesByItself("it is a unit, which leaves a draining host by itself once another has room")
+        if self.spares(record.spec):
+            raise RunsAJob("a move would stop its job, and start it again from the beginning")
+        if record.moves:
+            hosts = ", ".join(list(dict.fromkeys(move.target.host for move in record.moves))[:3])
+            raise NoRoom(f"it has a move to {hosts} under way; confirm or abort that one first", reasons={})
 
     def _wishes(self, record: RequestRecord) -> Wishes:
         return Wishes(self.snapshot.table, record, self.snapshot.placement_context(record.spec))

@@ -183,13 +183,13 @@ class MoveTrial:
         return sum(len(taken.moves) for taken in self._taken)
 
     def record(self, key: str) -> RequestRecord:
-        record = self._look_up(key)
+        record = self.look_up(key)
         assert record
         return record
 
     def on_host(self, host: str) -> list[RequestRecord]:
         """The requests that had an instance there, or one on its way, and still do."""
-        records = map(self._look_up, sorted({*self._requests.keys_on(host), *self._changed_meanwhile}))
+        records = map(self.look_up, sorted({*self._requests.keys_on(host), *self._changed_meanwhile}))
         return [record for record in records if record and host in record.hosts]
 
     def size(self, resources: Amounts, host: str) -> float:
@@ -216,14 +216,14 @@ class MoveTrial:
         except Refusal as refusal:
             return refusal
         if moves:
-            self._take(record, moves, self.target_finder.worsened(record, moves))
+            self.take(record, moves, self.target_finder.worsened(record, moves))
         return None
 
     def assume_confirmed(self, key: str) -> None:
-        self._take(self.record(key), self.record(key).moves)
+        self.take(self.record(key), self.record(key).moves)
 
     def assume_aborted(self, key: str) -> None:
-        self._take(self.record(key), ())
+        self.take(self.record(key), ())
 
     def assume_state(self, name: str, state: str) -> None:
         host = self.table.hosts[name]
@@ -280,7 +280,7 @@ class MoveTrial:
         if self.target_finder.seconds_left <= 0:
             raise OutOfBudget
 
-    def _take(self, record: RequestRecord, moves: tuple[Move, ...], worsens: Iterable[str] = ()) -> None:
+    def take(self, record: RequestRecord, moves: tuple[Move, ...], worsens: Iterable[str] = ()) -> None:
         self._taken.append(_Taken(record, moves, list(worsens)))
         self._records[record.spec.key] = arrived(record, moves)
         places = grants_by_instance(record.grants)
@@ -296,7 +296,7 @@ class MoveTrial:
             self._roomy[shape] = [self.table.names[row] for row in np.flatnonzero(fit.fitting(self.table, member))[:2]]
         return any(name != host for name in self._roomy[shape])
 
-    def _look_up(self, key: str) -> RequestRecord | None:
+    def look_up(self, key: str) -> RequestRecord | None:
         if key not in self._records:
             filed = self._requests.get(key)
             self._records[key] = filed.record if filed else None

@@ -6,6 +6,7 @@ below cuts the search short; even then it has no victim that could be spared.
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, combinations, islice
 from typing import NamedTuple
@@ -16,9 +17,11 @@ from coordinator.queue.forecast import fewest_steps, usable_hosts
 from coordinator.queue.preemptible import ENDS, INSTANCES, Candidates, Preemptible, holdings, of_pools
 from scheduler.model.amounts import Amounts
 from scheduler.model.requests import Constraint, Member, RequestRecord, RequestSpec, hosts_of
+from scheduler.model.topology import domains_at, labels_in, path_of
 from scheduler.placement import fit
 from scheduler.placement.admission import admitted
 from scheduler.placement.fit import FeasibilityMask
+from scheduler.placement.gangs import confinements
 from scheduler.placement.place import PlacementResult, place
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import Snapshot
@@ -103,6 +106,41 @@ class _Choice:
         return all(self._may_hold(part, candidates) for part in parts)
 
     def among(self, candidates: Candidates) -> Eviction | None:
+        best = self._fewest(candidates)
+        rule = next((rule for rule in self._spec.constraints if rule.counts_domains), None)
+        return self._tightest(best, rule, candidates) if best and rule else best
+
+    def _tightest(self, best: Eviction, rule: Constraint, candidates: Candidates) -> Eviction:
+        """Search again within few domains, and take victims there if they are no more and cost no more."""
+        spec, table, costs = self._spec, self._table, candidates.costs(self._now)
+        bound = spec.sides(rule)[0]
+
+        def entries(victims: Sequence[RequestRecord]) -> dict[str, int]:
+            keys, hosts = {each.spec.key for each in victims}, (name for each in victims for name in each.hosts)
+            there = np.flatnonzero(table.mask_of(hosts)[candidates.rows]).tolist()
+            return {key: at for at in there if (key := candidates.record(at).spec.key) in keys}
+
+        def rank(eviction: Eviction) -> tuple[int, ...]:
+            hosts = (grant.host for grant in eviction.result.grants if grant.member in bound)
+            paths = [path_of(rule, name, labels_in(table.hosts)) for name in hosts]
+            used = (len(domains_at(paths, depth)) for depth in range(len(rule.levels)))
+            cost = int(costs[list(entries(eviction.victims).values())].sum())
+            return len(eviction.victims), cost, paths.count(()), *used
+
+        if not (taken := list(entries(best.victims).values())):
+            return best
+        index = max(bound, key=lambda each: spec.members[each].count)
+        cheap = candidates.only(costs <= costs[taken].max())
+        now, then = self._slots([index], cheap.only(cheap.rows < 0)), self._slots([index], cheap)
+        victims_each = cheap.by_host(np.ones_like(cheap.rows)) / (then - now).clip(min=1)
+        room = np.where(victims_each <= victims_each[candidates.rows[taken]].max(), then, now)
+        for hosts in confinements(table, spec, rule, index, room, now > 0):
+            mask = replace(self._reservation_mask, further=(*self._reservation_mask.further, ("domain", hosts)))
+            within = _Choice(self._snapshot, spec, self._policy_result, mask, self._now)
+            best = min(best, within._fewest(cheap) or best, key=rank)
+        return best
+
+    def _fewest(self, candidates: Candidates) -> Eviction | None:
         spec, indices = self._spec, range(len(self._spec.members))
         useful = np.any([self._slots([index], candidates) > 0 for index in indices], axis=0)[candidates.rows]
         candidates = candidates.only(useful | (spec.shares_records & (candidates.field("shares_records") > 0)))
@@ -147,7 +185,7 @@ class _Choice:
         for rule in (rule for rule in self._rules_over(part) if rule.type != "spread"):
             by_value = np.bincount(self._table.labels.codes(rule.by), slots)[1:]
             held = by_value.max(initial=0) if rule.type == "together" else by_value.clip(max=rule.limit).sum()
-            most = min(most, int(held))
+            most = min(most, int((by_value // rule.size * rule.size).sum() if rule.size else held))
         return most >= sum(self._spec.members[index].count for index in part)
 
     def _least_victims(self, member: Member, candidates: Candidates) -> Counts:
@@ -266,7 +304,7 @@ def _suiting(rule: Constraint, table: HostTable, rows: Counts, slots: Counts, co
     by_value = np.argsort(values, kind="stable")
     first = np.searchsorted(values[by_value], values)
     if rule.type == "together":
-        too_small = np.bincount(codes, slots)[values] < count
+        too_small = np.bincount(codes, slots)[values] < (rule.size or count)
         return rows[np.lexsort((by_value[first], too_small))]
     return rows[np.argsort(np.argsort(by_value) - first, kind="stable")]
 

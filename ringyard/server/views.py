@@ -152,10 +152,10 @@ def _member_view(member: Member) -> View:
 
 
 def _constraint_view(constraint: Constraint) -> View:
-    view: View = {"type": constraint.type, "by": constraint.by}
+    view: View = {"type": constraint.type, "by": constraint.levels if constraint.inner else constraint.by}
     if constraint.type != "together" and not constraint.between:
         view["max" if constraint.type == "apart" else "max_skew"] = constraint.limit
-    optional = {name: getattr(constraint, name) for name in ("members", "between", "soft", "group")}
+    optional = {name: getattr(constraint, name) for name in ("size", "members", "between", "soft", "group")}
     return view | {name: value for name, value in optional.items() if value}
 
 

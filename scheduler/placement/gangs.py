@@ -4,7 +4,7 @@ Invariant: what it finds keeps every rule. It leaves to the solver whatever migh
 nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,7 +15,7 @@ from scheduler.model.requests import Constraint, Grant, RequestSpec
 from scheduler.placement import fit, kernel
 from scheduler.placement.admission import admitted
 from scheduler.placement.devices import grant_on
-from scheduler.placement.domains import nested, share_out
+from scheduler.placement.domains import completing, nested, share_out
 from scheduler.placement.policy_result import PolicyMask
 from scheduler.placement.strategies import fill_evenly
 from scheduler.placement.table import Counts, HostTable, Labels, Mask
@@ -72,6 +72,26 @@ def place_gang(
         return None
     names = map(table.names.__getitem__, rows.tolist())
     return tuple(grant_on(table.hosts[name], spec, 0, each) for name, each in zip(names, counts.tolist(), strict=True))
+
+
+def confinements(
+    table: HostTable, spec: RequestSpec, rule: Constraint, member: int, room: Counts, in_use: Mask
+) -> Iterator[Mask]:
+    """Few domains in which the rule's instances, if all were like this member, would find `room`.
+
+    First come those around the hosts `in_use`, and then the fewest of all.
+    """
+    domains, labelled = tree_of(table.labels, rule.levels)
+    count, room = sum(spec.members[each].count for each in spec.sides(rule)[0]), room * labelled
+    for each in sorted(spec.constraints, key=lambda each: each.size):
+        if not (each.soft or each.between) and member in spec.sides(each)[0] and (each.size or each.type == "apart"):
+            codes = table.labels.codes(each.by).astype(np.int64)
+            total = np.bincount(codes, room).astype(np.int64)
+            room = clip_by(codes, room, total // each.size * each.size if each.size else total.clip(max=each.limit))
+    if room.sum() >= count:
+        if (in_use := in_use & (room > 0)).any():
+            yield completing(domains, room, in_use, count)
+        yield completing(domains, room, np.zeros_like(in_use), count)
 
 
 def _rules(spec: RequestSpec) -> tuple[list[Constraint], list[Constraint], list[Constraint]]:

@@ -23,7 +23,7 @@ from scheduler.model.pools import Pool, book_pools, pool_debits
 from scheduler.model.records import Claim, Rules
 from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
 from scheduler.placement.charges import DeviceSize, device_sizes, held
-from scheduler.plan.checker import is_whole, violations
+from scheduler.plan.checker import is_whole, split_segments, violations
 from scheduler.plan.plan import Plan, by_host_and_member
 
 
@@ -145,6 +145,10 @@ def _admit(
         standing = [_standing(view, effects, spec, rule, staying) for rule in spec.constraints]
         for violation in violations(spec, arriving, view.hosts, view.pools, standing, plan.counted):
             raise NoFit(violation)
+        if any(rule.size for rule in spec.constraints):
+            after = arrived(new, new.moves) if new.moves else new
+            for violation in split_segments(spec, old.grants if old else (), after.grants, view.hosts):
+                raise NoFit(violation)
     if spec.shares_records:
         _book_shared(view, effects, new, 1)
 

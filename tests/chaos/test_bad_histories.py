@@ -135,12 +135,13 @@ def test_a_refused_request_that_stands(script):
         ({"on": "h2"}, ["h1"], {}),
         ({"count": 2, "constraints": [APART]}, ["h1", "h3"], {}),
         ({"count": 2, "constraints": [TOGETHER]}, ["h1", "h2"], {}),
+        ({"count": 4, "constraints": [TOGETHER | {"size": 2}]}, ["h1", "h2", "h3", "h4"], {}),
         ({"count": 2, "constraints": [SPREAD]}, ["h1", "h2"], {}),
         ({"shared": {"ip": 1}}, ["h4"], {"pools": {"ip": "net"}}),
         ({"resources": {"gpu": 0.5}}, ["h1"], {}),
         ({"cells": 2}, ["h2"], {"cells": [0, 0]}),
     ],
-    ids=["where", "apart", "together", "spread", "reach", "gpus", "cells"],
+    ids=["where", "apart", "together", "segments", "spread", "reach", "gpus", "cells"],
 )
 def test_a_broken_constraint(script, fields, hosts, details):
     placed = script.place(script.request("a", **fields), *hosts, **details)
