@@ -53,8 +53,8 @@ class MisplacedRequests:
             async with self._leader.snapshot(fresh=False) as snapshot:
                 until = now() + _TURN_SECONDS
                 while keys and now() < until:
-                    if filed := requests.get(keys.pop()):
-                        found += misplaced(snapshot, filed.record)
+                    if cached := requests.get(keys.pop()):
+                        found += misplaced(snapshot, cached.record)
             await asyncio.sleep(0)
         found.sort(key=lambda each: (each.wish, each.tenant, each.id))
         return Survey(found[:MOST_LISTED], bool(keys) or len(found) > MOST_LISTED)

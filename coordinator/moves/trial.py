@@ -298,8 +298,8 @@ class MoveTrial:
 
     def look_up(self, key: str) -> RequestRecord | None:
         if key not in self._records:
-            filed = self._requests.get(key)
-            self._records[key] = filed.record if filed else None
+            cached = self._requests.get(key)
+            self._records[key] = cached.record if cached else None
         return self._records[key]
 
     def _keep_as_it_was(self, key: str, old: RequestRecord | None, _new: RequestRecord | None) -> None:

@@ -15,6 +15,8 @@ Shortfall = tuple[int, ...]
 
 
 class Wishes:
+    """Compares how well a request's wishes are met before and after a move."""
+
     def __init__(self, table: HostTable, record: RequestRecord, placement_context: PlacementContext) -> None:
         """The groups in `placement_context` count the request's own instances."""
         self._table = table
@@ -66,9 +68,9 @@ class Wishes:
         return sum(not paths_of(rule, [host], label_of) for host in hosts), domains
 
     def _of_rule(self, number: int, rule: Constraint, grants: Sequence[Grant]) -> Shortfall:
-        setting = self._setting
-        standing, sides, unlabelled = setting.placement_context.standing_of(number), [], 0
-        for members, group in zip(setting.sides[number], (standing.ours, standing.others), strict=True):
+        masks = self._setting
+        standing, sides, unlabelled = masks.placement_context.standing_of(number), [], 0
+        for members, group in zip(masks.sides[number], (standing.ours, standing.others), strict=True):
             own = self._by_value(rule, members, grants)
             unlabelled += own.pop(None, 0)
             sides.append(Counter[str | None](group) - self._by_value(rule, members, self._grants) + own)
@@ -80,8 +82,8 @@ class Wishes:
         if rule.type == "apart":
             excess = [max(count - rule.limit, 0) for count in ours.values()]
             return unlabelled, sum(excess), max(excess, default=0)
-        values = setting.values(rule.by)
-        levels = [ours[values[code]] for code in setting.counted(number)] or [0]
+        values = masks.values(rule.by)
+        levels = [ours[values[code]] for code in masks.counted(number)] or [0]
         least = min(levels)
         return (
             unlabelled,

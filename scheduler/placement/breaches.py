@@ -148,10 +148,10 @@ class _Judge:
         if len(paths) <= 1:
             return 0, ""
         table = self._snapshot.table
-        setting, (domains, _) = ConstraintMasks(table, self._spec, self._context), tree_of(table.labels, rule.levels)
+        masks, (domains, _) = ConstraintMasks(table, self._spec, self._context), tree_of(table.labels, rule.levels)
         amount, details = 0, []
         for depth, level in enumerate(rule.levels):
-            used, needed = len(domains_at(paths, depth)), fewest_if_empty(setting, number, domains[depth])
+            used, needed = len(domains_at(paths, depth)), fewest_if_empty(masks, number, domains[depth])
             amount = amount * (len(hosts) + 1) + max(used - needed, 0)
             details += [f"on {used} values of {level}, where {needed} could hold it"] * (used > needed)
         return amount, "; ".join(details)

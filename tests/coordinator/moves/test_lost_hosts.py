@@ -7,7 +7,7 @@ import pytest
 
 from coordinator.moves import service
 from scheduler.model.errors import NoRoom, NotFound
-from tests.coordinator.moves.yard import GRACE, QUICK, key, running_yard, soon
+from tests.coordinator.moves.harness import GRACE, QUICK, key, running_harness, soon
 from tests.support.rig import until
 
 
@@ -18,25 +18,25 @@ async def listened(replica, seconds):
     await until(lambda: heartbeats._clock >= end)
 
 
-async def rounds(yard, count=5):
-    rescheduler = yard.rig[yard.coordinator].moves.rescheduler
+async def rounds(harness, count=5):
+    rescheduler = harness.rig[harness.coordinator].moves.rescheduler
     end = rescheduler._round + count
     await until(lambda: rescheduler._round >= end)
 
 
-async def test_only_a_host_that_opted_in_is_lost_and_it_is_counted_under_its_own_state(yard):
-    await yard.hosts(a="1", b="2", c="3", never="4")
-    await yard.rig.any.host_edits.set_state("b", "draining")
-    await yard.rig.any.host_edits.set_state("c", "cordoned")
-    await yard.lose("a")
+async def test_only_a_host_that_opted_in_is_lost_and_it_is_counted_under_its_own_state(harness):
+    await harness.hosts(a="1", b="2", c="3", never="4")
+    await harness.rig.any.host_edits.set_state("b", "draining")
+    await harness.rig.any.host_edits.set_state("c", "cordoned")
+    await harness.lose("a")
 
     with pytest.raises(NoRoom) as refusal:
-        await yard.rig.submit("two", 4, count=2)
+        await harness.rig.submit("two", 4, count=2)
     assert refusal.value.facts["reasons"] == {"lost": 1, "draining": 1, "cordoned": 1}
-    await yard.beat("a", 3600)
-    await yard.rig.submit("two", 4, count=2)
+    await harness.beat("a", 3600)
+    await harness.rig.submit("two", 4, count=2)
     with pytest.raises(NotFound):
-        await yard.beat("absent")
+        await harness.beat("absent")
 
 
 async def test_a_second_heartbeat_is_not_answered_before_the_first_is_stored(small, monkeypatch):
@@ -84,59 +84,59 @@ async def test_a_host_that_keeps_beating_stays_and_one_that_opts_out_does_too(sm
     assert [await small.state(host) for host in ("steady", "out")] == ["ready", "ready"]
 
 
-async def test_a_new_owner_watches_the_host_and_gives_it_a_whole_grace(yard):
-    owner = next(name for name in ("r3", "r2") if name != yard.coordinator)
-    host = await yard.rig.add_on(owner, 4)
-    await yard.beat(host, 1.0)
-    await yard.rig.stop(owner)
+async def test_a_new_owner_watches_the_host_and_gives_it_a_whole_grace(harness):
+    owner = next(name for name in ("r3", "r2") if name != harness.coordinator)
+    host = await harness.rig.add_on(owner, 4)
+    await harness.beat(host, 1.0)
+    await harness.rig.stop(owner)
     stopped = asyncio.get_running_loop().time()
 
-    await soon(partial(yard.state, host), "lost")
+    await soon(partial(harness.state, host), "lost")
     assert asyncio.get_running_loop().time() - stopped >= 0.95
 
 
 @pytest.mark.parametrize("outage", ["store", "peer"])
-async def test_an_outage_loses_no_host_and_starts_the_grace_again(yard, monkeypatch, outage):
-    host = await yard.rig.add_on("r2", 4)
-    owner = yard.rig["r2"]
-    await yard.beat(host, GRACE)
+async def test_an_outage_loses_no_host_and_starts_the_grace_again(harness, monkeypatch, outage):
+    host = await harness.rig.add_on("r2", 4)
+    owner = harness.rig["r2"]
+    await harness.beat(host, GRACE)
     with monkeypatch.context() as during:
         if outage == "store":
-            during.setattr(yard.rig.stores["r2"], "session", None, raising=False)
+            during.setattr(harness.rig.stores["r2"], "session", None, raising=False)
         else:
             during.setattr(owner.context.link, "reaches", lambda name: name != "r3")
         await listened(owner, 2 * GRACE)
-        assert await yard.state(host) == "ready"
+        assert await harness.state(host) == "ready"
     ended = owner.moves.heartbeats._clock
 
-    await soon(partial(yard.state, host), "lost")
+    await soon(partial(harness.state, host), "lost")
     assert owner.moves.heartbeats._clock - ended >= GRACE
 
 
-async def test_only_requests_that_ask_leave_a_lost_host_and_they_keep_their_constraints(yard):
-    await yard.hosts(a="1", b="2", b2="2", c="3")
-    await yard.pool("licences", resources={"licence": 2})
+async def test_only_requests_that_ask_leave_a_lost_host_and_they_keep_their_constraints(harness):
+    await harness.hosts(a="1", b="2", b2="2", c="3")
+    await harness.pool("licences", resources={"licence": 2})
     apart = {"constraints": [{"type": "apart", "by": "rack"}], "shared": {"licence": 1}}
-    await yard.put("db", "a b", count=2, reschedule=True, **apart)
-    await yard.put("stays", "a")
-    before = await yard.where("db")
+    await harness.put("db", "a b", count=2, reschedule=True, **apart)
+    await harness.put("stays", "a")
+    before = await harness.where("db")
 
-    await yard.lose("a")
-    await soon(partial(yard.where, "db"), [host.replace("a", "c") for host in before])
-    assert await yard.used() == {"a": 1, "b": 1, "c": 1}
+    await harness.lose("a")
+    await soon(partial(harness.where, "db"), [host.replace("a", "c") for host in before])
+    assert await harness.used() == {"a": 1, "b": 1, "c": 1}
 
 
-async def test_without_room_it_stays_booked_until_room_comes_also_under_a_new_coordinator(yard):
-    await yard.hosts(a="1", b="2")
-    await yard.put("filler", "b", 4)
-    await yard.put("web", "a", reschedule=True)
-    await yard.lose("a")
-    await rounds(yard)
-    assert await yard.where("web") == ["a"]
+async def test_without_room_it_stays_booked_until_room_comes_also_under_a_new_coordinator(harness):
+    await harness.hosts(a="1", b="2")
+    await harness.put("filler", "b", 4)
+    await harness.put("web", "a", reschedule=True)
+    await harness.lose("a")
+    await rounds(harness)
+    assert await harness.where("web") == ["a"]
 
-    await yard.rig.stop(yard.coordinator)
-    await yard.rig.release("filler", via=yard.rig.any.context.name)
-    await soon(partial(yard.where, "web"), ["b"])
+    await harness.rig.stop(harness.coordinator)
+    await harness.rig.release("filler", via=harness.rig.any.context.name)
+    await soon(partial(harness.where, "web"), ["b"])
 
 
 async def test_a_move_to_a_host_that_is_lost_is_aborted(small):
@@ -148,27 +148,27 @@ async def test_a_move_to_a_host_that_is_lost_is_aborted(small):
 
 
 async def test_the_highest_priority_leaves_first_and_no_faster_than_the_limit(tmp_path):
-    async with running_yard(tmp_path, 1, burst=2, requests_per_second=0) as yard:
-        await yard.hosts(a="1", b="2")
+    async with running_harness(tmp_path, 1, burst=2, requests_per_second=0) as harness:
+        await harness.hosts(a="1", b="2")
         for priority in (1, 4, 2, 3):
-            await yard.put(f"p{priority}", "a", reschedule=True, priority=priority)
-        await yard.lose("a")
-        await rounds(yard)
-        assert [await yard.where(f"p{priority}") for priority in (1, 2, 3, 4)] == [["a"], ["a"], ["b"], ["b"]]
+            await harness.put(f"p{priority}", "a", reschedule=True, priority=priority)
+        await harness.lose("a")
+        await rounds(harness)
+        assert [await harness.where(f"p{priority}") for priority in (1, 2, 3, 4)] == [["a"], ["a"], ["b"], ["b"]]
 
 
 async def test_when_many_fall_silent_nothing_moves_until_enough_are_back(tmp_path):
-    async with running_yard(tmp_path, brake_hosts=3) as yard:
-        await yard.hosts(a="1", b="1", c="1", spare="2")
-        await yard.put("web", "a", reschedule=True)
-        await yard.lose("b", "c")
-        await yard.lose("a")
-        await rounds(yard)
-        assert await yard.where("web") == ["a"]
+    async with running_harness(tmp_path, brake_hosts=3) as harness:
+        await harness.hosts(a="1", b="1", c="1", spare="2")
+        await harness.put("web", "a", reschedule=True)
+        await harness.lose("b", "c")
+        await harness.lose("a")
+        await rounds(harness)
+        assert await harness.where("web") == ["a"]
 
-        await yard.rig.any.host_edits.set_state("b", "cordoned")
-        await yard.beat("b", 3600)
-        await soon(partial(yard.where, "web"), ["spare"])
+        await harness.rig.any.host_edits.set_state("b", "cordoned")
+        await harness.beat("b", 3600)
+        await soon(partial(harness.where, "web"), ["spare"])
 
 
 async def test_a_flapping_host_stays_lost_for_a_while_but_keeps_its_work(small):
@@ -213,12 +213,12 @@ async def test_work_does_not_flee_to_a_host_that_has_fallen_quiet_too(small):
 
 
 async def test_empty_hosts_that_died_long_ago_do_not_keep_the_brake_on(tmp_path):
-    async with running_yard(tmp_path, 1, brake_hosts=3, written_off_seconds=GRACE) as yard:
-        await yard.hosts(a="1", b="1", c="1", spare="2")
-        await yard.put("web", "a", reschedule=True)
-        await yard.lose("b", "c")
-        await yard.lose("a")
-        await soon(partial(yard.where, "web"), ["spare"])
+    async with running_harness(tmp_path, 1, brake_hosts=3, written_off_seconds=GRACE) as harness:
+        await harness.hosts(a="1", b="1", c="1", spare="2")
+        await harness.put("web", "a", reschedule=True)
+        await harness.lose("b", "c")
+        await harness.lose("a")
+        await soon(partial(harness.where, "web"), ["spare"])
 
 
 async def test_a_request_that_cannot_be_judged_holds_up_no_other(small, monkeypatch):

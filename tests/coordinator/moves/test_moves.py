@@ -10,42 +10,42 @@ from coordinator.backup.recount import Recount
 from coordinator.moves.plans import Hop, MoveConflict
 from scheduler.model.errors import NoRoom, NotFound, NotPlaced
 from tests.coordinator.backup.ledgers import differences
-from tests.coordinator.moves.yard import soon, where
+from tests.coordinator.moves.harness import soon, where
 
 APART = {"type": "apart", "by": "rack"}
 
 
-async def test_both_places_are_booked_until_the_mover_confirms_and_indices_stay(yard):
-    await yard.hosts(a="1", b="2")
-    await yard.put("web", "a", count=3)
+async def test_both_places_are_booked_until_the_mover_confirms_and_indices_stay(harness):
+    await harness.hosts(a="1", b="2")
+    await harness.put("web", "a", count=3)
 
-    claimed = await yard.move("web", Hop("main", 1))
-    assert (where(claimed), await yard.used()) == (["a", "a", "a"], {"a": 3, "b": 1})
+    claimed = await harness.move("web", Hop("main", 1))
+    assert (where(claimed), await harness.used()) == (["a", "a", "a"], {"a": 3, "b": 1})
 
-    assert where(await yard.confirm("web")) == ["a", "b", "a"]
-    assert await yard.used() == {"a": 2, "b": 1}
+    assert where(await harness.confirm("web")) == ["a", "b", "a"]
+    assert await harness.used() == {"a": 2, "b": 1}
 
 
-async def test_each_stage_bears_a_repeat_and_touches_only_the_move_that_it_names(yard):
-    await yard.hosts(a="1", b="2", c="3")
-    await yard.put("web", "a")
+async def test_each_stage_bears_a_repeat_and_touches_only_the_move_that_it_names(harness):
+    await harness.hosts(a="1", b="2", c="3")
+    await harness.put("web", "a")
     to_b, to_c = Hop("main", 0, "a", "b"), Hop("main", 0, "a", "c")
 
-    assert await yard.move("web", to_b) == await yard.move("web", to_b)
-    for stage in (yard.move, yard.confirm, yard.abort):
+    assert await harness.move("web", to_b) == await harness.move("web", to_b)
+    for stage in (harness.move, harness.confirm, harness.abort):
         with pytest.raises(MoveConflict, match="another move"):
             await stage("web", to_c)
-    assert await yard.abort("web", to_b) == await yard.abort("web", to_b)
-    assert await yard.used() == {"a": 1}
+    assert await harness.abort("web", to_b) == await harness.abort("web", to_b)
+    assert await harness.used() == {"a": 1}
     with pytest.raises(MoveConflict, match="aborted"):
-        await yard.confirm("web", to_b)
+        await harness.confirm("web", to_b)
 
-    await yard.move("web", to_c)
-    assert await yard.confirm("web", to_c) == await yard.confirm("web", to_c)
+    await harness.move("web", to_c)
+    assert await harness.confirm("web", to_c) == await harness.confirm("web", to_c)
     with pytest.raises(MoveConflict, match="has been confirmed"):
-        await yard.abort("web", to_c)
+        await harness.abort("web", to_c)
     with pytest.raises(MoveConflict, match="is on c"):
-        await yard.move("web", to_b)
+        await harness.move("web", to_b)
 
 
 async def test_the_instances_that_stay_bind_the_target_but_its_own_source_does_not(small):
@@ -99,27 +99,27 @@ async def test_the_target_gets_its_own_devices_cells_and_pools(small, target):
     assert (await small.rig.any.pools.get("net-a")).used == {}
 
 
-async def test_a_group_that_changes_before_the_commit_is_judged_again(yard):
-    await yard.hosts(a="1", b="2")
+async def test_a_group_that_changes_before_the_commit_is_judged_again(harness):
+    await harness.hosts(a="1", b="2")
     grouped = {"constraints": [APART | {"group": "db"}]}
-    await yard.put("one", "a", **grouped)
-    amendments = yard.rig[yard.coordinator].applier
+    await harness.put("one", "a", **grouped)
+    amendments = harness.rig[harness.coordinator].applier
     apply = amendments.apply
 
     async def after_a_rival(*arguments, **options):
         amendments.apply = apply
-        await yard.rig.submit("rival", **grouped)
+        await harness.rig.submit("rival", **grouped)
         await apply(*arguments, **options)
 
     amendments.apply = after_a_rival
     with pytest.raises(NoRoom):
-        await yard.move("one")
-    assert await yard.used() == {"a": 1, "b": 1}
+        await harness.move("one")
+    assert await harness.used() == {"a": 1, "b": 1}
 
 
-async def test_a_release_that_races_any_stage_frees_both_places(yard):
-    await yard.hosts(a="1", b="2", c="3", d="4")
-    await yard.pool("net", resources={"ip": 8})
+async def test_a_release_that_races_any_stage_frees_both_places(harness):
+    await harness.hosts(a="1", b="2", c="3", d="4")
+    await harness.pool("net", resources={"ip": 8})
 
     async def after(shard_picker, work):
         for _ in range(shard_picker):
@@ -127,35 +127,35 @@ async def test_a_release_that_races_any_stage_frees_both_places(yard):
         await work()
 
     for lead in (-60, -20, 0, 20, 60):
-        for stage in (yard.move, yard.confirm, yard.abort):
-            await yard.rig.submit("web", count=2, shared={"ip": 1} if lead % 3 else {})
-            if stage != yard.move:
-                await yard.move("web")
-            racers = after(lead, partial(stage, "web")), after(-lead, partial(yard.rig.release, "web", "r2"))
+        for stage in (harness.move, harness.confirm, harness.abort):
+            await harness.rig.submit("web", count=2, shared={"ip": 1} if lead % 3 else {})
+            if stage != harness.move:
+                await harness.move("web")
+            racers = after(lead, partial(stage, "web")), after(-lead, partial(harness.rig.release, "web", "r2"))
             moved, released = await asyncio.gather(*racers, return_exceptions=True)
             assert released is None and (moved is None or isinstance(moved, NotFound))
-            assert await yard.used() == {}
-    assert (await yard.rig.any.pools.get("net")).used == {}
+            assert await harness.used() == {}
+    assert (await harness.rig.any.pools.get("net")).used == {}
 
 
-async def test_a_lease_that_runs_out_frees_both_places(yard):
-    await yard.hosts(a="1", b="2")
-    await yard.put("web", "a", ttl="1h")
-    await yard.move("web")
+async def test_a_lease_that_runs_out_frees_both_places(harness):
+    await harness.hosts(a="1", b="2")
+    await harness.put("web", "a", ttl="1h")
+    await harness.move("web")
     shorten = lambda record: structs.replace(record, spec=structs.replace(record.spec, ttl=0.01))  # noqa: E731
-    await yard.rig.any.lifecycle.amend("default+web", None, shorten)
+    await harness.rig.any.lifecycle.amend("default+web", None, shorten)
 
-    await soon(yard.used, {})
+    await soon(harness.used, {})
     with pytest.raises(NotPlaced):
-        await yard.confirm("web")
+        await harness.confirm("web")
 
 
 @pytest.mark.parametrize("lands", [True, False])
-async def test_a_claim_outlives_the_coordinator_that_dies_in_its_commit(yard, lands):
-    await yard.hosts(a="1", b="2", c="3")
-    await yard.put("web", "a")
-    dying, committing = yard.coordinator, asyncio.Event()
-    yard.rig.replicas[dying] = yard.rig.replicas.pop(dying)  # The calls go through another.
+async def test_a_claim_outlives_the_coordinator_that_dies_in_its_commit(harness, lands):
+    await harness.hosts(a="1", b="2", c="3")
+    await harness.put("web", "a")
+    dying, committing = harness.coordinator, asyncio.Event()
+    harness.rig.replicas[dying] = harness.rig.replicas.pop(dying)  # The calls go through another.
 
     async def hang(commit, ops):
         if lands:
@@ -163,15 +163,15 @@ async def test_a_claim_outlives_the_coordinator_that_dies_in_its_commit(yard, la
         committing.set()
         await asyncio.Event().wait()
 
-    yard.rig.stores[dying].disturb_once("default+web", hang)
-    claiming = asyncio.create_task(yard.move("web"))
+    harness.rig.stores[dying].disturb_once("default+web", hang)
+    claiming = asyncio.create_task(harness.move("web"))
     await committing.wait()
-    await yard.rig.stop(dying)
+    await harness.rig.stop(dying)
 
     (move,) = (await claiming).moves
-    assert await yard.used() == {"a": 1, move.target.host: 1}
-    await yard.confirm("web")
-    assert await yard.used() == {move.target.host: 1}
+    assert await harness.used() == {"a": 1, move.target.host: 1}
+    await harness.confirm("web")
+    assert await harness.used() == {move.target.host: 1}
 
 
 async def test_an_audit_counts_targets_and_names_a_move_that_makes_no_sense(small):

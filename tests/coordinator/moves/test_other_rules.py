@@ -14,27 +14,27 @@ from ringyard.api.policies import PolicyBody
 from ringyard.server.policy_routes import policy_of
 from scheduler.model.config import ConfigChange
 from scheduler.model.errors import GateClosed, NoRoom
-from tests.coordinator.moves.yard import hops, key, soon, where
+from tests.coordinator.moves.harness import hops, key, soon, where
 from tests.support.jobs import worker
 from tests.support.rig import until
 
 
-async def put_policy(yard, name, **body):
-    await yard.rig.any.config.change([ConfigChange("policy", name, policy_of(convert(body, PolicyBody), name))])
+async def put_policy(harness, name, **body):
+    await harness.rig.any.config.change([ConfigChange("policy", name, policy_of(convert(body, PolicyBody), name))])
 
 
-async def test_filters_and_gates_bind_the_target(yard):
-    await yard.hosts(a="1", b="2", c="3")
-    await yard.put("web", "a")
-    await put_policy(yard, "not-two", filter="host.labels.rack != '2'")
+async def test_filters_and_gates_bind_the_target(harness):
+    await harness.hosts(a="1", b="2", c="3")
+    await harness.put("web", "a")
+    await put_policy(harness, "not-two", filter="host.labels.rack != '2'")
 
     with pytest.raises(NoRoom, match="policy:not-two"):
-        await yard.move("web", target="b")
-    assert hops(await yard.plan(drain="a")) == [("web", "a", "c")]
-    await put_policy(yard, "freeze", gate="false")
+        await harness.move("web", target="b")
+    assert hops(await harness.plan(drain="a")) == [("web", "a", "c")]
+    await put_policy(harness, "freeze", gate="false")
     with pytest.raises(GateClosed):
-        await yard.move("web")
-    assert [each.code for each in (await yard.plan(drain="a")).stuck] == ["gate_closed"]
+        await harness.move("web")
+    assert [each.code for each in (await harness.plan(drain="a")).stuck] == ["gate_closed"]
 
 
 async def test_a_plug_in_is_heard_for_the_member_that_moves(small):

@@ -8,7 +8,7 @@ from coordinator.moves.service import Goal
 from coordinator.moves.trial import MoveTrial
 from scheduler.model.errors import NeverFits, Undecided
 from scheduler.model.selectors import parse_selector
-from tests.coordinator.moves.yard import hops, soon, spec_of
+from tests.coordinator.moves.harness import hops, soon, spec_of
 
 
 def wanting(cpu, **fields):

@@ -5,7 +5,7 @@ import pytest
 from coordinator.routing.adoption import adopt
 from scheduler.model.errors import NeverFits, NoRoom
 from scheduler.placement.adoption import RunningInstance
-from tests.coordinator.moves.yard import hops, soon, spec_of, where
+from tests.coordinator.moves.harness import hops, soon, spec_of, where
 
 BRIDGED = {"ringyard/platform": "k8s", "ringyard/taints": "none"}
 TAINTED = {"ringyard/taints": "3f2a"}

@@ -4,7 +4,7 @@ import pytest
 
 from coordinator.moves.service import MoveRequest
 from scheduler.model.errors import NoRoom, Undecided
-from tests.coordinator.moves.yard import hops, key, spec_of
+from tests.coordinator.moves.harness import hops, key, spec_of
 
 
 def soft(type, by="host", **fields):

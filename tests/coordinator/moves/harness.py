@@ -44,7 +44,7 @@ async def soon(probe, wanted):
             await asyncio.sleep(0.01)
 
 
-class Yard:
+class MoveHarness:
     def __init__(self, rig):
         self.rig = rig
 
@@ -114,8 +114,8 @@ class Yard:
 
 
 @asynccontextmanager
-async def running_yard(folder, replicas=3, **pace):
+async def running_harness(folder, replicas=3, **pace):
     """Its ledger must pass an audit afterwards."""
     async with running_rig(folder, replicas, pace=replace(QUICK, **pace), solve_seconds=60) as rig:
-        yield Yard(rig)
+        yield MoveHarness(rig)
         assert await differences(rig.any.backups.exports) == []

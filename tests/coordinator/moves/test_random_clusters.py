@@ -8,7 +8,7 @@ import pytest
 
 from scheduler.model.errors import Refusal
 from scheduler.model.instances import grants_by_instance
-from tests.coordinator.moves.yard import spec_of
+from tests.coordinator.moves.harness import spec_of
 
 RACKS = {f"h{number}": f"r{number % 3}" for number in range(9)}
 RULES = [
