@@ -41,6 +41,7 @@ class Submission:
     consultation: Consultation | None = None
     ticket: Ticket | None = None
     heeds_wishes: bool = True
+    spares_gpu_hosts: bool = False
 
     def order(self, *, coordinated: bool) -> Order:
         route = Route(tuple(self.tried), coordinated)
@@ -55,6 +56,7 @@ class Submission:
             self.policy_result,
             self.ticket,
             self.heeds_wishes,
+            self.spares_gpu_hosts,
         )
 
     def doubt(self, error: Unavailable) -> None:
@@ -155,6 +157,13 @@ class Placer:
         return None
 
     async def _take_turns(self, call: Submission, ring: Ring, untried: list[str]) -> RequestRecord | None:
+        for shard in self._shard_picker.sparing_gpu_hosts(call.spec, untried):
+            call.spares_gpu_hosts = True
+            try:
+                if record := await self._try_shard(call, ring, shard, patient=False):
+                    return record
+            finally:
+                call.spares_gpu_hosts = False
         while untried:
             if record := await self._try_shard(call, ring, untried[0], patient=False):
                 return record

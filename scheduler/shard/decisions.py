@@ -40,6 +40,8 @@ class Order(Struct, frozen=True, array_like=True, gc=False):
     ticket: Ticket | None = None
     heeds_wishes: bool = True
     """If so, a shard takes it only where it meets them all."""
+    spares_gpu_hosts: bool = False
+    """If so, a shard passes it on sooner than put it on a host with GPUs."""
 
     def record(self, grants: tuple[Grant, ...]) -> RequestRecord:
         return RequestRecord(self.spec, self.uid, grants, self.route, self.submitted_at, asked=self.asked)
@@ -68,6 +70,8 @@ def place(draft: Draft, order: Order, policy_mask: PolicyMask | None = None, *, 
             and placement.place(draft.snapshot, spec, reservation_mask=mask, policy_mask=policy_mask).grants
         ):
             raise Blocked
+        raise NoFit
+    if order.spares_gpu_hosts and any(table.hosts[grant.host].spec.devices for grant in result.grants):
         raise NoFit
     draft.apply(order.plan(result.grants, draft.rules.config, result.counted), dry_run=order.dry_run)
     if not order.dry_run:
