@@ -100,7 +100,9 @@ class Replica:
         self.moves = Moves(context, leader, applier, tickets, self.lifecycle, self.chain, self._solver, tuning.pace)
         self.profiles = Profiles(context, leader)
         self.identities = Identities(context)
-        self.jobs = Jobs(context, leader, self.lifecycle, applier, self.chain, self.identities)
+        self.jobs = Jobs(
+            context, leader, self.lifecycle, applier, self.chain, self.identities, self.moves.rescheduler._move_service
+        )
         self.repairs = Repairs(context, leader, shared)
         self.pools = PoolEdits(context, shared, self.repairs)
         self.host_edits = HostEdits(context)
@@ -140,7 +142,7 @@ class Replica:
             "events": self.events.run,
             "heartbeats": self.moves.heartbeats.run,
             "moves": self.moves.rescheduler.run,
-            "units": self.jobs.run,
+            **self.jobs.controllers,
             "timers": self._timers.run,
             "calendar": self._calendar.run,
             "unreadable_records": self.health.run,

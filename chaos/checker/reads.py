@@ -117,6 +117,7 @@ def check_replies(operations: Sequence[Operation], *, lifecycle: bool) -> Iterat
         if status is None or status < 300 or status in (429, 503):
             continue
         expected = operation.code in (_LIFECYCLE_CODES if lifecycle else _EXPECTED_CODES)
+        expected |= operation.code == "invalid" and "after" in (operation.body or ())  # Its dependency may have gone.
         if not expected or (status == 404 and not _may_be_absent(operation)):
             summary = f"{operation.method} {operation.path} got {status} {operation.code or ''}"
             yield violation(ViolationKind.UNEXPECTED_REPLY, summary.strip(), operation)

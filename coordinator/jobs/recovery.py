@@ -1,5 +1,8 @@
 """Recovery of a restored ledger from the receipts that workers keep beside their jobs.
 
+A receipt is a request's placement, encrypted under the ledger's key. A worker can neither read nor forge one, so a
+host's token cannot book anything that the ledger did not give to that host.
+
 Quotas, policies and reservations are not asked: they decide what may start, and this has started.
 
 A receipt is a request's placement, encrypted under the ledger's key.
@@ -30,8 +33,13 @@ from scheduler.model.errors import Conflicted, NoFit
 from scheduler.model.jobs import FAILED, RUNNING, STOPPED
 from scheduler.model.records import Identity, live_request
 from scheduler.model.requests import EXPIRED, RequestRecord
+from scheduler.model.restarts import restart_of, with_restarts
 from scheduler.plan.plan import Change, Plan
 from scheduler.shard.draft import Draft
+
+_WRITE_SECONDS = 60.0
+"""The longest that a placement is taken to need from its stamp to the store."""
+_STOPPED = "it was stopped between the backup and the restore"
 
 
 class _Content(Struct, frozen=True):
@@ -41,7 +49,8 @@ class _Content(Struct, frozen=True):
 
 def receipt_for(record: RequestRecord, host: str, identity: Identity) -> bytes:
     """The same for as long as the placement is, so that it gives a worker no news of other hosts' jobs."""
-    placement = structs.replace(record, jobs=(), moves=(), renewals=0)
+    restarts = tuple(structs.replace(each, stopping=()) for each in record.restarts)
+    placement = structs.replace(record, jobs=(), moves=(), renewals=0, restarts=restarts, broken_hosts=())
     return AESSIV(identity.key).encrypt(codec.encode(_Content(identity.incarnation, placement)), [host.encode()])
 
 
@@ -52,11 +61,6 @@ def earlier_placement(receipt: bytes, host: str, identity: Identity) -> RequestR
     except (InvalidTag, ValueError):
         return None
     return content.record if content.incarnation != identity.incarnation else None
-
-
-_WRITE_SECONDS = 60.0
-"""The longest that a placement is taken to need from its stamp to the store."""
-_STOPPED = "it was stopped between the backup and the restore"
 
 
 def basis(
@@ -78,22 +82,26 @@ def basis(
 def _amended(
     stored: RequestRecord, placement: RequestRecord, report: JobReport, identity: Identity
 ) -> RequestRecord | None:
-    """The ledger has this placement, but the job may have moved or been resized since the backup."""
+    """The ledger has this placement, but the job may have moved, started again or been resized since the backup."""
     unfinished = {instance.key for instance in job_instances(stored)}
     claimed = {job_key(stored, each.member, each.index, each.host) for each in stored.jobs}
     sizes = [[member.resources for member in record.spec.members] for record in (stored, placement)]
     resized = report.state == RUNNING and report.job in unfinished and sizes[0] != sizes[1]
     if report.job in unfinished | claimed and not resized:
         return stored
-    hosts = {(instance.member, instance.index): instance.host for instance in job_instances(placement)}
-    left = [each for each in stored.jobs if hosts.get((each.member, each.index)) != each.host]
+    later = [each for each in stored.restarts if each.starts > restart_of(placement, each.member, each.index).starts]
+    placement = with_restarts(placement, later)
+    keys = {instance.key for instance in job_instances(placement)}
+    if report.job not in keys:
+        return None  # The ledger has a later start of it.
+    left = [each for each in stored.jobs if job_key(stored, each.member, each.index, each.host) not in keys]
     if any(each.started_at > identity.restored_at and each.detail != _STOPPED for each in left):
         return None  # It has begun elsewhere since the restore.
     return structs.replace(placement, jobs=tuple(each for each in stored.jobs if each not in left))
 
 
 class Recovery:
-    """On the leader: brings a restored ledger up to date with what workers ran since its backup."""
+    """On the coordinator: brings a restored ledger up to date with what workers ran since its backup."""
 
     def __init__(self, context: Context, leader: LeaderState, applier: Applier, identities: Identities) -> None:
         self._context, self._leader, self._applier, self._identities = context, leader, applier, identities
@@ -113,7 +121,8 @@ class Recovery:
             self._incarnation, self._ends = identity.incarnation, {}
         state, detail = (FAILED, _STOPPED) if recalled.state == STOPPED else (recalled.state, recalled.detail)
         key = placement.spec.key
-        report = JobReport(recalled.host, key, recalled.job, recalled.attempt, state, recalled.exit_status, detail)
+        outcome = state, recalled.exit_status, detail
+        report = JobReport(recalled.host, key, recalled.job, recalled.attempt, *outcome, final=detail == _STOPPED)
         if state != RUNNING and placement.spec.instances > 1:
             self._ends.setdefault(placement.uid, {})[report.job] = report
         while True:

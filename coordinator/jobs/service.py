@@ -7,55 +7,49 @@ from typing import TypeVar
 import msgspec
 
 from coordinator import job_calls
-from coordinator.calls import Done
 from coordinator.commit.applier import Applier
 from coordinator.commit.lifecycle import Lifecycle
 from coordinator.context import CALL_SECONDS, Context
 from coordinator.identity import Identities
-from coordinator.job_calls import (
-    Assignment,
-    JobInstance,
-    JobReport,
-    LogAnswer,
-    LogPage,
-    LogQuestion,
-    LogRead,
-    Pull,
-    Reported,
-    Work,
-)
-from coordinator.jobs.progress import job_instances, job_key, with_reports
+from coordinator.job_calls import Assignment, JobInstance, JobReport, Pull, Reported, Work
+from coordinator.jobs.controller import JobController
+from coordinator.jobs.dependencies import DependencyController
+from coordinator.jobs.logs import LOG_SECONDS, LogRelay
+from coordinator.jobs.progress import hosts_by_index, job_instances, job_key, with_reports
 from coordinator.jobs.recovery import Recovery, receipt_for
 from coordinator.leader.state import LeaderState
+from coordinator.moves.service import MoveService
 from coordinator.policy.chain import Chain
 from coordinator.profiles.learning import entitled
 from coordinator.units.reconciler import UnitReconciler
 from ring.errors import Fault, Unavailable
 from ring.link import Method
 from ring.tasks import wait_at_most
-from scheduler.model.errors import Busy, NotFound, WorkerSilent
-from scheduler.model.jobs import RUNNING, JobStatus
+from scheduler.model.errors import NotFound
+from scheduler.model.jobs import RUNNING, JobStatus, run_terms
 from scheduler.model.records import Identity
 from scheduler.model.requests import Member, RequestRecord
+from scheduler.model.restarts import gang_has_begun
 
-LOG_SECONDS = 5.0
+Q = TypeVar("Q")
+A = TypeVar("A")
+
 HOLD_SECONDS = 15.0
 """How long workers get, after a restore, to tell of their jobs before any from the backup begins."""
-_READS_PER_HOST, _READS = 32, 256
 
 
 class JobDispatcher:
-    """On the leader: answers workers that pull, and passes their logs to readers. Nobody dials a worker."""
+    """On the coordinator: answers the workers that pull. Nobody dials a worker."""
 
     def __init__(self, context: Context, leader: LeaderState, identities: Identities) -> None:
         self._context, self._leader, self._identities = context, leader, identities
         self._incarnation, self._held_until = "", 0.0
         self._pulling: dict[str, list[asyncio.Event]] = {}
-        self._reads: dict[str, tuple[str, LogRead, asyncio.Future[LogPage]]] = {}
+        self._assignments: dict[str, dict[str, list[Assignment]]] = {}
+        """By key and host, until the request changes. A host with many jobs pulls whenever one of them does."""
+        self._logs = LogRelay(context, leader, self._wake)
         leader.requests.observers.append(self._observe)
         context.link.serve(job_calls.PULL, self._pull)
-        context.link.serve(job_calls.READ_LOG, self._read_log)
-        context.link.serve(job_calls.ANSWER_LOG, self._answer_log)
 
     async def _pull(self, pull: Pull) -> Work:
         deadline = self._context.world.now() + pull.seconds
@@ -80,29 +74,26 @@ class JobDispatcher:
                 del self._pulling[pull.host]
 
     def _work(self, host: str, identity: Identity) -> Work:
-        now = self._context.world.now()
+        now, requests = self._context.world.now(), self._leader.requests
         if identity.incarnation != self._incarnation:
             self._incarnation, self._held_until = identity.incarnation, now + HOLD_SECONDS
+            self._assignments.clear()
+        elif 0 < self._held_until <= now:
+            self._held_until = 0.0
+            self._assignments.clear()
         assignments = []
-        for record, _ in sorted(self._leader.requests.on_host(host), key=lambda filed: filed.record.uid):
-            spec, by_member = record.spec, dict[int, list[JobInstance]]()
-            for instance in job_instances(record, host) if spec.executes else ():
-                by_member.setdefault(instance.member, []).append(instance)
-            if not by_member:
-                continue
-            receipt = receipt_for(record, host, identity)
-            held = now < self._held_until and record.submitted_at < identity.restored_at
-            for at, instances in by_member.items():
-                limits = entitled(record, at)
-                assignments.append(Assignment(spec.tenant, spec.id, spec.members[at], limits, instances, receipt, held))
-        reads = self._reads_of(host)
+        for key in requests.keys_on(host):
+            by_host = self._assignments.setdefault(key, {})
+            if host not in by_host and (cached := requests.get(key)):
+                by_host[host] = _assignments(cached.record, host, identity, holding=now < self._held_until)
+            assignments += by_host[host]
+        assignments.sort(key=lambda each: each.uid)
+        reads = self._logs.reads_of(host)
         version = hashlib.sha256(msgspec.msgpack.encode([identity.incarnation, assignments, reads])).hexdigest()[:16]
         return Work(version, identity.incarnation, assignments, reads)
 
-    def _reads_of(self, host: str) -> list[LogRead]:
-        return [read for at, read, _ in self._reads.values() if at == host]
-
-    def _observe(self, _key: str, old: RequestRecord | None, new: RequestRecord | None) -> None:
+    def _observe(self, key: str, old: RequestRecord | None, new: RequestRecord | None) -> None:
+        self._assignments.pop(key, None)
         for record in (old, new) if self._pulling else ():
             if record and record.spec.executes:
                 for host in record.hosts:
@@ -112,34 +103,12 @@ class JobDispatcher:
         for news in self._pulling.get(host, ()):
             news.set()
 
-    async def _read_log(self, question: LogQuestion) -> LogPage:
-        if len(self._reads) >= _READS or len(self._reads_of(question.host)) >= _READS_PER_HOST:
-            raise Busy("too many logs are being read at once")
-        read = LogRead(self._context.world.token(), question.job, question.offset)
-        page: asyncio.Future[LogPage] = asyncio.get_running_loop().create_future()
-        self._reads[read.id] = question.host, read, page
-        self._wake(question.host)
-        try:
-            async with asyncio.timeout(LOG_SECONDS):
-                return await page
-        except TimeoutError:
-            raise WorkerSilent(f"the log is on the host {question.host}, whose worker does not answer") from None
-        finally:
-            del self._reads[read.id]
-
-    async def _answer_log(self, answer: LogAnswer) -> Done:
-        if answer.id not in self._reads or self._reads[answer.id][0] != answer.host:
-            raise NotFound(f"nobody waits for this log of the host {answer.host}")
-        if not (page := self._reads[answer.id][2]).done():
-            page.set_result(answer.page)
-        return Done()
-
 
 _Waiting = tuple[JobReport, "asyncio.Future[Reported | Fault]"]
 
 
 class JobReports:
-    """On the leader: stores workers' reports. Those for one request share a transaction, so they cannot race."""
+    """On the coordinator: writes workers' reports. Those for one request share a transaction, rather than race."""
 
     def __init__(self, context: Context, lifecycle: Lifecycle) -> None:
         self._context, self._lifecycle = context, lifecycle
@@ -186,12 +155,33 @@ class JobReports:
         return [each if isinstance(each, Fault) else Reported(members[each.member]) for each in outcomes]
 
 
-Q = TypeVar("Q")
-A = TypeVar("A")
+def _assignments(record: RequestRecord, host: str, identity: Identity, *, holding: bool) -> list[Assignment]:
+    spec, by_member = record.spec, dict[int, list[JobInstance]]()
+    is_broken = host in dict(record.broken_hosts)
+    for instance in job_instances(record, host) if spec.executes else ():
+        if instance.attempt or not is_broken:
+            by_member.setdefault(instance.member, []).append(instance)
+    receipt = receipt_for(record, host, identity) if by_member else b""
+    return [
+        Assignment(
+            spec.tenant,
+            spec.id,
+            record.uid,
+            spec.members[at],
+            entitled(record, at),
+            instances,
+            receipt,
+            held=holding and record.submitted_at < identity.restored_at,
+            hosts=",".join(hosts_by_index(record, at)),
+            awaits_peers=run_terms(spec.members[at].run).gang and not gang_has_begun(record, at),
+            array_index=int(spec.id.rpartition("-")[2]) if spec.array else None,
+        )
+        for at, instances in by_member.items()
+    ]
 
 
 class Jobs:
-    """The entry point for calls about jobs and units. Any replica takes them, and the leader answers."""
+    """Jobs and units, as any replica offers them. The coordinator answers the calls."""
 
     def __init__(
         self,
@@ -201,15 +191,17 @@ class Jobs:
         applier: Applier,
         chain: Chain,
         identities: Identities,
+        moves: MoveService,
     ) -> None:
         self._context = context
-        self._reconciler = UnitReconciler(context, leader, applier, chain)
+        self.controllers = {
+            "units": UnitReconciler(context, leader, applier, chain).run,
+            "dependencies": DependencyController(context, leader, lifecycle, applier).run,
+            "jobs": JobController(context, leader, lifecycle, moves).run,
+        }
         JobDispatcher(context, leader, identities)
         Recovery(context, leader, applier, identities)
         JobReports(context, lifecycle)
-
-    async def run(self) -> None:
-        await self._reconciler.run()
 
     async def pull(self, host: str, after: str, seconds: float) -> job_calls.Work:
         """A host's work, as soon as its version is not `after`, or else after `seconds`."""
@@ -231,6 +223,9 @@ class Jobs:
         # A reader who is told of the end finds the exit status in the request.
         ended = page.ended and (status.state != RUNNING or bool(record.ended_at))
         return job_calls.LogPage(page.text, page.offset, page.next, ended)
+
+    async def search_log(self, search: job_calls.LogSearch) -> job_calls.LogPage:
+        return await self._ask(job_calls.SEARCH_LOG, search, LOG_SECONDS)
 
     async def answer_log(self, answer: job_calls.LogAnswer) -> None:
         await self._ask(job_calls.ANSWER_LOG, answer)

@@ -61,7 +61,8 @@ class QueuePlanner:
             self.room.remove(key)
             if self.reservations.of(key):
                 self.stirred = self._stale = True
-        if new and new.state == PENDING and not new.spec.unit:  # Units are placed by coordinator/jobs.
+        # Units have a reconciler of their own. A dependent joins once coordinator/jobs has found that it may.
+        if new and new.state == PENDING and not new.spec.unit and not new.awaited:
             self.room.add(new)
             self.stirred = True
         if not self.room.waiters or (old and new and (old.debits, old.spec) == (new.debits, new.spec)):

@@ -184,14 +184,23 @@ class Reads:
         raise NotFound(f"tenant {tenant} has no request {id}")
 
     async def requests(
-        self, cursor: str | None, limit: int, *, tenant: str | None = None, state: str | None = None
+        self,
+        cursor: str | None,
+        limit: int,
+        *,
+        tenant: str | None = None,
+        state: str | None = None,
+        array: str | None = None,
     ) -> Page[RequestRecord]:
-        prefix = request_key(tenant, "") if tenant else ""
+        prefix = request_key(tenant, f"{array}-" if array else "") if tenant else ""
 
         async def load(keys: Sequence[str]) -> list[RequestRecord | None]:
             paths = [request_path(key) for key in keys]
             records = map(partial(self._aside.decode, kind=RequestRecord), paths, await self._store.read(paths))
-            return [record if record and state in (None, record.state) else None for record in records]
+            return [
+                each if each and state in (None, each.state) and array in (None, each.spec.array) else None
+                for each in records
+            ]
 
         return await self._fresh(
             lambda: read_page(self._store, REQUESTS, cursor, limit, load, lambda record: record.spec.instances, prefix)

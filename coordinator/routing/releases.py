@@ -7,11 +7,13 @@ from functools import partial
 from coordinator import calls
 from coordinator.commit.applier import Applier
 from coordinator.context import Context, IsOpen
+from coordinator.job_calls import PASS_ON_SUCCESS, Succeeded
 from coordinator.queue_signals import offer_room_of
 from ring.errors import GaveUp, RingMoved, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.tasks import settle
 from scheduler.model.errors import Conflicted, Unreadable
+from scheduler.model.jobs import SUCCEEDED
 from scheduler.model.records import Claim, live_request
 from scheduler.model.requests import RequestRecord
 from scheduler.plan.plan import Change, Plan
@@ -60,6 +62,8 @@ class Releases:
                 continue
             if call.in_doubt and holder not in (None, call.doubted_uid):
                 raise GaveUp("the id may have been released and used again since this call was sent")
+            if record and record.state == SUCCEEDED:
+                await self._context.link.call(ring.coordinator, PASS_ON_SUCCESS, Succeeded(call.key))
             if not call.is_open():
                 raise GaveUp("the client has gone")
             try:

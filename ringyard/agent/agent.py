@@ -45,7 +45,7 @@ _FIRST_SAMPLE_SECONDS = 0.25
 
 
 class Agent:
-    """The agent of one host. Each of its tasks has its own loop, so a slow script or tool delays no heartbeat."""
+    """The agent's duties. Each has a loop of its own, so a slow script or tool delays no heartbeat."""
 
     def __init__(self, client: AsyncClient, settings: AgentSettings) -> None:
         self._client, self._settings = client, settings
@@ -176,10 +176,24 @@ def prepare(settings: AgentSettings) -> None:
         raise Invalid(f"--engine: {settings.engines[0]} is not on PATH")
     if (settings.job_user or settings.unit_users or settings.tenants or settings.cgroup) and not settings.work:
         raise Invalid("--job-user, --unit-user, --tenant and --cgroup are for jobs; add --work")
+    if (settings.secrets or settings.health_check) and not settings.work:
+        raise Invalid("--secrets and --health-check are for jobs; add --work")
+    if (check := settings.health_check) and not (check.is_file() and os.access(check, os.X_OK)):
+        raise Invalid(f"--health-check: {check} is not a program")
+    if settings.secrets:
+        _check_secrets(settings.secrets)
     if settings.work:
         _prepare_users(settings)
     if settings.cgroup:
         _open_cgroup(settings.cgroup)
+
+
+def _check_secrets(folder: Path) -> None:
+    """Under a root agent, jobs run as other users, who must not read each other's secrets."""
+    if not folder.is_dir():
+        raise Invalid(f"--secrets: {folder} is not a folder")
+    if os.getuid() == 0 and not any(map(_is_closed, (real := folder.resolve(), *real.parents))):
+        raise Invalid(f"--secrets: every job could read {folder}; close it with `chmod 700`")
 
 
 def _prepare_users(settings: AgentSettings) -> None:

@@ -1,4 +1,7 @@
-"""A job's folder, and the files in it by which the worker and the job's supervisor talk."""
+"""A job's folder, and the files in it by which the worker and the job's supervisor talk.
+
+The folder is all that the worker knows of a job, so a worker can restart while its jobs run.
+"""
 
 import codecs
 import fcntl
@@ -12,11 +15,13 @@ import msgspec
 from msgspec import Struct, field
 
 from ringyard.inventory.services import Condition, Restrictions
+from scheduler.model.jobs import STOP_SECONDS
 
 T = TypeVar("T")
 
 LOG_SEGMENT_BYTES = 32 * 2**20
 """A log is its last two segments, each named for the offset at which it starts."""
+_LOG_END_BYTES = 2_000
 
 
 def _private(name: str, flags: int) -> int:
@@ -52,6 +57,7 @@ class JobFolder:
         self.path = path
         self.ticket, self.plan, self.limits = path / "ticket", path / "plan", path / "limits"
         self.stop, self.reported, self.receipt = path / "stop", path / "reported", path / "receipt"
+        self.variables = path / "variables"
         # The supervisor writes these.
         self.started, self.result, self.work = path / "started", path / "result", path / "work"
 
@@ -79,6 +85,16 @@ class JobFolder:
 
     def log_bytes(self) -> int:
         return sum(self._segment(start).stat().st_size for start in self._segments())
+
+    def log_end(self) -> str:
+        last = self._segments()[-1:]
+        end = last[0] + self._segment(last[0]).stat().st_size if last else 0
+        return self.read_log(max(end - _LOG_END_BYTES, 0), _LOG_END_BYTES, ended=True)[0]
+
+    def forget_variables(self) -> None:
+        """Of a job that has ended. Its folder stays for a day, and its secrets must not."""
+        self.plan.unlink(missing_ok=True)
+        self.variables.unlink(missing_ok=True)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -116,7 +132,8 @@ class JobFolder:
         return open(self._segment(start), "ab", opener=_private)
 
 
-STOP_SECONDS = 10.0
+# What the worker and a job's supervisor tell each other, through the job's folder.
+
 CANNOT_RUN, NOT_FOUND, SIGNALLED = 126, 127, 128
 """Exit statuses, as a shell gives them. A signal's number is added to the last."""
 MARK = "RINGYARD_JOB"

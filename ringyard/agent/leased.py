@@ -17,10 +17,11 @@ import psutil
 
 from ringyard import ApiError, AsyncClient, Refused, Request, RingyardError
 from ringyard.agent import orphan_reaper
-from ringyard.agent.job_folder import SIGNALLED, STOP_SECONDS
+from ringyard.agent.job_folder import SIGNALLED
 from ringyard.agent.programs import tokenless_environment
 from ringyard.agent.supervisor.children import signal_all
 from ringyard.local import parent_death
+from scheduler.model.jobs import STOP_SECONDS
 
 NO_PLACE = os.EX_TEMPFAIL
 

@@ -1,136 +1,27 @@
-"""The job planner: from a job to its supervisor's steps, with the command lines for Docker and Podman."""
+"""The job planner: from a job to its supervisor's steps."""
 
 import hashlib
 import json
 import math
 import os
-import re
 import shutil
 import socket
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import Struct
-
 from ringyard import Job
 from ringyard.agent.accounts import account_for
+from ringyard.agent.engines import BUILT, MOUNT, Engine, write_variables
 from ringyard.agent.hardware import Gpu, Hardware
+from ringyard.agent.inputs import read_secrets, write_files
 from ringyard.agent.job_folder import MARK, Account, JobFolder, JobPlan, JobStep, Limits
 from ringyard.agent.programs import tokenless_environment
 from ringyard.agent.settings import AgentSettings
-from ringyard.inventory.services import check_single_lines, parse_service
+from ringyard.inventory.services import parse_service
 from scheduler.model.errors import Invalid
-
-BUILT = "localhost/ringyard-build"
-
-_LEAST_CPUS, _LEAST_MEMORY = 0.01, 6 * 2**20  # Docker refuses less.
-_STATS = re.compile(r"([0-9.]+)%;\s*([0-9.]+)\s*([kKMGT]?)(i?)B")
-_LOCAL_TRANSPORTS = (
-    *("containers-storage", "dir", "docker-archive", "docker-daemon"),
-    *("oci", "oci-archive", "ostree", "sif", "tarball"),
-)
-_DEFAULT_REGISTRY = ("docker.io/library/", "docker.io/")
-
-
-class Engine(Struct, frozen=True):
-    """Builds the command lines for Docker or Podman. A user's text is always one argument, and never an option."""
-
-    name: str
-
-    def list_images(self) -> list[str]:
-        return [self.name, "images", "--format", "{{.Repository}}:{{.Tag}}"]
-
-    def reads_from_host(self, image: str) -> bool:
-        """To Podman, `dir:etc` is a folder, and not a tag of the image `dir`."""
-        transport, colon, _ = image.partition(":")
-        return self.name == "podman" and bool(colon) and transport in _LOCAL_TRANSPORTS
-
-    def build(self, tag: str, folder: Path) -> list[str]:
-        return [self.name, "build", f"--tag={tag}", f"--file={folder / 'Dockerfile'}", str(folder)]
-
-    def run(
-        self,
-        container: str,
-        image: str,
-        program: str,
-        arguments: Sequence[str],
-        variables: Path,
-        folder: str,
-        limits: Limits,
-        gpus: Sequence[Gpu],
-    ) -> list[str]:
-        """It stays attached, so the container's output, signals and exit status are this command's.
-
-        A `program` replaces the image's entry point and its arguments. `variables` is a `write_variables` file.
-        """
-        options = [f"--name={container}", "--rm", "--security-opt=no-new-privileges", *_bounds(limits)]
-        if limits.cpus:
-            options.append(f"--cpuset-cpus={_joined(limits.cpus)}")
-        if limits.nodes:
-            options.append(f"--cpuset-mems={_joined(limits.nodes)}")
-        if self.name == "podman":
-            options += [f"--device=nvidia.com/gpu={gpu.index}" for gpu in gpus]
-        elif gpus:  # Docker reads the value as a line of CSV, so the quotes are part of it.
-            options.append(f'--gpus="device={_joined([gpu.uuid for gpu in gpus])}"')
-        if folder:
-            options.append(f"--workdir={folder}")
-        if program:  # Podman takes a value that reads as JSON for a list.
-            options.append(f"--entrypoint={json.dumps([program]) if self.name == 'podman' else program}")
-        return [self.name, "run", *options, f"--env-file={variables}", image, *arguments]
-
-    def update(self, container: str, limits: Limits) -> list[str]:
-        return [self.name, "update", *_bounds(limits), container]
-
-    def stats(self, container: str) -> list[str]:
-        return [self.name, "stats", "--no-stream", "--format", "{{.CPUPerc}};{{.MemUsage}}", container]
-
-    def remove(self, container: str) -> list[str]:
-        return [self.name, "rm", "--force", container]
-
-
-def write_variables(path: Path, environment: Mapping[str, str]) -> None:
-    """A container's variables, in a private file.
-
-    Any local user can read a command line, and in its own environment a DOCKER_HOST would act on the engine.
-    """
-    check_single_lines(environment, "env")
-    path.touch(0o600)
-    path.write_text("".join(f"{name}={value}\n" for name, value in environment.items()), encoding="utf-8")
-
-
-def parse_images(text: str) -> list[str]:
-    """Each under the names that people write for it: `python:latest` is also `python`."""
-    names = []
-    for name in text.split():
-        if "<none>" not in name and not name.startswith(f"{BUILT}:"):
-            prefix = next((each for each in _DEFAULT_REGISTRY if name.startswith(each)), "")
-            names += [name.removeprefix(prefix), name.removeprefix(prefix).removesuffix(":latest"), name]
-    return list(dict.fromkeys(names))
-
-
-def parse_stats(text: str) -> tuple[float, int] | None:
-    """Cores and bytes. Docker counts in units of 1024, and Podman in units of 1000."""
-    match = _STATS.search(text)
-    if match is None:
-        return None
-    factor = (1024 if match[4] else 1000) ** " KMGT".index(match[3].upper() or " ")
-    return float(match[1]) / 100, int(float(match[2]) * factor)
-
-
-def _bounds(limits: Limits) -> list[str]:
-    cpu = min(max(limits.cpu, _LEAST_CPUS), os.cpu_count() or 1)  # Overcommit can grant more, which Docker refuses.
-    options = [f"--cpus={cpu:g}"] if limits.cpu else []
-    if limits.memory:
-        memory = max(limits.memory, _LEAST_MEMORY)
-        options += [f"--memory={memory}b", f"--memory-swap={memory}b"]  # The second is memory plus swap.
-    return options
-
-
-def _joined(items: Sequence[object]) -> str:
-    return ",".join(map(str, items))
-
+from scheduler.model.jobs import STOP_SECONDS
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ")
 _NVIDIA_DEVICES = "NVIDIA_VISIBLE_DEVICES"
@@ -138,7 +29,7 @@ _NVIDIA_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class JobPlanner:
-    """Turns a job into the steps that its supervisor runs, and its resources into limits."""
+    """Turns a job into the steps that its supervisor runs, and what it may use into limits."""
 
     settings: AgentSettings
     hardware: Hardware
@@ -146,10 +37,10 @@ class JobPlanner:
 
     def limits(self, job: Job, others: Iterable[Limits]) -> Limits:
         """Where nothing can throttle it, a command is kept to as many cores as it may use: the least taken ones."""
-        hardware, (cpu, memory) = self.hardware, quota_admission(job)
+        hardware, (cpu, memory) = self.hardware, job_limits(job)
         cells = [hardware.cells[cell] for cell in job.cells if cell < len(hardware.cells)]
         groups = [cell.cpus for cell in cells]
-        if cpu and not (self.settings.cgroup or _is_container(job)):
+        if cpu and not (self.settings.cgroup or is_container(job)):
             taken = Counter[int]()
             for other in others:
                 taken.update(dict.fromkeys(other.cpus, round(1000 * other.cpu / max(len(other.cpus), 1))))
@@ -170,21 +61,29 @@ class JobPlanner:
             "RINGYARD_MEMBER": job.member,
             "RINGYARD_INDEX": str(job.index),
             "RINGYARD_HOST": self.settings.name,
+            "RINGYARD_HOSTS": job.hosts,
+            "RINGYARD_COUNT": str(job.count),
+            "RINGYARD_ATTEMPT": str(job.retries),
         }
+        if job.array_index is not None:
+            facts["RINGYARD_ARRAY_INDEX"] = str(job.array_index)
+        facts = read_secrets(job, self.settings.secrets) | facts
         command = ["/bin/sh", "-c", run["shell"]] if "shell" in run else list(run.get("command", ()))
-        if _is_container(job):
+        if is_container(job):
             return self._container(job, folder, limits, command, facts)
         # An empty list of devices hides them all from a job that was granted none.
         facts["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in self._gpus(job)) or ",".join(map(str, job.gpus))
         if "service" in run:
             return self._service(job, folder, facts)
         account = account_for(self.settings, job.tenant)
+        write_files(folder.work, run.get("files", {}), _to_become(account))
         return JobPlan(
             main=JobStep(command[0], command),
             environment=_base_environment(account, str(folder.work)) | run.get("env", {}) | facts,
             folder=run.get("workdir") or str(folder.work),
             account=_to_become(account),
             cgroup=self._cgroup(job),
+            stop_seconds=_stop_seconds(job),
         )
 
     def _container(
@@ -197,32 +96,39 @@ class JobPlanner:
             raise Invalid("it was granted GPUs that nvidia-smi does not list on its host")
         if engine.reads_from_host(image := run.get("image", "")):
             raise Invalid(f"{engine.name} would read the image {image} from its host's files; name one in a registry")
+        files, context, mounted = run.get("files", {}), folder.path / "context", None
         if "dockerfile" in run:
-            context = folder.path / "context"
-            context.mkdir(mode=0o700, exist_ok=True)
-            (context / "Dockerfile").write_text(run["dockerfile"], encoding="utf-8")
-            image = f"{BUILT}:{hashlib.sha256((job.tenant + ' ' + run['dockerfile']).encode()).hexdigest()[:32]}"
+            write_files(context, files := files | {"Dockerfile": run["dockerfile"]})
+            image = f"{BUILT}:{hashlib.sha256(json.dumps([job.tenant, files]).encode()).hexdigest()[:32]}"
             before.append(_step(engine.build(image, context)))
+        elif files:  # Open to the image's user, inside a folder that is closed to the host's.
+            context.mkdir(mode=0o700, exist_ok=True)
+            write_files(mounted := context / "files", files, mode=0o755)
         # Where NVIDIA's runtime is the default, this variable hands out devices, and CUDA's images set it to `all`.
         inside = {name: value for name, value in run.get("env", {}).items() if name != _NVIDIA_DEVICES} | facts
         inside |= {} if job.gpus else {_NVIDIA_DEVICES: "void"}
-        write_variables(variables := folder.path / "variables", inside)
+        for variable, secret in run.get("secrets", {}).items():
+            if set(inside.get(variable, "")) & {"\n", "\r"}:
+                raise Invalid(f"the secret {secret} has several lines, which a container's variable cannot hold")
+        write_variables(folder.variables, inside)
         program, *arguments = command or ["", *run.get("args", ())]
-        workdir = run.get("workdir", "")
+        workdir, gpus = run.get("workdir", MOUNT if mounted else ""), self._gpus(job)
         return JobPlan(
-            main=_step(engine.run(name, image, program, arguments, variables, workdir, limits, self._gpus(job))),
+            main=_step(engine.run(name, image, program, arguments, folder.variables, workdir, limits, gpus, mounted)),
             environment=tokenless_environment() | {MARK: job.key},
             folder="/",
             before=before,
             after=[_step(engine.remove(name))],
             engine=engine.name,
             container=name,
+            stop_seconds=_stop_seconds(job),
         )
 
     def _service(self, job: Job, folder: JobFolder, facts: dict[str, str]) -> JobPlan:
         wanted = parse_service(job.run["service"], "")
         account = account_for(self.settings, job.tenant, wanted.user, wanted.group)
         home = account.home or str(folder.work)
+        write_files(folder.work, job.run.get("files", {}), _to_become(account))
         host = {"H": self.settings.name, "m": self.hardware.machine_id, "h": home, "u": account.name, "t": "/run"}
         service = parse_service(job.run["service"], "", host)
         steps = {
@@ -267,13 +173,17 @@ class JobPlanner:
         return str(self.settings.cgroup / f"job-{job.key}") if self.settings.cgroup else ""
 
 
-def quota_admission(job: Job) -> tuple[float, int]:
+def job_limits(job: Job) -> tuple[float, int]:
     """The cores and bytes that it may use; 0 for no limit."""
     return float(job.limits.get("cpu", 0)), int(job.limits.get("memory", 0))
 
 
-def _is_container(job: Job) -> bool:
+def is_container(job: Job) -> bool:
     return "image" in job.run or "dockerfile" in job.run
+
+
+def _stop_seconds(job: Job) -> float:
+    return float(job.run.get("stop_timeout", STOP_SECONDS))
 
 
 def _step(command: list[str]) -> JobStep:

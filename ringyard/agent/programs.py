@@ -24,6 +24,25 @@ class SourceFailed(Exception):
     """A program, file or endpoint gave no usable answer."""
 
 
+class TimedOut(SourceFailed):
+    """A program did not end in time."""
+
+
+class ProgramFailed(SourceFailed):
+    """A program ended with a status other than 0."""
+
+    def __init__(self, program: str, status: int, output: str) -> None:
+        line = telling_line(output)
+        super().__init__(f"{program} ended with status {status}" + (f": {line!r}" if line else ""))
+        self.output = output
+
+
+def telling_line(output: str) -> str:
+    """The last line of a failed program's output, but for the pointer to `--help` that Docker ends with."""
+    lines = [line.strip() for line in output.splitlines() if line.strip() and "--help'" not in line]
+    return lines[-1][:_SHOWN_CHARS] if lines else ""
+
+
 class _Readable(Protocol):
     async def read(self, count: int, /) -> bytes: ...
 
@@ -51,15 +70,14 @@ async def output_of(command: Sequence[str], *, seconds: float = SECONDS, most_by
             status = await process.wait()
         finished = True
     except TimeoutError:
-        raise SourceFailed(f"{command[0]} did not end within {seconds:g} s") from None
+        raise TimedOut(f"{command[0]} did not end within {seconds:g} s") from None
     finally:
         if not finished:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process._transport.close()  # type: ignore[attr-defined]  # Unread output would keep its pipes open.
     if status:
-        last_line = (complaint or output).strip().rpartition("\n")[2][:_SHOWN_CHARS]
-        raise SourceFailed(f"{command[0]} ended with status {status}" + (f": {last_line!r}" if last_line else ""))
+        raise ProgramFailed(command[0], status, complaint or output)
     return output
 
 
@@ -79,6 +97,8 @@ _QUIET_SECONDS = 60.0  # A script may fail in other words each time.
 
 
 class FailureLog:
+    """A log that says once that something fails, and once that it works again."""
+
     def __init__(self) -> None:
         self._standing: dict[str, tuple[str, float]] = {}
         """By subject: the cause that was logged, and when."""

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from ringyard import ApiError, AsyncClient, Host
+from ringyard.agent.engines import Engine, parse_images
 from ringyard.agent.hardware import Hardware, Processor, find_gpus, find_hardware, find_processor
 from ringyard.agent.job_folder import load, save
-from ringyard.agent.planning import Engine, parse_images
 from ringyard.agent.programs import FailureLog, log, output_of
 from ringyard.agent.settings import AgentSettings
 from ringyard.inventory.units import MACHINE_ID_LABEL

@@ -27,6 +27,9 @@ class AgentSettings:
     """Each a tenant, and a user that its units may name."""
     tenants: tuple[str, ...] = ()
     cgroup: Path | None = None
+    secrets: Path | None = None
+    """It has a folder for each tenant, with a file for each secret."""
+    health_check: Path | None = None
 
     @property
     def separates(self) -> bool:

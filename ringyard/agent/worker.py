@@ -1,101 +1,42 @@
-"""The worker: it pulls this host's jobs, runs them, and reports them to a restored ledger."""
+"""The worker: it pulls this host's jobs, and brings what runs here in line with them.
+
+Only its own ledger can stop a job.
+"""
 
 import asyncio
+import os
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
-
-from msgspec import Struct
+from typing import NamedTuple
 
 from ring.tasks import Tasks, wait_at_most
-from ringyard import ApiError, AsyncClient, Job, LogRead, Work
-from ringyard.agent.job_folder import JobFolder, JobPlan, JobResult, Limits, load, save
-from ringyard.agent.job_runner import JobClaim, JobRunner
-from ringyard.agent.planning import JobPlanner, quota_admission
-from ringyard.agent.programs import FailureLog, log
+from ringyard import ApiError, AsyncClient, Host, Job, LogRead, Work
+from ringyard.agent.job_folder import JobFolder, JobPlan, JobResult, Limits, load
+from ringyard.agent.job_runner import JobClaim, JobRunner, new_attempt, report_host_fault
+from ringyard.agent.kept_logs import KeptLogs
+from ringyard.agent.planning import JobPlanner, job_limits
+from ringyard.agent.programs import FailureLog
+from ringyard.agent.recovery import Recovery, keep_receipt
 from ringyard.agent.registration import Registration
+from ringyard.agent.self_test import SelfTest
 from ringyard.agent.settings import AgentSettings
-from scheduler.model.jobs import FAILED, LOG_PAGE_BYTES, RUNNING, STOPPED, SUCCEEDED
-
-
-class _Receipt(Struct, frozen=True):
-    incarnation: str
-    """The last one of the ledger that has heard of the job."""
-    text: str
-
-
-def keep_receipt(folder: JobFolder, job: Job, incarnation: str) -> None:
-    if load(folder.receipt, _Receipt) != (receipt := _Receipt(incarnation, job.receipt)):
-        save(folder.receipt, receipt)
-
-
-class Recovery:
-    """Sends a worker's receipts to a restored ledger, which so learns of the jobs that ran since its backup."""
-
-    def __init__(self, client: AsyncClient, host: str, jobs: Path) -> None:
-        self._client, self._host, self._jobs = client, host, jobs
-        self.incarnation = ""
-        """The one that has been told of every job, be it in vain."""
-        self.unbooked: dict[str, str] = {}
-        """Jobs that the ledger has yet to find room for, by key, each with the cause."""
-        self.owes_room = False
-        """One of those runs, so what the ledger shows as free here is not."""
-
-    async def tell(self, incarnation: str) -> bool:
-        """Returns whether the ledger may have changed."""
-        if incarnation == self.incarnation and not self.unbooked:
-            return False
-        paths = self._jobs.iterdir() if incarnation != self.incarnation else map(self._jobs.joinpath, self.unbooked)
-        # Ends go first, as they free the room of the jobs that followed.
-        folders = sorted(map(JobFolder, paths), key=lambda folder: not folder.result.exists())
-        unbooked, changed = {}, False
-        for folder in folders:
-            receipt, ticket = load(folder.receipt, _Receipt), load(folder.ticket, JobClaim)
-            if receipt is None or ticket is None or receipt.incarnation == incarnation:
-                continue
-            if reason := await self._tell_of(folder, ticket, receipt):
-                unbooked[folder.path.name] = reason
-            else:
-                changed = True
-                save(folder.receipt, _Receipt(incarnation, receipt.text))
-        self.incarnation, self.unbooked = incarnation, unbooked
-        self.owes_room = any(not JobFolder(self._jobs / key).result.exists() for key in unbooked)
-        return changed
-
-    async def _tell_of(self, folder: JobFolder, ticket: JobClaim, receipt: _Receipt) -> str:
-        job, result = ticket.job, load(folder.result, JobResult)
-        state = _state(folder, result)
-        # A service that the ledger wants is started again, as after any other interruption.
-        if not ticket.claimed or (state == STOPPED and "service" in job.run):
-            return ""
-        answer = await self._client.recover_job(
-            self._host,
-            job,
-            receipt=receipt.text,
-            attempt=ticket.attempt,
-            state=state,
-            exit_status=result.exit_status if result else None,
-            detail=result.detail if result else "",
-        )
-        if answer.reason and state == RUNNING and job.key not in self.unbooked:
-            log.warning(
-                "job %s/%s goes on, but is not booked: %s. No other job starts here until it is, or has ended",
-                *(job.tenant, job.request, answer.reason),
-            )
-        return answer.reason
-
-
-def _state(folder: JobFolder, result: JobResult | None) -> str:
-    if result is None:
-        return STOPPED if folder.stop.exists() else RUNNING
-    return STOPPED if result.stopped else SUCCEEDED if result.exit_status == 0 else FAILED
-
-
-KEPT_SECONDS, MOST_KEPT, KEPT_LOG_BYTES = 86_400.0, 2_000, 2 * 2**30
+from scheduler.model.jobs import KILL_SECONDS, STOP_SECONDS
 
 _PULL_SECONDS = 10.0
 _TICK_SECONDS, _RETRY_SECONDS, _SWEEP_SECONDS = 0.1, 1.0, 60.0
-_KILL_SECONDS = 5.0
+_STARTING_AT_ONCE = 2 * (os.cpu_count() or 1)
+"""More supervisors would only slow each other down."""
+_JOBS_PULLED_PER_SECOND = 200
+"""Each pull lists all of the host's jobs, so one with many pulls less often."""
+
+
+class _Stopping(NamedTuple):
+    """Until when a job that is being stopped holds back every new job, and until when those that need its room."""
+
+    holds_all: float
+    holds_room: float
 
 
 class Worker:
@@ -108,6 +49,7 @@ class Worker:
         self._folder = settings.data / "jobs"
         self._folder.mkdir(exist_ok=True)
         self._recovery = Recovery(client, settings.name, self._folder)
+        self._logs, self._self_test = KeptLogs(self._folder), SelfTest(settings, registration)
         self._runners: dict[str, JobRunner] = {}
         self._wanted: dict[str, Job] = {}
         self._spared: set[str] = set()
@@ -120,16 +62,22 @@ class Worker:
         """When each job was seen through, for as long as `_wanted` may be older than that."""
         self._changed = asyncio.Event()
         self._tasks = Tasks()
-        self._making_way: dict[str, float] = {}
-        """Until when each job that is being stopped may hold new ones back."""
+        self._stopping: dict[str, _Stopping] = {}
+        self._starting: set[str] = set()
+        self._untaken: set[str] = set()
+        """Jobs whose folder could not be made, while the host is being tested."""
+        self._room: dict[str, float] = {}
+        """What the host has for jobs: its capacity, less other bookings. Read only while a job is slow to stop."""
 
     async def run(self) -> None:
         try:
             self._tasks.start(self._pull())
             await self._changed.wait()
             for folder in map(JobFolder, sorted(self._folder.iterdir())):
-                if not folder.reported.exists() and (ticket := load(folder.ticket, JobClaim)):
-                    self._keep(JobRunner(self._client, self._settings.name, folder, ticket))
+                if ticket := load(folder.ticket, JobClaim):
+                    self._logs.add(ticket)
+                    if not folder.reported.exists():
+                        self._keep(JobRunner(self._client, self._settings.name, folder, ticket))
             self._tasks.start(self._sweep())
             while True:
                 self._changed.clear()
@@ -153,6 +101,11 @@ class Worker:
                     if read.id not in answered:
                         self._tasks.start(self._answer(read))
                 answered = {read.id for read in work.log_reads}
+                if any(
+                    "stop_timeout" in each.job.run for key, each in self._runners.items() if key not in self._wanted
+                ):
+                    self._room = _room_for_jobs(await self._client.get_host(self._settings.name), work.jobs)
+                await asyncio.sleep(min(len(work.jobs) / _JOBS_PULLED_PER_SECOND, _RETRY_SECONDS))
                 continue
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -181,17 +134,54 @@ class Worker:
                 continue
             if key not in self._wanted:
                 runner.stop()
-                self._making_way.setdefault(key, now + runner.stop_seconds + _KILL_SECONDS)
+                if key not in self._stopping:
+                    seconds = runner.stop_seconds
+                    briefly = seconds if "service" in runner.job.run else min(seconds, STOP_SECONDS)
+                    self._stopping[key] = _Stopping(now + briefly + KILL_SECONDS, now + seconds + KILL_SECONDS)
                 continue
+            runner.job = self._wanted[key]
             self._keep_receipt(runner)
-            if runner.limits and (runner.limits.cpu, runner.limits.memory) != quota_admission(self._wanted[key]):
-                runner.set_limits(self._limits(self._wanted[key]))
-        if self._recovery.owes_room or any(until > now for until in self._making_way.values()):
-            return  # Their memory and devices may be the very ones that a new job was given.
+            if runner.limits and (runner.limits.cpu, runner.limits.memory) != job_limits(runner.job):
+                runner.set_limits(self._limits(runner.job))
+        if self._recovery.owes_room or any(each.holds_all > now for each in self._stopping.values()):
+            return  # Their memory, ports and devices may be the very ones that a new job was given.
+        slow = [self._runners[key].job for key, each in self._stopping.items() if each.holds_room > now]
         for key, job in self._wanted.items():
-            if key not in self._runners and key not in self._ended_at and not job.held:
-                self._keep(runner := self._take(job))
-                self._keep_receipt(runner)
+            if len(self._starting) >= _STARTING_AT_ONCE:
+                break
+            is_new = key not in self._runners and key not in self._ended_at and key not in self._untaken
+            if is_new and not job.held and not (slow and self._needs_room_of(job, slow)):
+                self._begin(job)
+
+    def _needs_room_of(self, job: Job, stopping: list[Job]) -> bool:
+        """Or follows one of them, whose checkpoint it may want."""
+        for other in stopping:
+            is_same_request = (other.tenant, other.request) == (job.tenant, job.request)
+            if is_same_request or set(job.gpus) & set(other.gpus) or set(job.cells) & set(other.cells):
+                return True
+        used = _total([job, *(runner.job for runner in self._runners.values())])
+        return any(round(used[name] - self._room.get(name, 0), 3) > 0 for name in job.resources)
+
+    def _begin(self, job: Job) -> None:
+        try:
+            runner = self._take(job)
+        except OSError:
+            self._untaken.add(job.key)
+            self._tasks.start(self._test_host(job))
+            raise
+        for earlier in self._logs.add(runner.ticket):
+            if job.run.get("gang") and earlier.stop.exists():  # A restored ledger would take it for the gang's end.
+                earlier.receipt.unlink(missing_ok=True)
+        self._starting.add(job.key)
+        self._keep(runner)
+        self._keep_receipt(runner)
+
+    async def _test_host(self, job: Job) -> None:
+        with self._troubles.outlasting("the self-test"):
+            if fault := await self._self_test.host_fault(job):
+                await report_host_fault(self._client, self._settings.name, job, job.attempt or new_attempt(), fault)
+        await asyncio.sleep(_RETRY_SECONDS)
+        self._untaken.discard(job.key)
 
     def _keep_receipt(self, runner: JobRunner) -> None:
         job = self._wanted[runner.ticket.job.key]
@@ -215,16 +205,22 @@ class Worker:
         self._tasks.start(self._follow(runner))
 
     async def _follow(self, runner: JobRunner) -> None:
-        key, done = runner.ticket.job.key, False
-        while not done:
+        key, began = runner.ticket.job.key, time.monotonic()
+        while True:
             pause = _RETRY_SECONDS
             with self._troubles.outlasting(runner.title, calls_cluster=False):
-                done, pause = await runner.advance(partial(self._plan, runner)), _TICK_SECONDS
+                if await runner.advance(partial(self._plan, runner), self._self_test.host_fault):
+                    break
+                pause = min(max((time.monotonic() - began) / 20, _TICK_SECONDS), _RETRY_SECONDS / 2)
+            if key in self._starting and (pause == _RETRY_SECONDS or not runner.is_starting):
+                self._starting.discard(key)
+                self._changed.set()
             await asyncio.sleep(pause)
         del self._runners[key]
         self._receipts.pop(key, None)
         self._ended_at[key] = time.monotonic()
-        if self._making_way.pop(key, None):
+        if self._stopping.pop(key, None) or key in self._starting:
+            self._starting.discard(key)
             self._changed.set()
 
     def _planner(self) -> JobPlanner:
@@ -235,15 +231,12 @@ class Worker:
         return self._planner().limits(job, others)
 
     def _plan(self, runner: JobRunner) -> JobPlan:
-        return self._planner().plan(runner.ticket.job, runner.folder, runner.limits or Limits())
+        return self._planner().plan(runner.job, runner.folder, runner.limits or Limits())
 
     async def _answer(self, read: LogRead) -> None:
         with self._troubles.outlasting("serving logs"):
-            folder = JobFolder(self._folder / read.job)
-            ended = not folder.ticket.exists() or folder.result.exists()  # Before the read, so that no line is missed.
-            text, start, after = folder.read_log(read.offset, LOG_PAGE_BYTES, ended=ended)
             try:
-                await self._client.send_log(self._settings.name, read, text=text, offset=start, next=after, ended=ended)
+                await self._client.send_log(self._settings.name, read, **self._logs.read(read)._asdict())
             except ApiError as error:
                 if error.code != "not_found":  # The reader has gone.
                     raise
@@ -251,10 +244,21 @@ class Worker:
     async def _sweep(self) -> None:
         while True:
             with self._troubles.outlasting("removing old jobs", calls_cluster=False):
-                paths = (path for path in self._folder.iterdir() if path.name not in (*self._runners, *self._wanted))
-                log_bytes = 0
-                for number, (at, path) in enumerate(sorted(((p.stat().st_mtime, p) for p in paths), reverse=True)):
-                    log_bytes += JobFolder(path).log_bytes()
-                    if number >= MOST_KEPT or log_bytes > KEPT_LOG_BYTES or at < time.time() - KEPT_SECONDS:
-                        JobFolder(path).remove()
+                self._logs.sweep({*self._runners, *self._wanted})
             await asyncio.sleep(_SWEEP_SECONDS)
+
+
+def _total(jobs: Iterable[Job]) -> defaultdict[str, float]:
+    total = defaultdict[str, float](float)
+    for job in jobs:
+        for name, amount in job.resources.items():
+            total[name] += float(amount)
+    return total
+
+
+def _room_for_jobs(host: Host, jobs: Iterable[Job]) -> dict[str, float]:
+    of_jobs = _total(jobs)
+    return {
+        name: float(amount) - max(float(host.used.get(name, 0)) - of_jobs[name], 0)
+        for name, amount in host.capacity.items()
+    }

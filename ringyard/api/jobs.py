@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from ringyard.api.decoding import Body
 from ringyard.api.endpoints import TENANT, WAIT, Parameter, Section, Takes
-from ringyard.api.fields import Key, Name, Refused, bounded, like
+from ringyard.api.fields import DurationOrNone, Key, Name, Refused, bounded, like
 from ringyard.api.profiles import SampleBody
 from ringyard.api.replies import Document, NoContent, Nullable, Numbers, Omitted, Time, so_far
 from ringyard.api.roles import Access
@@ -19,6 +19,14 @@ _Offset = Annotated[int, Meta(ge=0, le=2**53)]
 _Attempt = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9-]{1,32}\Z")]
 _ExitStatus = Annotated[int, Meta(ge=0, le=255)]
 Run = Annotated[dict[str, Any], like("RunBody")]
+
+
+class FileBody(Body, omit_defaults=True):
+    """A file that is not plain text, or is a program. Give `text` or `base64`."""
+
+    text: str | None = None
+    base64: bytes | None = None
+    executable: bool = False
 
 
 class RunBody(Body, omit_defaults=True):
@@ -36,6 +44,16 @@ class RunBody(Body, omit_defaults=True):
     """The [Service] section of a unit file."""
     env: dict[str, Annotated[Any, bounded(type="string")]] = {}
     workdir: Annotated[str, bounded(pattern="^/")] | None = None
+    retries: Annotated[int, Meta(ge=0, le=jobs.RETRIES)] = 0
+    """How often a job that fails starts again."""
+    gang: bool = False
+    """The member's instances start together. If one fails or moves, all stop."""
+    stop_timeout: DurationOrNone = None
+    """From SIGTERM to SIGKILL. Default 10 s."""
+    secrets: dict[str, str] = {}
+    """By variable: the name of a file in the tenant's folder of secrets, on the worker."""
+    files: dict[str, str | FileBody] = {}
+    """By relative path: what to put in the job's folder, or in a Dockerfile's context."""
 
 
 class UnitBody(Body):
@@ -52,7 +70,8 @@ class JobReportBody(Body, kw_only=True):
     request: Name
     attempt: _Attempt
     """Chosen by the worker. A claim of the same job under another is refused."""
-    state: Literal["running", "succeeded", "failed"]
+    state: Literal["running", "succeeded", "failed", "stopped", "host_fault"]
+    """`stopped` is for a rank that was told to stop. `host_fault` cordons the host, with `detail` as the reason."""
     exit_status: _ExitStatus | None = None
     detail: str = ""
     samples: list[SampleBody] = []
@@ -71,6 +90,8 @@ class LogBody(Body, kw_only=True):
     offset: _Offset
     next: _Offset
     ended: bool
+    started_at: Annotated[float, Meta(gt=0, le=2**53)] | None = None
+    """In the answer to a read by `log_name`: when the job was taken, in Unix time. Absent if no such log is kept."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -85,6 +106,8 @@ class JobStatus:
     ended_at: Omitted[Time | None] = None
     exit_status: Omitted[Nullable[int]] = None
     detail: Omitted[str] = ""
+    retries: Omitted[int] = 0
+    """How many it has spent."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -107,16 +130,29 @@ class Job:
     receipt: str = ""
     """Opaque. With `recover_job`, it books the job again after a restore."""
     held: bool = False
-    """It must not begin yet."""
+    """It must not be claimed yet."""
+    awaits_peers: bool = False
+    """It is a rank of a gang that is not ready: claim it, but do not start it yet."""
+    count: int = 1
+    hosts: str = ""
+    """Of all the member's instances, by index and joined by commas."""
+    retries: int = 0
+    """How many it has spent."""
+    array_index: Nullable[int] = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LogRead:
-    """Somebody waits for the log of the job with this key."""
+    """Somebody waits for the log of the job with this key; or, without a key, of the latest that the rest describes."""
 
     id: str
     job: str
     offset: int
+    log_name: str = ""
+    """The first 32 hex digits of the SHA-256 of `TENANT+ID`."""
+    member: Nullable[str] = None
+    index: int = 0
+    attempt: Nullable[int] = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -153,6 +189,7 @@ _FromZero = Annotated[int, Meta(ge=0), bounded(default=0)]
 _AFTER = Parameter("after", Name, "With `wait`: the `version` that the worker already has.")
 _MEMBER = Parameter("member", Name, "Needed if several members run.")
 _INDEX = Parameter("index", _FromZero, "The instance.")
+_RETRY = Parameter("attempt", Annotated[int, Meta(ge=0)], "The RINGYARD_ATTEMPT of an earlier run. Default the last.")
 _OFFSET = Parameter("offset", _FromZero, "The `next` of the page before.")
 
 
@@ -188,7 +225,7 @@ READ_LOG = JOBS.add(
     Access.READ_REQUESTS,
     "Read a page of a job's output",
     LogPage,
-    query=(TENANT, _MEMBER, _INDEX, _OFFSET),
+    query=(TENANT, _MEMBER, _INDEX, _RETRY, _OFFSET),
     conflicts=("worker_silent",),
 )
 SEND_LOG = JOBS.add(

@@ -15,6 +15,7 @@ from msgspec import Meta
 
 from ring.errors import Fault
 from ringyard.api.fields import bounded, like
+from scheduler.model.jobs import DEPENDENCY
 
 T = TypeVar("T")
 Fields = ParamSpec("Fields")
@@ -41,7 +42,7 @@ STATUS = {
     "unavailable": 503,
 }
 REFUSALS = ("never_fits", "no_room", "undecided", "quota", "gate_closed", "policy_failed")
-CODES = (*STATUS, *REFUSALS, Fault.code)
+CODES = (*STATUS, *REFUSALS, DEPENDENCY, Fault.code)
 
 
 def so_far(*values: str) -> Meta:

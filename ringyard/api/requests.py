@@ -26,6 +26,7 @@ from ringyard.api.replies import (
 )
 from ringyard.api.roles import Access
 from scheduler.model import limits
+from scheduler.model.jobs import DEPENDENCIES
 from scheduler.model.names import DEFAULT_TENANT
 from scheduler.model.requests import PHASES_IN_MEMBER, Strategy
 
@@ -107,6 +108,10 @@ class RequestBody(Shape, kw_only=True):
     ttl: DurationOrNone = None
     """A lease: it expires unless renewed this often."""
     unit: UnitBody | None = None
+    after: Annotated[list[Name], bounded(maxItems=DEPENDENCIES)] = []
+    """It is pending until these requests of its tenant have succeeded, and fails if one ends otherwise."""
+    array: Name | None = None
+    """The array that it belongs to. Its id is then this name, a hyphen and its index."""
 
 
 class BatchBody(Body):
@@ -172,6 +177,8 @@ class RequestSpec(Document):
     max_runtime: Omitted[Amount | None] = None
     ttl: Omitted[Amount | None] = None
     unit: Omitted[Annotated[dict[str, Any], like("UnitBody")] | None] = None
+    after: Omitted[tuple[str, ...]] = ()
+    array: Omitted[str | None] = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -276,6 +283,7 @@ class Batch:
 
 
 STATE = Parameter("state", one_of(STATES), "Only requests in this state.")
+_ARRAY = Parameter("array", Name, "Only the requests of this array.")
 _OUTLAST = STATE._replace(description="With `wait`: the state to outlast. Default `pending`.")
 EXAMPLE = {"count": 2, "resources": {"cpu": 2, "memory": "4Gi"}, "where": {"zone": ["a", "b"]}}
 
@@ -329,7 +337,7 @@ LIST_REQUESTS = REQUESTS.add(
     Access.READ_REQUESTS,
     "List requests",
     Listing[Request],
-    query=(*PAGING, STATE, TENANT),
+    query=(*PAGING, STATE, _ARRAY, TENANT),
 )
 GET_REQUEST = REQUESTS.add(
     "get_request",

@@ -16,6 +16,7 @@ from ringyard import Cordon, Host, Pool, Replica, Request, Unavailable
 from ringyard.api.cluster import Event
 from ringyard.api.replies import Amount, Document
 from ringyard.cli import options, output
+from ringyard.cli.jobs import require_named
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, PANEL, Format, Output, Timeout, Url, connect
 from ringyard.client import wire
 from scheduler.model.errors import Invalid
@@ -189,7 +190,7 @@ def pools(
 def requests(
     ids: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[ID]...", help="Only these requests.", autocompletion=options.request_ids),
+        typer.Argument(metavar="[ID]...", help="Only these requests or arrays.", autocompletion=options.request_ids),
     ] = None,
     state: Annotated[str | None, typer.Option(help="Only those pending, placed, expired or preempted.")] = None,
     tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
@@ -208,7 +209,7 @@ def requests(
     with connect(url, timeout) as client:
 
         def read() -> list[Request]:
-            one_by_one = (client.get_request(id, tenant=tenant) for id in named)
+            one_by_one = (each for id in named for each in require_named(client, id, tenant))
             found = one_by_one if named else client.list_requests(state=state, tenant=tenant)
             return sorted(
                 _collect(found, "Reading requests"), key=lambda each: (each.tenant, output.natural_order(each.id))

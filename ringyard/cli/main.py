@@ -17,6 +17,7 @@ from ringyard.cli import (
     history,
     host_edits,
     importing,
+    jobs,
     listing,
     moving,
     output,
@@ -33,7 +34,7 @@ from ringyard.cli import (
 # How `--help` groups the commands.
 
 _PANELS = {
-    "Place work": ("submit", "run", "release", "renew", "resize", "logs"),
+    "Place work": ("submit", "run", "wait", "release", "renew", "resize", "logs"),
     "Ask why": ("explain", "plan", "capacity", "doctor"),
     "Look": ("status", "hosts", "pools", "requests", "queue", "events", "history", "accounting"),
     "Manage hosts": ("import", "adopt", "export", "label", "cordon", "uncordon", "drain", "move", "defrag"),
@@ -73,7 +74,7 @@ app = typer.Typer(
 app.command()(servers.up)
 app.command()(servers.serve)
 importing.register(app)
-app.command()(placing.submit)
+app.command(cls=jobs.KeepsSeparator)(placing.submit)
 app.command()(placing.release)
 app.command()(listing.hosts)
 app.command()(listing.pools)

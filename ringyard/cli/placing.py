@@ -13,7 +13,8 @@ import typer
 
 from ring.errors import Fault
 from ringyard import ApiError, Client, Instance, Refused, Request, Route, Unavailable, Victim
-from ringyard.cli import movers, options, output
+from ringyard.cli import jobs, movers, options, output
+from ringyard.cli.job_files import with_listed_files
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
 from scheduler.model.amounts import FOREVER, parse_amount, parse_duration
 from scheduler.model.errors import Invalid
@@ -70,16 +71,20 @@ class RequestFlags:
     max_runtime: Annotated[str | None, _term("It expires this long after it is placed.")] = None
     ttl: Annotated[str | None, _term("A lease: it expires unless it is renewed this often.")] = None
 
+    @property
+    def has_amounts(self) -> bool:
+        return bool(self._fields({}).keys() & {"resources", "shared", "profile"})
+
     def request(self, file: Path | None, **more: str | None) -> dict[str, Any]:
         """The file's request, if there is one, with these flags in place of its fields."""
         given = self._fields(more)
         if file is None:
-            if not given.keys() & {"resources", "shared", "profile"}:
+            if not self.has_amounts:
                 raise Invalid("nothing to place: give a request file, or amounts such as --cpu 2 --memory 4Gi")
             return {"resources": {}} | given
         from ringyard.inventory.files import read_request  # Here, so that other commands start without it.
 
-        request = read_request(file)
+        request = with_listed_files(read_request(file), file)
         if request.get("members") is not None and given.keys() & _MEMBER_FIELDS:
             raise Invalid(f"{file}: has members, so flags that describe an instance do not apply to it; edit the file")
         for field in ("resources", "shared"):
@@ -112,14 +117,18 @@ class RequestFlags:
 
 
 def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each flag in place of the command's first parameter, and pass them to it as one `RequestFlags`."""
-    flags = inspect.signature(RequestFlags).parameters
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*own[:1], *flags.values(), *own[1:])]
+    """Show Typer each flag in place of a `RequestFlags` or `JobFlags` parameter, and pass the command those objects."""
+    given = inspect.signature(command).parameters.values()
+    groups = {each.name: each.annotation for each in given if each.annotation in (RequestFlags, jobs.JobFlags)}
+    flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    first, *rest = (each for each in given if each.name not in groups)
+    shown_flags = (flag for each in flags.values() for flag in each.values())
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (first, *shown_flags, *rest)]
 
     @functools.wraps(command)
-    def gather(**given: Any) -> None:
-        command(RequestFlags(**{name: given.pop(name) for name in flags}), **given)
+    def gather(**values: Any) -> None:
+        gathered = {name: group(**{flag: values.pop(flag) for flag in flags[name]}) for name, group in groups.items()}
+        command(**gathered, **values)
 
     gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gather.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -145,7 +154,8 @@ _ENDED_BADLY = ("failed", "expired", "preempted")
 @with_request_flags
 def submit(
     flags: RequestFlags,
-    file: File = None,
+    job: jobs.JobFlags,
+    words: jobs.Words = None,
     wait: Annotated[str | None, typer.Option(help="Queue and wait this long, such as 10m or forever.")] = None,
     no_block: Annotated[bool, typer.Option("--no-block", help="With --wait: exit once it is queued.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show where it would go, and hold nothing.")] = False,
@@ -155,12 +165,22 @@ def submit(
 ) -> None:
     """Place a request, from a file or from flags. Flags override the file's fields.
 
+    A command after -- makes it a job, which workers run; with --image, in that container.
+
     The status is 1 if it is refused, or if its id stands as failed, expired or preempted.
 
     Example: ringyard submit --cpu 2 --memory 4Gi --count 50
     """
-    request = flags.request(file, wait=wait)
+    file, command = jobs.file_and_command(words or (), has_amounts=flags.has_amounts)
+    request = job.applied_to(flags.request(file, wait=wait), command, flags.image)
+    if job.array and dry_run:
+        raise Invalid("--dry-run: is for one request; `ringyard capacity` says how many copies fit")
     with connect(url, timeout) as client, showing_problems(form):
+        if job.after:
+            request["after"] = jobs.dependency_ids(client, job.after, request.get("tenant"))
+        if job.array:
+            jobs.send_array(client, request, job.array, form)
+            return
         placed = client.submit(request, dry_run=dry_run)
         if wait is not None and not (no_block or dry_run):
             placed = wait_in_queue(client, placed)
@@ -197,7 +217,7 @@ def standing(request: Request) -> str:
 def release(
     ids: Annotated[
         list[str],
-        typer.Argument(metavar="ID...", help="The requests to release.", autocompletion=options.request_ids),
+        typer.Argument(metavar="ID...", help="The requests or arrays to release.", autocompletion=options.request_ids),
     ],
     tenant: Tenant = None,
     url: Url = DEFAULT_URL,
@@ -215,14 +235,10 @@ def release(
     report: dict[str, list[str]] = {"released": [], "absent": []}
     with connect(url, timeout) as client:
         for id in ids:
-            try:
-                holder: Request | str = client.get_request(id, tenant=tenant)
-            except ApiError as error:
-                if error.code != "not_found":
-                    raise
-                holder = id  # Still released, to stop a lost submit that has yet to land.
-            client.release(holder, tenant=tenant)
-            found = isinstance(holder, Request)
+            found = jobs.requests_named(client, id, tenant)
+            # Waiters go first, or each release would start one. An absent id is released to stop a lost submit.
+            for holder in sorted(found, key=lambda each: each.state != "pending") or [id]:
+                client.release(holder, tenant=tenant)
             report["released" if found else "absent"].append(id)
             if form is Format.TABLE:
                 output.say(f"Released {id}." if found else f"No request has the id {id}; nothing to release.")

@@ -16,10 +16,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ringyard import AsyncClient, Request
+from ringyard import ApiError, AsyncClient, Client
 from ringyard.agent.job_folder import CANNOT_RUN, NOT_FOUND
 from ringyard.agent.settings import EVERY_TENANT, AgentSettings
-from ringyard.cli import options, output
+from ringyard.cli import jobs, options, output
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect, settings_from
 from ringyard.cli.placing import RequestFlags, Tenant, with_request_flags
 from ringyard.cli.servers import parse_listen
@@ -77,6 +77,18 @@ def agent(
     cgroup: Annotated[
         Path | None, _option("CGROUP", "A cgroup (v2) in which to limit commands.", panel="Jobs", metavar="DIR")
     ] = None,
+    secrets: Annotated[
+        Path | None, _option("SECRETS", "Has a folder of secrets for each tenant.", panel="Jobs", metavar="DIR")
+    ] = None,
+    health_check: Annotated[
+        Path | None,
+        _option(
+            "HEALTH_CHECK",
+            "Run when a job has failed. If it fails too, the host is cordoned.",
+            panel="Jobs",
+            metavar="PROGRAM",
+        ),
+    ] = None,
     url: Url = DEFAULT_URL,
 ) -> None:
     """Register this machine as a host, and report on it until SIGTERM or Ctrl-C. With --work, run its jobs.
@@ -102,6 +114,8 @@ def agent(
         unit_users=tuple(map(_unit_user, unit_user or ())),
         tenants=tuple(each if each == EVERY_TENANT else check_name(each, "--tenant") for each in tenant or ()),
         cgroup=cgroup and cgroup.absolute(),
+        secrets=secrets and secrets.expanduser().absolute(),
+        health_check=health_check and health_check.expanduser().absolute(),
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     prepare(settings)
@@ -162,13 +176,14 @@ def logs(
     ],
     member: Annotated[str | None, typer.Option(help="Which member, if several run.")] = None,
     index: Annotated[int, typer.Option(min=0, help="Which of its instances.")] = 0,
+    attempt: Annotated[int | None, typer.Option(min=0, help="Which attempt, from 0. The last if not given.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job has ended.")] = False,
     tenant: Tenant = None,
     url: Url = DEFAULT_URL,
     timeout: Timeout = DEFAULT_TIMEOUT,
     form: Output = Format.TABLE,
 ) -> None:
-    """Print what a job has written to its standard output and error.
+    """Print what a job has written to its standard output and error, also after its release.
 
     Example: ringyard logs nightly --follow
     """
@@ -176,14 +191,12 @@ def logs(
     offset, parts, start = 0, [], None
     with connect(url, timeout) as client:
         while True:
-            page = client.read_log(id, member=member, index=index, offset=offset, tenant=tenant)
-            if follow and (latest := _start_of(client.get_request(id, tenant=tenant), member, index)) not in (
-                start,
-                None,
-            ):
+            page = client.read_log(id, member=member, index=index, attempt=attempt, offset=offset, tenant=tenant)
+            latest = _start_of(client, id, tenant, member, index) if follow and attempt is None else None
+            if latest not in (start, None):
                 is_new, start = start is not None, latest
                 if is_new:
-                    output.complain("the job was placed anew; its new log follows")
+                    output.complain("the job has started again; its new log follows")
                     offset = 0
                     continue
             if page.offset > offset:
@@ -198,10 +211,17 @@ def logs(
         output.print_json({"text": "".join(parts), "next": offset, "ended": page.ended})
 
 
-def _start_of(request: Request, member: str | None, index: int) -> tuple[str, str] | None:
-    """Where and when an instance began, which tells one of its logs from the next."""
-    jobs = (job for job in request.raw.get("jobs", ()) if job["index"] == index and member in (None, job["member"]))
-    return next(((job["host"], job["started_at"]) for job in jobs), None)
+def _start_of(client: Client, id: str, tenant: str | None, member: str | None, index: int) -> object:
+    """Where and when an instance began, which tells one of its logs from the next. None if it was released."""
+    try:
+        statuses = client.get_request(id, tenant=tenant).jobs
+    except ApiError as error:
+        if error.code != "not_found":
+            raise
+        return None
+    return next(
+        ((job.host, job.started_at) for job in statuses if job.index == index and member in (None, job.member)), None
+    )
 
 
 def _write_log(text: str) -> None:
@@ -216,3 +236,4 @@ def register(app: typer.Typer) -> None:
     app.command()(agent)
     app.command(context_settings={"allow_interspersed_args": False})(run)
     app.command()(logs)
+    app.command()(jobs.wait)

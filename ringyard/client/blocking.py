@@ -93,6 +93,8 @@ class Client:
 
     submit = blocking(AsyncClient.submit)
     submit_batch = blocking(AsyncClient.submit_batch)
+    submit_array = blocking(AsyncClient.submit_array)
+    list_array = iterating(AsyncClient.list_array)
     release = blocking(AsyncClient.release)
     get_request = blocking(AsyncClient.get_request)
     list_requests = iterating(AsyncClient.list_requests)
@@ -103,6 +105,7 @@ class Client:
     explain = blocking(AsyncClient.explain)
     capacity = blocking(AsyncClient.capacity)
     wait = blocking(AsyncClient.wait)
+    wait_for_end = blocking(AsyncClient.wait_for_end)
     events = _as_they_come(AsyncClient.events)
     put_hosts = blocking(AsyncClient.put_hosts)
     put_host = blocking(AsyncClient.put_host)

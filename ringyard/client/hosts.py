@@ -162,12 +162,13 @@ class HostCalls(AsyncCore):
         *,
         member: str | None = None,
         index: int = 0,
+        attempt: int | None = None,
         offset: int = 0,
         tenant: str | None = None,
     ) -> LogPage:
-        """A page of one job's output, from a byte offset."""
+        """A page of one job's output, from a byte offset, also after a release."""
         id, tenant = (request, tenant) if isinstance(request, str) else (request.id, request.tenant)
-        query = {"tenant": tenant, "member": member, "index": index, "offset": offset}
+        query = {"tenant": tenant, "member": member, "index": index, "attempt": attempt, "offset": offset}
         return await self._fetch(jobs_api.READ_LOG, id, query=query)
 
     async def pull_jobs(self, host: str, /, *, after: str | None = None, wait: float = 0) -> Work:
@@ -209,9 +210,20 @@ class HostCalls(AsyncCore):
         body = {"receipt": receipt, "attempt": attempt, "state": state, "exit_status": exit_status, "detail": detail}
         return await self._change(jobs_api.RECOVER_JOB, host, job.key, body=body)
 
-    async def send_log(self, host: str, read: LogRead, /, *, text: str, offset: int, next: int, ended: bool) -> None:
+    async def send_log(
+        self,
+        host: str,
+        read: LogRead,
+        /,
+        *,
+        text: str,
+        offset: int,
+        next: int,
+        ended: bool,
+        started_at: float | None = None,
+    ) -> None:
         """Answer one of the `log_reads` in a host's work."""
-        body = {"text": text, "offset": offset, "next": next, "ended": ended}
+        body = {"text": text, "offset": offset, "next": next, "ended": ended} | _given(started_at=started_at)
         await self._send(jobs_api.SEND_LOG, host, read.id, body=body)
 
 

@@ -23,6 +23,8 @@ from ringyard.client import wire
 from ringyard.client.core import Amounts, AsyncCore, read_reply, seconds_text
 from ringyard.client.errors import ApiError, Refused, Unavailable, error_from
 from ringyard.client.transport import BUSY, TRY_AGAIN, Answer, Query
+from scheduler.model.jobs import ARRAY_SIZE
+from scheduler.model.limits import BODY_BYTES, REQUESTS_IN_BATCH
 
 _POLL_SECONDS = 30.0
 _SILENT_SECONDS = 35.0
@@ -49,6 +51,22 @@ class RequestCalls(AsyncCore):
         results = read_reply(Batch, whole.unwrap()).results
         answers = [Answer(result.status, result.body, whole.after_lost_send) for result in results]
         return await asyncio.gather(*map(self._finish_batch_entry, bodies, answers))
+
+    async def submit_array(self, request: Mapping[str, Any], size: int, /) -> list[Request | RingyardError]:
+        """Submit `size` independent copies, with the ids ID-0 and so on. Without a `wait`, each waits forever.
+
+        Returns, in order, each request or its error. A repeat with the same id adds those that are missing.
+        """
+        if not 1 <= size <= ARRAY_SIZE:
+            raise ValueError(f"an array has 1 to {ARRAY_SIZE} requests, not {size}")
+        named = {"wait": "forever", **_with_id(request)}
+        bodies = [named | {"id": f"{named['id']}-{index}", "array": named["id"]} for index in range(size)]
+        step = max(min(REQUESTS_IN_BATCH, BODY_BYTES // 4 // len(wire.encode(bodies[-1]))), 1)
+        return [each for at in range(0, size, step) for each in await self.submit_batch(bodies[at : at + step])]
+
+    def list_array(self, name: str, /, *, tenant: str | None = None) -> AsyncIterator[Request]:
+        """The requests of one array, in no particular order."""
+        return self._list(requests_api.LIST_REQUESTS, Request, array=name, tenant=tenant)
 
     async def release(self, request: Request | str, /, *, tenant: str | None = None, uid: str | None = None) -> None:
         """Release a request, or an id. Releasing what is absent is not an error."""
@@ -160,6 +178,18 @@ class RequestCalls(AsyncCore):
             seconds = min(deadline - time.monotonic(), _POLL_SECONDS)
             if found.state != state or seconds <= 0:
                 return found
+
+    async def wait_for_end(
+        self, request: Request | str, /, timeout: float | None = None, *, tenant: str | None = None
+    ) -> Request:
+        """The request once it has ended, in any way; or as it is after `timeout` seconds. Raises like `wait`."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        found = await self.get_request(request, tenant=tenant) if isinstance(request, str) else request
+        while found.ended_at is None:
+            found = await self.wait(found, max(deadline - time.monotonic(), 0), state=found.state)
+            if time.monotonic() >= deadline:
+                break
+        return found
 
     async def events(
         self,

@@ -1,6 +1,7 @@
 """The handlers by which a worker takes and reports its host's jobs, and by which their logs are read."""
 
 import asyncio
+import contextlib
 from collections.abc import Coroutine
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import msgspec
 from aiohttp import web
 
 from coordinator import job_calls
+from coordinator.jobs.progress import hosts_by_index, job_instances
 from ring.errors import Unavailable
 from ringyard.api import jobs as jobs_api
 from ringyard.api.jobs import JobRecoveryBody, JobReportBody, LogBody
@@ -21,13 +23,16 @@ from ringyard.server.views import View
 from scheduler.model import jobs
 from scheduler.model.amounts import parse_duration, to_numbers
 from scheduler.model.errors import Invalid, NotFound, TooLarge
+from scheduler.model.hosts import CORDONED, READY
 from scheduler.model.names import check_name, shown
 from scheduler.model.requests import RequestRecord, request_key
+from scheduler.model.restarts import restart_of
 
 ROUTES = RouteTable()
 
 _LONGEST_WAIT_SECONDS = 50.0
 _LOG_WEIGHT = 10
+_REASON_CHARS = 300
 
 
 @ROUTES.serve(jobs_api.PULL_JOBS)
@@ -48,6 +53,8 @@ async def report(call: Call, body: JobReportBody) -> web.Response:
         raise Invalid("samples: are sent once, with the job's end")
     if body.samples:
         parse_report(ReportBody(run=job, samples=body.samples))  # A report that is refused must change nothing.
+    if body.state == jobs.HOST_FAULT:
+        await _cordon_as_broken(call, body)
     member = await call.replica.jobs.report(
         job_calls.JobReport(call.name("name"), key, job, body.attempt, body.state, body.exit_status, body.detail[:1000])
     )
@@ -70,20 +77,46 @@ async def recover(call: Call, body: JobRecoveryBody) -> web.Response:
 async def send_log(call: Call, body: LogBody) -> web.Response:
     if len(body.text) > jobs.LOG_PAGE_BYTES:
         raise TooLarge(f"text: the limit is {jobs.LOG_PAGE_BYTES} characters")
-    page = job_calls.LogPage(body.text, body.offset, body.next, body.ended)
+    page = job_calls.LogPage(body.text, body.offset, body.next, body.ended, body.started_at)
     await call.replica.jobs.answer_log(job_calls.LogAnswer(call.name("name"), call.name("read"), page))
     return web.Response(status=204)
 
 
 @ROUTES.serve(jobs_api.READ_LOG)
 async def read_log(call: Call) -> web.Response:
-    index, offset = _number(call, "index"), _number(call, "offset")
-    record = await call.replica.reads.request(call.tenant, call.name("id"))
-    member = _executing_member(record, call.option("member"))
-    if index >= (count := record.spec.members[member].count):
-        raise NotFound(f"index: the member {record.spec.members[member].name} has the instances 0 to {count - 1}")
+    index, offset, name = _number(call, "index"), _number(call, "offset"), call.option("member")
+    attempt = _number(call, "attempt") if "attempt" in call.http.query else None
     call.weigh(_LOG_WEIGHT)
-    return reply(await call.replica.jobs.read_log(record, member, index, offset))
+    search = partial(job_calls.LogSearch, call.tenant, call.name("id"))
+    try:
+        record = await call.replica.reads.request(call.tenant, call.name("id"))
+    except NotFound:
+        return _page_reply(await call.replica.jobs.search_log(search(name, index, attempt, offset)))
+    at = _executing_member(record, name)
+    member, retries = record.spec.members[at], restart_of(record, at, index).retries
+    if index >= member.count:
+        raise NotFound(f"index: the member {member.name} has the instances 0 to {member.count - 1}")
+    if attempt in (None, retries):
+        return _page_reply(await call.replica.jobs.read_log(record, at, index, offset))
+    hosts = sorted({*hosts_by_index(record, at), *(each.host for each in record.jobs if each.member == at)})
+    if attempt is not None and attempt > retries:
+        raise NotFound(f"attempt: the job has had the attempts 0 to {retries}")
+    return _page_reply(await call.replica.jobs.search_log(search(member.name, index, attempt, offset, hosts)))
+
+
+def _page_reply(page: job_calls.LogPage) -> web.Response:
+    return reply({"text": page.text, "offset": page.offset, "next": page.next, "ended": page.ended})
+
+
+async def _cordon_as_broken(call: Call, body: JobReportBody) -> None:
+    """Before the report is stored, as a job stays on a host that is ready. A late repeat cordons nothing."""
+    host, replica = call.name("name"), call.replica
+    with contextlib.suppress(NotFound):
+        record = await replica.reads.request(body.tenant, body.request)
+        is_current = any(each.key == call.name("job") for each in job_instances(record, host))
+        if is_current and (await replica.reads.host(host)).record.state == READY:
+            reason = "".join(each if each.isprintable() else " " for each in body.detail[:_REASON_CHARS])
+            await replica.host_edits.set_state(host, CORDONED, reason, call.caller.name or "its agent")
 
 
 async def _as_listener(call: Call, pulling: Coroutine[Any, Any, job_calls.Work]) -> job_calls.Work:
@@ -136,4 +169,9 @@ def _job_view(assignment: job_calls.Assignment, instance: job_calls.JobInstance)
         "attempt": instance.attempt or None,
         "receipt": assignment.receipt,
         "held": assignment.held and not instance.attempt,
+        "awaits_peers": assignment.awaits_peers,
+        "count": assignment.member.count,
+        "hosts": assignment.hosts,
+        "retries": instance.retries,
+        "array_index": assignment.array_index,
     }

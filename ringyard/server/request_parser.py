@@ -1,22 +1,19 @@
 """The parser of requests: it checks a body, and brings it into one spelling. Light to import."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
 import msgspec
-from msgspec import structs
 
 from coordinator.profiles import learning
 from ringyard.api.decoding import check_depth, decode, join, whole, without_spaces
-from ringyard.api.jobs import RunBody, UnitBody
 from ringyard.api.profiles import PhaseBody
 from ringyard.api.requests import ConstraintBody, RequestBody, Shape
-from ringyard.inventory.services import VARIABLE, check_single_lines, parse_service
 from ringyard.server.host_parser import parse_where
-from scheduler.model import jobs, limits
+from ringyard.server.job_parser import check_jobs, in_array, parse_unit, with_dependencies, with_run
+from scheduler.model import limits
 from scheduler.model.amounts import (
     FOREVER,
     GPU,
@@ -29,21 +26,14 @@ from scheduler.model.amounts import (
     parse_duration,
 )
 from scheduler.model.errors import Invalid, TooLarge
-from scheduler.model.jobs import Unit
 from scheduler.model.names import DEFAULT_TENANT, check_key, check_name, did_you_mean, shown
 from scheduler.model.requests import MAIN, PHASES_IN_MEMBER, Constraint, Member, Phase, RequestSpec
-from scheduler.model.selectors import Requirement
 from scheduler.model.topology import check_segments
 from scheduler.placement.resizing import check_phases, with_phases
 
 _ENCODER = msgspec.json.Encoder(decimal_format="number", order="sorted")
 _LARGEST_PLAIN_INTEGER = 10**20
 _LARGEST_MARGIN = 10 * WHOLE
-_RUN_ENCODER = msgspec.json.Encoder(order="sorted")
-_IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@-]*")
-_GLOB = re.compile(r"(?:[A-Za-z0-9._:@*?-]|\[[!^]?[A-Za-z0-9._:@-]+\]){1,253}")
-_HAS_WORKER = Requirement(jobs.WORKER_LABEL, "in", ("true",))
-_HAS_ENGINE = Requirement(jobs.ENGINE_LABEL, "in", ("docker", "podman"))
 
 
 def parse_request(data: bytes | msgspec.Raw, make_id: Callable[[], str], tenant: str = DEFAULT_TENANT) -> RequestSpec:
@@ -75,6 +65,10 @@ def parse_request(data: bytes | msgspec.Raw, make_id: Callable[[], str], tenant:
     )
     if spec.constraints:
         check_segments(spec)
+    if body.after:
+        spec = with_dependencies(spec, body.after, has_wait=body.wait is not None)
+    if body.array is not None:
+        spec = in_array(spec, body.array)
     if executes or spec.unit:
         check_jobs(spec)
     if spec.instances > limits.INSTANCES:
@@ -333,67 +327,3 @@ def _seconds(duration: object, field: str, *, last: bool) -> float:
     if not (seconds := round(parse_duration(duration, field), 3)):
         raise Invalid(f"{field}: must be at least 1ms")
     return seconds
-
-
-def with_run(member: Member, body: RunBody, field: str, *, in_unit: bool) -> Member:
-    """It goes only to a host that can run it. A unit also gets a host where there are no workers."""
-    _check_kinds(body, field)
-    for name, value in body.env.items():
-        if not VARIABLE.fullmatch(name):
-            raise Invalid(f"{field}.env: {shown(name)} is not the name of a variable")
-        if not isinstance(value, str):
-            raise Invalid(f"{field}.env.{name}: a variable's value is text; write it in quotes")
-    if body.image or body.dockerfile:
-        check_single_lines(body.env, f"{field}.env")
-    if body.workdir is not None and not body.workdir.startswith("/"):
-        raise Invalid(f"{field}.workdir: {shown(body.workdir)} is not an absolute path")
-    if body.image is not None and not _IMAGE.fullmatch(check_key(body.image, f"{field}.image", limits.IMAGE_CHARS)):
-        raise Invalid(f"{field}.image: {shown(body.image)} is not an image's name, such as python:3.12")
-    if body.service is not None:
-        parse_service(body.service, f"{field}.service.")
-    run = _RUN_ENCODER.encode(body)
-    if len(run) > jobs.RUN_BYTES:
-        raise TooLarge(f"{field}: {len(run)} bytes; the limit is {jobs.RUN_BYTES}")
-    if b"\\u0000" in run.replace(b"\\\\", b""):
-        raise Invalid(f"{field}: contains a NUL character, which no program can be given")
-    needs = (_HAS_ENGINE,) if body.image or body.dockerfile else () if in_unit else (_HAS_WORKER,)
-    where = tuple(sorted({*member.where, *needs}))
-    return structs.replace(member, run=run, where=where, image=member.image or body.image or "")
-
-
-def _check_kinds(body: RunBody, field: str) -> None:
-    if isinstance(body.command, str):
-        raise Invalid(f"{field}.command: is a list of a program and its arguments; for a shell's line, use `shell`")
-    given = [name for name in ("command", "shell", "image", "dockerfile", "service") if getattr(body, name) is not None]
-    if not given:
-        raise Invalid(f"{field}: give a `command`, a `shell` line, an `image` or a `dockerfile`")
-    for name in given:
-        if not getattr(body, name) or (name == "command" and body.command and not body.command[0]):
-            raise Invalid(f"{join(field, name)}: is empty")
-    if body.args is not None and given not in (["image"], ["dockerfile"]):
-        raise Invalid(f"{field}.args: go to the entry point of an `image` or a `dockerfile`, in place of a `command`")
-    for pair in (("command", "shell"), ("image", "dockerfile"), *((each, "service") for each in given[:-1])):
-        if set(pair) <= set(given):
-            raise Invalid(f"{field}: `{pair[0]}` cannot be combined with `{pair[1]}`")
-
-
-def parse_unit(body: UnitBody) -> Unit:
-    for name in ("machine_of", "conflicts"):
-        if len(getattr(body, name)) > jobs.RULES_IN_UNIT:
-            raise TooLarge(f"unit.{name}: the limit is {jobs.RULES_IN_UNIT} entries")
-    for glob in body.conflicts:
-        if len(glob) > limits.LABEL_CHARS or not _GLOB.fullmatch(glob):
-            raise Invalid(f"unit.conflicts: {shown(glob)} is not a pattern of ids, such as web@*.service")
-    if body.everywhere and body.machine_of:
-        raise Invalid("unit.machine_of: cannot be combined with `global`")
-    targets = sorted({check_name(id, "unit.machine_of") for id in body.machine_of})
-    return Unit(tuple(targets), tuple(sorted(set(body.conflicts))), body.everywhere)
-
-
-def check_jobs(spec: RequestSpec) -> None:
-    if (count := sum(member.count for member in spec.members if member.run)) > jobs.JOBS_IN_REQUEST:
-        raise TooLarge(f"count: {count} instances that execute; the limit is {jobs.JOBS_IN_REQUEST} in a request")
-    if spec.unit and (spec.instances > 1 or spec.constraints):
-        raise Invalid("unit: a unit is one instance, without `constraints`; submit each under an id of its own")
-    if spec.unit and spec.unit.everywhere and (spec.members[0].shared or spec.phased):
-        raise Invalid("unit.global: cannot be combined with `shared` or `phases`")

@@ -25,7 +25,7 @@ from scheduler.model import limits
 from scheduler.model.amounts import parse_amounts
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import check_name
-from scheduler.model.requests import PENDING, RequestRecord, RequestSpec
+from scheduler.model.requests import PENDING, RequestRecord, RequestSpec, request_key
 from scheduler.placement.adoption import RunningInstance
 
 ROUTES = RouteTable()
@@ -54,13 +54,21 @@ async def submit_batch(call: Call, body: BatchBody) -> web.Response:
         else:
             by_id.setdefault(spec.key, []).append((index, spec))
 
+    # An entry is sent after the earlier ones that its `after` names.
+    answered = {key: asyncio.Event() for key in by_id} if any(each[0][1].after for each in by_id.values()) else {}
+
     async def in_order(same_id: list[tuple[int, RequestSpec]]) -> None:
         for index, spec in same_id:
+            for key in (request_key(spec.tenant, id) for id in spec.after if answered):
+                if key in by_id and by_id[key][0][0] < index:
+                    await answered[key].wait()
             try:
                 status, view = await _submit(call, spec, dry_run)
                 results[index] = {"status": status, "body": view}
             except Fault as fault:
                 results[index] = failed_entry(fault)
+            if answered:
+                answered[spec.key].set()
 
     await asyncio.gather(*map(in_order, by_id.values()))
     return reply({"results": results})
@@ -75,7 +83,7 @@ async def get_request(call: Call) -> web.Response:
 @ROUTES.serve(requests_api.LIST_REQUESTS)
 async def list_requests(call: Call) -> web.Response:
     page = await call.replica.reads.requests(
-        *call.page, tenant=call.option("tenant"), state=call.choice("state", STATES)
+        *call.page, tenant=call.option("tenant"), state=call.choice("state", STATES), array=call.option("array")
     )
     return reply({"items": await with_outlooks(call, page.items), "next": page.next})
 

@@ -21,6 +21,7 @@ from scheduler.model.hosts import LOST, Cordon, Host
 from scheduler.model.jobs import JobStatus, Unit
 from scheduler.model.pools import Pool
 from scheduler.model.requests import PLACED, Constraint, Grant, Member, PendingReason, Phase, RequestRecord, RequestSpec
+from scheduler.model.restarts import restart_of
 from scheduler.model.selectors import selector_form
 
 View = dict[str, Any]
@@ -84,6 +85,10 @@ def spec_view(spec: RequestSpec) -> View:
         view |= {name: FOREVER if value == math.inf else value for name in _TERMS if (value := getattr(spec, name))}
         if spec.unit:
             view["unit"] = unit_view(spec.unit)
+        if spec.after:
+            view["after"] = spec.after
+    if spec.array:
+        view["array"] = spec.array
     return view
 
 
@@ -239,4 +244,6 @@ def _status_view(record: RequestRecord, status: JobStatus) -> dict[str, Any]:
     }
     if status.ended_at:
         view |= {"ended_at": datetime.fromtimestamp(status.ended_at, UTC), "exit_status": status.exit_status}
+    if retries := restart_of(record, status.member, status.index).retries:
+        view["retries"] = retries
     return view | {"detail": status.detail} if status.detail else view

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import structs
 
 from scheduler.model.requests import Grant, Move, RequestRecord
+from scheduler.model.restarts import after_moves
 
 Instance = tuple[int, int]
 """The member's number, and the index."""
@@ -53,5 +54,6 @@ def joined(single_grants: Iterable[Grant]) -> tuple[Grant, ...]:
 
 def arrived(record: RequestRecord, moves: Iterable[Move]) -> RequestRecord:
     """The request with these instances at their targets, and no move under way."""
-    places = grants_by_instance(record.grants) | {(move.member, move.index): move.target for move in moves}
-    return structs.replace(record, grants=joined(places.values()), moves=())
+    targets = {(move.member, move.index): move.target for move in moves}
+    moved = structs.replace(record, grants=joined((grants_by_instance(record.grants) | targets).values()), moves=())
+    return after_moves(moved, targets) if record.jobs else moved

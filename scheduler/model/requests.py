@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct, field, structs
 
 from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts
-from scheduler.model.jobs import RUNNING, JobStatus, Unit
+from scheduler.model.jobs import RUNNING, JobStatus, Restart, Unit
 from scheduler.model.names import DEFAULT_TENANT
 from scheduler.model.selectors import Selector
 
@@ -171,6 +171,9 @@ class RequestSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     """Whether any member has a `run`."""
     unit: Unit | None = None
     """A unit is placed, and placed again, by coordinator/jobs alone."""
+    after: tuple[str, ...] = ()
+    """The ids of the requests that have to succeed first. Sorted."""
+    array: str = ""
 
     @property
     def needs_leader(self) -> bool:
@@ -322,6 +325,11 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     moves: tuple[Move, ...] = ()
     pending_reason: PendingReason | None = field(default=None, name="hindrance")
     jobs: tuple[JobStatus, ...] = ()
+    restarts: tuple[Restart, ...] = ()
+    broken_hosts: tuple[tuple[str, str], ...] = ()
+    """Each host that its jobs have to leave before they can run, with the reason."""
+    awaited: tuple[tuple[str, str], ...] = ()
+    """The id and uid of each request in its `after` that has yet to succeed."""
     evicts: tuple[tuple[str, str], ...] = ()
     """The tenant and id of each request that went to make room for its last start."""
     submitted_by: str = ""
@@ -330,7 +338,7 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def finished(self) -> set[tuple[int, int]]:
         """Instances whose job has ended, by member and index. Each keeps its grant, and so its index, but no room."""
-        return {(job.member, job.index) for job in self.jobs if job.state != RUNNING}
+        return {(job.member, job.index) for job in self.jobs if job.state != RUNNING and not job.keeps_room}
 
     @property
     def debits(self) -> tuple[Grant, ...]:
@@ -363,8 +371,8 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
         """Pending again if its wait has time left, and else preempted."""
         if age_seconds >= self.spec.wait:
             return self.ended(PREEMPTED, cause, now)
-        spec = self.spec.rewound
-        return structs.replace(self, spec=spec, state=PENDING, cause=cause, placed_at=0.0, grants=(), moves=(), jobs=())
+        unplaced = structs.replace(self, placed_at=0.0, grants=(), moves=(), jobs=(), broken_hosts=())
+        return structs.replace(unplaced, spec=self.spec.rewound, state=PENDING, cause=cause)
 
     def started(
         self, grants: tuple[Grant, ...], now: float, victims: Sequence["RequestRecord"] = ()

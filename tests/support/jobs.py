@@ -50,9 +50,9 @@ async def assert_audit_passes(door):
         await asyncio.to_thread(take_backup, Path(folder, "backup"), settings, progress)
 
 
-async def submit(door, id, run, **fields):
+async def submit(door, id, run, status=201, **fields):
     reply = await door.call("POST", "/v1/requests", {"id": id, "resources": {"cpu": 0.1}, "run": run} | fields)
-    assert reply.status == 201, reply
+    assert reply.status == status, reply
 
 
 async def log_of(client, id, **options):

@@ -36,6 +36,7 @@ from ringyard.inventory.services import expand
 from scheduler.model.errors import Invalid
 
 _TICK_SECONDS = 0.2
+_REMOVAL_SECONDS = 30.0
 _SHOWN_CHARS = 100
 _SKIPPING = range(1, 255)
 _FAILED, _TIMED_OUT = 1, -signal.SIGKILL
@@ -81,7 +82,11 @@ class _Lifecycle:
                 return JobResult(None, UNSEEN, self._folder.stop.exists())
         save(self._folder.started, time.time())
         self._folder.work.mkdir(mode=0o700, exist_ok=True)
-        self._watch.prepare()
+        try:
+            self._watch.prepare()
+        except OSError as error:
+            self._note(detail := f"cannot prepare {error.filename}: {error.strerror}")
+            return JobResult(None, detail)
         for note in self._plan.notes:
             self._note(note)
         code = self._run_with_restarts() if (refusal := self._test_conditions()) is None else refusal
@@ -179,9 +184,9 @@ class _Lifecycle:
 
     def _tidy(self, steps: Iterable[JobStep], main_pid: str = "", *, end_all: bool = True) -> None:
         """Steps whose failure changes nothing."""
-        detail = self._detail
+        detail, seconds = self._detail, _REMOVAL_SECONDS if self._plan.container else self._plan.stop_seconds
         for step in steps:
-            self._run_step(step, main_pid, lambda: False, self._plan.stop_seconds, quiet=bool(self._plan.container))
+            self._run_step(step, main_pid, lambda: False, seconds, quiet=bool(self._plan.container))
         if end_all:
             self._end_all()
         self._detail = detail

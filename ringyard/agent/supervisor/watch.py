@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from ringyard.agent.engines import Engine, parse_stats
 from ringyard.agent.job_folder import CANNOT_RUN, JobFolder, JobPlan, JobStep, Limits, Sample, load
-from ringyard.agent.planning import Engine, parse_stats
 from ringyard.agent.supervisor.children import Children
 from ringyard.inventory.services import Restrictions
 

@@ -189,7 +189,7 @@ def test_a_waiter_that_starts_in_part(script):
 
 def test_a_finished_job_that_keeps_its_room(script):
     script.submit("a", 1, A, run={"command": ["true"]})
-    script.call("GET", f"/v1/hosts/{A}/jobs", None, 200, {"jobs": [{"key": "k", "index": 0}]})
+    script.call("GET", f"/v1/hosts/{A}/jobs", None, 200, {"jobs": [{"key": "k", "index": 0, "request": "a"}]})
     report = script.put(f"hosts/{A}/jobs/k", {"request": "a", "state": "succeeded"}, 204)
     read = script.look("a", A)
     assert script.found() == [("leak", report, read)]

@@ -5,18 +5,12 @@ import asyncio
 import msgspec
 import pytest
 
-from ringyard import ApiError, AsyncClient
+from ringyard import ApiError
 from ringyard.server.request_parser import parse_request
 from scheduler.model.errors import Invalid, TooLarge
 from tests.support.jobs import assert_audit_passes, get, in_state, machine, worker
 
 TRUE = {"command": ["true"]}
-
-
-@pytest.fixture
-async def client(door):
-    async with AsyncClient(door.url) as client:
-        yield client
 
 
 async def jobs_on(client, host):

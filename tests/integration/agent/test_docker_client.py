@@ -8,9 +8,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from ringyard.agent.engines import Engine, parse_images, write_variables
 from ringyard.agent.hardware import Gpu
 from ringyard.agent.job_folder import Limits
-from ringyard.agent.planning import Engine, parse_images, write_variables
 
 pytestmark = pytest.mark.integration
 

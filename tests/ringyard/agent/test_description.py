@@ -7,6 +7,7 @@ import pytest
 
 from ringyard import Host
 from ringyard.agent import readings
+from ringyard.agent.engines import parse_images, parse_stats
 from ringyard.agent.hardware import (
     Cell,
     Gpu,
@@ -17,7 +18,6 @@ from ringyard.agent.hardware import (
     find_processor,
     in_order_of_gpus,
 )
-from ringyard.agent.planning import parse_images, parse_stats
 from ringyard.agent.programs import SourceFailed
 from ringyard.agent.registration import Findings, findings_of, hardware_labels, merge
 from ringyard.server.host_parser import parse_host

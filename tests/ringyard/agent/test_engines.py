@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from ringyard.agent.engines import Engine, parse_images, parse_stats
 from ringyard.agent.job_folder import Limits
-from ringyard.agent.planning import Engine, parse_images, parse_stats
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,31 @@ async def refusal(caplog):
     return await soon(probe)
 
 
+@pytest.mark.parametrize("gang", [False, True])
+async def test_a_job_that_started_again_since_the_backup_goes_on_in_that_attempt(door, tmp_path, monkeypatch, gang):
+    monkeypatch.setattr(service, "HOLD_SECONDS", 0.5)
+    fails = (
+        f"[ $RINGYARD_ATTEMPT$RINGYARD_INDEX != 00 ] || {{ until [ -e {tmp_path}/go ]; do sleep 0.05; done; exit 1; }}"
+    )
+    line = f"echo $$ >> {tmp_path}/starts; {fails}; until [ -e {tmp_path}/end ]; do sleep 0.05; done"
+    await submit(door, "a", {"shell": line, "retries": 1, "gang": gang}, count=2)
+    await started(tmp_path, 2)
+    await door.back_up()
+    (tmp_path / "go").touch()
+    await started(tmp_path, 3 + gang)
+    await door.lose()
+    await door.restore()
+
+    async def caught_up():
+        return [job.get("retries", 0) for job in (await get(door, "a")).get("jobs", ())] == [1, int(gang)]
+
+    await soon(caught_up)
+    (tmp_path / "end").touch()
+    await in_state(door, "a", "succeeded")
+    assert len((tmp_path / "starts").read_text().split()) == 3 + gang
+    await assert_audit_passes(door)
+
+
 async def test_after_a_restore_jobs_go_on_and_none_runs_twice(door, client, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(service, "HOLD_SECONDS", 1.0)
     ledger = (await client.get_cluster()).ledger

@@ -186,7 +186,7 @@ async def test_a_job_is_limited_to_what_it_asked_for_and_not_to_what_is_booked(d
 
 
 async def test_a_new_job_waits_for_as_long_as_a_unit_may_take_to_stop(client, working, door, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "_KILL_SECONDS", 0)
+    monkeypatch.setattr(worker, "KILL_SECONDS", 0)
     monkeypatch.setattr(job_runner, "STOP_SECONDS", 0)
     await working()
     stop = [f"/bin/sh -c 'sleep 1.5; touch {tmp_path}/left'"]
