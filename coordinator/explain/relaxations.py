@@ -14,10 +14,10 @@ from coordinator.explain.dry_runs import Trial, member_named, part_of, with_memb
 from coordinator.explain.phrases import as_size, exact_text, for_member, listed, quoted
 from scheduler.model import limits
 from scheduler.model.amounts import BYTE_RESOURCES, GPU, GPU_MEMORY, WHOLE, above_zero
+from scheduler.model.phases import capped, phases_of
 from scheduler.model.requests import Constraint, Member, RequestSpec
 from scheduler.model.selectors import Requirement, selector_text
 from scheduler.model.topology import count_step
-from scheduler.placement.resizing import capped, phases_of
 
 _MI, _GI, _TI, _PI = 2**20, 2**30, 2**40, 2**50
 _SIZES = sorted(

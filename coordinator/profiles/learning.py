@@ -20,8 +20,8 @@ from scheduler.model import limits
 from scheduler.model.amounts import BYTE_RESOURCES, GPU, GPU_MEMORY, LEAST_SHARE, WHOLE, Amounts, units_per_whole
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import did_you_mean, shown
+from scheduler.model.phases import check_phases, phases_of, with_phases
 from scheduler.model.requests import Member, Phase, RequestRecord, RequestSpec, covering, request_key
-from scheduler.placement.resizing import check_phases, phases_of, with_phases
 
 LEAST_RUNS = 3
 RUNS_AVERAGED = 20

@@ -19,9 +19,9 @@ from ring.hashring import Ring
 from ring.link import Method
 from ring.store import Delete, Op, put_or_create
 from scheduler.model.errors import Conflicted, Invalid, NotFound, PolicyFailed, TooLarge
+from scheduler.model.phases import next_step_seconds, stepped_record
 from scheduler.model.records import BUCKETS, PROFILES, Claim, Entry, bucket_path, live_request, profile_path
 from scheduler.model.requests import PLACED, RequestRecord, RequestSpec, request_key
-from scheduler.placement.resizing import next_step_seconds, stepped_record
 from scheduler.shard import decisions
 
 IN_TENANT = 1_000

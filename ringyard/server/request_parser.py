@@ -27,9 +27,9 @@ from scheduler.model.amounts import (
 )
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import DEFAULT_TENANT, check_key, check_name, did_you_mean, shown
+from scheduler.model.phases import check_phases, with_phases
 from scheduler.model.requests import MAIN, PHASES_IN_MEMBER, Constraint, Member, Phase, RequestSpec
 from scheduler.model.topology import check_segments
-from scheduler.placement.resizing import check_phases, with_phases
 
 _ENCODER = msgspec.json.Encoder(decimal_format="number", order="sorted")
 _LARGEST_PLAIN_INTEGER = 10**20

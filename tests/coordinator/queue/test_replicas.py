@@ -151,7 +151,7 @@ async def test_waiters_of_one_group_keep_its_rule(rig):
 async def test_a_set_starts_from_the_queue_though_its_first_searches_find_the_workers_busy(rig, monkeypatch):
     busy = [OutOfTime()] * 2
 
-    async def busy_at_first(_pool, problem, _seconds):
+    async def busy_at_first(_pool, problem, *_):
         return busy.pop() if busy else quick(problem)
 
     monkeypatch.setattr(WorkerPool, "solve", busy_at_first)

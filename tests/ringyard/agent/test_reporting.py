@@ -117,7 +117,7 @@ async def test_an_unforeseen_fault_in_one_duty_is_logged_once_and_stops_nothing(
             raise faults.pop()
         return {"load": 1}
 
-    monkeypatch.setattr("ringyard.agent.readings.levels", levels)
+    monkeypatch.setattr("ringyard.agent.agent.levels", levels)
     await start_agent()
     await host_with(door, lambda host: "load" in host["metrics"])
     assert caplog.text.count("readings: unexpected") == 1

@@ -116,8 +116,8 @@ def test_a_bad_workbook_is_refused_with_its_cause(hosts_in, message):
 def test_reading_a_workbook_loads_none_of_the_servers_libraries(save, pytestconfig):
     script = (
         "import sys, pathlib, ringyard.cli.import_report, ringyard.inventory.exporting, ringyard.inventory.adopting\n"
-        "from ringyard.inventory import checks, files, storing\n"
-        "checks.check_inventory(files.read_inventory([pathlib.Path(sys.argv[1])]))\n"
+        "from ringyard.inventory import files, importing\n"
+        "files.check_inventory(files.read_inventory([pathlib.Path(sys.argv[1])]))\n"
         "print(sorted({'numpy', 'kazoo', 'ortools', 'aiohttp.web'} & set(sys.modules)))"
     )
     words = [sys.executable, "-c", script, save("hosts.xlsx", GOOD).absolute()]

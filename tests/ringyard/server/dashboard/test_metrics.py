@@ -34,7 +34,7 @@ async def scrape_until(door, name, value):
 async def test_each_outcome_is_counted_once_and_dry_runs_never(door):
     await door.rig.add(host("h1", 4, memory="1Gi"), host("h2", 2))
     await door.call("POST", "/v1/hosts/h2/cordon")
-    apart = [{"type": "apart", "by": "host"}]
+    apart = [{"type": "apart", "by": "host", "group": "db"}]
     batch = [request("a", 1.5), request("a", 1.5), request("set", constraints=apart), request("huge", 5)]
     await door.call("POST", "/v1/batch", {"requests": batch})
     for target, body in [("", request("big", 4)), ("", {"oops": 1}), ("?dry_run=true", request("dry", 4))]:
