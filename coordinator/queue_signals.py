@@ -11,10 +11,11 @@ from coordinator.context import Context
 from ring.errors import Fault, Unavailable
 from ring.link import Method
 from scheduler.model.amounts import Amounts
-from scheduler.model.config import tenant_in
-from scheduler.model.errors import NoRoom, Refusal, Undecided
+from scheduler.model.config import Config
+from scheduler.model.errors import NoRoom, OverQuota, Refusal, Undecided
 from scheduler.model.records import Rules
 from scheduler.model.requests import PENDING, RequestRecord, RequestSpec
+from scheduler.model.tenants import tenant_tree
 from scheduler.placement.charges import QUOTA
 from scheduler.shard.draft import Draft
 from scheduler.shard.reservations import RESERVED
@@ -60,7 +61,7 @@ async def offer_room_of(context: Context, record: RequestRecord) -> None:
     if not record.grants:
         if books.rules.reserves_for(record.spec.key):
             await offer(context)
-    elif tenant_in(books.config, record.spec.tenant).quota:
+    elif tenant_tree(books.config).limited(record.spec.tenant):
         await offer(context)
     elif books.rules.reservation:  # Without one, nobody waits who could use the room.
         await offer(context, () if record.spec.shares_records else record.hosts)
@@ -136,16 +137,24 @@ def _kind(spec: RequestSpec) -> tuple[str, int, bool]:
     return spec.tenant, spec.priority, bool(spec.wait)
 
 
-def queue_may_help(rules: Rules, spec: RequestSpec, refusal: Refusal, now: float, *, dry_run: bool) -> bool:
+def may_evict(rules: Rules, config: Config, spec: RequestSpec) -> bool:
+    """By its priority, or by a guarantee."""
+    lowest = rules.lowest_preemptible
+    return lowest is not None and (spec.priority > lowest or tenant_tree(config).has_guarantee(spec.tenant))
+
+
+def queue_may_help(
+    rules: Rules, config: Config, spec: RequestSpec, refusal: Refusal, now: float, *, dry_run: bool
+) -> bool:
     """It may wait, it may preempt, it may count for less on other hosts, or reserved hosts may have room to spare."""
     if spec.wait and not dry_run:
         return True
     if QUOTA in refusal.facts.get("reasons", ()):
         return True
+    if isinstance(refusal, NoRoom | Undecided | OverQuota) and may_evict(rules, config, spec):
+        return True
     if not isinstance(refusal, NoRoom | Undecided):
         return False
-    if rules.lowest_preemptible is not None and spec.priority > rules.lowest_preemptible:
-        return True
     if RESERVED in refusal.facts["reasons"]:  # Even if the reservation has ended since.
         return True
     return rules.binding(spec, now) is not None and (len(spec.members) > 1 or not spec.plain)

@@ -21,8 +21,10 @@ from coordinator.identity import Identities
 from coordinator.jobs.service import Jobs
 from coordinator.leader.cross_shard import CrossShardScheduler
 from coordinator.leader.garbage_collector import PASS_SECONDS, GarbageCollector
+from coordinator.leader.past_use import PastUseKeeper
 from coordinator.leader.quotas import Tickets
 from coordinator.leader.state import LeaderState
+from coordinator.leader.tenant_reports import TenantReports
 from coordinator.leader.timer_controller import TimerController
 from coordinator.moves.failure_detector import FailoverSettings
 from coordinator.moves.service import Moves
@@ -48,6 +50,7 @@ from ring.meter import Meter
 from ring.store import Reader, Store
 from ring.tasks import Controllers, Tasks
 from ring.world import World
+from scheduler.model.past_use import HALF_LIFE_SECONDS, PastUses
 from scheduler.model.records import skeleton
 from scheduler.shard.shard import Shard
 from scheduler.solver.problem import Runner
@@ -61,6 +64,7 @@ class Tuning:
     solve_seconds: float = 5.0
     gc_seconds: float = PASS_SECONDS
     starving_seconds: float = STARVING_SECONDS
+    usage_half_life_seconds: float = HALF_LIFE_SECONDS
     pace: FailoverSettings = field(default_factory=FailoverSettings)
     history: HistorySettings | None = None
 
@@ -93,6 +97,9 @@ class Replica:
         self.config = ConfigEdits(context)
         leader.requests.observers.append(chain.observe)
         self.queue = Queue(context, leader, self.chain, applier, self._solver, QueuePolicy(tuning.starving_seconds))
+        self.queue.planner.past = past = PastUses(tuning.usage_half_life_seconds)
+        self._past_use = PastUseKeeper(context, leader, past)
+        self.tenants = TenantReports(context, leader, past)
         self.reports = QueueReports(context, leader, self.queue.planner)
         self.resizes = Resizes(context, leader, applier, self.queue.planner)
         self.chain.wake = self.queue.wake
@@ -138,6 +145,7 @@ class Replica:
             "leader_state": self.leader.run,
             "batches": self._batches.run,
             "queue": self.queue.run,
+            "past_use": self._past_use.run,
             "policy": self.chain.run,
             "events": self.events.run,
             "heartbeats": self.moves.heartbeats.run,

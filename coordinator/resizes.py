@@ -17,11 +17,11 @@ from ring.link import Method
 from scheduler.model.amounts import Amounts
 from scheduler.model.booking import added, rebook
 from scheduler.model.calendar import calendar_in
-from scheduler.model.config import over_quota, tenant_in
 from scheduler.model.errors import Conflicted, NoFit, NoRoom
 from scheduler.model.hosts import Host, Usage
 from scheduler.model.records import Reservation, live_request
 from scheduler.model.requests import RequestRecord
+from scheduler.placement.accounts import accounts_of
 from scheduler.placement.resizing import member_index, resized, shortages
 from scheduler.plan.plan import Change, Plan
 from scheduler.plan.validate import check_calendar, growing
@@ -110,8 +110,8 @@ class Resizes:
         growth = {name: amount - old.spec.demand.get(name, 0) for name, amount in spec.demand.items()}
         async with self._leader.snapshot() as snapshot:
             if refusal := self._planner.reservations.quota_refusal(spec, old.started_at, growth):
-                quota = tenant_in(self._context.shard.slice.config, spec.tenant).quota
-                raise over_quota(spec.tenant, quota, self._leader.requests.used.get(spec.tenant, {}), growth) or refusal
+                accounts = accounts_of(snapshot, self._context.shard.slice.config, self._leader.requests.used)
+                raise accounts.refusal(spec.tenant, growth) or refusal
             if promise := self._planner.reservations.binding(spec, old.started_at):
                 promise.hide_hosts(snapshot)
                 for name, usage in _rebooked(snapshot.table.hosts, old, new).items():

@@ -9,15 +9,28 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from coordinator.backup import kinds, validation
-from coordinator.backup.kinds import CONFIG, GROUPS, HOSTS, POOLS, PROFILES, REQUESTS, USAGE, RecordKind, name_at
+from coordinator.backup.kinds import (
+    CONFIG,
+    GROUPS,
+    HOSTS,
+    PAST_USE,
+    POOLS,
+    PROFILES,
+    REQUESTS,
+    USAGE,
+    RecordKind,
+    name_at,
+)
 from coordinator.backup.ledger_copy import LedgerCopy
 from coordinator.backup.recount import Counters, Recount, counters_of
 from coordinator.backup.validation import CHECKS, Checks, audit_document, check_ranges
 from ring import codec
 from ring.errors import FormatTooNew
 from scheduler.model.amounts import GPU, GPU_MEMORY, WHOLE, to_number
+from scheduler.model.config import TENANT, Config, config_key
 from scheduler.model.errors import Invalid
 from scheduler.model.records import usage_path
+from scheduler.model.tenants import tenant_tree
 
 T = TypeVar("T")
 
@@ -119,15 +132,19 @@ class _Auditor:
         self._require(GROUPS, set(unseen))
 
     def profiles(self) -> None:
-        for _ in self._read(PROFILES):
+        """And tenants' past use."""
+        for _ in (*self._read(PROFILES), *self._read(PAST_USE)):
             pass  # Reading checks all that can be checked.
 
     def documents(self, checks: Checks) -> None:
-        for key, item in self._read(CONFIG):
+        items = dict(self._read(CONFIG))
+        for key, item in items.items():
             try:
                 audit_document(item, checks)
             except Invalid as error:
                 self._report(CONFIG, key, error.detail)
+        for name, fault in tenant_tree(Config(items.values())).faults():
+            self._report(CONFIG, config_key(TENANT, name), fault)
 
     def _read(self, kind: RecordKind[T]) -> Iterator[tuple[str, T]]:
         """The records that can be read and stand where they belong, by name."""

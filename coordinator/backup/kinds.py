@@ -9,6 +9,7 @@ from scheduler.model import records
 from scheduler.model.config import ConfigItem
 from scheduler.model.groups import Group
 from scheduler.model.hosts import HostRecord, Usage
+from scheduler.model.past_use import PastUse
 from scheduler.model.pools import Pool
 from scheduler.model.records import Entry
 from scheduler.model.requests import RequestRecord
@@ -81,7 +82,18 @@ PROFILES = RecordKind(
     unused=lambda profile: profile,
 )
 
-KINDS: tuple[RecordKind[Any], ...] = (USAGE, HOSTS, REQUESTS, GROUPS, POOLS, CONFIG, PROFILES)
+PAST_USE = RecordKind(
+    "past use",
+    records.PAST_USE,
+    PastUse,
+    records.past_use_path,
+    ("past_use",),
+    lambda past: past.tenant,
+    bucketed=False,
+    unused=lambda past: past,
+)
+
+KINDS: tuple[RecordKind[Any], ...] = (USAGE, HOSTS, REQUESTS, GROUPS, POOLS, CONFIG, PROFILES, PAST_USE)
 """In the order of a restore. Usage is first, so that a replica that starts meanwhile finds no host without it."""
 
 NOT_NAMES = ("became", "history")

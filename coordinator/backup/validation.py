@@ -20,6 +20,7 @@ from scheduler.model.hosts import CORDONED, DRAINING, LOST, READY, HostRecord
 from scheduler.model.instances import grants_by_instance
 from scheduler.model.jobs import FAILED, RUNNING, SUCCEEDED
 from scheduler.model.names import check_name, check_text, shown
+from scheduler.model.past_use import PastUse
 from scheduler.model.pools import Pool
 from scheduler.model.records import Identity, Reservation, Rules
 from scheduler.model.requests import EXPIRED, PENDING, PLACED, PREEMPTED, Member, RequestRecord
@@ -45,6 +46,10 @@ def check_ranges(record: object) -> None:
         check_name(record.name, "name")
         for fault in profile_faults(record):
             raise Invalid(fault)
+    elif isinstance(record, PastUse):
+        check_name(record.tenant, "tenant")
+        check_numbers("at", [record.at], most=LAST_SECOND)
+        check_numbers("amounts", [*record.mean.values(), *record.held.values()], most=2**63)
     elif isinstance(record, Identity):
         for id in (record.id, *record.accepted):
             check_ledger_id(id)
@@ -137,7 +142,14 @@ class _Broken(Invalid):
 
 def _check_tenant(body: bytes) -> None:
     tenant = msgpack.decode(body, type=Tenant)
-    check_numbers("quota", tenant.quota.values())
+    for terms in (tenant, *tenant.classes):
+        check_numbers("quota", terms.quota.values())
+        check_numbers("guarantee", terms.guarantee.values())
+    if tenant.parent:
+        check_name(tenant.parent, "parent")
+    if not all(each.where for each in tenant.classes):
+        raise Invalid("classes: one has no selector")
+    check_numbers("min_runtime", [tenant.min_runtime])
     check_numbers("weight", [tenant.weight], least=1)
     check_numbers("max_priority", [tenant.max_priority])
 

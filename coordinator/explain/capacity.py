@@ -31,7 +31,7 @@ from scheduler.model.instances import grants_by_instance
 from scheduler.model.requests import Constraint, Grant, Member, RequestRecord, RequestSpec
 from scheduler.model.selectors import selector_text
 from scheduler.model.topology import domains_at, paths_of, segments_split
-from scheduler.placement.charges import QUOTA, Headroom, depends_on_hosts
+from scheduler.placement.charges import QUOTA
 from scheduler.placement.constraints import PlacementContext
 from scheduler.placement.fit import NUMA
 from scheduler.placement.policy_result import PolicyOutcome, cause_of
@@ -174,14 +174,17 @@ class Capacity(Struct, frozen=True):
     cut_short: bool
 
 
-async def count_copies(prober: DryRunner, spec: RequestSpec, summary: CapacitySummary, headroom: Headroom) -> Capacity:
+async def count_copies(
+    prober: DryRunner, spec: RequestSpec, summary: CapacitySummary, left: Amounts, *, by_hosts: bool
+) -> Capacity:
+    """`left` is what the tenant may still have. With `by_hosts`, the choice of hosts may leave it less."""
     spec = without_wishes(spec)
-    most, cause = min(_ceilings(spec, summary, headroom), key=lambda ceiling: ceiling[0])
+    most, cause = min(_ceilings(spec, summary, left), key=lambda ceiling: ceiling[0])
     endless = (most + 1) * spec.instances > MANY
     if endless and (not spec.constraints or _is_identical_instances(spec)):
         detail = "Nothing that it asks for runs out."
         return Capacity(MANY // spec.instances, False, None, None, detail, summary.members, False)
-    countable = _is_identical_instances(spec) and not depends_on_hosts(headroom.quota, spec)
+    countable = _is_identical_instances(spec) and not by_hosts
     fits = min(summary.bounds[0].least // spec.instances, most) if countable else 0
     if fits < most:
         fits, refused = await _search(prober, spec, fits, most)
@@ -204,7 +207,7 @@ def _is_identical_instances(spec: RequestSpec) -> bool:
     return len(spec.members) == 1 and unbound
 
 
-def _ceilings(spec: RequestSpec, summary: CapacitySummary, headroom: Headroom) -> Iterator[tuple[int, str | None]]:
+def _ceilings(spec: RequestSpec, summary: CapacitySummary, left: Amounts) -> Iterator[tuple[int, str | None]]:
     """Numbers of copies that cannot be passed, each with its cause."""
     demand, shared = Counter[str](), Counter[str]()
     for member, room, bounds in zip(spec.members, summary.members, summary.bounds, strict=True):
@@ -217,8 +220,8 @@ def _ceilings(spec: RequestSpec, summary: CapacitySummary, headroom: Headroom) -
     for resource, amount in shared.items():
         yield sum(pool.free(resource) for pool in summary.placement_context.pools) // amount, f"pool:{resource}"
     for resource, amount in (demand + shared).items():
-        if resource in headroom.quota:
-            yield max(headroom.quota[resource] - headroom.used.get(resource, 0), 0) // amount, QUOTA
+        if resource in left:
+            yield left[resource] // amount, QUOTA
 
 
 def _main_cause(room: MemberRoom) -> str | None:

@@ -28,11 +28,11 @@ from coordinator.leader.cross_shard import placement_context
 from coordinator.policy.evaluation import Consultation
 from coordinator.replica import Replica
 from ring.hashring import Ring
-from scheduler.model.config import tenant_in
 from scheduler.model.errors import Busy, NotFound, Refusal, Undecided
 from scheduler.model.hosts import HostSpec
 from scheduler.model.requests import PENDING, RequestRecord, RequestSpec, hosts_of
-from scheduler.placement.charges import Headroom
+from scheduler.model.tenants import tenant_tree
+from scheduler.placement.charges import depends_on_hosts
 from scheduler.shard.slice import read_hosts
 
 FITS = "fits"
@@ -78,9 +78,11 @@ class Explainer:
 
     async def capacity(self, spec: RequestSpec) -> Capacity:
         summary, tenant = await self._summary(spec), spec.tenant
-        quota = tenant_in(self._context.shard.slice.config, tenant).quota
-        used = (await self._replica.reports.use([tenant]))[tenant] if quota else {}
-        return await count_copies(self._prober, spec, summary, Headroom(tenant, quota, used))
+        tree, left = tenant_tree(self._context.shard.slice.config), {}
+        if tree.limited(tenant):
+            standing = (await self._replica.tenants.standings([tenant]))[tenant]
+            left = standing.left_if_preemptible if spec.preemptible else standing.left
+        return await count_copies(self._prober, spec, summary, left, by_hosts=depends_on_hosts(tree, spec))
 
     async def explain_stored(self, record: RequestRecord, host: str | None = None) -> Explanation:
         summary = await self._summary(record.spec, host)

@@ -66,7 +66,7 @@ class CrossShardScheduler:
             await self._context.shard.barrier()  # No commit will show that the quota was stale.
         elif grants := await self._in_a_batch(attempt):
             return grants
-        await self._tickets.require(order.spec.tenant, order.spec.demand)
+        await self._tickets.require(order.spec)
         while True:
             for _ in range(_OPTIMISTIC_TRIES):
                 with contextlib.suppress(NoFit):

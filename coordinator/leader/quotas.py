@@ -1,14 +1,14 @@
 """Quota admission. Use has no stored counter: the leader adds it up from the requests, and hands out tickets for more.
 
-Invariant: a tenant's use as the leader last saw it, plus its outstanding tickets, is never less than its real use.
-`validate` lets a capped tenant grow only by a ticket, which is bound to the epoch, the config and a claim, and a claim
-lands at most once. A ticket ends when the leader sees its claim used or voided, or when a definite failure returns it.
-Time alone never ends one.
+Invariant: a tenant's use as the leader last saw it, plus its outstanding tickets, is never less than its real use; and
+so for the sums over a parent's tenants. Where a quota or a guarantee limits a counter, `validate` lets it grow only by
+a ticket, which is bound to the epoch, the config and a claim, and a claim lands at most once. A ticket ends when the
+leader sees its claim used or voided, or when a definite failure returns it. Time alone never ends one.
 """
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -21,10 +21,13 @@ from ring.hashring import Ring
 from ring.store import Node
 from ring.tasks import Signal
 from scheduler.model.amounts import Amounts
-from scheduler.model.config import tenant_in
 from scheduler.model.errors import OverQuota
-from scheduler.model.records import Claim, Rules
-from scheduler.placement.charges import Headroom, depends_on_hosts, on_hosts
+from scheduler.model.records import Claim, Entry, Rules
+from scheduler.model.requests import RequestSpec
+from scheduler.model.tenants import TenantTree, tenant_tree
+from scheduler.placement.accounts import Accounts, ByTenant, accounts_of, capacity_of
+from scheduler.placement.charges import Headroom, as_written, counts_by_host, held, on_hosts
+from scheduler.placement.snapshot import Snapshot
 from scheduler.plan.plan import Plan, Ticket
 from scheduler.plan.validate import quota_growth
 from scheduler.shard.draft import Draft
@@ -32,6 +35,8 @@ from scheduler.shard.draft import Draft
 _WAIT_SECONDS = 0.02
 _VOID_AFTER_SECONDS = 3.0
 """A ticket that is in the way for this long has most likely been lost with a replica or a message."""
+_CAPACITY_SECONDS = 1.0
+"""Work that ends on a cordoned host lowers the capacity, though no host changes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,37 +60,38 @@ class Tickets:
         self._outstanding: dict[str, Counter[str]] = {}
         """By tenant."""
         self._ended = Signal()
+        self._capacity: Amounts = {}
+        """Of each guaranteed counter."""
+        self._capacity_until = -math.inf
+        leader.entry_observers.append(self._note)
         leader.node_observers.append(self._observe)
         leader.on_caught_up.append(self._end_void)
         context.link.serve(calls.TICKET, self._serve)
         context.link.serve(calls.RETURN_TICKET, self._take_back)
 
-    def headroom(self, tenant: str) -> Headroom:
+    def headroom(self, tenant: str, snapshot: Snapshot) -> Headroom:
         """By committed use alone, as the leader last saw it."""
-        quota = tenant_in(self._context.shard.slice.config, tenant).quota
-        return Headroom(tenant, quota, self._leader.requests.used.get(tenant, {}))
+        return Headroom(tenant, accounts_of(snapshot, self._context.shard.slice.config, self._leader.requests.used))
 
-    async def require(self, tenant: str, amounts: Mapping[str, int]) -> None:
-        """Raises `OverQuota` if committed use leaves no room for that much more."""
-        if self.headroom(tenant).quota:
-            await self._leader.catch_up()
-            if refusal := self.headroom(tenant).refusal(amounts):
-                raise refusal
+    async def require(self, spec: RequestSpec) -> None:
+        """Raises `OverQuota` if committed use leaves no room for the request as it is written."""
+        await self._require(spec.tenant, as_written(self._tree, spec), {})
 
     async def check(self, plan: Plan) -> None:
         """`require`, for a dry run of the plan."""
         try:
-            await self.require(plan.tenant, await self._growth(plan))
+            await self._require(plan.tenant, *await self._growth(plan))
         except OverQuota as refusal:
             raise self._explained(refusal, plan) from None
 
     async def offer(self, ring: Ring, plan: Plan) -> Plan | None:
         """The plan, with a ticket if it needs one. None if only other tickets are in the way. Raises `OverQuota`."""
-        if not (growth := await self._growth(plan)):
+        growth, evicted = await self._growth(plan)
+        if not growth:
             return plan
         last = plan.changes[-1]
         try:
-            ticket = await self.issue(ring, plan.tenant, last.key, last.claim, growth)
+            ticket = await self.issue(ring, plan.tenant, last.key, last.claim, growth, evicted)
         except OverQuota as refusal:
             raise self._explained(refusal, plan) from None
         return structs.replace(plan, ticket=ticket) if ticket else None
@@ -96,31 +102,36 @@ class Tickets:
             await self.wait(ring, plan.tenant)
         return ticketed
 
-    async def issue(self, ring: Ring, tenant: str, key: str, claim: Claim, amounts: Amounts) -> Ticket | None:
-        """None if only other tickets are in the way. Only committed use, freshly counted, justifies `OverQuota`."""
+    async def issue(
+        self, ring: Ring, tenant: str, key: str, claim: Claim, amounts: Amounts, evicted: ByTenant | None = None
+    ) -> Ticket | None:
+        """None if only other tickets are in the way. Only committed use, freshly counted, justifies `OverQuota`.
+
+        `evicted` is what other tenants lose in the same plan, in negative amounts.
+        """
         leader, caught_up = self._leader, False
         while True:
+            await self._read_capacity(again=caught_up)
             config = self._context.shard.slice.rules.config
-            if leader.follows(self._context.ring_at(ring.epoch).epoch, config):
-                headroom, outstanding = self.headroom(tenant), self._outstanding.get(tenant, Counter())
-                for twin in self._by_key.get(key, ()):
-                    if twin.claim == claim:  # Only one of them can land.
-                        outstanding = outstanding - Counter(twin.ticket.amounts)
-                if not headroom.refusal({name: more + outstanding[name] for name, more in amounts.items()}):
+            known = self._capacity.keys() >= self._tree.guaranteed.keys()
+            if known and leader.follows(self._context.ring_at(ring.epoch).epoch, config):
+                layers = [evicted] if evicted else []
+                twins = (each.ticket for each in self._by_key.get(key, ()) if each.claim == claim)  # Only one can land.
+                undone = [{tenant: {name: -amount for name, amount in twin.amounts.items()}} for twin in twins]
+                if not self._accounts(*layers, self._outstanding, *undone).refusal(tenant, amounts):
                     return self._issue(Ticket(tenant, next(self._numbers), config, amounts), key, claim, ring.epoch)
                 if caught_up:
-                    if refusal := headroom.refusal(amounts):
+                    if refusal := self._accounts(*layers).refusal(tenant, amounts):
                         raise refusal
                     return None
             await leader.catch_up()
             caught_up = True
 
     async def wait(self, ring: Ring, tenant: str) -> None:
-        """Until one of the tenant's tickets may have ended. A claim that stays open for too long is voided."""
+        """Until a ticket in the tenant's way may have ended. A claim that stays open for too long is voided."""
         overdue = self._context.world.now() - _VOID_AFTER_SECONDS
-        lost = [
-            each.claim.sweep for each in self._issued.values() if each.ticket.tenant == tenant and each.at < overdue
-        ]
+        old = (each for each in self._issued.values() if each.at < overdue)
+        lost = [each.claim.sweep for each in old if self._tree.competitors([each.ticket.tenant], [tenant])]
 
         def void_claims(draft: Draft) -> None:
             if draft.rules.sweep <= max(lost):
@@ -151,17 +162,50 @@ class Tickets:
             self.give_back(returned.ticket)
         return calls.Done()
 
-    async def _growth(self, plan: Plan) -> Amounts:
-        quota = self.headroom(plan.tenant).quota
-        if not quota or plan.config is None or plan.adopts:
-            return {}
-        sized = [name for each in plan.booked if depends_on_hosts(quota, each.spec) for name in each.hosts]
-        return quota_growth(plan, quota, await self._leader.device_sizes(sized))
+    @property
+    def _tree(self) -> TenantTree:
+        return tenant_tree(self._context.shard.slice.config)
+
+    def _accounts(self, *layers: ByTenant) -> Accounts:
+        return Accounts(self._tree, lambda counter: self._capacity.get(counter, 0), self._leader.requests.used, *layers)
+
+    async def _read_capacity(self, *, again: bool) -> None:
+        """Only guarantees need it."""
+        if self._tree.guaranteed and (again or self._context.world.now() >= self._capacity_until):
+            async with self._leader.snapshot(fresh=False) as snapshot:
+                capacity = capacity_of(snapshot, self._tree)
+                self._capacity = {counter: capacity(counter) for counter in self._tree.guaranteed}
+                self._capacity_until = self._context.world.now() + _CAPACITY_SECONDS
+
+    def _note(self, entry: Entry) -> None:
+        if entry.hosts or entry.pools or entry.config:
+            self._capacity_until = -math.inf
+
+    async def _require(self, tenant: str, amounts: Amounts, evicted: ByTenant) -> None:
+        if not self._tree.limited(tenant).isdisjoint(amounts):
+            await self._leader.catch_up()
+            await self._read_capacity(again=True)
+            if refusal := self._accounts(evicted).refusal(tenant, amounts):
+                raise refusal
+
+    async def _growth(self, plan: Plan) -> tuple[Amounts, ByTenant]:
+        """What the plan adds to its tenant's limited counters, and what it takes from other tenants."""
+        tree = self._tree
+        if not tree.limited(plan.tenant) or plan.config is None or plan.adopts:
+            return {}, {}
+        by_host = (each for each in plan.booked if any(counts_by_host(tree, member) for member in each.spec.members))
+        hosts = await self._leader.host_specs(name for each in by_host for name in each.hosts)
+        evicted: dict[str, Counter[str]] = {}
+        for _, _, old, new in plan.changes:
+            if old and old.spec.tenant != plan.tenant and not (new and new.grants):
+                evicted.setdefault(old.spec.tenant, Counter()).subtract(held(tree, old, hosts))
+        return quota_growth(plan, tree, hosts), evicted
 
     def _explained(self, refusal: OverQuota, plan: Plan) -> OverQuota:
         _, _, old, new = plan.changes[-1]
-        if new and not (old and old.grants) and not self.headroom(plan.tenant).refusal(new.spec.demand):
-            return on_hosts(refusal, len(new.hosts))
+        starts = new and not (old and old.grants)
+        if new and starts and not self._accounts().refusal(plan.tenant, as_written(self._tree, new.spec)):
+            return on_hosts(refusal, new.spec, len(new.hosts))
         return refusal
 
     def _issue(self, ticket: Ticket, key: str, claim: Claim, epoch: int) -> Ticket:

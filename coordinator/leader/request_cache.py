@@ -1,18 +1,19 @@
 """The request cache: every live request, with what each host and tenant holds. The leader feeds it; it does no I/O."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from ring import codec
 from ring.store import Node
-from scheduler.model.amounts import GPU, Amounts
+from scheduler.model.amounts import Amounts
 from scheduler.model.booking import added
 from scheduler.model.errors import Unreadable
 from scheduler.model.groups import groups_in
-from scheduler.model.hosts import Usage
+from scheduler.model.hosts import HostSpec, Usage
 from scheduler.model.pools import pools_of
 from scheduler.model.records import TOMBSTONE, Claim, live_request
 from scheduler.model.requests import RequestRecord
+from scheduler.model.tenants import NO_TENANTS, TenantTree
 from scheduler.placement.charges import held
 
 Observer = Callable[[str, RequestRecord | None, RequestRecord | None], None]
@@ -41,11 +42,14 @@ class RequestCache:
         self.usage: dict[str, Usage] = {}
         """By host."""
         self.used: dict[str, Amounts] = {}
-        """By tenant: what counts against its quota."""
-        self.device_sizes: dict[str, int] = {}
-        """The memory of a device, by host, for the hosts that have had GPU work."""
-        self.unsized: set[str] = set()
-        """Hosts whose size the leader state has yet to read, or to read again."""
+        """By tenant and counter: what counts against quotas and guarantees."""
+        self.recounted: dict[str, None] = {}
+        """The tenants whose use has changed since somebody last cleared this."""
+        self.host_specs: dict[str, HostSpec | None] = {}
+        """Of the hosts that have had work whose charge depends on its host."""
+        self.unread_hosts: set[str] = set()
+        """Those that the leader state has yet to read, or to read again."""
+        self._tree = NO_TENANTS
         self.nodes: dict[str, Node] = {}
         """Kept encoded, which takes a fifth of the memory."""
         self.grouped: dict[str, RequestRecord] = {}
@@ -97,20 +101,27 @@ class RequestCache:
             except Exception as error:  # The other observers must still hear of it.
                 self._on_error(key, error)
 
-    def set_device_sizes(self, sizes: Mapping[str, int]) -> None:
-        """Take in these hosts' sizes, and count the work on them anew."""
-        changed = [host for host, size in sizes.items() if size != self._device_size(host)]
-        keys = dict.fromkeys(key for host in changed for key in self.keys_on(host))
-        records = [filed.record for key in keys if (filed := self.get(key))]
+    def set_host_specs(self, specs: Mapping[str, HostSpec | None]) -> None:
+        """Take in these hosts' descriptions, and count the work on them anew."""
+        changed = [host for host, spec in specs.items() if spec != self.host_specs.get(host)]
+        records = self._records(dict.fromkeys(key for host in changed for key in self.keys_on(host)))
         for record in records:
             self._charge(record, -1)
-        self.device_sizes |= sizes
-        self.unsized -= sizes.keys()
+        self.host_specs |= specs
+        self.unread_hosts -= specs.keys()
         for record in records:
             self._charge(record, 1)
 
-    def _device_size(self, host: str) -> int:
-        return self.device_sizes.get(host, 0)
+    def count_under(self, tree: TenantTree) -> None:
+        """Count all work anew, if the tree has other counters than the last."""
+        same, self._tree = tree.counts_like(self._tree), tree
+        if not same:
+            self.used.clear()
+            for record in self._records(dict.fromkeys(key for keys in self._by_host.values() for key in keys)):
+                self._charge(record, 1)
+
+    def _records(self, keys: Iterable[str]) -> list[RequestRecord]:
+        return [cached.record for key in keys if (cached := self.get(key))]
 
     def _count(self, key: str, record: RequestRecord, sign: int) -> None:
         spec = record.spec
@@ -121,8 +132,6 @@ class RequestCache:
             keys = self._by_host.setdefault(grant.host, {})
             if sign > 0:
                 keys[key] = None
-                if GPU in spec.members[grant.member].resources and grant.host not in self.device_sizes:
-                    self.unsized.add(grant.host)
             else:
                 keys.pop(key, None)
             if not self.usage[grant.host].instances:
@@ -138,12 +147,18 @@ class RequestCache:
 
     def _charge(self, record: RequestRecord, sign: int) -> None:
         used = self.used.setdefault(record.spec.tenant, {})
-        for resource, amount in held(record, self._device_size).items():
-            used[resource] = used.get(resource, 0) + sign * amount
-            if not used[resource]:
-                del used[resource]
+        self.recounted[record.spec.tenant] = None
+        for counter, amount in held(self._tree, record, self._host_spec).items():
+            used[counter] = used.get(counter, 0) + sign * amount
+            if not used[counter]:
+                del used[counter]
         if not used:
             del self.used[record.spec.tenant]
+
+    def _host_spec(self, name: str) -> HostSpec | None:
+        if name not in self.host_specs:
+            self.unread_hosts.add(name)
+        return self.host_specs.get(name)
 
 
 def _countable(record: RequestRecord | None, key: str) -> RequestRecord | None:

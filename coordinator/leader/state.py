@@ -5,7 +5,7 @@ Invariant: all of it can be rebuilt from the store, and it is loaded only once s
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
 from coordinator.context import Context
@@ -20,7 +20,8 @@ from ring.tasks import wait_at_most
 from scheduler.model.calendar import calendar_in
 from scheduler.model.errors import Unreadable
 from scheduler.model.records import BUCKETS, REQUESTS, Entry, Rules, bucket_path, live_request, request_path
-from scheduler.placement.charges import DeviceSize, device_sizes
+from scheduler.model.tenants import tenant_tree
+from scheduler.placement.charges import HostSpecs, specs_of
 from scheduler.placement.snapshot import Snapshot
 from scheduler.shard.slice import read_hosts
 
@@ -38,6 +39,8 @@ class LeaderState:
         self.requests = RequestCache(partial(context.controllers.item_failed, "leader_state"))
         self.timers = Timers(context.world, context.clock)
         self.entry_observers: list[Callable[[Entry], None]] = []
+        self.loaders: list[Callable[[], Awaitable[None]]] = []
+        """Each reads more of the leader's state, once the request cache has been read whole."""
         self.on_reopen: list[Callable[[], None]] = []
         """Called when the request cache has been read whole, so that journal entries were missed."""
         self.node_observers: list[Callable[[str, Node | None, int], None]] = []
@@ -72,13 +75,13 @@ class LeaderState:
         self._wanted_until = self._context.world.now() + _KEEP_OPEN_SECONDS
         return self.open and (self._epoch, self._config) == (epoch, config)
 
-    async def device_sizes(self, hosts: Iterable[str]) -> DeviceSize:
-        """Good for these hosts. From now on the request cache follows their sizes."""
+    async def host_specs(self, hosts: Iterable[str]) -> HostSpecs:
+        """Good for these hosts. From now on the request cache follows their descriptions."""
         requests = self.requests
-        if unknown := set(hosts) - requests.device_sizes.keys():
-            requests.unsized |= unknown
+        if unknown := set(hosts) - requests.host_specs.keys():
+            requests.unread_hosts |= unknown
             await self.catch_up()
-        return lambda name: requests.device_sizes.get(name, 0)
+        return requests.host_specs.get
 
     def read_again(self, key: str) -> None:
         """At the next catch-up, whether or not the journal names that request."""
@@ -101,7 +104,7 @@ class LeaderState:
 
         It agrees with the request cache until the user first awaits.
         """
-        if fresh or not self.open:
+        if fresh or not self.open or self._config != self._context.shard.slice.rules.config:
             await self.catch_up()
         async with self._looking:
             cache_sync = self._cache_sync
@@ -144,18 +147,19 @@ class LeaderState:
             raise Unreachable(f"replica {context.name} is asking the others for the time")
         epoch = context.membership.ring.epoch
         await context.shard.submit(lambda _draft: None, epoch)
-        rules = context.shard.slice.rules
+        rules, tree = context.shard.slice.rules, tenant_tree(context.shard.slice.config)
         if not rules.needs_leader and context.world.now() >= self._wanted_until:
             await self._close()
             return
         self._sweep = rules.sweep
+        self.requests.count_under(tree)
         position = self._position or await self._load()
         while True:
             page, position = await journal.read_entries(context.store, position)
             await self._take_in([codec.decode(data, Entry) for _, data in page])
             if not page or (len(page) < journal.PAGE and position.epoch >= epoch):
                 break
-        await self._read_device_sizes()
+        await self._read_host_specs()
         reopened, self._position, self.requests.sweep = not self.open, position, rules.sweep
         if epoch != self._epoch or context.world.now() - self._followed_at > _OUTAGE_SECONDS:
             self.timers.restart()  # Holders may have been unable to renew.
@@ -171,7 +175,7 @@ class LeaderState:
     async def _load(self) -> Position:
         store, unseen = self._context.store, dict.fromkeys([*self.requests.nodes, *sorted(self.requests.unreadable)])
         self._cache_sync = self._new_mirror()
-        self.requests.unsized.update(self.requests.device_sizes)
+        self.requests.unread_hosts.update(self.requests.host_specs)
         head = await journal.head(store)
         for first in range(0, BUCKETS, _BUCKETS_PER_READ):
             paths = [bucket_path(REQUESTS, bucket) for bucket in range(first, first + _BUCKETS_PER_READ)]
@@ -180,6 +184,8 @@ class LeaderState:
             for key in keys if unseen else ():
                 unseen.pop(key, None)
         await self._read(list(unseen))
+        for load in self.loaders:
+            await load()
         return head
 
     async def _close(self) -> None:
@@ -202,7 +208,7 @@ class LeaderState:
             entry.hosts += self._cache_sync.with_surplus(entry)
             if entry.hosts or entry.pools or entry.groups or entry.config:
                 self._cache_sync.note(entry)
-                self.requests.unsized |= self.requests.device_sizes.keys() & entry.hosts
+                self.requests.unread_hosts |= self.requests.host_specs.keys() & entry.hosts
                 for observer in self.entry_observers:
                     observer(entry)
 
@@ -224,7 +230,7 @@ class LeaderState:
                 for observer in self.node_observers:
                     observer(key, node, self._sweep)
 
-    async def _read_device_sizes(self) -> None:
-        while names := sorted(self.requests.unsized)[:_PER_READ]:
-            size = device_sizes(await read_hosts(self._context.store, names))
-            self.requests.set_device_sizes({name: size(name) for name in names})
+    async def _read_host_specs(self) -> None:
+        while names := sorted(self.requests.unread_hosts)[:_PER_READ]:
+            spec_of = specs_of(await read_hosts(self._context.store, names))
+            self.requests.set_host_specs({name: spec_of(name) for name in names})

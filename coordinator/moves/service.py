@@ -183,7 +183,8 @@ class MoveService:
     ) -> TargetFinder:
         context, screen = self._context, partial(self._chain.screen, patience=seconds)
         target_finder = TargetFinder(snapshot, context.world, context.shard.slice.rules, screen, solver, seconds)
-        target_finder.headroom, target_finder.policy_results = self._tickets.headroom, screened
+        target_finder.headroom = partial(self._tickets.headroom, snapshot=snapshot)
+        target_finder.policy_results = screened
         return target_finder
 
     @asynccontextmanager

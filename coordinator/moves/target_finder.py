@@ -25,7 +25,7 @@ from scheduler.model.selectors import Requirement
 from scheduler.model.topology import LabelOf, labels_in, paths_of, segment_rule
 from scheduler.placement import fit
 from scheduler.placement.breaches import breaches, fullest, severity
-from scheduler.placement.charges import Headroom, charge, device_sizes
+from scheduler.placement.charges import Headroom
 from scheduler.placement.constraints import ConstraintMasks, PlacementContext
 from scheduler.placement.devices import grant_on
 from scheduler.placement.fit import FeasibilityMask
@@ -150,9 +150,8 @@ class Subrequest:
         for own, open_targets in self._by_segment(rule, instances, targets) if rule else [(instances, targets)]:
             unpaired = []
             for instance in own:
-                same = next(
-                    (at for at, each in enumerate(open_targets) if each.host == self.sources[instance].host), -1
-                )
+                source = self.sources[instance].host
+                same = next((at for at, each in enumerate(open_targets) if each.host == source), None)
                 if same is None:
                     unpaired.append(instance)
                 else:
@@ -374,7 +373,7 @@ class TargetFinder:
         self.spares_jobs = False
         self.keeps_wishes = False
         """Whether a move that worsens a wish is refused. Otherwise it is the last resort."""
-        self.headroom: Callable[[str], Headroom] = lambda tenant: Headroom(tenant, {}, {})
+        self.headroom: Callable[[str], Headroom] = Headroom
         self._world = world
         self._rules = rules
         self._ask_chain = screen
@@ -513,10 +512,9 @@ class TargetFinder:
             moving,
             gone=gone,
         )
-        given_back = charge(spec, part.sources.values(), device_sizes(snapshot.table.hosts))
-        part.reservation_mask = self.headroom(spec.tenant).reservation_mask(
-            snapshot.table, part.spec, part.reservation_mask, given_back
-        )
+        headroom = self.headroom(spec.tenant)
+        given_back = headroom.charge(snapshot.table, spec, part.sources.values())
+        part.reservation_mask = headroom.reservation_mask(snapshot.table, part.spec, part.reservation_mask, given_back)
         return part
 
     async def _placement_context(self, spec: RequestSpec) -> PlacementContext:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coordinator.queue.forecast import fewest_steps, usable_hosts
-from coordinator.queue.preemptible import ENDS, INSTANCES, Candidates, Preemptible, holdings, of_pools
+from coordinator.queue.preemptible import ENDS, INSTANCES, Candidates, holdings, of_pools
 from scheduler.model.amounts import Amounts
 from scheduler.model.requests import Constraint, Member, RequestRecord, RequestSpec, hosts_of
 from scheduler.model.topology import domains_at, labels_in, path_of
@@ -46,27 +46,25 @@ def fewest_victims(
     spec: RequestSpec,
     policy_result: PolicyResult,
     reservation_mask: FeasibilityMask,
-    preemptible: Preemptible,
-    evicted: Sequence[RequestRecord],
+    candidates: Candidates,
     now: float,
 ) -> Eviction | None:
-    """`evicted` have already left the snapshot, which is left as it was."""
-    lower = preemptible.below(snapshot.table, spec.priority, evicted)
-    if not len(lower.entries):
+    """From among these candidates. The snapshot is left as it was."""
+    if not len(candidates.entries):
         return None
     choice = _Choice(snapshot, spec, policy_result, reservation_mask, now)
-    if not choice.may_suffice(lower):
+    if not choice.may_suffice(candidates):
         return None
-    levels = np.unique(lower.priorities).tolist()
+    levels = np.unique(candidates.priorities).tolist()
 
     def up_to(at: int) -> Candidates:
-        return lower.only(lower.priorities <= levels[at])
+        return candidates.only(candidates.priorities <= levels[at])
 
     low = bisect.bisect_left(range(len(levels) - 1), True, key=lambda at: choice.may_suffice(up_to(at)))
     high = len(levels) - 1
     if (best := choice.among(up_to(low))) or low == high:
         return best
-    best = choice.among(lower)  # The sums were too hopeful.
+    best = choice.among(candidates)  # The sums were too hopeful.
     while best and high - low > 1:
         middle = (low + high) // 2
         if found := choice.among(up_to(middle)):

@@ -4,25 +4,19 @@ import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 from coordinator.queue.preemptible import Preemptible
+from coordinator.queue.shares import Shares
 from coordinator.queue.waiters import EquivalenceClass, WaitingRoom
-from scheduler.model.amounts import WHOLE, Amounts
-from scheduler.model.config import Config, tenant_in
-from scheduler.model.errors import OverQuota
-from scheduler.model.requests import PLACED, PREEMPTED, Grant, RequestRecord, RequestSpec
-from scheduler.placement.charges import Headroom, charge, depends_on_hosts, device_sizes
-from scheduler.placement.fit import NO_MASK, FeasibilityMask
-from scheduler.placement.snapshot import Snapshot
+from scheduler.model.requests import PLACED, PREEMPTED, RequestRecord, RequestSpec
 
 # Who is next: priority, then the starving by age, then the tenant with the least dominant share, and its oldest.
 
 STARVING_SECONDS = 24 * 3600.0
 
-Rank = tuple[float, ...]
+Rank = tuple[float | tuple[float, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -30,72 +24,6 @@ class QueuePolicy:
     starving_seconds: float = STARVING_SECONDS
     shortest_first: bool = True
     """With this off, and everybody starving, it is plain EASY backfill."""
-
-
-class Shares:
-    """Each tenant's use, with what one pass has added to it."""
-
-    def __init__(self, snapshot: Snapshot, used: Mapping[str, Amounts], config: Config) -> None:
-        self._snapshot = snapshot
-        self._used = used
-        self._config = config
-        self._changed: dict[str, Amounts] = {}
-        self._known: dict[str, float] = {}
-
-    def used(self, tenant: str) -> Amounts:
-        return self._changed.get(tenant) or self._used.get(tenant, {})
-
-    def add(self, spec: RequestSpec, grants: tuple[Grant, ...] = ()) -> None:
-        """Without grants, it counts as it was written."""
-        used, demand = self.used(spec.tenant), self._charge(spec, grants) if grants else spec.demand
-        self._known.pop(spec.tenant, None)
-        self._changed[spec.tenant] = used | {name: used.get(name, 0) + more for name, more in demand.items()}
-
-    def over_quota(self, spec: RequestSpec) -> OverQuota | None:
-        """A refusal if no choice of hosts is within the quota."""
-        return self._headroom(spec).refusal_anywhere(self._snapshot.table, spec) if self.capped(spec.tenant) else None
-
-    def limits_hosts(self, spec: RequestSpec) -> bool:
-        return depends_on_hosts(tenant_in(self._config, spec.tenant).quota, spec)
-
-    def reservation_mask(self, spec: RequestSpec, others: FeasibilityMask = NO_MASK) -> FeasibilityMask:
-        """`others`, and the hosts on which it could be over its quota."""
-        return (
-            self._headroom(spec).reservation_mask(self._snapshot.table, spec, others)
-            if self.limits_hosts(spec)
-            else others
-        )
-
-    def allows(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> bool:
-        return not (self.limits_hosts(spec) and self._headroom(spec).refusal(self._charge(spec, grants)))
-
-    def capped(self, tenant: str) -> bool:
-        return bool(tenant_in(self._config, tenant).quota)
-
-    def of(self, tenant: str) -> float:
-        if tenant not in self._known:
-            self._known[tenant] = self.dominant(self.used(tenant)) * WHOLE / tenant_in(self._config, tenant).weight
-        return self._known[tenant]
-
-    def dominant(self, amounts: Amounts) -> float:
-        capacity = self._capacity
-        return max((amount / capacity[name] for name, amount in amounts.items() if capacity.get(name)), default=0.0)
-
-    def _headroom(self, spec: RequestSpec) -> Headroom:
-        return Headroom(spec.tenant, tenant_in(self._config, spec.tenant).quota, self.used(spec.tenant))
-
-    def _charge(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> Amounts:
-        return charge(spec, grants, device_sizes(self._snapshot.table.hosts))
-
-    @cached_property
-    def _capacity(self) -> dict[str, float]:
-        capacity = {
-            name: float(column.capacity.sum(dtype=float)) for name, column in self._snapshot.table.columns.items()
-        }
-        for pool in self._snapshot.pools.values():
-            for name, amount in pool.spec.resources.items():
-                capacity[name] = capacity.get(name, 0.0) + amount
-        return capacity
 
 
 class StartOrder:
@@ -129,7 +57,10 @@ class StartOrder:
         tenants = [(self._rank(tenant), tenant) for tenant in self._by_tenant]
         heapq.heapify(tenants)
         while tenants:
-            tenant = heapq.heappop(tenants)[1]
+            rank, tenant = heapq.heappop(tenants)
+            if self._shares.has_relatives(tenant) and (now := self._rank(tenant)) > rank:  # A sibling has had a turn.
+                heapq.heappush(tenants, (now, tenant))
+                continue
             own = self._by_tenant[tenant]
             *_, index, equivalence_class = heapq.heappop(own)
             yield equivalence_class, equivalence_class.waiters[index]
@@ -154,7 +85,8 @@ class StartOrder:
         heapq.heappush(self._by_tenant.setdefault(equivalence_class.spec.tenant, []), place)
 
     def _rank(self, tenant: str) -> Rank:
-        urgency, since, _, _, equivalence_class = self._by_tenant[tenant][0]
+        priority, since, _, _, equivalence_class = self._by_tenant[tenant][0]
+        urgency = not self._shares.is_guaranteed(equivalence_class.spec), priority
         if not equivalence_class.patient:
             return urgency, 2
         if since <= self._starving_before or len(self._by_tenant) == 1:

@@ -5,13 +5,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
-from coordinator.queue.eviction import fewest_victims
 from coordinator.queue.forecast import Forecast, FreedHosts, FreedRoom
-from coordinator.queue.order import QueuePolicy, Rank, RankedMerge, Shares, StartOrder, backfill_rank
+from coordinator.queue.order import QueuePolicy, Rank, RankedMerge, StartOrder, backfill_rank
+from coordinator.queue.preemption import choose_victims
 from coordinator.queue.rematch import Start, has_choice, is_matchable, rematch
 from coordinator.queue.reservations import Reservations
 from coordinator.queue.reserving import Reserver, ReservingState
+from coordinator.queue.shares import Shares
 from coordinator.queue.waiters import LACKS_ROOM, EquivalenceClass
 from scheduler.model.booking import book
 from scheduler.model.config import Config
@@ -266,6 +268,7 @@ class Pass:
             earlier.pinned = True
         for victim in start.victims:
             self._snapshot.credit(victim)
+            self._shares.remove(victim)
             self._highest_victim = max(self._highest_victim, victim.spec.priority)
         self._victims += start.victims
         self._snapshot.book(start.waiter.spec, start.result.grants, 1)
@@ -274,7 +277,7 @@ class Pass:
         """Book it in the snapshot, or put its equivalence class to sleep."""
         snapshot, spec = self._snapshot, waiter.spec
         self._tries, self._tried = self._tries + 1, self._tried + 1
-        bound = self._out.reservations.binding(spec, self._now)
+        bound = self._binding(spec)
         if over := self._shares.over_quota(spec):
             result, spare = PlacementResult(refusal=over), False
         elif over := self._out.reservations.quota_refusal(spec, self._now):
@@ -282,7 +285,7 @@ class Pass:
         else:
             result, spare = self._find(equivalence_class, waiter, bound, NO_MASK)
             if not self._shares.allows(spec, result.grants):
-                result, spare = self._find(equivalence_class, waiter, bound, self._shares.reservation_mask(spec))
+                result, spare = self._find_within_quota(equivalence_class, waiter, bound)
         if result.refusal:
             equivalence_class.sleep(result.refusal, behind_reservation=spare)
             self._out.refusals[equivalence_class] = result.refusal
@@ -294,6 +297,25 @@ class Pass:
         return Start(
             equivalence_class, waiter, result, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec)
         )
+
+    def _binding(self, spec: RequestSpec) -> Forecast | None:
+        return self._out.reservations.but_for(partial(self._shares.outranks, spec)).binding(spec, self._now)
+
+    def _find_within_quota(
+        self, equivalence_class: EquivalenceClass, waiter: RequestRecord, bound: Forecast | None
+    ) -> tuple[PlacementResult, bool]:
+        """On hosts that could take all of it; failing that, with as much of it in each class as is allowed there."""
+        snapshot, spec, headroom = self._snapshot, waiter.spec, self._shares.headroom(waiter.spec)
+        result, spare = self._find(equivalence_class, waiter, bound, self._shares.reservation_mask(spec))
+        if result.grants and (over := headroom.refusal(self._shares.charge(spec, result.grants))):
+            result = PlacementResult(refusal=over)
+        with snapshot.trial():
+            if result.refusal and spec.instances > 1 and headroom.hide_excess(snapshot, spec):
+                mask = headroom.reservation_mask(snapshot.table, spec, instances=1)
+                split, _ = self._find(equivalence_class, waiter, bound, mask)
+                if split.grants and self._shares.allows(spec, split.grants):
+                    return split, True
+        return result, spare
 
     def _find(
         self,
@@ -339,23 +361,24 @@ class Pass:
         return start if rematch(self._snapshot, [*movable, start], self._now, all_or_none=True) else None
 
     def _unreserved(self, spec: RequestSpec) -> Mask | None:
-        bound = self._out.reservations.binding(spec, self._now)
+        bound = self._binding(spec)
         return bound.reservation_mask(self._snapshot.table).passing if bound else None
 
     def _evict(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
-        if not (equivalence_class.lacks_room and self._running.preemptible):
-            return None
         snapshot, spec = self._snapshot, waiter.spec
-        bound = self._out.reservations.binding(spec, self._now)
-        reservation_mask = self._shares.reservation_mask(
-            spec, bound.reservation_mask(snapshot.table) if bound else NO_MASK
-        )
+        if not ((equivalence_class.lacks_room or equivalence_class.lacks_quota) and self._running.preemptible):
+            return None
+        if equivalence_class.lacks_quota and self._out.reservations.quota_refusal(spec, self._now):
+            return None
+        bound = self._binding(spec)
+        reservation_mask = bound.reservation_mask(snapshot.table) if bound else NO_MASK
         with snapshot.trial():
             if bound:
                 bound.hide_pools(snapshot)
-            eviction = fewest_victims(
+            eviction = choose_victims(
                 snapshot,
-                spec,
+                self._shares,
+                waiter,
                 equivalence_class.policy_result,
                 reservation_mask,
                 self._running.preemptible,

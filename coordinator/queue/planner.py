@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from coordinator.queue.forecast import FreedHosts
-from coordinator.queue.order import QueuePolicy, RunningWork, Shares, StartOrder
+from coordinator.queue.order import QueuePolicy, RunningWork, StartOrder
 from coordinator.queue.passes import Pass, PassResult, PassState
 from coordinator.queue.rematch import Start
 from coordinator.queue.reservations import (
@@ -15,15 +16,19 @@ from coordinator.queue.reservations import (
     UsableHosts,
 )
 from coordinator.queue.reserving import REFRESH_SECONDS
+from coordinator.queue.shares import Shares
 from coordinator.queue.waiters import EquivalenceClass, WaitingRoom, pending_reason_of
 from scheduler.model.amounts import Amounts
-from scheduler.model.config import Config, tenant_in
+from scheduler.model.config import Config
 from scheduler.model.errors import NeverFits, NoRoom, OverQuota, Refusal, Undecided
+from scheduler.model.past_use import PastUses
 from scheduler.model.pools import PoolSpec
 from scheduler.model.records import Entry, Reservation
 from scheduler.model.requests import PENDING, PendingReason, RequestRecord, RequestSpec
+from scheduler.model.tenants import tenant_tree
 from scheduler.placement.charges import depends_on_hosts
 from scheduler.placement.fit import NO_MASK
+from scheduler.placement.guarantees import borrowers
 from scheduler.placement.place import place
 from scheduler.placement.snapshot import Snapshot
 
@@ -39,6 +44,8 @@ class QueuePlanner:
     ) -> None:
         self.room = WaitingRoom(is_ruled)
         self.running = RunningWork()
+        self.past = PastUses()
+        """Its owner tells it of each change in a tenant's use."""
         self.reservations = Reservations()
         self.stirred = False
         self.config = 0
@@ -53,6 +60,10 @@ class QueuePlanner:
         self._relieved: dict[str, None] = {}
         self._pools: dict[str, PoolSpec] = {}
         self._described = self._shared = False
+        self._has_guarantees = self._use_changed = False
+        self._borrowers: set[tuple[str, str]] = set()
+        self._sheltered_until = math.inf
+        """When a `min_runtime` ends that may have kept some waiter from evicting."""
 
     def observe(self, key: str, old: RequestRecord | None, new: RequestRecord | None, now: float) -> None:
         self.running.observe(key, old, new, now)
@@ -67,6 +78,8 @@ class QueuePlanner:
             self.stirred = True
         if not self.room.waiters or (old and new and (old.debits, old.spec) == (new.debits, new.spec)):
             return
+        if self._has_guarantees and any(each and each.grants for each in (old, new)):
+            self._use_changed = self.stirred = True
         if old and old.grants:
             self._freed.add(old.hosts)
             self._relieved[old.spec.tenant] = None
@@ -121,7 +134,9 @@ class QueuePlanner:
         return self.reservations.reservation if self.room.waiters else None
 
     def overdue(self, now: float) -> bool:
-        """Whether the reservations have to be made anew, though nothing has happened."""
+        """Whether it takes another pass, though nothing has happened."""
+        if self._sheltered_until <= now:
+            return True
         late = (each.made_at + REFRESH_SECONDS <= now for each in self.reservations if each.outdated)
         return self._is_past_a_start(now) or any(late) or (bool(self.reservations) and self._credit.next_change < now)
 
@@ -130,10 +145,11 @@ class QueuePlanner:
 
     def rouse(self, config: Config) -> None:
         """Wake the waiters whose cause may have gone. Those that lack room on hosts are left to the pass."""
-        relieved = [tenant for tenant in self._relieved if tenant_in(config, tenant).quota]
+        tree = tenant_tree(config)
+        relieved = tree.competitors(self._relieved, self.room.by_age)
         for equivalence_class in (each for tenant in relieved for each in self.room.by_age.get(tenant, ())):
             why = equivalence_class.pending_reason
-            by_hosts = depends_on_hosts(tenant_in(config, equivalence_class.spec.tenant).quota, equivalence_class.spec)
+            by_hosts = depends_on_hosts(tree, equivalence_class.spec)
             if (
                 not equivalence_class.awake
                 and why
@@ -148,6 +164,23 @@ class QueuePlanner:
         self._stale |= self._described
         self._relieved = {}
         self._described = self._shared = self.stirred = False
+
+    def shares(self, snapshot: Snapshot, used: Mapping[str, Amounts], config: Config, now: float) -> Shares:
+        return Shares(snapshot, used, config, partial(self.past.of, now=now))
+
+    def _rouse_evictors(self, shares: Shares, now: float) -> None:
+        """Wake the waiters that may evict more than they could, though no room has come free."""
+        self._has_guarantees, before = bool(shares.accounts.tree.guaranteed), self._borrowers
+        self._borrowers = borrowers(shares.accounts)
+        exposed = self._sheltered_until <= now or not self._borrowers <= before
+        changed = self._has_guarantees and (self._use_changed or self._described)
+        for each in self.room.equivalence_classes.values() if exposed or changed else ():
+            blocked = not each.awake and (each.lacks_room or each.lacks_quota)
+            if blocked and (exposed or self._described or shares.may_reclaim(each.spec)):
+                each.wake()
+        self._use_changed = False
+        if self._sheltered_until <= now:  # Those that are woken find the next.
+            self._sheltered_until = math.inf
 
     def plan(
         self,
@@ -166,11 +199,14 @@ class QueuePlanner:
         before, self._pools = self._pools, {name: pool.spec for name, pool in snapshot.pools.items()}
         self._described |= before != self._pools
         self._stale |= self._credit.review(now)
+        shares = self.shares(snapshot, used, config, now)
+        self._rouse_evictors(shares, now)
         self.rouse(config)
         with snapshot.trial():
-            one = Pass(self._setting, snapshot, Shares(snapshot, used, config), now, is_late)
+            one = Pass(self._setting, snapshot, shares, now, is_late)
             outcome = one.run(callers, config, self.reservations, stale=self._stale or self._is_past_a_start(now))
         self.reservations = outcome.reservations
+        self._sheltered_until = min(self._sheltered_until, shares.sheltered_until)
         self._stale = (self._stale or bool(outcome.starts)) and not outcome.reviewed
         for equivalence_class in outcome.refusals:
             equivalence_class.refused_at = self._freed.serial
@@ -201,7 +237,7 @@ class QueuePlanner:
         now: float,
         equivalence_class: EquivalenceClass,
     ) -> Start | Refusal:
-        return Pass(self._setting, snapshot, Shares(snapshot, used, config), now).judge(
+        return Pass(self._setting, snapshot, self.shares(snapshot, used, config, now), now).judge(
             equivalence_class, self.reservations
         )
 
@@ -227,7 +263,7 @@ class QueuePlanner:
         self, snapshot: Snapshot, used: Mapping[str, Amounts], config: Config, now: float
     ) -> Iterator[RequestRecord]:
         """The order in which they would start if each fitted, and nothing ended."""
-        shares, starving_before = Shares(snapshot, used, config), now - self._queue_policy.starving_seconds
+        shares, starving_before = self.shares(snapshot, used, config, now), now - self._queue_policy.starving_seconds
         for _, waiter in StartOrder(self.room, shares, self.running.estimate, starving_before):
             yield waiter
             shares.add(waiter.spec)

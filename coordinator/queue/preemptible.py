@@ -1,7 +1,7 @@
 """An index of the preemptible requests: what each holds on each host, as one NumPy column per resource."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +26,7 @@ _FIELDS = {
     "hosts": np.int64,
     "shape": np.int64,
     "shares_records": np.int64,
+    "tenant": np.int64,
 }
 
 
@@ -64,6 +65,7 @@ class Preemptible:
         self._shapes: dict[bytes, dict[str, int]] = {}
         """The requests with the same members, each with the number of that shape."""
         self._added = 0
+        self._tenant_numbers: dict[str, int] = {}
         self._unmapped: set[str] = set()
         self._mapped_for: tuple[HostTable, int] | None = None
 
@@ -85,6 +87,7 @@ class Preemptible:
             len(held),
             shape,
             spec.shares_records,
+            self._number_of(spec.tenant),
         )
         for grant in record.debits:
             for name, amount in spec.members[grant.member].shared.items():
@@ -125,13 +128,23 @@ class Preemptible:
         entries = [entry for each in on_hosts for entry in each.values()]
         return {name: _sums(places, column[entries], len(rows)) for name, column in self.amounts.items()}
 
-    def below(self, table: HostTable, priority: int, evicted: Iterable[RequestRecord]) -> "Candidates":
+    def below(self, table: HostTable, priority: float, evicted: Iterable[RequestRecord]) -> "Candidates":
         """Those of a lower priority, without the ones that the table already counts as gone."""
         self._map_rows(table)
         chosen = (self.fields["row"] >= 0) & (self.fields["priority"] < priority)
-        chosen[[self._on_host[host][each.spec.key] for each in evicted for host in each.hosts]] = False
+        chosen[self.entries_of(evicted)] = False
         entries = np.flatnonzero(chosen)
         return Candidates(self, table, entries, self.fields["row"][entries], self.fields["priority"][entries])
+
+    def _number_of(self, tenant: str) -> int:
+        """The same for all of a tenant's entries."""
+        if len(self._tenant_numbers) > 2 * len(self.records) + _FIRST_ENTRIES:
+            live = {record.spec.tenant for record in self.records.values()}
+            self._tenant_numbers = {name: number for name, number in self._tenant_numbers.items() if name in live}
+        return self._tenant_numbers.setdefault(tenant, self._added)
+
+    def entries_of(self, records: Iterable[RequestRecord]) -> list[int]:
+        return [self._on_host[host][each.spec.key] for each in records for host in each.hosts]
 
     def _map_rows(self, table: HostTable) -> None:
         current = table, table.labels.version
@@ -163,6 +176,20 @@ class Candidates:
 
     def record(self, at: int) -> RequestRecord:
         return self.index.records[self.index.keys[self.entries[at]]]
+
+    def records(self) -> list[RequestRecord]:
+        """Each request once."""
+        keys = dict.fromkeys(self.index.keys[entry] for entry in self.entries.tolist())
+        return [self.index.records[key] for key in keys]
+
+    def of(self, records: Iterable[RequestRecord]) -> Mask:
+        return np.isin(self.entries, self.index.entries_of(records))
+
+    def by_tenant(self, value: Callable[[str], float]) -> Scores:
+        """For each entry, its tenant's value."""
+        _, firsts, tenants = np.unique(self.field("tenant"), return_index=True, return_inverse=True)
+        values: Scores = np.array([value(self.record(at).spec.tenant) for at in firsts.tolist()], np.float64)[tenants]
+        return values
 
     def field(self, name: str) -> Counts | Scores:
         values: Counts | Scores = self.index.fields[name][self.entries]

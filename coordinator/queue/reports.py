@@ -1,4 +1,4 @@
-"""What only the coordinator can tell: the queue's order, each waiter's outlook, tenants' use and a host's requests."""
+"""What only the coordinator can tell: the queue's order, each waiter's outlook, and a host's requests."""
 
 import math
 from typing import TypeVar
@@ -8,11 +8,10 @@ from msgspec import Struct
 from coordinator.context import Context
 from coordinator.leader.state import LeaderState
 from coordinator.queue.expected_starts import expected_starts
-from coordinator.queue.order import Shares
 from coordinator.queue.planner import QueuePlanner
+from coordinator.queue.shares import Shares
 from coordinator.queue.waiters import EquivalenceClass
 from ring.link import Method, Q
-from scheduler.model.amounts import Amounts
 from scheduler.model.requests import PendingReason, RequestRecord
 from scheduler.placement.snapshot import Snapshot
 
@@ -53,17 +52,12 @@ class WaiterPage(Struct, frozen=True):
     more: bool
 
 
-class TenantUse(Struct, frozen=True):
-    by_tenant: dict[str, Amounts]
-
-
 class Records(Struct, frozen=True):
     records: list[RequestRecord]
 
 
 _OUTLOOKS = Method("queue_outlooks", Keys, Outlooks)
 _WAITERS = Method("queue_waiters", Window, WaiterPage)
-_USE = Method("tenant_use", Keys, TenantUse)
 _ON_HOSTS = Method("on_hosts", Keys, Records)
 
 
@@ -77,7 +71,6 @@ class QueueReports:
         self._ordered_at = self._forecast_again_at = -math.inf
         context.link.serve(_OUTLOOKS, self._outlooks)
         context.link.serve(_WAITERS, self._waiters)
-        context.link.serve(_USE, self._use)
         context.link.serve(_ON_HOSTS, self._on_hosts)
 
     async def outlooks(self, keys: list[str], seconds: float) -> dict[str, Outlook]:
@@ -90,9 +83,6 @@ class QueueReports:
         ):  # Then nobody has ever waited, and the leader state can stay shut.
             return WaiterPage([], 0, False)
         return await self._ask(_WAITERS, Window(tenant, after, limit))
-
-    async def use(self, tenants: list[str]) -> dict[str, Amounts]:
-        return (await self._ask(_USE, Keys(tenants))).by_tenant if tenants else {}
 
     async def on_host(self, name: str) -> list[RequestRecord]:
         return (await self._ask(_ON_HOSTS, Keys([name]))).records
@@ -177,10 +167,6 @@ class QueueReports:
         keys = [key for key in in_order if window.tenant in (None, waiters[key][0].spec.tenant)]
         page = keys[window.after : window.after + window.limit]
         return WaiterPage(await self._look(page), len(keys), len(keys) > window.after + len(page))
-
-    async def _use(self, asked: Keys) -> TenantUse:
-        await self._leader.catch_up()
-        return TenantUse({tenant: dict(self._leader.requests.used.get(tenant, {})) for tenant in asked.keys})
 
     async def _on_hosts(self, asked: Keys) -> Records:
         await self._leader.catch_up()

@@ -5,7 +5,7 @@ work of its own priority and below. Any other waiter *follows*, and its reservat
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -68,6 +68,10 @@ class Reservations:
 
     def of(self, key: str) -> Forecast | None:
         return next((each for each in self.forecasts if each.reservation.key == key), None)
+
+    def but_for(self, outranked: Callable[[str], bool]) -> "Reservations":
+        """Without those of some tenants."""
+        return Reservations([each for each in self.forecasts if not outranked(each.reservation.key.partition("+")[0])])
 
     def binding(self, spec: RequestSpec, now: float) -> Forecast | None:
         """The hosts and pools that the request has to leave to others, as one forecast."""

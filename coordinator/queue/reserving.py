@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from msgspec import structs
 
 from coordinator.queue.forecast import Forecast, forecast
-from coordinator.queue.order import RunningWork, Shares
+from coordinator.queue.order import RunningWork
 from coordinator.queue.reservations import (
     BackfillCredit,
     Contested,
@@ -16,6 +17,7 @@ from coordinator.queue.reservations import (
     ends_of,
     forecast_quota,
 )
+from coordinator.queue.shares import Shares
 from coordinator.queue.waiters import EquivalenceClass, WaitingRoom
 from scheduler.model.config import Config, tenant_in
 from scheduler.model.requests import RequestRecord
@@ -24,6 +26,7 @@ from scheduler.placement.snapshot import Snapshot
 REFRESH_SECONDS = 1.0
 """How long a follower's forecast may be out of date, while no work of lower priority waits."""
 
+_MOST_SHELTERED = 100  # Every replica reads the record that names them.
 _MOST_DEMAND_KEYS = 64
 
 
@@ -129,7 +132,8 @@ class Reserver:
                 self.held.forecasts.append(each)
 
     def _hold(self, known: Forecast) -> None:
-        known.reservation = structs.replace(known.reservation, overran=self._state.credit.lost_by)
+        sheltered = tuple(islice(self._shares.accounts.tree.shelters, _MOST_SHELTERED))
+        known.reservation = structs.replace(known.reservation, overran=self._state.credit.lost_by, sheltered=sheltered)
         former = self._former.of(known.reservation.key)
         self.outdated |= former is None or former.terms != known.terms
         self.held.forecasts.append(known)
@@ -162,7 +166,7 @@ class Reserver:
         table = self._snapshot.table
         lower = self._state.running.preemptible.below(table, priority, ())
         lower = lower.only(table.mask_of(hosts)[lower.rows])
-        return {record.spec.key: record for record in map(lower.record, range(len(lower.rows)))}
+        return {each.spec.key: each for each in lower.records() if self._shares.yields_to_priority(each.spec)}
 
     def _tenants_ends(self, waiter: RequestRecord) -> Iterator[tuple[float, RequestRecord]]:
         spec, preemptible = waiter.spec, self._state.running.preemptible.records

@@ -21,12 +21,13 @@ from ring.hashring import Ring
 from ring.store import ANY_VERSION, Delete, Op, put_or_create
 from ring.tasks import gather_all
 from scheduler.model import limits
-from scheduler.model.config import Config, ConfigChange, ConfigItem, config_key
+from scheduler.model.config import TENANT, Config, ConfigChange, ConfigItem, config_key
 from scheduler.model.errors import Changed, InUse, NotFound, TooLarge
 from scheduler.model.hosts import READY, Cordon, Host, HostSpec
 from scheduler.model.names import did_you_mean
 from scheduler.model.pools import Pool, PoolSpec
 from scheduler.model.records import Entry, config_path, pool_path
+from scheduler.model.tenants import check_tenants
 from scheduler.shard.draft import Draft
 from scheduler.shard.rows import Row, StaleRow
 from scheduler.shard.slice import pool_names, read_pools
@@ -270,6 +271,8 @@ def _change(items: dict[str, ConfigItem | None], dry_run: bool, decided_on: Conf
     for kind, count in Counter(item.kind for item in (old | changed).values() if item).items():
         if count > limits.CONFIG_ITEMS:
             raise TooLarge(f"that would make {count} of the kind {kind}; the limit is {limits.CONFIG_ITEMS}")
+    if any(key.startswith(config_key(TENANT, "")) for key in changed):
+        check_tenants(draft.config, Config(item for item in (old | changed).values() if item))
     ops: list[Op] = [
         put_or_create(config_path(key), codec.encode(item), ANY_VERSION if key in old else None)
         if item

@@ -148,9 +148,9 @@ class Router:
         return None
 
     def _queue_may_help(self, call: Submission, refusal: Refusal) -> bool:
-        rules, now = self._context.shard.slice.rules, self._context.world.wall_time()
+        owned, now = self._context.shard.slice, self._context.world.wall_time()
         apart = call.assume.uncordoned or call.spec.unit
-        return not apart and queue_may_help(rules, call.spec, refusal, now, dry_run=call.dry_run)
+        return not apart and queue_may_help(owned.rules, owned.config, call.spec, refusal, now, dry_run=call.dry_run)
 
     async def _direct(self, call: Submission, ring: Ring) -> RequestRecord | None:
         """Ask the queue before the shards. None if it stored nothing."""

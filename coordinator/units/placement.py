@@ -10,7 +10,6 @@ import numpy as np
 from msgspec import structs
 
 from coordinator.leader.request_cache import RequestCache
-from scheduler.model.amounts import Amounts
 from scheduler.model.errors import Refusal
 from scheduler.model.hosts import CORDONED, DRAINING, HOST_LABEL, READY
 from scheduler.model.jobs import JOBS_IN_REQUEST, WORKER_LABEL, Unit
@@ -25,7 +24,7 @@ from scheduler.model.requests import (
     request_key,
 )
 from scheduler.model.selectors import Requirement
-from scheduler.placement.charges import Headroom, charge, device_sizes
+from scheduler.placement.charges import Headroom
 from scheduler.placement.fit import FeasibilityMask
 from scheduler.placement.offers import make_offer
 from scheduler.placement.place import PlacementResult, place
@@ -174,7 +173,7 @@ def _narrowed(reservation_mask: FeasibilityMask, cause: str, passing: Mask) -> F
 class UnitContext(NamedTuple):
     screened: PolicyResult | Refusal
     reservation_mask: FeasibilityMask
-    quota: Amounts
+    headroom: Headroom
     now: float
     age_seconds: float
 
@@ -199,8 +198,8 @@ def _single(unit_placement: UnitPlacement, record: RequestRecord, terms: UnitCon
         result = PlacementResult(refusal=terms.screened)
     else:
         table = unit_placement.snapshot.table
-        given_back = charge(record.spec, record.grants, device_sizes(table.hosts))
-        headroom = _headroom(unit_placement, record, terms)
+        headroom = terms.headroom
+        given_back = headroom.charge(table, record.spec, record.grants)
         over = None if record.grants else headroom.refusal_anywhere(table, anew.spec)
         reservation_mask = (
             terms.reservation_mask
@@ -247,13 +246,8 @@ def _spanning(record: RequestRecord, grants: tuple[Grant, ...]) -> RequestRecord
 def _within_quota(
     unit_placement: UnitPlacement, record: RequestRecord, result: PlacementResult, terms: UnitContext
 ) -> PlacementResult:
-    more = charge(record.spec, result.grants, device_sizes(unit_placement.snapshot.table.hosts))
-    refusal = _headroom(unit_placement, record, terms).refusal(more)
+    refusal = terms.headroom.refusal(terms.headroom.charge(unit_placement.snapshot.table, record.spec, result.grants))
     return PlacementResult(refusal=refusal) if refusal else result
-
-
-def _headroom(unit_placement: UnitPlacement, record: RequestRecord, terms: UnitContext) -> Headroom:
-    return Headroom(record.spec.tenant, terms.quota, unit_placement.requests.used.get(record.spec.tenant, {}))
 
 
 def hindered(record: RequestRecord, refusal: Refusal | None) -> RequestRecord:

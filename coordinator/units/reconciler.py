@@ -21,11 +21,12 @@ from coordinator.units.placement import Decision, Neighbours, UnitContext, UnitP
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.tasks import wait_at_most
-from scheduler.model.config import tenant_in
 from scheduler.model.errors import Invalid, NoFit, PlacementFailed, Refusal, TooLarge
 from scheduler.model.jobs import JOBS_IN_REQUEST
 from scheduler.model.pools import pools_of
 from scheduler.model.requests import PENDING, RequestRecord, RequestSpec
+from scheduler.placement.accounts import accounts_of
+from scheduler.placement.charges import Headroom
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.plan.plan import Change, Plan
 from scheduler.shard.reservations import reservation_mask
@@ -152,7 +153,7 @@ class UnitReconciler:
             terms = UnitContext(
                 screened,
                 reservation_mask(snapshot.table, reservation),
-                tenant_in(stored.config, spec.tenant).quota,
+                Headroom(spec.tenant, accounts_of(snapshot, stored.config, requests.used)),
                 now,
                 age,
             )

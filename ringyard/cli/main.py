@@ -27,6 +27,7 @@ from ringyard.cli import (
     replaying,
     reserving,
     servers,
+    tenants,
     tokens,
     working,
 )
@@ -94,6 +95,7 @@ for _module in (
     bridging,
     backups,
     history,
+    tenants,
     tokens,
 ):
     _module.register(app)

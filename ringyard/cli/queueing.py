@@ -1,8 +1,7 @@
-"""The commands for the queue, leases, resizing and tenants."""
+"""The commands for the queue, leases and resizing."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from decimal import Decimal, InvalidOperation
 from operator import attrgetter
 from typing import Annotated
 
@@ -22,7 +21,7 @@ _UNITS = (("d", 86_400), ("h", 3_600), ("m", 60))
 
 
 def register(app: typer.Typer) -> None:
-    for command in (queue, renew, resize, tenants, tenant):
+    for command in (queue, renew, resize):
         app.command()(command)
 
 
@@ -80,76 +79,14 @@ def resize(
     Example: ringyard resize web cpu=4 memory=8Gi
     """
     with connect(url, timeout) as client, showing_problems(form):
-        resized = client.resize(id, _amounts(resources), member=member, tenant=tenant)
+        resized = client.resize(id, amounts_of(resources), member=member, tenant=tenant)
     if form is Format.JSON:
         output.print_json(resized.raw)
     else:
         show_placement(f"Resized {id}:", resized.instances, resized.route)
 
 
-def tenants(url: Url = DEFAULT_URL, timeout: Timeout = DEFAULT_TIMEOUT, form: Output = Format.TABLE) -> None:
-    """List the tenants that have a quota or a weight, with what they use.
-
-    Example: ringyard tenants -o json
-    """
-    with connect(url, timeout) as client:
-        found = list(client.list_tenants())
-    if form is Format.JSON:
-        output.print_json_list(each.raw for each in found)
-    elif not found:
-        output.hint("No tenant has a quota or a weight. Set one with `ringyard tenant NAME cpu=100`.")
-    else:
-        rows = (
-            [each.name, each.weight, each.max_priority, *map(output.amounts_text, (each.quota, each.used))]
-            for each in found
-        )
-        output.print_table(["NAME", "WEIGHT", "MAX PRIORITY", "QUOTA", "USED"], rows)
-
-
-def tenant(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The tenant.")],
-    caps: Annotated[
-        list[str] | None, typer.Argument(metavar="[RESOURCE=AMOUNT]...", help="Caps to set; `none` lifts one.")
-    ] = None,
-    weight: Annotated[str | None, typer.Option(help="Its part in fair share, beside the usual 1.")] = None,
-    max_priority: Annotated[
-        int | None, typer.Option(min=0, help="The highest priority that its tokens may give.")
-    ] = None,
-    delete: Annotated[bool, typer.Option("--delete", help="Drop all its settings.")] = False,
-    url: Url = DEFAULT_URL,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    form: Output = Format.TABLE,
-) -> None:
-    """Show a tenant, or change its settings. What is not named stays, and nothing is evicted.
-
-    Example: ringyard tenant ci cpu=100 memory=400Gi --weight 2
-    """
-    changing = bool(caps) or weight is not None or max_priority is not None
-    if delete and changing:
-        raise Invalid("--delete takes no caps, --weight or --max-priority")
-    changes = _amounts(caps or [])
-    with connect(url, timeout) as client:
-        if delete:
-            client.delete_tenant(name)
-        elif changing:
-            old = client.get_tenant(name)
-            quota = {resource: cap for resource, cap in {**old.quota, **changes}.items() if cap != "none"}
-            client.put_tenant(
-                name,
-                quota=quota,
-                weight=old.weight if weight is None else _weight(weight),
-                max_priority=old.max_priority if max_priority is None else max_priority,
-            )
-        now = client.get_tenant(name)
-    if form is Format.JSON:
-        output.print_json(now.raw)
-    else:
-        cap, used = output.amounts_text(now.quota) or "none", output.amounts_text(now.used) or "nothing"
-        highest = f", priority up to {now.max_priority}" if now.max_priority else ""
-        output.say(f"Tenant {name}: weight {now.weight}{highest}, quota {cap}, uses {used}.")
-
-
-def _amounts(pairs: list[str]) -> dict[str, str]:
+def amounts_of(pairs: list[str]) -> dict[str, str]:
     amounts: dict[str, str] = {}
     for pair in pairs:
         resource, equals, amount = pair.partition("=")
@@ -157,15 +94,6 @@ def _amounts(pairs: list[str]) -> dict[str, str]:
             raise Invalid(f"{shown(pair)}: name each resource once, as in cpu=4")
         amounts[resource] = amount
     return amounts
-
-
-def _weight(text: str) -> Decimal:
-    try:
-        if (weight := Decimal(text)).is_finite():
-            return weight
-    except InvalidOperation:
-        pass
-    raise Invalid(f"--weight: {shown(text)} is not a number")
 
 
 def _queue_table(waiters: Sequence[Request]) -> ListTable:

@@ -137,6 +137,14 @@ def serve(
         ),
     ] = None,
     history_retention: HistoryRetention = f"{HISTORY_DAYS}d",
+    usage_half_life: Annotated[
+        str,
+        typer.Option(
+            envvar="RINGYARD_USAGE_HALF_LIFE",
+            metavar="DURATION",
+            help="After this long, past use counts half as much in fair share. 0 counts only present use.",
+        ),
+    ] = "7d",
     log_level: Annotated[
         LogLevel, typer.Option(envvar="RINGYARD_LOG_LEVEL", case_sensitive=False, help="The least that is logged.")
     ] = LogLevel.INFO,
@@ -193,6 +201,7 @@ def serve(
         session_timeout=parse_duration(session_timeout, "--session-timeout"),
         solve_budget=parse_duration(solve_budget, "--solve-budget"),
         starving_after=parse_duration(starving_after, "--starving-after"),
+        usage_half_life=parse_duration(usage_half_life, "--usage-half-life"),
         max_in_flight=max_in_flight,
         tokens=tokens,
         insecure_no_tokens=insecure_no_tokens,

@@ -16,10 +16,22 @@ from ringyard.client.core import Amounts, AsyncCore, read_reply
 
 class ConfigCalls(AsyncCore):
     async def put_tenant(
-        self, name: str, /, *, quota: Amounts | None = None, weight: float | Decimal = 1, max_priority: int = 0
+        self,
+        name: str,
+        /,
+        *,
+        quota: Amounts | None = None,
+        weight: float | Decimal = 1,
+        max_priority: int = 0,
+        parent: str | None = None,
+        guarantee: Amounts | None = None,
+        classes: Sequence[Mapping[str, Any]] = (),
+        min_runtime: float | str | None = None,
     ) -> None:
-        """Describe a tenant anew. A lower quota evicts nothing."""
-        body = {"quota": quota or {}, "weight": weight, "max_priority": max_priority}
+        """Describe a tenant anew. A lower quota evicts nothing. A class has `where`, and `quota` or `guarantee`."""
+        more = {"parent": parent, "guarantee": guarantee, "classes": list(classes), "min_runtime": min_runtime}
+        body: dict[str, Any] = {"quota": quota or {}, "weight": weight, "max_priority": max_priority}
+        body |= {field: value for field, value in more.items() if value}
         await self._send(tenants_api.PUT_TENANT, name, body=body)
 
     async def get_tenant(self, name: str, /) -> Tenant:

@@ -23,7 +23,7 @@ _PATHS = {
     "hosts": f"/v1/hosts?limit={SAMPLE}",
     "policies": f"/v1/policies?limit={SAMPLE}",
     "probes": f"/v1/probes?limit={SAMPLE}",
-    "tenants": "/v1/tenants?limit=1",
+    "tenants": f"/v1/tenants?limit={SAMPLE}",
     "profiles": "/v1/profiles?limit=1",
 }
 

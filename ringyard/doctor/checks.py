@@ -9,6 +9,7 @@ from yarl import URL
 
 from ringyard.client.transport import NOT_HTTP, UNTRUSTED
 from ringyard.doctor.asking import SAMPLE, Visit, ZooKeeperVisit
+from ringyard.doctor.tenants import tenant_warnings
 from ringyard.server.settings import is_loopback
 
 # What a check can find.
@@ -61,6 +62,7 @@ def judge_replicas(visits: Sequence[Visit], has_token: bool) -> Iterator[Finding
         yield from _ring(serving, only_url=len(visits) == 1)
         yield from _hosts(serving[0])
         yield from _rules(serving[0])
+        yield from (warning(*each) for each in tenant_warnings(serving[0].tenants.items))
         yield from _controllers(serving[0])
         yield from _unreadable(serving[0])
         yield from _history(serving[0])

@@ -1,8 +1,7 @@
-"""The handlers that all config documents share, and those of tenants and profiles."""
+"""The handlers that all config documents share, and those of profiles."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -11,12 +10,10 @@ from aiohttp import web
 from coordinator.profiles import learning
 from coordinator.profiles.learning import PROFILE_KIND, Learned, NamedProfile, TaskRun, UsageSample
 from ringyard.api import profiles as profiles_api
-from ringyard.api import tenants as tenants_api
-from ringyard.api.decoding import decode, whole
+from ringyard.api.decoding import decode
 from ringyard.api.profiles import SAMPLES, PhaseBody, ProfileBody, ReportBody
 from ringyard.api.replies import json_of
 from ringyard.api.roles import Access
-from ringyard.api.tenants import HEAVIEST, TenantBody
 from ringyard.server.call import Call
 from ringyard.server.replies import reply
 from ringyard.server.request_parser import parse_phases
@@ -24,16 +21,13 @@ from ringyard.server.route import RouteTable
 from ringyard.server.views import View, phase_view
 from scheduler.model import limits
 from scheduler.model.amounts import (
-    WHOLE,
     Amounts,
     above_zero,
-    from_thousandths,
-    parse_amounts,
     parse_duration,
     parse_measured,
     to_numbers,
 )
-from scheduler.model.config import TENANT, Config, ConfigChange, Tenant, tenant_in
+from scheduler.model.config import Config, ConfigChange
 from scheduler.model.errors import Invalid, NotFound, PolicyFailed, TooLarge
 from scheduler.model.names import check_key, check_name, did_you_mean, shown
 from scheduler.model.requests import Phase
@@ -107,65 +101,6 @@ class ConfigKind(Generic[T]):
     def _require_stored(self, config: Config, name: str) -> None:
         if not config.has(self.kind, name):
             raise NotFound(f"there is no {self.kind} {name}{did_you_mean(name, self.of(config))}")
-
-
-def parse_tenant(name: str, data: bytes) -> Tenant:
-    body = decode(data, TenantBody)
-    if body.name not in (None, name):
-        raise Invalid(f"name: the body says {shown(body.name)}, but the path says {name}")
-    is_number = isinstance(body.weight, int | Decimal) and not isinstance(body.weight, bool)
-    if not (is_number and 0 < body.weight <= HEAVIEST and body.weight * WHOLE % 1 == 0):
-        raise Invalid(f"weight: must be a number from 0.001 to {HEAVIEST}, exact to a thousandth")
-    if not 0 <= body.max_priority <= limits.PRIORITY:
-        raise Invalid(f"max_priority: must be from 0 to {limits.PRIORITY}")
-    return Tenant(
-        parse_amounts(body.quota, "quota"), int(body.weight * WHOLE), whole(body.max_priority, "max_priority")
-    )
-
-
-def tenant_view(name: str, tenant: Tenant) -> View:
-    return json_of(tenants_api.Tenant)(
-        name=name,
-        quota=to_numbers(tenant.quota),
-        weight=from_thousandths(tenant.weight),
-        max_priority=tenant.max_priority,
-    )
-
-
-TENANTS = ConfigKind(TENANT, "tenants", Tenant, parse_tenant, tenant_view)
-
-
-@ROUTES.serve(tenants_api.LIST_TENANTS)
-async def list_tenants(call: Call) -> web.Response:
-    cursor, limit = call.page
-    config = await call.replica.config.current()
-    after, tenants = check_name(cursor, "cursor") if cursor else "", TENANTS.of(config)
-    names = [name for name in tenants if name > after and call.caller.tenant in (None, name)]
-    items = await _with_use(call, {name: tenants[name] for name in names[:limit]})
-    unreadable = {} if call.caller.tenant else TENANTS.unreadable_view(config)
-    return reply({"items": items, "next": names[limit - 1] if len(names) > limit else None, **unreadable})
-
-
-@ROUTES.serve(tenants_api.GET_TENANT)
-async def get_tenant(call: Call) -> web.Response:
-    """Any name is a tenant. One that was never described has no quota, and the weight 1."""
-    name = call.name("name")
-    call.caller.require_tenant(name)
-    TENANTS.require_readable(config := await call.replica.config.current(), name)
-    (view,) = await _with_use(call, {name: tenant_in(config, name)})
-    return reply(view)
-
-
-async def _with_use(call: Call, tenants: dict[str, Tenant]) -> list[View]:
-    use = await call.replica.reports.use(list(tenants))
-    return [
-        tenant_view(name, tenant) | {"used": to_numbers(dict.fromkeys(tenant.quota, 0) | use[name])}
-        for name, tenant in tenants.items()
-    ]
-
-
-ROUTES.add(tenants_api.PUT_TENANT, TENANTS.put)
-ROUTES.add(tenants_api.DELETE_TENANT, TENANTS.delete)
 
 
 def parse_profile(name: str, data: bytes) -> NamedProfile:

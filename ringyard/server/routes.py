@@ -23,6 +23,7 @@ from ringyard.server import (
     policy_routes,
     request_routes,
     reservation_routes,
+    tenant_routes,
 )
 from ringyard.server.call import Call
 from ringyard.server.dashboard import routes as dashboard_routes
@@ -88,6 +89,7 @@ _ALL = (
     *move_routes.ROUTES,
     *job_routes.ROUTES,
     *event_routes.ROUTES,
+    *tenant_routes.ROUTES,
     *config_routes.ROUTES,
     *reservation_routes.ROUTES,
     *policy_routes.ROUTES,

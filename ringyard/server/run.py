@@ -153,6 +153,7 @@ async def _running(
             solve_seconds=settings.solve_budget,
             starving_seconds=settings.starving_after,
             history=history,
+            usage_half_life_seconds=settings.usage_half_life,
         )
         world = World(monotonic=time.monotonic)
         replica = Replica(settings.replica_name, settings.url, store, sockets.dial, world, tuning)

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from msgspec import DecodeError, Struct, msgpack
 
-from scheduler.model.amounts import WHOLE, Amounts, to_text
-from scheduler.model.errors import OverQuota
+from scheduler.model.amounts import WHOLE, Amounts
+from scheduler.model.selectors import Selector
 
 T = TypeVar("T")
 
@@ -73,6 +73,14 @@ def config_key(kind: str, name: str) -> str:
 TENANT = "tenant"
 
 
+class HostClass(Struct, frozen=True, omit_defaults=True):
+    """A quota and a guarantee that count only the instances on some hosts."""
+
+    where: Selector
+    quota: Amounts = {}
+    guarantee: Amounts = {}
+
+
 class Tenant(Struct, frozen=True, omit_defaults=True):
     quota: Amounts = {}
     """A resource that is not listed has no cap."""
@@ -80,6 +88,10 @@ class Tenant(Struct, frozen=True, omit_defaults=True):
     """In thousandths."""
     max_priority: int = 0
     """The highest priority that a token bound to it may give."""
+    parent: str = ""
+    guarantee: Amounts = {}
+    classes: tuple[HostClass, ...] = ()
+    min_runtime: float = 0.0
 
 
 _UNLISTED = Tenant()
@@ -87,14 +99,3 @@ _UNLISTED = Tenant()
 
 def tenant_in(config: Config, name: str) -> Tenant:
     return config.of(TENANT, Tenant).get(name, _UNLISTED)
-
-
-def over_quota(name: str, quota: Amounts, used: Mapping[str, int], more: Mapping[str, int]) -> OverQuota | None:
-    """Only what grows is checked, so a tenant that is over one cap can still use other resources."""
-    for resource, cap in quota.items():
-        wanted, in_use = more.get(resource, 0), used.get(resource, 0)
-        if wanted > 0 and in_use + wanted > cap:
-            most, uses, asks = (to_text(resource, amount) for amount in (cap, in_use, wanted))
-            detail = f"tenant {name} has a quota of {most} {resource}, uses {uses}, and asks for {asks} more"
-            return OverQuota(detail, reasons={}, resource=resource)
-    return None

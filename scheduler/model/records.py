@@ -20,7 +20,7 @@ T = TypeVar("T")
 BUCKETS = 256
 HOSTS, USAGE, REQUESTS = "/hosts", "/usage", "/requests"
 POOLS, GROUPS, CONFIG = "/pools", "/groups", "/config"
-PROFILES = "/profiles"
+PROFILES, PAST_USE = "/profiles", "/past-use"
 RULES = "/rules"
 TOMBSTONE = codec.pack((codec.FIRST_FORMAT, None))  # Known by its bytes, so they are the same in every format.
 
@@ -50,12 +50,15 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
     """Another waiter is ahead of it for the same room, so it binds only lower priorities."""
     overran: tuple[str, ...] = ()
     """The tenants whose `duration` is not believed."""
+    sheltered: tuple[str, ...] = ()
+    """The tenants with a `min_runtime`. Their preemptible work might not be evicted in time."""
     later: "tuple[Reservation, ...]" = ()
     """The first one carries those of the other waiters, in the queue's order."""
 
     def binds(self, spec: RequestSpec, now: float) -> bool:
         """Whether the request could delay this one waiter, and has no right to."""
-        if spec.priority > self.priority - self.follows or (spec.preemptible and spec.priority < self.priority):
+        evictable = spec.preemptible and spec.priority < self.priority and spec.tenant not in self.sheltered
+        if spec.priority > self.priority - self.follows or evictable:
             return False
         run = (spec.max_runtime or math.inf) if spec.tenant in self.overran else spec.longest_run
         if now + run <= self.starts_at < math.inf or spec.key == self.key:
@@ -160,6 +163,8 @@ class Entry(Struct, omit_defaults=True):
     """For each of `changed`: its new state, or nothing if that stayed."""
     config: list[str] = []
     profiles: list[str] = []
+    past_use: list[str] = []
+    """By tenant."""
     usage: list[str] = []
     """The names of the usage records, which `journal_entry` fills in."""
     history: list[bytes] = []
@@ -212,6 +217,10 @@ def profile_path(key: str) -> str:
     return f"{bucket_path(PROFILES, bucket_of(key))}/{key}"
 
 
+def past_use_path(tenant: str) -> str:
+    return f"{PAST_USE}/{tenant}"
+
+
 def config_path(key: str) -> str:
     return f"{CONFIG}/{key}"
 
@@ -231,7 +240,7 @@ def live_request(node: Node | None) -> RequestRecord | None:
 
 def skeleton() -> dict[str, bytes]:
     """The nodes of an empty ledger, parents first."""
-    nodes = {RULES: codec.encode(Rules()), POOLS: b"", CONFIG: b""}
+    nodes = {RULES: codec.encode(Rules()), POOLS: b"", CONFIG: b"", PAST_USE: b""}
     for folder in (HOSTS, USAGE, REQUESTS, GROUPS, PROFILES):
         nodes[folder] = b""
         nodes |= {bucket_path(folder, bucket): b"" for bucket in range(BUCKETS)}

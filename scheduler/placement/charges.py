@@ -1,81 +1,125 @@
-"""Quota charges. Work is charged for the room that it keeps from others, which depends on its hosts.
+"""What work counts for against quotas and guarantees: what it keeps from others, which depends on its hosts.
 
 GPU memory counts as that share of a device, and a share or a whole device as that much GPU memory.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
 from scheduler.model.amounts import GPU, GPU_MEMORY, WHOLE, Amounts
-from scheduler.model.config import over_quota
 from scheduler.model.errors import OverQuota
-from scheduler.model.hosts import Host
+from scheduler.model.hosts import Host, HostSpec
 from scheduler.model.requests import Grant, Member, RequestRecord, RequestSpec
+from scheduler.model.tenants import (
+    NO_TENANTS,
+    TenantTree,
+    class_of,
+    counter_of,
+    is_non_preemptible,
+    non_preemptible,
+    resource_of,
+)
 from scheduler.placement import fit
+from scheduler.placement.accounts import Accounts
 from scheduler.placement.fit import NO_MASK, FeasibilityMask
-from scheduler.placement.table import HostTable
+from scheduler.placement.snapshot import Snapshot
+from scheduler.placement.table import HostTable, Mask
 
 QUOTA = "quota"
 """The reason for a host on which a request would count for more than its quota has left."""
 
-DeviceSize = Callable[[str], int]
-"""The memory of each device of a host, by the host's name; 0 if it describes none."""
+_NO_LIMITS = Accounts(NO_TENANTS, lambda _counter: 0)
+
+HostSpecs = Callable[[str], HostSpec | None]
+"""Hosts' descriptions, by name."""
 
 
-def device_sizes(hosts: Mapping[str, Host]) -> DeviceSize:
-    return lambda name: hosts[name].spec.device_memory if name in hosts else 0
+def specs_of(hosts: Mapping[str, Host]) -> HostSpecs:
+    return lambda name: hosts[name].spec if name in hosts else None
 
 
-def charge(spec: RequestSpec, grants: Iterable[Grant], size: DeviceSize) -> Amounts:
-    """What these instances count for, on their hosts."""
-    members = ((spec.members[grant.member], grant) for grant in grants)
-    return _total((each, grant.count, size(grant.host) if GPU in each.resources else 0) for each, grant in members)
+def counts_by_host(tree: TenantTree, member: Member) -> bool:
+    """Whether it takes the host's description to say what an instance counts for."""
+    return GPU in member.resources or bool(tree.classes)
 
 
-def held(record: RequestRecord, size: DeviceSize) -> Amounts:
+def as_written(tree: TenantTree, spec: RequestSpec) -> Amounts:
+    """The least that a request counts for, by counter."""
+    return _with_kind(tree, spec, spec.demand)
+
+
+def charge(tree: TenantTree, spec: RequestSpec, grants: Iterable[Grant], hosts: HostSpecs) -> Amounts:
+    """What these instances count for on their hosts, by counter."""
+    total: Amounts = {}
+    for grant in grants:
+        member = spec.members[grant.member]
+        host = hosts(grant.host) if counts_by_host(tree, member) else None
+        classes = [text for text, where in tree.classes.items() if host.matches(where)] if host else []
+        _add(total, member, grant.count, _on_host(member, host), classes)
+    return _with_kind(tree, spec, total)
+
+
+def held(tree: TenantTree, record: RequestRecord, hosts: HostSpecs) -> Amounts:
     """What a request counts for. An instance that is moving counts once, for the more costly of its two places."""
-    total = charge(record.spec, record.unfinished if record.jobs else record.grants, size)
-    if record.moves and GPU in total:
-        hosts: dict[int, list[str]] = {}
+    spec = record.spec
+    total = charge(tree, spec, record.unfinished if record.jobs else record.grants, hosts)
+    if record.moves:
+        places: dict[int, list[str]] = {}
         for grant in record.grants:
-            hosts.setdefault(grant.member, []).extend([grant.host] * grant.count)
+            places.setdefault(grant.member, []).extend([grant.host] * grant.count)
         for move in record.moves:
-            source = charge(record.spec, [Grant(hosts[move.member][move.index], move.member, 1)], size)
-            for resource, amount in charge(record.spec, [move.target], size).items():
-                total[resource] = total.get(resource, 0) + max(amount - source.get(resource, 0), 0)
+            source = charge(tree, spec, [Grant(places[move.member][move.index], move.member, 1)], hosts)
+            for counter, amount in charge(tree, spec, [move.target], hosts).items():
+                total[counter] = total.get(counter, 0) + max(amount - source.get(counter, 0), 0)
     return total
 
 
-def depends_on_hosts(quota: Amounts, spec: RequestSpec) -> bool:
-    """Whether the choice of hosts can take a request past this quota."""
-    return (GPU in quota or GPU_MEMORY in quota) and any(GPU in member.resources for member in spec.members)
+def depends_on_hosts(tree: TenantTree | Amounts, spec: RequestSpec) -> bool:
+    """Whether the choice of hosts can take a request past one of its tenant's limits."""
+    if isinstance(tree, dict):  # The router gives a tenant's own quota.
+        return any(_varies(member, resource) for resource in tree for member in spec.members)
+    return any(
+        _varies(member, counter) or (class_of(counter) and resource_of(counter) in member.resources)
+        for counter in _binding(tree, spec)
+        for member in spec.members
+    )
 
 
 @dataclass(frozen=True)
 class Headroom:
-    """A tenant's quota, and what it uses of it."""
+    """What one tenant may still take."""
 
     tenant: str
-    quota: Amounts
-    used: Mapping[str, int]
+    accounts: Accounts = _NO_LIMITS
+
+    def charge(self, table: HostTable, spec: RequestSpec, grants: Iterable[Grant]) -> Amounts:
+        return charge(self.accounts.tree, spec, grants, specs_of(table.hosts))
 
     def refusal(self, more: Mapping[str, int], less: Mapping[str, int] | None = None) -> OverQuota | None:
-        net = {resource: amount - (less or {}).get(resource, 0) for resource, amount in more.items()}
-        return over_quota(self.tenant, self.quota, self.used, net)
+        net = {counter: amount - less.get(counter, 0) for counter, amount in more.items()} if less else more
+        return self.accounts.refusal(self.tenant, net)
 
     def refusal_anywhere(self, table: HostTable, spec: RequestSpec) -> OverQuota | None:
-        """A refusal if the request is over the quota whichever hosts it gets."""
-        if refusal := self.refusal(spec.demand):
+        """A refusal if the request is over a limit whichever hosts it gets."""
+        tree = self.accounts.tree
+        if (refusal := self.refusal(as_written(tree, spec))) or not depends_on_hosts(tree, spec):
             return refusal
-        refusals = list(self._by_size(table, spec, None).values())
-        if not (refusals and all(refusals)):
-            return None
-        assert refusals[0]
-        hosts = np.any([fit.possible(table, each) for each in spec.members if GPU in each.resources], axis=0)
-        return on_hosts(refusals[0], int(hosts.sum()))
+        possible = [fit.possible(table, member) for member in spec.members]
+        hosts, refusal = np.any(possible, axis=0), self.refusal(self.least(table, spec))
+        if refusal is None and (barred := list(self._barred(table, spec, None, instances=1))):
+            left = ~np.any([each for each, _ in barred], axis=0)
+            refusal = None if (hosts & left).any() else barred[0][1]
+        return on_hosts(refusal, spec, int(hosts.sum())) if refusal and all(each.any() for each in possible) else None
+
+    def least(self, table: HostTable, spec: RequestSpec) -> Amounts:
+        """What the request counts for at least, by counter, on the hosts that it could get."""
+        return self._bound(table, spec, least=True)
+
+    def most(self, table: HostTable, spec: RequestSpec) -> Amounts:
+        return self._bound(table, spec, least=False)
 
     def reservation_mask(
         self,
@@ -83,50 +127,132 @@ class Headroom:
         spec: RequestSpec,
         others: FeasibilityMask = NO_MASK,
         less: Mapping[str, int] | None = None,
+        instances: int | None = None,
     ) -> FeasibilityMask:
-        """`others`, with hosts ruled out so that every placement on the rest is within the quota."""
-        barred = [size for size, refusal in self._by_size(table, spec, less).items() if size and refusal]
-        if not barred:
+        """`others`, with hosts ruled out so that every placement on the rest is within the limits.
+
+        With `instances`, only the classes that cannot take that many are ruled out.
+        """
+        if not depends_on_hosts(self.accounts.tree, spec):
             return others
-        return replace(others, further=(*others.further, (QUOTA, ~np.isin(table.device_size, barred))))
+        if not (barred := [hosts for hosts, _ in self._barred(table, spec, less, instances)]):
+            return others
+        return replace(others, further=(*others.further, (QUOTA, ~np.any(barred, axis=0))))
 
-    def _by_size(
-        self, table: HostTable, spec: RequestSpec, less: Mapping[str, int] | None
-    ) -> dict[int, OverQuota | None]:
-        """For each size of device, the verdict if every member got the nearest to it that it can have."""
-        if not depends_on_hosts(self.quota, spec):
-            return {}
-        members = [member for member in spec.members if GPU in member.resources]
-        sizes = [np.unique(table.device_size[fit.possible(table, member)]).tolist() for member in members]
-        if not all(sizes):
-            return {}
-        verdicts = {}
-        for size in sorted(set().union(*sizes)):
-            total = _total(
-                (member, member.count, min(max(size, own[0]), own[-1]))
-                for member, own in zip(members, sizes, strict=True)
-            )
-            verdicts[size] = self.refusal({name: total.get(name, 0) for name in (GPU, GPU_MEMORY)}, less)
-        return verdicts
+    def hide_excess(self, snapshot: Snapshot, spec: RequestSpec) -> bool:
+        """Leave each class only as much free room as the tenant may have, for a request that it can take part of.
+
+        Says whether there was any to hide. The caller takes the change back.
+        """
+        table, tree, hidden = snapshot.table, self.accounts.tree, False
+        for counter in sorted(
+            {counter_of(resource_of(each), class_of(each)) for each in _binding(tree, spec) if class_of(each)}
+        ):
+            resource = resource_of(counter)
+            members = [member for member in spec.members if resource in member.resources]
+            left = self.accounts.left(self.tenant, counter, preemptible=spec.preemptible)
+            if left is None or not members or left >= spec.demand[resource] or resource not in table.columns:
+                continue
+            hosts, free = table.labels.matching(tree.classes[class_of(counter)]), table.columns[resource].free
+            slots = [fit.slots(table, member, fit.fitting(table, member) & hosts) for member in members]
+            useful = sum(each * member.resources[resource] for each, member in zip(slots, members, strict=True))
+            useful, step = np.minimum(useful, free), min(member.resources[resource] for member in members)
+            for row in sorted(np.flatnonzero(useful).tolist(), key=lambda row: -useful[row]):
+                kept = min(useful.item(row), left - left % step)
+                usage, left, hidden = table.hosts[table.names[row]].usage, left - kept, True
+                amounts = usage.amounts | {resource: usage.amounts.get(resource, 0) + free.item(row) - kept}
+                snapshot.set_usage(table.names[row], structs.replace(usage, amounts=amounts))
+        return hidden
+
+    def _bound(self, table: HostTable, spec: RequestSpec, *, least: bool) -> Amounts:
+        tree, total = self.accounts.tree, dict[str, int]()
+        for member in spec.members:
+            hosts = fit.possible(table, member)
+            inside = {text: table.labels.matching(where)[hosts] for text, where in tree.classes.items()}
+            classes = [text for text, each in inside.items() if each.any() and (each.all() or not least)]
+            costs = [cost for cost, _ in _costs(table, member, hosts)] or [member.resources]
+            names = dict.fromkeys(name for cost in costs for name in cost)
+            each = {name: (min if least else max)(cost.get(name, 0) for cost in costs) for name in names}
+            _add(total, member, member.count, each, classes)
+        return _with_kind(tree, spec, total)
+
+    def _barred(
+        self, table: HostTable, spec: RequestSpec, less: Mapping[str, int] | None, instances: int | None
+    ) -> Iterator[tuple[Mask, OverQuota]]:
+        """Sets of hosts on which the request could pass a limit, each with the refusal that it would get there."""
+        tree, binding = self.accounts.tree, _binding(self.accounts.tree, spec)
+        for text in sorted({class_of(counter) for counter in binding}):
+            counters = [counter for counter in binding if class_of(counter) == text]
+            if not text and not any(_varies(member, each) for member in spec.members for each in counters):
+                continue
+            inside = table.labels.matching(tree.classes[text]) if text else table.present
+            options = [(each, _costs(table, each, fit.possible(table, each) & inside)) for each in spec.members]
+            for cost, hosts in (option for _, own in options for option in own):
+                total: Amounts = {}
+                for member, own in options:
+                    if any(cost is each for each, _ in own):
+                        _add(total, member, instances if text and instances else member.count, cost, [text])
+                    elif own and not (text and instances):
+                        _add(total, member, member.count, _nearest(own, hosts), [text])
+                total = _with_kind(tree, spec, total)
+                if refusal := self.refusal({counter: total.get(counter, 0) for counter in counters}, less):
+                    yield hosts, refusal
 
 
-def on_hosts(refusal: OverQuota, hosts: int) -> OverQuota:
-    """The refusal for a request that is within its quota as it was written, but not on these hosts."""
-    detail = f"{refusal.detail}, as GPU memory counts as that share of a device, and a share as that much memory"
+def on_hosts(refusal: OverQuota, spec: RequestSpec, hosts: int) -> OverQuota:
+    """The refusal for a request that is within its limits as it was written, but not on these hosts."""
+    detail = refusal.detail
+    if any(_varies(each, refusal.facts["resource"]) for each in spec.members):
+        detail += ", as GPU memory counts as that share of a device, and a share as that much memory"
     return OverQuota(detail, **refusal.facts | {"reasons": {QUOTA: hosts}})
 
 
-def _total(instances: Iterable[tuple[Member, int, int]]) -> Amounts:
-    """For members, each with a count and a size of device. Rounding down lets three thirds make one device."""
-    total = Counter[str]()
-    for member, count, size in instances:
-        amounts = member.resources
-        if size:
-            share, memory = amounts[GPU], amounts.get(GPU_MEMORY, 0)
-            amounts = amounts | {
-                GPU: max(share, memory * WHOLE // size),
-                GPU_MEMORY: max(memory, share * size // WHOLE),
-            }
-        for resource, amount in (*amounts.items(), *member.shared.items()):
-            total[resource] += amount * count
-    return dict(total)
+def _binding(tree: TenantTree, spec: RequestSpec) -> list[str]:
+    """The counters that may hold this request back."""
+    limited = tree.limited(spec.tenant)
+    return [counter for counter in limited if not (spec.preemptible and is_non_preemptible(counter))]
+
+
+def _varies(member: Member, counter: str) -> bool:
+    """Whether an instance counts for more of that resource on some hosts than on others."""
+    resource = resource_of(counter)
+    return GPU in member.resources and (resource == GPU_MEMORY or (resource == GPU and GPU_MEMORY in member.resources))
+
+
+def _on_host(member: Member, host: HostSpec | None) -> Amounts:
+    """What one instance counts for there. Rounding down lets three thirds make one device."""
+    amounts = member.resources
+    if not (host and GPU in amounts and (size := host.device_memory)):
+        return amounts
+    share, memory = amounts[GPU], amounts.get(GPU_MEMORY, 0)
+    return amounts | {GPU: max(share, memory * WHOLE // size), GPU_MEMORY: max(memory, share * size // WHOLE)}
+
+
+def _costs(table: HostTable, member: Member, hosts: Mask) -> list[tuple[Amounts, Mask]]:
+    """These hosts, grouped by what an instance counts for on them, from the smallest devices up."""
+    kinds = table.device_size if GPU in member.resources else np.zeros_like(table.device_size)
+    groups = (hosts & (kinds == kind) for kind in np.unique(kinds[hosts]).tolist())
+    return [(dict(_on_host(member, table.hosts[table.names[int(each.argmax())]].spec)), each) for each in groups]
+
+
+def _nearest(costs: list[tuple[Amounts, Mask]], hosts: Mask) -> Amounts:
+    """What another member counts for on these hosts, or if it can have none of them, the least that it can."""
+    there = [cost for cost, own in costs if (own & hosts).any()]
+    among, pick = (there, max) if there else ([cost for cost, _ in costs], min)
+    return {name: pick(cost.get(name, 0) for cost in among) for cost in among for name in cost}
+
+
+def _add(total: Amounts, member: Member, count: int, each: Amounts, classes: Iterable[str]) -> None:
+    for resource, amount in (*each.items(), *member.shared.items()):
+        total[resource] = total.get(resource, 0) + amount * count
+    for text in filter(None, classes):
+        for resource, amount in each.items():
+            counter = counter_of(resource, text)
+            total[counter] = total.get(counter, 0) + amount * count
+
+
+def _with_kind(tree: TenantTree, spec: RequestSpec, total: Amounts) -> Amounts:
+    """With the counters for work that is not preemptible."""
+    if spec.preemptible or not tree.guaranteed:
+        return total
+    return total | {non_preemptible(counter): amount for counter, amount in total.items() if counter in tree.guaranteed}

@@ -14,7 +14,7 @@ from msgspec import Struct
 from scheduler.model.amounts import Amounts
 from scheduler.model.booking import book, rebook, unbook
 from scheduler.model.calendar import Calendar
-from scheduler.model.config import Config, tenant_in
+from scheduler.model.config import Config
 from scheduler.model.errors import Conflicted, GroupConflict, NeedsCoordinator, NoFit
 from scheduler.model.groups import Group, GroupCounts, Sides, groups_in, rule_of, sides_by_host
 from scheduler.model.hosts import Host
@@ -22,7 +22,8 @@ from scheduler.model.instances import arrived
 from scheduler.model.pools import Pool, book_pools, pool_debits
 from scheduler.model.records import Claim, Rules
 from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
-from scheduler.placement.charges import DeviceSize, device_sizes, held
+from scheduler.model.tenants import TenantTree, tenant_tree
+from scheduler.placement.charges import HostSpecs, held, specs_of
 from scheduler.plan.checker import is_whole, split_segments, violations
 from scheduler.plan.plan import Plan, by_host_and_member
 
@@ -100,12 +101,12 @@ def check_calendar(
             raise NoFit(f"the reservation {each.name} keeps host {min(closed)}", reasons={each.cause: len(closed)})
 
 
-def quota_growth(plan: Plan, quota: Amounts, size: DeviceSize) -> Amounts:
-    """What the plan adds to its tenant's use of the resources that the quota caps."""
-    growth = dict.fromkeys(quota, 0)
+def quota_growth(plan: Plan, tree: TenantTree, hosts: HostSpecs) -> Amounts:
+    """What the plan adds to its tenant's use, in the counters that a quota or a guarantee limits."""
+    growth = dict.fromkeys(sorted(tree.limited(plan.tenant)), 0)
     for change in plan.changes:
         for record, sign in (change.old, -1), (change.new, 1):
-            charge = held(record, size) if record and record.spec.tenant == plan.tenant else {}
+            charge = held(tree, record, hosts) if record and record.spec.tenant == plan.tenant else {}
             for resource in growth.keys() & charge.keys():
                 growth[resource] += sign * charge[resource]
     return {resource: amount for resource, amount in growth.items() if amount > 0}
@@ -193,9 +194,9 @@ def _check_reservation(
 
 
 def _check_quota(plan: Plan, view: View) -> None:
-    if quota := tenant_in(view.config, plan.tenant).quota:
+    if (tree := tenant_tree(view.config)).limited(plan.tenant):
         ticket = plan.ticket.amounts if plan.ticket and plan.ticket.config == view.rules.config else {}
-        growth = quota_growth(plan, quota, device_sizes(view.hosts))
+        growth = quota_growth(plan, tree, specs_of(view.hosts))
         if any(amount > ticket.get(resource, 0) for resource, amount in growth.items()):
             raise NeedsCoordinator(f"no ticket covers it under the quota of tenant {plan.tenant}")
 

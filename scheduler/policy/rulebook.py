@@ -7,6 +7,7 @@ from typing import Literal
 from scheduler.model.config import TENANT, Config, Tenant, config_key
 from scheduler.model.errors import Invalid
 from scheduler.model.requests import RequestSpec
+from scheduler.model.tenants import tenant_tree
 from scheduler.policy.compiling import compile_rule
 from scheduler.policy.documents import POLICY, Kind, Policy
 from scheduler.policy.rules import NOW, CompiledRule
@@ -52,12 +53,13 @@ class Rulebook:
 
 
 def unreadable_entries(config: Config) -> tuple[CompiledPolicy, ...]:
-    """An unreadable policy may be meant for any request. An unreadable tenant may have a quota, so it stops its own."""
+    """An unreadable policy may be meant for any request. A tenant may have a quota, so it stops those under it."""
     entries = [_broken(name, Policy(), None, cause) for name, cause in config.unreadable(POLICY, Policy).items()]
     for name, cause in config.unreadable(TENANT, Tenant).items():
-        policy, failure = Policy(when=f"request.tenant == {name!r}"), f"the tenant {name} is broken: {cause}"
-        when = compile_rule(policy.when, "when")
-        entries.append(CompiledPolicy(config_key(TENANT, name), policy, "broken", when, failure=failure))
+        for own in tenant_tree(config).families.get(name, (name,)):
+            policy, failure = Policy(when=f"request.tenant == {own!r}"), f"the tenant {name} is broken: {cause}"
+            when = compile_rule(policy.when, "when")
+            entries.append(CompiledPolicy(config_key(TENANT, own), policy, "broken", when, failure=failure))
     return tuple(entries)
 
 

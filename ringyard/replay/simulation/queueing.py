@@ -68,7 +68,7 @@ class _Machine:
         self._planner.observe(spec.key, None, record, job.submitted_at)
 
     def release(self, record: RequestRecord, now: float) -> None:
-        self._book(record, -1)
+        self._book(record, -1, now)
         self._planner.observe(record.spec.key, record, None, now)
 
     def start_what_may(self, now: float) -> Iterator[RequestRecord]:
@@ -77,16 +77,17 @@ class _Machine:
         while due:
             for start in planner.plan(self._snapshot, self._used, self._config, now).starts:
                 placed = start.waiter.started(start.result.grants, now)
-                self._book(placed, 1)
+                self._book(placed, 1, now)
                 planner.observe(placed.spec.key, start.waiter, placed, now)
                 yield placed
             due = planner.stirred
 
-    def _book(self, record: RequestRecord, sign: int) -> None:
+    def _book(self, record: RequestRecord, sign: int, now: float) -> None:
         spec, (grant,), table = record.spec, record.grants, self._snapshot.table
         host = table.hosts[grant.host]
         table.put(Host(host.record, added(host.usage, spec.members[0], grant, sign, False), host.version))
         self._used[spec.tenant] = {_CPU: self._used.get(spec.tenant, {}).get(_CPU, 0) + sign * spec.demand[_CPU]}
+        self._planner.past.note(spec.tenant, self._used[spec.tenant], now)
 
 
 def start_times(log: Log, queue_policy: QueuePolicy, advance: Callable[[int], None] = lambda _: None) -> list[float]:

@@ -171,12 +171,13 @@ def release_wakes_nobody(patch):
 
 def eviction_ignores_priority(patch):
     """Any preemptible request may be evicted for any waiter."""
-    fewest = passes.fewest_victims
+    fewest = passes.choose_victims
 
-    def any_victims(snapshot, spec, *rest):
-        return fewest(snapshot, spec if spec.preemptible else structs.replace(spec, priority=1_000), *rest)
+    def any_victims(snapshot, shares, waiter, *rest):
+        spec = waiter.spec if waiter.spec.preemptible else structs.replace(waiter.spec, priority=1_000)
+        return fewest(snapshot, shares, structs.replace(waiter, spec=spec), *rest)
 
-    patch.setattr(passes, "fewest_victims", any_victims)
+    patch.setattr(passes, "choose_victims", any_victims)
 
 
 def renewal_is_not_written(patch):

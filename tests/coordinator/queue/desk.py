@@ -3,18 +3,21 @@
 import msgspec
 
 from coordinator.leader.request_cache import IDLE, RequestCache
-from coordinator.queue.order import QueuePolicy, Shares
+from coordinator.queue.order import QueuePolicy
 from coordinator.queue.planner import QueuePlanner
 from coordinator.queue.reservations import DEFAULT_RESERVING
+from coordinator.queue.shares import Shares
 from ring import codec
 from ring.store import Node
 from ringyard.server.host_parser import parse_host
 from ringyard.server.request_parser import parse_request
+from ringyard.server.tenant_routes import parse_tenant
 from scheduler.model.booking import book
 from scheduler.model.config import TENANT, Config, ConfigItem, Tenant
 from scheduler.model.hosts import Host, HostRecord
 from scheduler.model.records import Entry
 from scheduler.model.requests import PENDING, RequestRecord, Route, request_key
+from scheduler.model.tenants import by_resource, tenant_tree
 from scheduler.placement.place import place
 from scheduler.placement.snapshot import Snapshot
 
@@ -34,15 +37,24 @@ class Desk:
         )
         self.requests.observers.append(lambda *change: self.planner.observe(*change, self.now))
         self.keys, self.evicted = {}, []
+        self.losses = []
+        """For each eviction: the tenant that won, the one that lost, and the cpu that it had."""
 
     def host(self, name, cpu=1, labels=None, **resources):
         spec = parse_host({"name": name, "resources": {"cpu": cpu, **resources}, "labels": labels or {}})
         self.snapshot.table.put(Host(HostRecord(spec, 0), self.requests.usage.get(name, IDLE), 0))
+        self.requests.set_host_specs({name: spec})
         self.planner.note(Entry(hosts=[name]))
 
     def tenants(self, **tenants):
         items = (ConfigItem(TENANT, name, msgspec.msgpack.encode(Tenant(**each))) for name, each in tenants.items())
         self.config = Config(items)
+        self.requests.count_under(tenant_tree(self.config))
+
+    def describe(self, **bodies):
+        """Tenants as the API takes them."""
+        tenants = {name: parse_tenant(name, msgspec.json.encode(body)) for name, body in bodies.items()}
+        self.tenants(**{name: msgspec.structs.asdict(tenant) for name, tenant in tenants.items()})
 
     def run(self, id, cpu=1, on=None, **fields):
         """Placed past the queue."""
@@ -69,7 +81,9 @@ class Desk:
             for start in self.planner.plan(self.snapshot, self.requests.used, self.config, self.now).starts:
                 for victim in start.victims:
                     self.evicted.append(victim.spec.id)
-                    self._store(victim.spec.key, victim.evicted("", self.now, self.now - victim.submitted_at))
+                    loser = victim.spec.tenant
+                    self.losses.append((start.waiter.spec.tenant, loser, self.requests.used[loser].get("cpu")))
+                    self._store(victim.spec.key, victim.evicted("evicted", self.now, self.now - victim.submitted_at))
                 book(self.snapshot.table.hosts, start.waiter.spec, start.result.grants)  # Raises if it does not fit.
                 self._store(start.waiter.spec.key, start.waiter.started(start.result.grants, self.now))
                 started.append(start.waiter.spec.id)
@@ -94,6 +108,8 @@ class Desk:
         if record:
             self.keys[record.spec.id] = request_key(record.spec.tenant, record.spec.id)
         self.requests.put(key, record and Node(codec.encode(record), 0))
+        tenant = key.partition("+")[0]
+        self.planner.past.note(tenant, by_resource(self.requests.used.get(tenant, {})), self.now)
         for name in {name for each in (before and before.record, record) if each for name in each.hosts}:
             self.snapshot.table.put(
                 Host(self.snapshot.table.hosts[name].record, self.requests.usage.get(name, IDLE), 0)
