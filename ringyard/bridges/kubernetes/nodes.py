@@ -25,7 +25,6 @@ from ringyard.bridges.kubernetes.objects import (
     Taint,
     Toleration,
 )
-from scheduler.model.amounts import parse_quantity
 
 PODS = "pods"
 _RENAMED = {"ephemeral-storage": "disk"}
@@ -277,7 +276,7 @@ def _can_be_written(expression: Expression, machines: Collection[Machine]) -> bo
         plain_values = len(expression.values) == 1 and bool(re.fullmatch(r"[0-9]{1,18}", expression.values[0]))
         labels = {each.labels.get(expression.key, "") for each in machines}
         # Kubernetes compares only whole numbers, where a selector would also compare "2.5" and "4Gi".
-        plain_values &= all(_INTEGER.fullmatch(label) or parse_quantity(label) is None for label in labels)
+        plain_values &= all(_INTEGER.fullmatch(label) or not label[:1].isdigit() for label in labels)
     else:
         plain_values = expression.values == ("",) or all(map(_PLAIN.fullmatch, expression.values))
     known = expression.operator in ("In", "NotIn", "Exists", "DoesNotExist", *_SIGNS)
