@@ -16,6 +16,7 @@ from scheduler.placement import fit, kernel
 from scheduler.placement.admission import admitted
 from scheduler.placement.devices import grant_on
 from scheduler.placement.domains import completing, nested, share_out
+from scheduler.placement.gpu_hosts import gpu_hosts
 from scheduler.placement.policy_result import PolicyMask
 from scheduler.placement.strategies import fill_evenly
 from scheduler.placement.table import Counts, HostTable, Labels, Mask
@@ -67,6 +68,10 @@ def place_gang(
             return None
     if shares is None:
         return None
+    if not member.device_need and (scarce := gpu_hosts(table)) is not None:
+        sparing = _shares(counted, domains[-1], slots * (wished & ~scarce), member.count, size)
+        if sparing is not None and _used(counted, domains[-1], sparing) <= _used(counted, domains[-1], shares):
+            shares, wished = sparing, wished & ~scarce
     rows, counts = _fill(table, spec, domains[-1], slots * wished, shares)
     if len(rows) > limits.HOSTS_IN_PLACEMENT:
         return None
