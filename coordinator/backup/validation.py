@@ -18,7 +18,7 @@ from scheduler.model.config import TENANT, ConfigItem, Tenant
 from scheduler.model.errors import Invalid
 from scheduler.model.hosts import CORDONED, DRAINING, LOST, READY, HostRecord
 from scheduler.model.instances import grants_by_instance
-from scheduler.model.jobs import FAILED, RUNNING, SUCCEEDED
+from scheduler.model.jobs import FAILED, RUNNING, STOPPED, SUCCEEDED, run_terms
 from scheduler.model.names import check_name, check_text, shown
 from scheduler.model.past_use import PastUse
 from scheduler.model.pools import Pool
@@ -114,7 +114,19 @@ def _check_life(request: RequestRecord) -> None:
     check_numbers("moves", [move.started_at for move in request.moves], most=LAST_SECOND)
     for job in request.jobs:
         check_numbers("jobs", [job.started_at, job.ended_at], most=LAST_SECOND)
-        _check_among("jobs", job.state, RUNNING, SUCCEEDED, FAILED)
+        _check_among("jobs", job.state, RUNNING, SUCCEEDED, FAILED, STOPPED)
+    for id in (*spec.after, *(id for id, _ in request.awaited)):
+        check_name(id, "after")
+    if spec.array and not re.fullmatch(f"{re.escape(spec.array)}-[0-9]{{1,9}}", spec.id):
+        raise Invalid(f"array: the id is none of {shown(spec.array)}")
+    try:
+        terms = [run_terms(member.run) for member in spec.members]
+    except msgspec.DecodeError as error:
+        raise Invalid(f"run: {error}") from None
+    check_numbers("stop_timeout", [each.stop_seconds for each in terms])
+    for restart in request.restarts:
+        check_numbers("restarts", [restart.member], most=len(spec.members) - 1)
+        check_numbers("restarts", [restart.index, restart.starts, restart.retries])
 
 
 def _check_among(field: str, state: str, *states: str) -> None:
@@ -232,6 +244,13 @@ def request_faults(request: RequestRecord, rules: Rules) -> Iterator[str]:
         yield f"it is {request.state}, but has {'a' if request.ended_at else 'no'} time at which it ended"
     if request.state == PENDING and not spec.wait:
         yield "it is pending, but has no `wait`"
+    if not {id for id, _ in request.awaited}.issubset(spec.after):
+        yield "it waits for a request that is not in its `after`"
+    if request.awaited and (request.grants or request.jobs):
+        yield "it was placed before all in its `after` had succeeded"
+    for restart in request.restarts:
+        if restart.retries > run_terms(spec.members[restart.member].run).retries:
+            yield "one of its jobs has started again more often than its `retries` allows"
     if spec.executes != any(member.run for member in spec.members):
         yield "it is marked as a job, but runs nothing" if spec.executes else "it has a `run`, but is not marked so"
     for member in spec.members:

@@ -24,6 +24,7 @@ from coordinator.explain.dry_runs import DryRunner, Trial
 from coordinator.explain.phrases import by_evicting
 from coordinator.explain.room import HostVerdict
 from coordinator.explain.suggestions import Conflict, Suggestion, find_conflict, suggest
+from coordinator.jobs.outcomes import outcome_of
 from coordinator.leader.cross_shard import placement_context
 from coordinator.policy.evaluation import Consultation
 from coordinator.replica import Replica
@@ -87,8 +88,7 @@ class Explainer:
     async def explain_stored(self, record: RequestRecord, host: str | None = None) -> Explanation:
         summary = await self._summary(record.spec, host)
         wishes = await self._wishes(record, summary, stored=True)
-        why = f": {record.pending_reason.detail.rstrip('.?')}" if record.pending_reason else ""
-        detail = f"{record.spec.id} is {record.state}{why}."
+        detail = outcome_of(record)
         if record.state == PENDING:
             return replace(await self._explain_new(record.spec, summary), outcome=PENDING, detail=detail, record=record)
         return Explanation(record.state, detail, summary, record, wishes)

@@ -403,9 +403,8 @@ class Moves:
         self.heartbeats = Heartbeats(context, pace)
         self._context = context
         self._lifecycle = lifecycle
-        self.rescheduler = Rescheduler(
-            context, leader, MoveService(context, leader, applier, tickets, chain, solver), pace
-        )
+        self.service = MoveService(context, leader, applier, tickets, chain, solver)
+        self.rescheduler = Rescheduler(context, leader, self.service, pace)
 
     async def claim(self, wanted: MoveRequest) -> Claimed:
         context = self._context

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from coordinator import calls
 from coordinator.context import CALL_SECONDS, Context, IsOpen
-from coordinator.job_calls import ENTER_UNIT
+from coordinator.job_calls import ENTER_DEPENDENT, ENTER_UNIT, Dependent
+from coordinator.jobs.dependencies import Awaited, awaited_by
 from coordinator.policy.chain import Chain
 from coordinator.queue_signals import ENTER, RecentEntries, announce, queue_may_help
 from coordinator.routing.hints import RefusalHints
@@ -86,9 +87,10 @@ class Router:
 
     async def _submit(self, call: Submission, ring: Ring) -> Submitted:
         # A request that is sent again should not trouble a plug-in, nor wait for one.
-        looks_first = call.dry_run or self._chain.consults(call.spec)
+        looks_first = call.dry_run or call.spec.after or self._chain.consults(call.spec)
         if looks_first and (standing := await self._standing(call)):
             return standing
+        awaited = await awaited_by(self._context, call.spec) if call.spec.after and not call.assume.ignore_id else ()
         if call.spec.needs_leader and not call.dry_run:
             await announce(self._context, call.spec)
         if self._recent.expects(call.spec, self._context.world.now()) and (record := await self._direct(call, ring)):
@@ -101,6 +103,8 @@ class Router:
                 raise GaveUp("the client has gone")
             refusal: Fault | None = None
             try:
+                if awaited and not call.dry_run:
+                    return Submitted(await self._enter_as_dependent(call, ring, awaited), True)
                 if call.spec.unit:
                     return Submitted(await self._enter_queue(call, ring), True)
                 return Submitted(await self._placer.place(call, ring, untried), True)
@@ -178,6 +182,15 @@ class Router:
         if not (call.dry_run or call.spec.unit):
             self._recent.note(record, self._context.world.now())
         return record
+
+    async def _enter_as_dependent(self, call: Submission, ring: Ring, awaited: Awaited) -> RequestRecord:
+        attempt = calls.Attempt(ring.epoch, call.order(coordinated=True), True, call.assume)
+        try:
+            entered = await self._context.link.call(ring.coordinator, ENTER_DEPENDENT, Dependent(attempt, awaited))
+        except Unavailable as error:
+            call.doubt(error)
+            raise
+        return entered.record
 
     async def _bury(self, call: Submission, ring: Ring) -> bool:
         """A refusal stores nothing, so first make sure that the unanswered attempt can never land."""

@@ -133,8 +133,6 @@ def parse_unit(body: UnitBody) -> Unit:
 
 def with_dependencies(spec: RequestSpec, after: list[str], *, has_wait: bool) -> RequestSpec:
     """Without a `wait` of its own, it waits for as long as it takes."""
-    if after:
-        raise Invalid("after: is not available yet")
     if len(after) > jobs.DEPENDENCIES:
         raise TooLarge(f"after: {len(after)} ids; the limit is {jobs.DEPENDENCIES}")
     ids = tuple(sorted({check_name(id, "after") for id in after}))

@@ -132,6 +132,8 @@ def _admit(
     spec = new.spec
     if arriving and not is_whole(spec, new.grants):
         raise NoFit("the set is not whole")
+    if new.awaited:
+        raise NoFit("it waits for other requests")
     if not plan.adopts and (taken := [*arriving, *growing(old, new)] if old else arriving):
         if plan.config != view.rules.config or spec.tenant != plan.tenant:
             raise NoFit("a quota or a policy has changed")

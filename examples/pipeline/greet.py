@@ -1,0 +1,5 @@
+"""The program that the pipeline builds, tests and deploys."""
+
+
+def main() -> None:
+    print("hello")
