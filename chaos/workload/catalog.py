@@ -113,7 +113,11 @@ def _request(kind: str, random: Random, size: Size) -> Document:
             return small | {"count": random.randint(1, 2), "shared": shared}
         case "constraints":
             rule = random.choice((("apart", "rack"), ("apart", "host"), ("together", "zone"), ("spread", "rack")))
-            return small | {"count": random.randint(2, 4), "constraints": [{"type": rule[0], "by": rule[1]}]}
+            count = random.randint(2, 4)
+            if rule[0] == "together" and count == 4:
+                near = {"type": "together", "by": ["zone", "rack"], "soft": True}
+                return small | {"count": count, "constraints": [near, {"type": "together", "by": "rack", "size": 2}]}
+            return small | {"count": count, "constraints": [{"type": rule[0], "by": rule[1]}]}
         case "groups":
             type, by = random.choice((("apart", "rack"), ("apart", "zone"), ("together", "rack")))
             return small | {"constraints": [{"type": type, "by": by, "group": f"{type}-by-{by}"}]}

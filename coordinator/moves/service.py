@@ -14,13 +14,14 @@ from coordinator.commit.applier import Applier
 from coordinator.commit.lifecycle import Lifecycle, holder
 from coordinator.context import CALL_SECONDS, Context
 from coordinator.leader.quotas import Tickets
-from coordinator.leader.request_cache import CachedRequest
+from coordinator.leader.request_cache import CachedRequest, RequestCache
 from coordinator.leader.state import LeaderState
 from coordinator.moves import plans
 from coordinator.moves.failure_detector import FailoverSettings, Throttle
 from coordinator.moves.heartbeats import ALARM, SILENCE, HeartbeatEpoch, Heartbeats
 from coordinator.moves.planning import instances_on, plan_admitting, plan_drain, plan_freeing, relocate
 from coordinator.moves.plans import Hop, MovePlan, hops_of
+from coordinator.moves.restoring import MisplacedRequests, plan_restoring
 from coordinator.moves.target_finder import TargetFinder
 from coordinator.moves.trial import MoveTrial, OutOfBudget
 from coordinator.policy.chain import Chain
@@ -65,7 +66,7 @@ class Claimed(Struct, frozen=True):
 
 
 class Goal(Struct, frozen=True):
-    """To drain a host, or to admit a request, or else to free hosts."""
+    """To drain a host, to admit a request, to restore rules and wishes, or else to free hosts."""
 
     seconds: float
     drain: str | None = None
@@ -76,6 +77,7 @@ class Goal(Struct, frozen=True):
     worsen_wishes: bool = False
     restart_jobs: bool = False
     """A drain may do both in any case, as its instances have to leave."""
+    restore: bool = False
 
 
 CLAIM = Method("claim_move", MoveRequest, Claimed)
@@ -169,7 +171,7 @@ class MoveService:
 
     async def _plan(self, goal: Goal) -> MovePlan:
         async with self._copy(goal.seconds, {}) as (trial, _):
-            return await _plan_on(trial, goal)
+            return await _plan_on(trial, self.requests, goal)
 
     async def _screen(self, key: str, patience: float) -> dict[str, PolicyResult | Refusal]:
         filed = self.requests.get(key)
@@ -212,7 +214,7 @@ class MoveService:
             yield trial, filed
 
 
-async def _plan_on(trial: MoveTrial, goal: Goal) -> MovePlan:
+async def _plan_on(trial: MoveTrial, requests: RequestCache, goal: Goal) -> MovePlan:
     trial.target_finder.keeps_wishes = goal.drain is None and not goal.worsen_wishes
     trial.target_finder.spares_jobs = goal.drain is None and not goal.restart_jobs
     if goal.admit:
@@ -220,6 +222,8 @@ async def _plan_on(trial: MoveTrial, goal: Goal) -> MovePlan:
         trial.target_finder.heeds_reservation = not own
         plan = await plan_admitting(trial, goal.admit, goal.most_moves)
         return structs.replace(plan, steps=[structs.replace(step, despite_reservation=own) for step in plan.steps])
+    if goal.restore:
+        return await plan_restoring(trial, requests, goal.most_moves)
     if goal.drain is None:
         return await plan_freeing(trial, goal.where, goal.most_hosts, goal.most_moves)
     if goal.drain not in trial.table.hosts:
@@ -401,6 +405,7 @@ class Moves:
         pace: FailoverSettings,
     ) -> None:
         self.heartbeats = Heartbeats(context, pace)
+        self.misplaced = MisplacedRequests(context, leader)
         self._context = context
         self._lifecycle = lifecycle
         self.service = MoveService(context, leader, applier, tickets, chain, solver)

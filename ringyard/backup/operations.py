@@ -31,6 +31,7 @@ from coordinator.backup.messages import (
     Repaired,
     RestoreTarget,
 )
+from coordinator.backup.placements import misplaced_in
 from ring import codec
 from ring.errors import Fault
 from ringyard.api.replies import RingyardError
@@ -40,6 +41,7 @@ from ringyard.client.errors import Unavailable
 from ringyard.client.settings import Settings
 from ringyard.client.transport import Answer, Transport
 from scheduler.model.errors import Invalid, TooLarge
+from scheduler.placement.breaches import Misplaced
 
 T = TypeVar("T")
 
@@ -166,13 +168,14 @@ def abandon_restore(settings: Settings, bar: Bar) -> int:
         return _on_cluster(settings, lambda ledger: abandon(ledger, advance))
 
 
-def audit_cluster(settings: Settings, bar: Bar) -> tuple[dict[str, int], list[Difference]]:
-    """The `summary`, and the differences."""
+def audit_cluster(settings: Settings, bar: Bar) -> tuple[dict[str, int], list[Difference], list[Misplaced]]:
+    """The `summary`, the differences, and if there are none, the misplaced requests."""
     with _snapshot(settings, bar) as snapshot:
         counts = {kind.noun: snapshot.count(kind) for kind in KINDS}
         documents = Counter(subject(CONFIG, name_at(path))[0] for path, _ in snapshot.records(CONFIG))
         with bar("Recounting", sum(counts.values())) as advance:
-            return summary(counts, documents), audit(snapshot, advance, CHECKS)
+            differences = audit(snapshot, advance, CHECKS)
+        return summary(counts, documents), differences, [] if differences else misplaced_in(snapshot)
 
 
 def repair_cluster(differences: Sequence[Difference], settings: Settings, bar: Bar) -> list[Repair]:

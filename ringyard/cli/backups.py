@@ -15,6 +15,8 @@ from scheduler.model.errors import Invalid
 if TYPE_CHECKING:
     from ringyard.backup.file_format import Backup
 
+_MISPLACED_SHOWN = 20
+
 
 def register(app: typer.Typer) -> None:
     for command in (backup, restore, accept_ledger, audit):
@@ -96,22 +98,30 @@ def audit(
 ) -> None:
     """Recount everything from the requests, and exit with 1 if a stored counter differs.
 
+    It also names the placed requests that break a rule or miss a wish.
+
     Example: ringyard audit
     """
     from ringyard.backup import operations
 
     settings, repaired = settings_from(url, timeout), []
-    counts, differences = operations.audit_cluster(settings, output.progress)
+    counts, differences, misplaced = operations.audit_cluster(settings, output.progress)
     if repair and differences:
         repaired = operations.repair_cluster(differences, settings, output.progress)
-        counts, differences = operations.audit_cluster(settings, output.progress)
+        counts, differences, misplaced = operations.audit_cluster(settings, output.progress)
     if form is Format.JSON:
-        output.print_json({**counts, "differences": differences} | ({"repaired": repaired} if repair else {}))
+        found = {"differences": differences, "misplaced": misplaced}
+        output.print_json(counts | found | ({"repaired": repaired} if repair else {}))
     else:
         for each in repaired:
             output.say(f"Repaired {each.kind} {each.name}.")
         for difference in differences:
             output.say(str(difference))
+        for breach in misplaced[:_MISPLACED_SHOWN]:
+            output.say(str(breach))
+        if misplaced:
+            more = f"-o json lists all {len(misplaced):,}. " * (len(misplaced) > _MISPLACED_SHOWN)
+            output.say(f"{more}`ringyard defrag --restore` proposes moves for these requests.")
         output.say(f"Audited {_in_words(counts)}: {output.counted(len(differences), 'difference')}.")
     if differences:
         raise typer.Exit(ExitStatus.FAILED)

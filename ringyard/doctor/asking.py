@@ -25,6 +25,7 @@ _PATHS = {
     "probes": f"/v1/probes?limit={SAMPLE}",
     "tenants": f"/v1/tenants?limit={SAMPLE}",
     "profiles": "/v1/profiles?limit=1",
+    "misplaced": "/v1/misplaced?budget=1s",
 }
 
 
@@ -57,6 +58,7 @@ class Visit:
     tenants: Reply = Reply()
     profiles: Reply = Reply()
     failures: Reply = Reply()
+    misplaced: Reply = Reply()
 
     @property
     def is_replica(self) -> bool:

@@ -65,6 +65,7 @@ def judge_replicas(visits: Sequence[Visit], has_token: bool) -> Iterator[Finding
         yield from (warning(*each) for each in tenant_warnings(serving[0].tenants.items))
         yield from _controllers(serving[0])
         yield from _unreadable(serving[0])
+        yield from _misplaced(serving[0])
         yield from _history(serving[0])
 
 
@@ -214,6 +215,16 @@ def _history(visit: Visit) -> Iterator[Finding]:
         yield warning("history", detail, "`ringyard history` says when and why.")
     else:
         yield fine("history", f"{lag:,.0f} s behind")
+
+
+def _misplaced(visit: Visit) -> Iterator[Finding]:
+    for wish, fault in (False, "a rule is broken"), (True, "a wish is missed"):
+        if found := [each for each in visit.misplaced.items if each["wish"] == wish]:
+            first, count = found[0], len({(each["tenant"], each["id"]) for each in found})
+            least = "at least " * visit.misplaced.document["cut_short"]
+            detail = f"{fault} by {least}{count:,}, such as {first['tenant']}/{first['id']}: "
+            remedy = "`ringyard audit` lists them, and `ringyard defrag --restore` proposes moves."
+            yield warning("placed requests", f"{detail}'{first['rule']}', {first['detail']}", remedy)
 
 
 def _is_local(url: str) -> bool:
