@@ -197,7 +197,7 @@ def _page_query(query: Query, after: tuple[int, str] | None, limit: int) -> Sele
     return statement.order_by(*(column.desc() for column in order)).limit(limit)
 
 
-def _usage_query(table: sql.Table, end: sql.ColumnElement[int], query: Query) -> Select[Any]:
+def _usage_query(table: sql.Table, end: sql.ColumnElement[int], query: Query) -> Select[str, str, float]:
     """For each tenant and each set of amounts, how long it was held within the span."""
     since, until = (sql.literal(each, sql.BigInteger) for each in (query.since, query.until))
     first = sql.case((table.c.since > since, table.c.since), else_=since)

@@ -34,6 +34,7 @@ class Submission:
     claim: Claim
     assume: calls.Assumptions
     asked: RequestSpec | None
+    submitted_by: str = ""
     tried: list[str] = field(default_factory=list)
     in_doubt: bool = False
     """An attempt got no answer, so it may have landed or may yet. Every later one uses the same claim."""
@@ -57,6 +58,7 @@ class Submission:
             self.ticket,
             self.heeds_wishes,
             self.spares_gpu_hosts,
+            self.submitted_by,
         )
 
     def doubt(self, error: Unavailable) -> None:

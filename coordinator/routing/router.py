@@ -60,6 +60,7 @@ class Router:
         dry_run: bool = False,
         assume: calls.Assumptions = calls.NO_ASSUMPTIONS,
         asked: RequestSpec | None = None,
+        submitted_by: str = "",
     ) -> Submitted:
         """Place or queue the request once, or return the one that already stands under its id.
 
@@ -69,7 +70,8 @@ class Router:
         now = await context.stamp()
         uid = f"{int(now * 1000):011x}{context.world.token()}"
         # Most ids are new, so the first attempt assumes as much, and saves a read.
-        call = Submission(spec, uid, now, dry_run, is_open, Claim(context.shard.slice.rules.sweep), assume, asked)
+        claim = Claim(context.shard.slice.rules.sweep)
+        call = Submission(spec, uid, now, dry_run, is_open, claim, assume, asked, submitted_by)
         may_search = len(spec.members) > 1 or not spec.plain
         seconds = context.set_seconds if may_search else CALL_SECONDS
         seconds += self._chain.in_force.rulebook.plugin_seconds

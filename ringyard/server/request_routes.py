@@ -101,7 +101,10 @@ async def _submit(call: Call, spec: RequestSpec, dry_run: bool) -> tuple[int, Vi
         log_execution(call, spec)
     booked = await call.replica.profiles.size(spec) if spec.names_profiles else spec
     asked = None if booked is spec or booked == spec else spec
-    record, created = await call.replica.router.submit(booked, call.is_open, dry_run=dry_run, asked=asked)
+    by = call.caller.name if call.replica.history else ""
+    record, created = await call.replica.router.submit(
+        booked, call.is_open, dry_run=dry_run, asked=asked, submitted_by=by
+    )
     view = request_view(record)
     view["evicts"] = evictions_view(record, call.caller.tenant) if created or not dry_run else []
     if dry_run:
@@ -120,7 +123,8 @@ async def adopt_work(call: Call, body: AdoptionsBody) -> web.Response:
         work = RunningInstance(running_spec(entry, f"work[{index}]"), entry.host, tuple(sorted(entry.gpus)))
         if works.setdefault(work.spec.key, work) is not work:
             raise Invalid(f"work[{index}].id: {entry.id} is listed twice")
-    outcomes = await adopt(call.replica.context, call.replica.applier, list(works.values()), dry_run=dry_run)
+    replica, by = call.replica, call.caller.name if call.replica.history else ""
+    outcomes = await adopt(replica.context, replica.applier, list(works.values()), dry_run=dry_run, submitted_by=by)
     return reply({"results": [_adoption_result(outcome) for outcome in outcomes]})
 
 

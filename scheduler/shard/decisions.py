@@ -42,9 +42,12 @@ class Order(Struct, frozen=True, array_like=True, gc=False):
     """If so, a shard takes it only where it meets them all."""
     spares_gpu_hosts: bool = False
     """If so, a shard passes it on sooner than put it on a host with GPUs."""
+    submitted_by: str = ""
 
     def record(self, grants: tuple[Grant, ...]) -> RequestRecord:
-        return RequestRecord(self.spec, self.uid, grants, self.route, self.submitted_at, asked=self.asked)
+        return RequestRecord(
+            self.spec, self.uid, grants, self.route, self.submitted_at, asked=self.asked, submitted_by=self.submitted_by
+        )
 
     def plan(self, grants: tuple[Grant, ...], config: int, counted: Counted) -> Plan:
         change = Change(self.spec.key, self.claim, None, self.record(grants))

@@ -53,7 +53,7 @@ def get(site, who, path):
 
 def test_history_of_an_id_says_why_it_waited_and_who_evicted_it(ringyard):
     told = ringyard("root", "history", "train", "--since", "1h")
-    assert all(part in told for part in ("cancelled", "for no_room", "ci/build", "h1"))
+    assert all(part in told for part in ("cancelled", "by ml", "for no_room", "ci/build", "h1"))
     assert [line.split()[0] for line in ringyard("root", "history").splitlines()] == ["ID", "build", "train"]
     assert "no request nothing" in ringyard("root", "history", "nothing", status=1)
 
@@ -79,7 +79,7 @@ def test_csv_starts_no_cell_with_a_formula(ringyard):
     assert header == ["tenant", "cpu_seconds", "x;'=1+1_seconds"]
     assert [(row[0], float(row[1]) > 0) for row in rows] == [("ci", True), ("ml", True)]
     (row,) = csv.DictReader(io.StringIO(ringyard("ml", "history", "-o", "csv")))
-    assert (row["id"], row["submitted_by"], row["outcome"], row["hosts"]) == ("train", "", "cancelled", "h1")
+    assert (row["id"], row["submitted_by"], row["outcome"], row["hosts"]) == ("train", "ml", "cancelled", "h1")
     assert "CPU HOURS" in ringyard("root", "accounting")
     assert '"recorded_until"' in ringyard("root", "accounting", "-o", "json")
 
