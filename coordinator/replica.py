@@ -33,6 +33,7 @@ from coordinator.profiles.service import Profiles
 from coordinator.queue.order import STARVING_SECONDS, QueuePolicy
 from coordinator.queue.reports import QueueReports
 from coordinator.queue.service import Queue
+from coordinator.request_edits import Scaling, TermEdits
 from coordinator.resizes import Resizes
 from coordinator.routing.edits import ConfigEdits, HostEdits, PoolEdits
 from coordinator.routing.hints import RefusalHints
@@ -105,6 +106,8 @@ class Replica:
         self.chain.wake = self.queue.wake
         self.events = Events(context)
         self.moves = Moves(context, leader, applier, tickets, self.lifecycle, self.chain, self._solver, tuning.pace)
+        self.scaling = Scaling(context, leader, applier, chain, self.queue.planner, self._solver)
+        self.term_edits = TermEdits(context, self.lifecycle)
         self.profiles = Profiles(context, leader)
         self.identities = Identities(context)
         self.jobs = Jobs(

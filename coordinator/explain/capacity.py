@@ -26,14 +26,13 @@ from scheduler.model import limits
 from scheduler.model.amounts import Amounts
 from scheduler.model.errors import Refusal
 from scheduler.model.groups import Standing
-from scheduler.model.hosts import CORDONED, HostSpec
+from scheduler.model.hosts import CORDONED, NUMA, HostSpec
 from scheduler.model.instances import grants_by_instance
 from scheduler.model.requests import Constraint, Grant, Member, RequestRecord, RequestSpec
 from scheduler.model.selectors import selector_text
 from scheduler.model.topology import domains_at, paths_of, segments_split
 from scheduler.placement.charges import QUOTA
 from scheduler.placement.constraints import PlacementContext
-from scheduler.placement.fit import NUMA
 from scheduler.placement.policy_result import PolicyOutcome, cause_of
 from scheduler.policy.rulebook import CompiledPolicy, Rulebook
 

@@ -17,7 +17,7 @@ from coordinator.explain.phrases import amount_text, listed, quoted, window_text
 from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts, to_text
 from scheduler.model.calendar import WINDOW
 from scheduler.model.errors import NotFound
-from scheduler.model.hosts import CORDONED, DRAINING, LOST, Cordon, Host
+from scheduler.model.hosts import CORDONED, DRAINING, LOST, NUMA, Cordon, Host
 from scheduler.model.jobs import TENANTS_LABEL
 from scheduler.model.pools import Pool
 from scheduler.model.requests import Member
@@ -173,7 +173,7 @@ def _limits(table: HostTable, member: Member, slots: Counts) -> dict[str, int]:
         alone = {resource: amount} | ({GPU: member.resources[GPU]} if resource == GPU_MEMORY else {})
         binds = fit.slots(table, Member(alone), bounded, MANY) == slots
         spare.append(np.where(binds, table.columns[resource].free / amount, np.inf))
-    causes = [fit.NUMA, *(f"resource:{resource}" for resource in member.resources)]
+    causes = [NUMA, *(f"resource:{resource}" for resource in member.resources)]
     hosts = np.bincount(np.argmin(spare, axis=0)[bounded], minlength=len(causes)).tolist()
     return {cause: count for cause, count in zip(causes, hosts, strict=True) if count}
 
@@ -209,7 +209,7 @@ def host_verdict(masks: ConstraintMasks, name: str, policy_detail: Callable[[str
             failed = [cause for cause in failed if cause not in unasked] or failed[:1]
         # A cell or a device cannot have what its host lacks, and saying so twice only confuses.
         if any(f"resource:{resource}" in failed for resource in (*CELL_RESOURCES, GPU)):
-            failed = [cause for cause in failed if cause != fit.NUMA]
+            failed = [cause for cause in failed if cause != NUMA]
         fits = 0 if failed else int(fit.slots(table, member, table.mask_of([name]), MANY)[row])
         for resource, amount in member.shared.items():
             reached = (pool for pool in masks.placement_context.pools if host.spec.matches(pool.spec.where))
@@ -226,8 +226,8 @@ def _detail(cause: str, host: Host, member: Member, masks: ConstraintMasks) -> s
     kind, _, subject = cause.partition(":")
     if kind == "where":
         unmet = tuple(term for term in member.where if not host.spec.matches((term,)))
-        has = dict.fromkeys(_tested_text(host, term) for term in leaves(unmet))
-        return f"needs {selector_text(unmet)}; has {listed(list(has))}"
+        tested = dict.fromkeys(_tested_text(host, term) for term in leaves(unmet))
+        return f"needs {selector_text(unmet)}; has {listed(list(tested))}"
     if kind == TAINT:
         taints = listed([_label_text(host, key) for key in host.spec.untolerated(member.where)])
         return f"takes only requests whose `where` asks for {taints}, or names the host"
@@ -243,7 +243,7 @@ def _detail(cause: str, host: Host, member: Member, masks: ConstraintMasks) -> s
         return f"needs {amount_text(subject, member.resources[subject])}; {_shortage(host, member, subject)}{out}"
     if kind == fit.EXCLUSIVE:
         return "an instance has it to itself" if host.usage.exclusive else "needs an empty host; it has other work"
-    if kind == fit.NUMA:
+    if kind == NUMA:
         return _cell_shortage(host, member)
     if kind == "label":
         return f"a constraint goes by {subject}, and it has no such label"

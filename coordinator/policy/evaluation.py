@@ -19,6 +19,7 @@ from ring.errors import Fault
 from ring.hashring import Ring
 from ring.link import Method
 from ring.tasks import gather_all
+from scheduler.model.edits import runs_longer
 from scheduler.model.errors import GateClosed, NoRoom, PolicyFailed, Refusal
 from scheduler.model.requests import RequestRecord, RequestSpec
 from scheduler.placement.policy_result import Choice, PolicyOutcome, PolicyResult
@@ -317,7 +318,8 @@ _PERMIT = Method("policy_permit_growth", Growth, Done)
 async def permit_growth(context: Context, old: RequestRecord, new: RequestRecord) -> None:
     """Raises the refusal."""
     for index, (was, member) in enumerate(zip(old.spec.members, new.spec.members, strict=True)):
-        if any(amount > was.resources.get(resource, 0) for resource, amount in member.resources.items()):
+        grows = any(amount > was.resources.get(resource, 0) for resource, amount in member.resources.items())
+        if grows or runs_longer(old.spec, new.spec):
             hosts = sorted({grant.host for grant in new.debits if grant.member == index})
             await context.link.call(context.name, _PERMIT, Growth(new.spec, index, hosts))
 

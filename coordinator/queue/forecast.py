@@ -286,7 +286,8 @@ def _fuller(now: Usage, then: Usage) -> Usage:
 
     by_number = map(larger, ("device_shares", "device_memory", "cell_cpu", "cell_memory"))
     instances, exclusive = max(now.instances, then.instances), max(now.exclusive, then.exclusive)
-    return Usage(now.revision, instances, now.wide_grants, _larger(now.amounts, then.amounts), *by_number, exclusive)
+    amounts, (shares, memory, cell_cpu, cell_memory) = _larger(now.amounts, then.amounts), by_number
+    return Usage(now.revision, instances, now.wide_grants, amounts, shares, memory, cell_cpu, cell_memory, exclusive)
 
 
 _FEW_HOSTS = 4  # Up to here, asking each host is quicker than asking the table.

@@ -191,16 +191,18 @@ class Reads:
         tenant: str | None = None,
         state: str | None = None,
         array: str | None = None,
+        group: str | None = None,
     ) -> Page[RequestRecord]:
         prefix = request_key(tenant, f"{array}-" if array else "") if tenant else ""
+
+        def is_wanted(record: RequestRecord) -> bool:
+            in_group = group is None or any(rule.group == group for rule in record.spec.constraints)
+            return in_group and state in (None, record.state) and array in (None, record.spec.array)
 
         async def load(keys: Sequence[str]) -> list[RequestRecord | None]:
             paths = [request_path(key) for key in keys]
             records = map(partial(self._aside.decode, kind=RequestRecord), paths, await self._store.read(paths))
-            return [
-                each if each and state in (None, each.state) and array in (None, each.spec.array) else None
-                for each in records
-            ]
+            return [record if record and is_wanted(record) else None for record in records]
 
         return await self._fresh(
             lambda: read_page(self._store, REQUESTS, cursor, limit, load, lambda record: record.spec.instances, prefix)

@@ -119,10 +119,25 @@ class BatchBody(Body):
 
 
 class ResizeBody(Body):
-    resources: Annotated[AmountMap, bounded(minProperties=1)]
-    """Those left out stay as they are, and 0 drops one."""
+    """Give `resources` or `count`."""
+
+    resources: Annotated[AmountMap, bounded(minProperties=1)] | None = None
+    """For each instance, where it stands. Those left out stay as they are, and 0 drops one."""
+    count: Annotated[int | float, whole_from(1, limits.INSTANCES)] | None = None
+    """Instances are added under the request's rules, all or none, or the highest indexes are dropped."""
     member: Name | None = None
     """Needed if there are several."""
+
+
+class UpdateBody(Body):
+    """Fields that are left out stay as they are, and null lifts a limit."""
+
+    priority: Annotated[int | float, whole_from(-limits.PRIORITY, limits.PRIORITY)] | msgspec.UnsetType = msgspec.UNSET
+    wait: Annotated[Any, like("Wait", or_null=True)] = msgspec.UNSET
+    """From its submission."""
+    duration: DurationOrNone = msgspec.UNSET
+    max_runtime: DurationOrNone = msgspec.UNSET
+    """From its placement."""
 
 
 class RunningBody(Body, kw_only=True):
@@ -284,6 +299,7 @@ class Batch:
 
 STATE = Parameter("state", one_of(STATES), "Only requests in this state.")
 _ARRAY = Parameter("array", Name, "Only the requests of this array.")
+_GROUP = Parameter("group", Name, "Only requests with a constraint that names this group.")
 _OUTLAST = STATE._replace(description="With `wait`: the state to outlast. Default `pending`.")
 EXAMPLE = {"count": 2, "resources": {"cpu": 2, "memory": "4Gi"}, "where": {"zone": ["a", "b"]}}
 
@@ -337,7 +353,7 @@ LIST_REQUESTS = REQUESTS.add(
     Access.READ_REQUESTS,
     "List requests",
     Listing[Request],
-    query=(*PAGING, STATE, _ARRAY, TENANT),
+    query=(*PAGING, STATE, _ARRAY, _GROUP, TENANT),
 )
 GET_REQUEST = REQUESTS.add(
     "get_request",
@@ -368,12 +384,23 @@ RESIZE = REQUESTS.add(
     "resize",
     "POST /v1/requests/{id}/resize",
     Access.WRITE_REQUESTS,
-    "Resize a member in place",
+    "Resize a member in place, or change its count",
     Request,
     Takes(ResizeBody, {"member": "main", "resources": {"cpu": 4}}),
     query=(TENANT, UID),
-    conflicts=("not_placed", "move_conflict", "no_room", "quota"),
+    conflicts=("not_placed", "move_conflict", *PLACING),
     detail="A refusal keeps the old size.",
+)
+UPDATE_REQUEST = REQUESTS.add(
+    "update_request",
+    "PATCH /v1/requests/{id}",
+    Access.WRITE_REQUESTS,
+    "Change a request's priority or time limits",
+    Request,
+    Takes(UpdateBody, {"max_runtime": "4h"}),
+    query=(TENANT, UID),
+    conflicts=("not_placed", "no_room", "gate_closed", "policy_failed"),
+    detail="A waiter keeps its age. More time is refused if the room is reserved for others by then.",
 )
 RELEASE = REQUESTS.add(
     "release",

@@ -194,6 +194,7 @@ def requests(
     ] = None,
     state: Annotated[str | None, typer.Option(help="Only those pending, placed, expired or preempted.")] = None,
     tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
+    group: Annotated[str | None, typer.Option(help="Only those with a constraint that names this group.")] = None,
     watch: Watch = False,
     url: Url = DEFAULT_URL,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -203,14 +204,14 @@ def requests(
 
     Example: ringyard requests --state placed --tenant ci
     """
-    if ids and state:
-        raise Invalid("give either ids or --state")
+    if ids and (state or group):
+        raise Invalid("give either ids or --state and --group")
     named = [check_name(id, "ID") for id in dict.fromkeys(ids or ())]
     with connect(url, timeout) as client:
 
         def read() -> list[Request]:
             one_by_one = (each for id in named for each in require_named(client, id, tenant))
-            found = one_by_one if named else client.list_requests(state=state, tenant=tenant)
+            found = one_by_one if named else client.list_requests(state=state, tenant=tenant, group=group)
             return sorted(
                 _collect(found, "Reading requests"), key=lambda each: (each.tenant, output.natural_order(each.id))
             )

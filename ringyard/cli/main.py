@@ -35,7 +35,7 @@ from ringyard.cli import (
 # How `--help` groups the commands.
 
 _PANELS = {
-    "Place work": ("submit", "run", "wait", "release", "renew", "resize", "logs"),
+    "Place work": ("submit", "run", "wait", "release", "renew", "resize", "update", "logs"),
     "Ask why": ("explain", "plan", "capacity", "doctor"),
     "Look": ("status", "hosts", "pools", "requests", "queue", "events", "history", "accounting"),
     "Manage hosts": ("import", "adopt", "export", "label", "cordon", "uncordon", "drain", "move", "defrag"),

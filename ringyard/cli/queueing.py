@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from operator import attrgetter
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,7 +21,7 @@ _UNITS = (("d", 86_400), ("h", 3_600), ("m", 60))
 
 
 def register(app: typer.Typer) -> None:
-    for command in (queue, renew, resize):
+    for command in (queue, renew, resize, update):
         app.command()(command)
 
 
@@ -67,23 +67,60 @@ def renew(
 
 def resize(
     id: Id,
-    resources: Annotated[list[str], typer.Argument(metavar="NAME=AMOUNT...", help="Others stay; 0 drops one.")],
+    resources: Annotated[
+        list[str], typer.Argument(metavar="NAME=AMOUNT...", help="Others stay; 0 drops one. Or count=N.")
+    ],
     member: Annotated[str | None, typer.Option(help="Which member, if there are several.")] = None,
     tenant: Tenant = None,
     url: Url = DEFAULT_URL,
     timeout: Timeout = DEFAULT_TIMEOUT,
     form: Output = Format.TABLE,
 ) -> None:
-    """Change what each instance of a member holds, on the hosts where it stands.
+    """Change what each instance of a member holds, on the hosts where it stands; or how many there are.
 
-    Example: ringyard resize web cpu=4 memory=8Gi
+    Example: ringyard resize web cpu=4 memory=8Gi, or ringyard resize web count=10
     """
+    amounts = amounts_of(resources)
+    count = _count(amounts.pop("count")) if "count" in amounts else None
     with connect(url, timeout) as client, showing_problems(form):
-        resized = client.resize(id, amounts_of(resources), member=member, tenant=tenant)
+        resized = client.resize(id, amounts or None, count=count, member=member, tenant=tenant)
     if form is Format.JSON:
         output.print_json(resized.raw)
     else:
         show_placement(f"Resized {id}:", resized.instances, resized.route)
+
+
+def update(
+    id: Id,
+    priority: Annotated[int | None, typer.Option(help="Higher goes first. A waiter keeps its age.")] = None,
+    wait: Annotated[str | None, typer.Option(help="How long it may wait, from its submission; or forever.")] = None,
+    duration: Annotated[str | None, typer.Option(help="How long it is expected to run; or none.")] = None,
+    max_runtime: Annotated[str | None, typer.Option(help="When it expires, from its placement; or none.")] = None,
+    tenant: Tenant = None,
+    url: Url = DEFAULT_URL,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    form: Output = Format.TABLE,
+) -> None:
+    """Change the priority or the time limits of a waiting or placed request.
+
+    Example: ringyard update train-7 --priority 5 --max-runtime 12h
+    """
+    given = {"priority": priority, "wait": wait, "duration": duration, "max_runtime": max_runtime}
+    fields: dict[str, Any] = {
+        name: None if value == "none" else value for name, value in given.items() if value is not None
+    }
+    with connect(url, timeout) as client, showing_problems(form):
+        updated = client.update_request(id, tenant=tenant, **fields)
+    if form is Format.JSON:
+        output.print_json(updated.raw)
+    else:
+        output.say(f"Updated {id}, which is {updated.state}.")
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise Invalid(f"count: {shown(text)} is not a whole number")
+    return int(text)
 
 
 def amounts_of(pairs: list[str]) -> dict[str, str]:

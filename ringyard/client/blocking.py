@@ -101,6 +101,7 @@ class Client:
     list_queue = iterating(AsyncClient.list_queue)
     renew = blocking(AsyncClient.renew)
     resize = blocking(AsyncClient.resize)
+    update_request = blocking(AsyncClient.update_request)
     plan = blocking(AsyncClient.plan)
     explain = blocking(AsyncClient.explain)
     capacity = blocking(AsyncClient.capacity)

@@ -85,9 +85,11 @@ class RequestCalls(AsyncCore):
         """One request."""
         return await self._fetch(requests_api.GET_REQUEST, id, query={"tenant": tenant})
 
-    def list_requests(self, *, state: str | None = None, tenant: str | None = None) -> AsyncIterator[Request]:
-        """The requests of one tenant, or of all that the caller may see, in no particular order."""
-        return self._list(requests_api.LIST_REQUESTS, Request, state=state, tenant=tenant)
+    def list_requests(
+        self, *, state: str | None = None, tenant: str | None = None, group: str | None = None
+    ) -> AsyncIterator[Request]:
+        """The requests of one tenant or `group`, or all that the caller may see, in no particular order."""
+        return self._list(requests_api.LIST_REQUESTS, Request, state=state, tenant=tenant, group=group)
 
     def list_queue(self, *, tenant: str | None = None) -> AsyncIterator[Request]:
         """The pending requests, in the order in which they are served."""
@@ -102,15 +104,27 @@ class RequestCalls(AsyncCore):
         self,
         request: Request | str,
         /,
-        resources: Amounts,
+        resources: Amounts | None = None,
         *,
+        count: int | None = None,
         member: str | None = None,
         tenant: str | None = None,
         uid: str | None = None,
     ) -> Request:
-        """Change the named resources of a member's instances, where they stand; 0 drops one. Raises `Refused`."""
+        """Change the named resources of a member's instances, where they stand; 0 drops one. Raises `Refused`.
+
+        Or give their `count`: instances are added under the request's rules, or the highest indexes are dropped.
+        """
         id, query = _holder_of(request, tenant, uid)
-        return await self._change(requests_api.RESIZE, id, query=query, body={"member": member, "resources": resources})
+        body = {"member": member, "resources": resources} | ({} if count is None else {"count": count})
+        return await self._change(requests_api.RESIZE, id, query=query, body=body)
+
+    async def update_request(
+        self, request: Request | str, /, *, tenant: str | None = None, uid: str | None = None, **fields: Any
+    ) -> Request:
+        """Change `priority`, `wait`, `duration` or `max_runtime`. None lifts a limit. Raises `Refused`."""
+        id, query = _holder_of(request, tenant, uid)
+        return await self._change(requests_api.UPDATE_REQUEST, id, query=query, body=fields)
 
     async def plan(self, request: Mapping[str, Any] | None = None, /, **fields: Any) -> Plan:
         """Where a request would go, and which wishes that meets. It holds nothing. Raises `Refused`."""

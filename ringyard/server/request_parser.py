@@ -10,7 +10,7 @@ import msgspec
 from coordinator.profiles import learning
 from ringyard.api.decoding import check_depth, decode, join, whole, without_spaces
 from ringyard.api.profiles import PhaseBody
-from ringyard.api.requests import ConstraintBody, RequestBody, Shape
+from ringyard.api.requests import ConstraintBody, RequestBody, Shape, UpdateBody
 from ringyard.server.host_parser import parse_where
 from ringyard.server.job_parser import check_jobs, in_array, parse_unit, with_dependencies, with_run
 from scheduler.model import limits
@@ -25,6 +25,7 @@ from scheduler.model.amounts import (
     parse_amounts,
     parse_duration,
 )
+from scheduler.model.edits import Terms
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.names import DEFAULT_TENANT, check_key, check_name, did_you_mean, shown
 from scheduler.model.phases import check_phases, with_phases
@@ -76,6 +77,28 @@ def parse_request(data: bytes | msgspec.Raw, make_id: Callable[[], str], tenant:
     if body.phases or (body.members and any(member.phases for member in body.members)):
         check_phases(spec)
     return spec
+
+
+def parse_terms(body: UpdateBody) -> Terms:
+    def seconds(field: str, parse: Callable[[object, str], float]) -> float | None:
+        value = getattr(body, field)
+        return None if value is msgspec.UNSET else 0.0 if value is None else parse(value, field)
+
+    terms = Terms(
+        priority=None if body.priority is msgspec.UNSET else _priority(body.priority),
+        wait=math.inf if body.wait == FOREVER else seconds("wait", parse_duration),
+        duration=seconds("duration", _span_of_time),
+        max_runtime=seconds("max_runtime", _span_of_time),
+    )
+    if terms == Terms():
+        raise Invalid("give at least one of priority, wait, duration and max_runtime")
+    return terms
+
+
+def parse_count(count: float) -> int:
+    if not 1 <= count <= limits.INSTANCES:
+        raise Invalid(f"count: must be from 1 to {limits.INSTANCES}; to drop every instance, release the request")
+    return whole(count, "count")
 
 
 def _with_runs(members: tuple[Member, ...], body: RequestBody) -> tuple[Member, ...]:

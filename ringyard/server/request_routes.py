@@ -8,17 +8,19 @@ from datetime import UTC, datetime
 from aiohttp import web
 
 from coordinator.queue.reports import Outlook
+from coordinator.request_edits import Scale
 from coordinator.resizes import Resize
 from coordinator.routing.adoption import Outcome, adopt
 from ring.errors import Fault, GaveUp
 from ringyard.api import requests as requests_api
-from ringyard.api.requests import STATES, WORK_IN_CALL, AdoptionsBody, BatchBody, ResizeBody
+from ringyard.api.requests import STATES, WORK_IN_CALL, AdoptionsBody, BatchBody, ResizeBody, UpdateBody
 from ringyard.inventory.running import running_spec
 from ringyard.server.access.change_log import log_execution
 from ringyard.server.call import Call
 from ringyard.server.event_routes import polled_request
 from ringyard.server.metrics.logs import counted
 from ringyard.server.replies import NO_CONTENT, BareReply, bare_reply, failed_entry, reply
+from ringyard.server.request_parser import parse_count, parse_terms
 from ringyard.server.route import Lane, RouteTable
 from ringyard.server.views import View, evictions_view, pending_reason_view, request_view
 from scheduler.model import limits
@@ -83,7 +85,11 @@ async def get_request(call: Call) -> web.Response:
 @ROUTES.serve(requests_api.LIST_REQUESTS)
 async def list_requests(call: Call) -> web.Response:
     page = await call.replica.reads.requests(
-        *call.page, tenant=call.option("tenant"), state=call.choice("state", STATES), array=call.option("array")
+        *call.page,
+        tenant=call.option("tenant"),
+        state=call.choice("state", STATES),
+        array=call.option("array"),
+        group=call.option("group"),
     )
     return reply({"items": await with_outlooks(call, page.items), "next": page.next})
 
@@ -174,12 +180,26 @@ async def renew(call: Call) -> web.Response:
 
 @ROUTES.serve(requests_api.RESIZE)
 async def resize(call: Call, body: ResizeBody) -> web.Response:
-    if not body.resources:
-        raise Invalid("resources: name at least one; those left out stay as they are, and 0 drops one")
     member = None if body.member is None else check_name(body.member, "member")
+    if body.count is not None:
+        if body.resources is not None:
+            raise Invalid("count: change either `count` or `resources` in one call")
+        scale = Scale(call.key, await call.uid_to_reshape(), member, parse_count(body.count))
+        return reply(request_view(await call.replica.scaling.scale(scale)))
+    if not body.resources:
+        raise Invalid("resources: name at least one, or give `count`; those left out stay as they are, and 0 drops one")
     amounts = parse_amounts(body.resources, "resources")
     wanted = Resize(call.key, await call.uid_to_reshape(), member, amounts)
     return reply(request_view(await call.replica.resizes.resize(wanted)))
+
+
+@ROUTES.serve(requests_api.UPDATE_REQUEST)
+async def update_request(call: Call, body: UpdateBody) -> web.Response:
+    terms = parse_terms(body)
+    await call.require_priority(terms.priority or 0)
+    record = await call.replica.term_edits.change(call.key, await call.uid_to_reshape(), terms)
+    (view,) = await with_outlooks(call, [record])
+    return reply(view)
 
 
 def _window(call: Call) -> tuple[int, int]:

@@ -48,8 +48,8 @@ def host_view(host: Host, ring: Ring) -> View:
         state=host.record.state,
         revision=host.record.tag,
         resumes=host.record.resumes if host.record.state == LOST else None,
-        cordon=host.record.cordon and _cordon_view(host.record.cordon),
-        gpu_cordons=[{"gpu": number, **_cordon_view(cordon)} for number, cordon in host.record.gpu_cordons],
+        cordon=hosts_api.Cordon(**_cordon_view(host.record.cordon)) if host.record.cordon else None,
+        gpu_cordons=tuple(hosts_api.GpuCordon(gpu=at, **_cordon_view(each)) for at, each in host.record.gpu_cordons),
         grace=host.record.grace or None,
     )
 

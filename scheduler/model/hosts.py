@@ -11,6 +11,8 @@ from scheduler.model.selectors import Requirement, Selector, taints_in, tolerati
 
 HOST_LABEL = selectors.HOST_LABEL
 READY, CORDONED, DRAINING, LOST = "ready", "cordoned", "draining", "lost"
+NUMA = "numa"
+"""The reason for a host that has room in total, but not in its cells."""
 
 _NO_KEY = -1
 

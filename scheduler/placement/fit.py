@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from scheduler.model import limits
 from scheduler.model.amounts import GPU, GPU_MEMORY
+from scheduler.model.hosts import NUMA
 from scheduler.model.requests import DeviceNeed, Member
 from scheduler.model.selectors import TAINT
 from scheduler.placement.table import Counts, HostTable, Mask
 
-NUMA = "numa"
 EXCLUSIVE = "exclusive"
 """The reason for a host that an instance has to itself; for an exclusive member, also for one that is not empty."""
 

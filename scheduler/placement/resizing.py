@@ -8,10 +8,9 @@ from msgspec import structs
 from ring.errors import Fault
 from scheduler.model.amounts import GPU, GPU_MEMORY, WHOLE, Amounts
 from scheduler.model.errors import Invalid, NoFit
-from scheduler.model.hosts import Host
+from scheduler.model.hosts import NUMA, Host
 from scheduler.model.names import did_you_mean
 from scheduler.model.requests import Grant, Member, RequestRecord
-from scheduler.placement.fit import NUMA
 
 
 class BeingMoved(Fault):

@@ -81,7 +81,10 @@ async def test_a_tenants_token_gives_no_priority_above_its_highest(door, monkeyp
         paths = ("requests?dry_run=true", "plan", "explain", "capacity", "requests")
         replies = [await door.call("POST", f"/v1/{path}", body, **SUBMITTER) for path in paths]
         (batched,) = (await ok(door, "POST", "/v1/batch", {"requests": [body]}, SUBMITTER))["results"]
-        await ok(door, "DELETE", "/v1/requests/x", who=SUBMITTER)
+        await ok(door, "POST", "/v1/requests", request("low", 0), SUBMITTER)
+        replies.append(await door.call("PATCH", "/v1/requests/low", {"priority": priority}, **SUBMITTER))
+        for id in ("x", "low"):
+            await ok(door, "DELETE", f"/v1/requests/{id}", who=SUBMITTER)
         return {batched["status"], *(reply.status for reply in replies)}
 
     assert (await statuses(0), await statuses(1)) == ({200, 201}, {403})
