@@ -29,8 +29,8 @@ _OUT_OF_MEMORY = SIGNALLED + signal.SIGKILL
 _ENGINE_FAILED = 125
 """The status with which Docker and Podman say that the container never ran."""
 
-FindFault = Callable[[Job, str], Awaitable[str]]
-"""From a job that has failed and the end of its log: what is wrong with the host, if anything."""
+FindFault = Callable[[Job, str | None], Awaitable[str]]
+"""From a job that has failed and the end of its log, None if it never ran: what is wrong with the host, if anything."""
 
 
 class JobClaim(Struct, frozen=True):
@@ -122,7 +122,7 @@ class JobRunner:
         except OSError:
             has_ended = self._supervisor is not None and self._supervisor.returncode is not None
             may_run = self.folder.started.exists() and not has_ended
-            if may_run or self.folder.result.exists() or not (fault := await find_fault(self.job, "")):
+            if may_run or self.folder.result.exists() or not (fault := await find_fault(self.job, None)):
                 raise
             await report_host_fault(self._client, self._host, self.job, self.ticket.attempt, fault)
             return True
@@ -216,7 +216,7 @@ class JobRunner:
                     await self._client.report_job(self._host, job, attempt=attempt, state=STOPPED)
             return
         if result.exit_status != 0 and self._host_fault is None:
-            self._host_fault = await find_fault(job, self.folder.log_end())
+            self._host_fault = await find_fault(job, self.folder.log_end() if self.folder.started.exists() else None)
         if self._host_fault:
             with contextlib.suppress(OSError):  # A restored ledger would take it for the job's own failure.
                 self.folder.receipt.unlink()

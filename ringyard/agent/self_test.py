@@ -35,14 +35,15 @@ class SelfTest:
         self._verdicts: dict[object, tuple[float, str]] = {}
         """By test: when it last began, and what it found."""
 
-    async def host_fault(self, job: Job, log_end: str = "") -> str:
+    async def host_fault(self, job: Job, log_end: str | None = None) -> str:
         """Why this host cannot run such a job; empty if it can. Jobs that failed together share each test."""
         asked_at, (cpu, memory) = time.monotonic(), job_limits(job)
         limits = Limits(_CPU if cpu else 0.0, _MEMORY if memory else 0)
         tests: dict[object, tuple[str, Callable[[], Awaitable[object]]]] = {
             "command": ("it cannot run a command", self._run_command)
         }
-        if is_container(job) and not _NO_SUCH_IMAGE.search(log_end):
+        reached_engine = log_end is not None and not _NO_SUCH_IMAGE.search(log_end)
+        if is_container(job) and (reached_engine or self._registration.engine is None):
             tests[limits] = "it cannot start a container", lambda: self._run_container(limits)
         if job.gpus and self._registration.hardware.gpus:
             tests["gpus"] = "its GPUs do not answer", self._list_gpus

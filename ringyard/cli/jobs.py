@@ -1,5 +1,6 @@
 """Jobs on the command line: the flags of `submit` that describe one, arrays, and the command wait."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from scheduler.model.names import check_name, shown
 
 _SEPARATOR = "--"
 _FAILURES_SHOWN = 10
+_ROUND_SECONDS = 300.0
 
 
 def _flag(help: str, *names: str, **settings: Any) -> Any:
@@ -129,11 +131,18 @@ def require_named(client: Client, id: str, tenant: str | None) -> list[Request]:
 
 
 def dependency_ids(client: Client, names: Sequence[str], tenant: str | None) -> list[str]:
-    """An array stands for all its requests. A name that is nobody's is left for the cluster to refuse."""
-    ids = (
-        [each.id for each in requests_named(client, check_name(name, "--after"), tenant)] or [name] for name in names
-    )
-    return [id for some in ids for id in some]
+    """An array stands for all its requests. An id that is nobody's is left for the cluster to refuse."""
+    ids = []
+    for name in names:
+        found = requests_named(client, check_name(name, "--after"), tenant)
+        ids += [*(each.id for each in found), *_gaps(name, found)] or [name]
+    return ids
+
+
+def _gaps(name: str, found: Sequence[Request]) -> list[str]:
+    """The ids that an array lacks below its highest. Nobody knows whether those had succeeded."""
+    indexes = {int(each.id.rpartition("-")[2]) for each in found if each.id != name}
+    return [f"{name}-{index}" for index in range(min(max(indexes, default=0), ARRAY_SIZE)) if index not in indexes]
 
 
 def send_array(client: Client, request: dict[str, Any], size: int, form: Format) -> None:
@@ -164,18 +173,13 @@ def wait(
 
     Example: ringyard wait build test
     """
-    names, ended, failures = [check_name(id, "ID") for id in dict.fromkeys(ids)], [], []
+    names = [check_name(id, "ID") for id in ids]
     with connect(url, timeout) as client:
-        for request in [each for name in names for each in require_named(client, name, tenant)]:
-            try:
-                ended.append(last := client.wait_for_end(request))
-            except ApiError as error:
-                if error.code != "not_found":
-                    raise
-                failures.append(f"{request.id} was released")
-            else:
-                if last.state != SUCCEEDED:
-                    failures.append(f"{last.id} is {last.state}: {last.cause}")
+        found = {name: require_named(client, name, tenant) for name in names}
+        ended, released = _wait_for_all(client, [each for some in found.values() for each in some])
+    failures = [f"{each.id} is {each.state}: {each.cause}" for each in ended if each.state != SUCCEEDED]
+    failures += [f"{id} was released" for id in released]
+    failures += [f"{id} is not there" for name, some in found.items() for id in _gaps(name, some)]
     if form is Format.JSON:
         output.print_json({"succeeded": not failures, "items": [each.raw for each in ended]})
     elif ended:
@@ -185,6 +189,27 @@ def wait(
     if len(failures) > _FAILURES_SHOWN:
         output.complain(f"{len(failures) - _FAILURES_SHOWN} more did not succeed")
     raise typer.Exit(ExitStatus.FAILED if failures else 0)
+
+
+def _wait_for_all(client: Client, requests: Sequence[Request]) -> tuple[list[Request], list[str]]:
+    """Those that ended, and the ids of those that were released.
+
+    An ended request is kept for only an hour, so none goes unread for long while another is waited for.
+    """
+    ended, released = list[Request](), list[str]()
+    while requests:
+        deadline, left = time.monotonic() + _ROUND_SECONDS, list[Request]()
+        for request in requests:
+            try:
+                last = client.wait_for_end(request, max(deadline - time.monotonic(), 0))
+            except ApiError as error:
+                if error.code != "not_found":
+                    raise
+                released.append(request.id)
+            else:
+                (ended if last.ended_at else left).append(last)
+        requests = left
+    return ended, released
 
 
 def _by_state(requests: Sequence[Request]) -> str:

@@ -237,7 +237,8 @@ def release(
         for id in ids:
             found = jobs.requests_named(client, id, tenant)
             # Waiters go first, or each release would start one. An absent id is released to stop a lost submit.
-            for holder in sorted(found, key=lambda each: each.state != "pending") or [id]:
+            holders: list[Request | str] = [*sorted(found, key=lambda each: each.state != "pending")]
+            for holder in holders or [id]:
                 client.release(holder, tenant=tenant)
             report["released" if found else "absent"].append(id)
             if form is Format.TABLE:

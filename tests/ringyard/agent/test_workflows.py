@@ -112,6 +112,8 @@ async def test_a_broken_worker_leaves_and_its_job_runs_elsewhere(
     }
     await working(engines=("docker",), **settings.get(fault, {}))
     if fault == "folder":
+        await submit(door, "before", {"command": ["true"]})
+        await in_state(door, "before", "succeeded")
         shutil.rmtree(data / "jobs")
         for name in "jobs", "self-test":
             (data / name).touch()

@@ -47,6 +47,8 @@ def test_a_command_an_array_and_what_comes_after_them(ringyard, workers, tmp_pat
     assert ringyard("wait", "sweep-0").status == 0
     assert len(json.loads(ringyard("requests", "sweep", "-o", "json").out)["items"]) == 3
     assert "The job main[0] failed with exit status 1 on " in ringyard("explain", "sweep-2").out
+    assert ringyard("release", "sweep-0").status == 0
+    assert "sweep-0 is not there" in ringyard("wait", "sweep").err
     assert ringyard("release", "sweep").status == 0
     assert ringyard("wait", "sweep").failed_with(1, "has no request sweep")
     assert ringyard("logs", "sweep-1", "--follow").out == "here\n1 b=c\n"
