@@ -32,6 +32,7 @@ from coordinator.policy.chain import Chain
 from coordinator.profiles.service import Profiles
 from coordinator.queue.order import STARVING_SECONDS, QueuePolicy
 from coordinator.queue.reports import QueueReports
+from coordinator.queue.reservations import DEFAULT_RESERVING, ReservationPolicy
 from coordinator.queue.service import Queue
 from coordinator.request_edits import Scaling, TermEdits
 from coordinator.resizes import Resizes
@@ -66,6 +67,7 @@ class Tuning:
     gc_seconds: float = PASS_SECONDS
     starving_seconds: float = STARVING_SECONDS
     usage_half_life_seconds: float = HALF_LIFE_SECONDS
+    reserving: ReservationPolicy = DEFAULT_RESERVING
     pace: FailoverSettings = field(default_factory=FailoverSettings)
     history: HistorySettings | None = None
 
@@ -97,21 +99,32 @@ class Replica:
         self.lifecycle = Lifecycle(context, applier)
         self.config = ConfigEdits(context)
         leader.requests.observers.append(chain.observe)
-        self.queue = Queue(context, leader, self.chain, applier, self._solver, QueuePolicy(tuning.starving_seconds))
+        self.queue = Queue(
+            context, leader, self.chain, applier, self._solver, QueuePolicy(tuning.starving_seconds), tuning.reserving
+        )
         self.queue.planner.past = past = PastUses(tuning.usage_half_life_seconds)
         self._past_use = PastUseKeeper(context, leader, past)
         self.tenants = TenantReports(context, leader, past)
         self.reports = QueueReports(context, leader, self.queue.planner)
-        self.resizes = Resizes(context, leader, applier, self.queue.planner)
+        self.resizes = Resizes(context, leader, applier, self.queue)
         self.chain.wake = self.queue.wake
         self.events = Events(context)
-        self.moves = Moves(context, leader, applier, tickets, self.lifecycle, self.chain, self._solver, tuning.pace)
+        self.moves = Moves(
+            context, leader, applier, tickets, self.lifecycle, self.chain, self._solver, tuning.pace, self.queue
+        )
         self.scaling = Scaling(context, leader, applier, chain, self.queue.planner, self._solver)
         self.term_edits = TermEdits(context, self.lifecycle)
         self.profiles = Profiles(context, leader)
         self.identities = Identities(context)
         self.jobs = Jobs(
-            context, leader, self.lifecycle, applier, self.chain, self.identities, self.moves.rescheduler._move_service
+            context,
+            leader,
+            self.lifecycle,
+            applier,
+            self.chain,
+            self.identities,
+            self.moves.rescheduler._move_service,
+            self.queue,
         )
         self.repairs = Repairs(context, leader, shared)
         self.pools = PoolEdits(context, shared, self.repairs)

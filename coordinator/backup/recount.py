@@ -98,8 +98,9 @@ class Recount:
             _add_each(counters, grant.cells, cell_cpu=cpu, cell_memory=memory)
         for pools in grant.pools:
             for pool, (resource, amount) in zip(pools, member.shared.items(), strict=True):
-                self.pools[pool]["used", resource] += amount
-                self.users.setdefault(("pool", pool), key)
+                if pool:  # A move's target has none where it keeps its source's pool.
+                    self.pools[pool]["used", resource] += amount
+                    self.users.setdefault(("pool", pool), key)
 
     def _add_to_group(self, request: RequestRecord, constraint: Constraint, grants: list[Grant]) -> bool:
         """False if the group stands with another rule."""

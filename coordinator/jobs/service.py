@@ -21,6 +21,7 @@ from coordinator.leader.state import LeaderState
 from coordinator.moves.service import MoveService
 from coordinator.policy.chain import Chain
 from coordinator.profiles.learning import entitled
+from coordinator.queue.service import Queue
 from coordinator.units.reconciler import UnitReconciler
 from ring.errors import Fault, Unavailable
 from ring.link import Method
@@ -192,10 +193,11 @@ class Jobs:
         chain: Chain,
         identities: Identities,
         moves: MoveService,
+        queue: Queue,
     ) -> None:
         self._context = context
         self.controllers = {
-            "units": UnitReconciler(context, leader, applier, chain).run,
+            "units": UnitReconciler(context, leader, applier, chain, queue).run,
             "dependencies": DependencyController(context, leader, lifecycle, applier).run,
             "jobs": JobController(context, leader, lifecycle, moves).run,
         }

@@ -11,12 +11,14 @@ way, at the price that this turns out to have.
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 
 import numpy as np
 from msgspec import structs
 
+from coordinator.moves.groups import relocate_group, together_groups
 from coordinator.moves.plans import MovePlan, MoveStep, Stuck
 from coordinator.moves.target_finder import WISH, with_companions
 from coordinator.moves.trial import (
@@ -51,6 +53,11 @@ async def relocate(trial: MoveTrial, key: str, moving: Sequence[Instance], allow
     companions = with_companions(trial.record(key), moving)
     if len(companions) > len(moving) and await trial.try_move(key, companions, allowed) is None:
         return None
+    before = held_grants(trial.record(key))
+    if await relocate_group(trial, key, allowed):
+        places = held_grants(trial.record(key))
+        left = [each for each in moving if places[each].host == before[each].host]
+        return await trial.try_move(key, left, allowed) if left else None
     if len(moving) <= 1:
         return refusal
     last = None
@@ -87,20 +94,35 @@ async def evacuate(trial: MoveTrial, host: str, allowed: Mask, orders: int) -> d
     return await _in_order(trial, host, best[1], allowed)
 
 
-async def plan_drain(trial: MoveTrial, host: str) -> MovePlan:
-    trial.assume_state(host, DRAINING)
+async def plan_drain(trial: MoveTrial, hosts: Sequence[str]) -> MovePlan:
+    trial.may_follow_group = lambda _spec: True
+    for host in hosts:
+        trial.assume_state(host, DRAINING)
+    for host in hosts:
+        _take_up_moves(trial, host)
+    stuck: dict[str, dict[str, Refusal]] = {}
+    with suppress(OutOfBudget):
+        for host in hosts:
+            stuck[host] = await evacuate(trial, host, trial.table.present, _DRAIN_ORDERS)
+    late = Undecided("the time for planning ran out; plan again after these steps")
+    staying = [
+        stuck_on(record, host, stuck.get(host, {}).get(record.spec.key, late))
+        for host in hosts
+        for record in trial.on_host(host)
+    ]
+    used = {each.host for each in staying}
+    return MovePlan(trial.steps(), staying, [host for host in hosts if host not in used], len(stuck) < len(hosts))
+
+
+def _take_up_moves(trial: MoveTrial, host: str) -> None:
+    """Those under way from this host, and those of their `together` groups."""
     for record in trial.on_host(host):
         places = grants_by_instance(record.grants)
         if any(places[move.member, move.index].host == host for move in record.moves):
-            trial.assume_confirmed(record.spec.key)
-    stuck, cut_short = {}, False
-    try:
-        stuck = await evacuate(trial, host, trial.table.present, _DRAIN_ORDERS)
-    except OutOfBudget:
-        cut_short = True
-    late = Undecided("the time for planning ran out; plan again after these steps")
-    staying = [stuck_on(record, host, stuck.get(record.spec.key, late)) for record in trial.on_host(host)]
-    return MovePlan(trial.steps(), staying, [] if staying else [host], cut_short)
+            mates = [each for group in together_groups(record.spec) for each in trial.in_group(group)]
+            for each in record, *mates:
+                if trial.record(each.spec.key).moves:
+                    trial.assume_confirmed(each.spec.key)
 
 
 def instances_on(record: RequestRecord, hosts: Sequence[str]) -> list[Instance]:
@@ -111,7 +133,8 @@ def instances_on(record: RequestRecord, hosts: Sequence[str]) -> list[Instance]:
 async def _in_order(trial: MoveTrial, host: str, keys: Sequence[str], allowed: Mask) -> dict[str, Refusal]:
     stuck = {}
     for key in keys:
-        if refusal := await relocate(trial, key, instances_on(trial.record(key), [host]), allowed):
+        moving = instances_on(trial.record(key), [host])  # It may have left with its group.
+        if (moving or trial.record(key).moves) and (refusal := await relocate(trial, key, moving, allowed)):
             stuck[key] = refusal
     return stuck
 

@@ -28,6 +28,21 @@ class Hop(Struct, frozen=True):
     target: str | None = None
 
 
+class Companion(Struct, frozen=True):
+    """Another request of a group that moves as one."""
+
+    id: str
+    uid: str | None
+    moves: list[Hop]
+
+
+class GroupMove(Struct, frozen=True):
+    """A `together` group that leaves its value. The targets of all its requests are claimed in one transaction."""
+
+    name: str
+    requests: list[Companion] = []
+
+
 class MoveStep(Struct, frozen=True):
     """Instances of one request that move together. It may need the room that earlier steps give back."""
 
@@ -42,6 +57,8 @@ class MoveStep(Struct, frozen=True):
     """Its claim is to be refused if by then it would worsen a wish."""
     worsens: list[str] = []
     """The wishes that it leaves worse off."""
+    group: GroupMove | None = None
+    """Set on the first step of a group. The steps of its other requests follow."""
 
 
 class Stuck(Struct, frozen=True):

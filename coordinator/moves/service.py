@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 from msgspec import Struct, structs
@@ -18,27 +19,31 @@ from coordinator.leader.request_cache import CachedRequest, RequestCache
 from coordinator.leader.state import LeaderState
 from coordinator.moves import plans
 from coordinator.moves.failure_detector import FailoverSettings, Throttle
+from coordinator.moves.groups import REQUESTS_IN_GROUP_MOVE, together_groups
 from coordinator.moves.heartbeats import ALARM, SILENCE, HeartbeatEpoch, Heartbeats
 from coordinator.moves.planning import instances_on, plan_admitting, plan_drain, plan_freeing, relocate
-from coordinator.moves.plans import Hop, MovePlan, hops_of
+from coordinator.moves.plans import GroupMove, Hop, MoveConflict, MovePlan, hops_of
 from coordinator.moves.restoring import MisplacedRequests, plan_restoring
 from coordinator.moves.target_finder import TargetFinder
 from coordinator.moves.trial import MoveTrial, OutOfBudget
 from coordinator.policy.chain import Chain
+from coordinator.queue.outsiders import Evictor
+from coordinator.queue.service import Queue
 from coordinator.queue_signals import nudge
 from ring.errors import Fault, Unreachable
 from ring.fairness import FairSlots
 from ring.link import Method
-from ring.tasks import wait_at_most
-from scheduler.model.errors import Conflicted, NoFit, NotFound, Refusal
+from ring.tasks import gather_all, wait_at_most
+from scheduler.model.errors import Conflicted, NoFit, NoRoom, NotFound, Refusal
 from scheduler.model.hosts import LOST
 from scheduler.model.instances import grants_by_instance
 from scheduler.model.records import Entry
-from scheduler.model.requests import RequestRecord, RequestSpec
+from scheduler.model.requests import Move, RequestRecord, RequestSpec, request_key
 from scheduler.model.selectors import Selector
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import Snapshot
-from scheduler.plan.plan import Plan
+from scheduler.placement.table import Mask
+from scheduler.plan.plan import Change, Plan
 from scheduler.solver.problem import Problem, Runner, Verdict
 
 T = TypeVar("T")
@@ -58,6 +63,7 @@ class MoveRequest(Struct, frozen=True):
     target: str | None = None
     despite_reservation: bool = False
     keep_wishes: bool = False
+    group: GroupMove | None = None
 
 
 class Claimed(Struct, frozen=True):
@@ -66,10 +72,10 @@ class Claimed(Struct, frozen=True):
 
 
 class Goal(Struct, frozen=True):
-    """To drain a host, to admit a request, to restore rules and wishes, or else to free hosts."""
+    """To drain hosts, to admit a request, to restore rules and wishes, or else to free hosts."""
 
     seconds: float
-    drain: str | None = None
+    drain: tuple[str, ...] | None = None
     admit: RequestSpec | None = None
     where: Selector = ()
     most_hosts: int | None = None
@@ -159,26 +165,66 @@ class MoveService:
             return old, None
         target_finder.heeds_reservation = not wanted.despite_reservation
         target_finder.keeps_wishes = wanted.keep_wishes
+        target_finder.moving_group = wanted.group.name if wanted.group else ""
         if named := {instance: host for instance, host in hosts.items() if host is not None}:
             moves = await target_finder.named_moves(old, named)
         else:
             places = grants_by_instance(old.grants)
             sources = target_finder.snapshot.table.mask_of(places[instance].host for instance in hosts)
             moves = await target_finder.best_moves(old, hosts, ~sources)
+        new = self._under_way(old, moves)
+        plans_made = [target_finder.plan(filed, new)]
+        if wanted.group:
+            trial.take(old, moves)
+            plans_made += await self._choose_for_group(trial, old.spec, wanted.group)
+        return new, joined(plans_made)
+
+    async def _choose_for_group(self, trial: MoveTrial, first: RequestSpec, group: GroupMove) -> list[Plan]:
+        """The claims of the group's other requests."""
+        made, key = [], request_key(first.tenant, group.name)
+        if key not in together_groups(first):
+            raise MoveConflict(f"request {first.id} is in no hard `together` group {group.name}")
+        for each in group.requests:
+            filed = self.requests.get(other := request_key(first.tenant, each.id))
+            if filed is None or each.uid not in (None, filed.record.uid) or filed.record != trial.look_up(other):
+                raise MoveConflict(f"request {each.id} of the group {group.name} has ended or changed")
+            if filed.record.moves:
+                raise MoveConflict(f"request {each.id} of the group {group.name} has a move under way")
+            hosts = plans.chosen(filed.record, each.moves, None, None)
+            moves = await trial.target_finder.named_moves(
+                filed.record, {one: host or "" for one, host in hosts.items()}
+            )
+            trial.take(filed.record, moves)
+            made.append(trial.target_finder.plan(filed, self._under_way(filed.record, moves)))
+        counts = trial.target_finder.snapshot.groups.get(key)
+        if counts and len(counts.standing.ours) > 1:
+            raise NoRoom(f"these moves would split the group {group.name}", reasons={f"group:{group.name}": 1})
+        return made
+
+    def _under_way(self, record: RequestRecord, moves: Sequence[Move]) -> RequestRecord:
         now = self._context.world.wall_time()
-        new = structs.replace(old, moves=tuple(structs.replace(move, started_at=now) for move in moves))
-        return new, target_finder.plan(filed, new)
+        return structs.replace(record, moves=tuple(structs.replace(move, started_at=now) for move in moves))
 
     async def _plan(self, goal: Goal) -> MovePlan:
         async with self._copy(goal.seconds, {}) as (trial, _):
             return await _plan_on(trial, self.requests, goal)
 
     async def _screen(self, key: str, patience: float) -> dict[str, PolicyResult | Refusal]:
-        filed = self.requests.get(key)
-        try:
-            return {key: await self._chain.screen(filed.record.spec, patience=patience)} if filed else {}
-        except Refusal as refusal:
-            return {key: refusal}
+        """The request, and those that may have to move with it."""
+        if (filed := self.requests.get(key)) is None:
+            return {}
+        specs = {key: filed.record.spec}
+        if groups := together_groups(filed.record.spec).keys():
+            mates = (each.spec for each in self.requests.grouped.values() if groups & together_groups(each.spec).keys())
+            specs |= {spec.key: spec for spec in islice(mates, REQUESTS_IN_GROUP_MOVE)}
+
+        async def screen(spec: RequestSpec) -> PolicyResult | Refusal:
+            try:
+                return await self._chain.screen(spec, patience=patience)
+            except Refusal as refusal:
+                return refusal
+
+        return dict(zip(specs, await gather_all(map(screen, specs.values())), strict=True))
 
     def _target_finder(
         self, snapshot: Snapshot, solver: Runner, seconds: float, screened: dict[str, PolicyResult | Refusal]
@@ -214,6 +260,14 @@ class MoveService:
             yield trial, filed
 
 
+def joined(parts: Sequence[Plan]) -> Plan:
+    """One plan with the changes of them all, which are one tenant's."""
+    changes = [change for each in parts for change in each.changes]
+    counted = {rule: values for each in parts for rule, values in each.counted.items()}
+    config = parts[0].config if len({each.config for each in parts}) == 1 else None
+    return structs.replace(parts[0], changes=changes, counted=counted, config=config)
+
+
 async def _plan_on(trial: MoveTrial, requests: RequestCache, goal: Goal) -> MovePlan:
     trial.target_finder.keeps_wishes = goal.drain is None and not goal.worsen_wishes
     trial.target_finder.spares_jobs = goal.drain is None and not goal.restart_jobs
@@ -226,8 +280,8 @@ async def _plan_on(trial: MoveTrial, requests: RequestCache, goal: Goal) -> Move
         return await plan_restoring(trial, requests, goal.most_moves)
     if goal.drain is None:
         return await plan_freeing(trial, goal.where, goal.most_hosts, goal.most_moves)
-    if goal.drain not in trial.table.hosts:
-        raise NotFound(f"there is no host {goal.drain}")
+    if missing := [name for name in goal.drain if name not in trial.table.hosts]:
+        raise NotFound(f"there is no host {missing[0]}")
     return await plan_drain(trial, goal.drain)
 
 
@@ -247,8 +301,9 @@ class Rescheduler:
     """
 
     def __init__(
-        self, context: Context, leader: LeaderState, move_service: MoveService, pace: FailoverSettings
+        self, context: Context, leader: LeaderState, move_service: MoveService, pace: FailoverSettings, queue: Queue
     ) -> None:
+        self._queue = queue
         self._context = context
         self._leader = leader
         self._move_service = move_service
@@ -260,11 +315,13 @@ class Rescheduler:
         """By key: the round of the next try, and the rounds until the one after."""
         self._priorities: dict[tuple[str, int], int | None] = {}
         """By key and version, which spares decoding each round; None for a request that stays."""
-        self._room_may_have_come = False
+        self._room_may_have_come = self._due_in_queue = False
+        self._stranded: list[str] = []
         self._doubtful: list[str] = []
         """Hosts that are about to be lost themselves, most likely."""
         leader.requests.observers.append(self._observe)
         leader.entry_observers.append(self._note)
+        queue.contenders.append(self)
         context.link.serve(ALARM, self._hear_alarm)
 
     async def run(self) -> None:
@@ -281,16 +338,28 @@ class Rescheduler:
             self._alarmed.clear()
             await asyncio.sleep(self._pace.round_seconds)
 
+    def due(self) -> dict[str, int]:
+        came, self._due_in_queue = self._due_in_queue, False
+        known = self._priorities.items() if came else ()
+        return {key: priority for (key, _), priority in known if priority is not None and key in self._refused}
+
+    async def try_again(self, key: str) -> None:
+        if self._throttle.open:
+            await self._summary()  # The brake, and the hosts that are silent too, may have changed.
+        if self._throttle.open:
+            await self._try(key, 0.0)
+
     async def _hear_alarm(self, _: Done) -> Done:
         self._alarmed.set()
         return Done()
 
     def _observe(self, _key: str, old: RequestRecord | None, _new: RequestRecord | None) -> None:
         if old and old.grants:
-            self._room_may_have_come = True
+            self._room_may_have_come = self._due_in_queue = True
 
-    def _note(self, _entry: Entry) -> None:
+    def _note(self, entry: Entry) -> None:
         self._room_may_have_come = True
+        self._due_in_queue |= bool(entry.hosts)
 
     async def _one_round(self) -> None:
         self._round += 1
@@ -298,28 +367,33 @@ class Rescheduler:
         await context.shard.barrier()
         if not (context.coordinates and context.shard.slice.rules.needs_leader):
             return
-        stranded = await self._summary()
+        await self._summary()
         if not self._throttle.open:
             return
         await self._leader.catch_up()
         patient_until = context.world.now() + _PLUGIN_SECONDS
-        for key in self._leavers(stranded)[:_TRIES_PER_ROUND]:
+        for key in self._leavers(self._stranded)[:_TRIES_PER_ROUND]:
             if not self._throttle.open:
                 break
-            moved = False
-            try:
-                with context.controllers.isolating("moves", key):
-                    moved = await self._reschedule(key, stranded, max(patient_until - context.world.now(), 0))
-            except Fault as fault:  # One request's trouble must not hold up the rest.
-                log.info("%s: rescheduling %s put off: %s", context.name, key, fault.detail)
-            if moved:
-                self._throttle.spend()
-            else:
-                _, rounds = self._refused.get(key, (0, 1))
-                self._refused[key] = self._round + rounds, min(2 * rounds, _MOST_ROUNDS_BETWEEN_TRIES)
+            if filed := self._leader.requests.get(key):
+                await self._queue.waiters_first(filed.record.spec.priority)
+            await self._try(key, max(patient_until - context.world.now(), 0))
 
-    async def _summary(self) -> list[str]:
-        """The stranded hosts. The brake needs every owner's count."""
+    async def _try(self, key: str, patience: float) -> None:
+        context, moved = self._context, False
+        try:
+            with context.controllers.isolating("moves", key):
+                moved = await self._reschedule(key, self._stranded, patience)
+        except Fault as fault:  # One request's trouble must not hold up the rest.
+            log.info("%s: rescheduling %s put off: %s", context.name, key, fault.detail)
+        if moved:
+            self._throttle.spend()
+        else:
+            _, rounds = self._refused.get(key, (0, 1))
+            self._refused[key] = self._round + rounds, min(2 * rounds, _MOST_ROUNDS_BETWEEN_TRIES)
+
+    async def _summary(self) -> None:
+        """Learn which hosts are stranded. The brake needs every owner's count."""
         context, ring = self._context, self._context.membership.ring
         answers, silence = await context.ask_all(ring.members, SILENCE, HeartbeatEpoch(ring.epoch))
         if silence:
@@ -333,7 +407,7 @@ class Rescheduler:
         doubtful = [name for each in answers.values() for name in each.doubtful]
         self._room_may_have_come |= not set(self._doubtful).issubset(doubtful)
         self._doubtful = doubtful
-        return [name for each in answers.values() for name in each.stranded]
+        self._stranded = [name for each in answers.values() for name in each.stranded]
 
     def _leavers(self, hosts: list[str]) -> list[str]:
         """Those not yet refused go first, and among them the highest priority."""
@@ -357,7 +431,10 @@ class Rescheduler:
             return False
         await self._move_service.commit(plan)
         log.info("%s: %s has left the lost %s", self._context.name, key, ", ".join(lost))
-        nudge(self._context, plan.booked[0].hosts)
+        for change in plan.changes:
+            if change.new and not change.new.grants:
+                self._context.meter.count("preemption")
+        nudge(self._context, [name for record in plan.booked for name in record.hosts])
         return True
 
     async def _relocate(
@@ -373,14 +450,39 @@ class Rescheduler:
         if lost and old.moves:
             trial.assume_aborted(key)
         allowed = table.present & ~table.mask_of(self._doubtful)
+        trial.may_follow_group = _leaves
+        evictions: list[Change] = []
+        victims: list[RequestRecord] = []
         with suppress(OutOfBudget):
             refusal = await relocate(trial, key, moving, allowed) if moving else None
+            evictor = self._queue.evictor(trial.target_finder.snapshot)
+            if isinstance(refusal, NoRoom) and evictor and await _evict_for(trial, key, lost, allowed, evictor):
+                refusal, evictions, victims = None, evictor.changes(old.spec), evictor.victims
             if refusal and key not in self._refused:
                 log.warning("%s: %s stays on a lost host: %s", self._context.name, key, refusal.detail)
         new = trial.record(key)
         if not lost or (moving and instances_on(new, lost) == moving):
             return None, []
-        return trial.target_finder.plan(filed, new), lost
+        parts = [trial.target_finder.plan(filed, new.evicting(victims))]
+        for other in (each for each in trial.moved_keys if each != key):  # Its `together` group.
+            if (mate := self._leader.requests.get(other)) is None or mate.record != trial.before(other):
+                return None, []
+            parts.append(trial.target_finder.plan(mate, trial.record(other)))
+        plan = joined(parts)
+        return structs.replace(plan, changes=[*evictions, *plan.changes]), lost
+
+
+async def _evict_for(trial: MoveTrial, key: str, lost: list[str], allowed: Mask, evictor: Evictor) -> bool:
+    """Move all that is still on lost hosts into the room of lower work. False if it stays."""
+    record, mark, stays = trial.record(key), trial.mark(), True
+    moving = instances_on(record, lost)
+    try:
+        if await trial.target_finder.evict_for(record, moving, allowed, evictor):
+            stays = await trial.try_move(key, moving, allowed) is not None
+    finally:
+        if stays:
+            trial.rewind(mark)
+    return not stays
 
 
 def _leaves(spec: RequestSpec) -> bool:
@@ -403,13 +505,14 @@ class Moves:
         chain: Chain,
         solver: Runner,
         pace: FailoverSettings,
+        queue: Queue,
     ) -> None:
         self.heartbeats = Heartbeats(context, pace)
         self.misplaced = MisplacedRequests(context, leader)
         self._context = context
         self._lifecycle = lifecycle
         self.service = MoveService(context, leader, applier, tickets, chain, solver)
-        self.rescheduler = Rescheduler(context, leader, self.service, pace)
+        self.rescheduler = Rescheduler(context, leader, self.service, pace, queue)
 
     async def claim(self, wanted: MoveRequest) -> Claimed:
         context = self._context

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -12,9 +13,10 @@ from msgspec import structs
 
 from coordinator.leader.request_cache import CachedRequest
 from coordinator.moves.wishes import Wishes
+from coordinator.queue.outsiders import Evictor
 from ring.world import World
 from scheduler.model.booking import book
-from scheduler.model.errors import NoRoom, NotFound, Refusal, Undecided
+from scheduler.model.errors import NoFit, NoRoom, NotFound, Refusal, Undecided
 from scheduler.model.groups import Standing
 from scheduler.model.hosts import Host
 from scheduler.model.instances import Instance, arrived, grants_by_instance, held_grants
@@ -61,7 +63,6 @@ class Subrequest:
         whole, places = record.spec, held_grants(record)
         self.table = table
         self.reservation_mask = reservation_mask
-        self._gone = gone
         self.sources = {instance: places.pop(instance) for instance in sorted(moving)}
         self._whole, self._label_of = whole, labels_in(table.hosts)
         self._tied = _tied_to_segments(whole, self.sources, places, self._label_of)
@@ -127,8 +128,6 @@ class Subrequest:
             yield
         except Refusal as refusal:
             causes, notes = refusal.facts.get("reasons", {}), []
-            if not self._gone and any(cause.startswith("pool:") for cause in causes):
-                notes.append("a move holds both places until it ends, in pools too")
             if self._tied and "where" in causes:
                 notes.append(f"the rest of a segment holds it to its {next(iter(self._tied.values())).key}")
             for rule in self.spec.constraints:
@@ -370,6 +369,8 @@ class TargetFinder:
     ) -> None:
         self.snapshot = snapshot
         self.heeds_reservation = True
+        self.moving_group = ""
+        """A `together` group that moves as one, and so holds none of its requests back."""
         self.spares_jobs = False
         self.keeps_wishes = False
         """Whether a move that worsens a wish is refused. Otherwise it is the last resort."""
@@ -390,7 +391,7 @@ class TargetFinder:
         self._deadline = self._world.now() + self._seconds
 
     def is_reserved_for(self, spec: RequestSpec) -> bool:
-        return self._rules.reservation is not None and self._rules.reservation.key == spec.key
+        return self._rules.reserves_for(spec.key)
 
     def spares(self, spec: RequestSpec) -> bool:
         """Whether it stays because a move would start its jobs again, and it has not said that they can bear that."""
@@ -410,7 +411,7 @@ class TargetFinder:
             with suppress(Refusal):
                 better = await best_targets(part, allowed, self._solver, seconds, thorough=True)
                 moves = moves if self.worsened(record, better) else better
-        return self._judged(record, moves)
+        return self._judged(record, moves if gone else self._within_pools(record, moves))
 
     async def restoring_moves(self, record: RequestRecord) -> tuple[Move, ...]:
         """Few moves after which the request keeps its rules and wishes better. Raises the `Refusal`."""
@@ -440,7 +441,30 @@ class TargetFinder:
         part = await self._part(record, hosts, False)
         with part.explaining():
             moves = named_targets(part, hosts)
-        return self._judged(record, moves)
+        return self._judged(record, self._within_pools(record, moves))
+
+    async def evict_for(
+        self, record: RequestRecord, moving: Sequence[Instance], allowed: Mask, evictor: Evictor
+    ) -> bool:
+        """Whether victims have left the snapshot, so that these instances, which are gone, may fit."""
+        part = await self._part(record, moving, gone=True)
+        setting = ConstraintMasks(part.table, part.spec, part.placement_context, part.reservation_mask)
+        # The instances that stay bind the others only through these masks. A pool may have room after the eviction.
+        open_hosts = [
+            reduce(
+                np.logical_and,
+                (hosts for cause, hosts in setting.feasibility(at).further if not cause.startswith("pool:")),
+                allowed,
+            )
+            for at in range(len(part.spec.members))
+        ]
+        sources = tuple(part.sources.values())
+        evictor.replacing(structs.replace(record, grants=sources, moves=(), jobs=()))
+        self.snapshot.book(record.spec, sources, -1)
+        mask = FeasibilityMask(further=(("constraints", np.any(open_hosts, axis=0)),))
+        found = evictor.make_room(part.spec, part.placement_context.policy_result, mask)
+        self.snapshot.book(record.spec, sources, 1)
+        return found is not None
 
     def worsened(self, record: RequestRecord, moves: Iterable[Move]) -> list[str]:
         """The wishes that these moves would leave worse off. To be asked while the snapshot has `record`."""
@@ -486,6 +510,15 @@ class TargetFinder:
     def _wishes(self, record: RequestRecord) -> Wishes:
         return Wishes(self.snapshot.table, record, self.snapshot.placement_context(record.spec))
 
+    def _within_pools(self, record: RequestRecord, moves: tuple[Move, ...]) -> tuple[Move, ...]:
+        """An instance may keep its own share of a pool, but cannot have another's before that one has moved."""
+        moves = tuple(structs.replace(move, pools_once=bool(move.target.pools)) for move in moves)
+        try:
+            book_pools(self.snapshot.pools, record.spec, tuple(move.debit(record.grants) for move in moves), 1)
+        except NoFit as lack:
+            raise NoRoom(f"{lack.detail} while the move holds both places", reasons={}) from None
+        return moves
+
     def _judged(self, record: RequestRecord, moves: tuple[Move, ...]) -> tuple[Move, ...]:
         if self.keeps_wishes and (worse := self.worsened(record, moves)):
             targets = len({move.target.host for move in moves})
@@ -496,7 +529,7 @@ class TargetFinder:
         snapshot, spec, moving = self.snapshot, record.spec, list(moving)
         placement_context = await self._placement_context(spec)
         pools = placement_context.pools
-        if gone and pools:
+        if pools:
             places = grants_by_instance(record.grants)
             with snapshot.trial():
                 snapshot.book(spec, tuple(places[instance] for instance in moving), -1)
@@ -504,6 +537,10 @@ class TargetFinder:
         if reservation := self._reservation(spec):
             barred = set(reservation.pools).difference(pools_of(record.grants))
             pools = [pool for pool in pools if pool.spec.name not in barred]
+        if self.moving_group:
+            rules = zip(spec.constraints, placement_context.standing, strict=False)
+            standing = [Standing() if rule.group == self.moving_group else each for rule, each in rules]
+            placement_context = structs.replace(placement_context, standing=standing)
         part = Subrequest(
             snapshot.table,
             record,
@@ -534,7 +571,7 @@ class TargetFinder:
         return verdict
 
     def _reservation(self, spec: RequestSpec) -> Reservation | None:
-        return self._rules.binding(spec, self._world.wall_time()) if self.heeds_reservation else None
+        return self._rules.binding(spec, self._world.wall_time(), grows=False) if self.heeds_reservation else None
 
     def _reservation_mask(self, spec: RequestSpec) -> FeasibilityMask:
         return reservation_mask(self.snapshot.table, self._reservation(spec))

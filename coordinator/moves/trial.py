@@ -11,11 +11,12 @@ import numpy as np
 from msgspec import structs
 
 from coordinator.leader.request_cache import RequestCache
-from coordinator.moves.plans import MoveStep, hops_of
+from coordinator.moves.plans import Companion, GroupMove, MoveStep, hops_of
 from coordinator.moves.target_finder import TargetFinder
 from scheduler.model.amounts import Amounts
 from scheduler.model.booking import added
 from scheduler.model.errors import Refusal
+from scheduler.model.groups import groups_in
 from scheduler.model.hosts import Host
 from scheduler.model.instances import Instance, arrived, grants_by_instance, held_grants
 from scheduler.model.requests import Grant, Member, Move, RequestRecord, RequestSpec
@@ -154,6 +155,7 @@ class _Taken(NamedTuple):
     before: RequestRecord
     moves: tuple[Move, ...]
     worsens: list[str]
+    group: GroupMove | None = None
 
 
 class MoveTrial:
@@ -164,6 +166,8 @@ class MoveTrial:
         self.table = target_finder.snapshot.table
         self.target_finder, self._snapshot = target_finder, target_finder.snapshot
         self._requests = requests
+        self.may_follow_group: Callable[[RequestSpec], bool] = lambda _spec: False
+        """Whether a request may be moved because its `together` group has to."""
         self._gone = gone
         self._records: dict[str, RequestRecord | None] = {}
         self._changed_meanwhile: list[str] = []
@@ -191,6 +195,12 @@ class MoveTrial:
         """The requests that had an instance there, or one on its way, and still do."""
         records = map(self.look_up, sorted({*self._requests.keys_on(host), *self._changed_meanwhile}))
         return [record for record in records if record and host in record.hosts]
+
+    def in_group(self, key: str) -> list[RequestRecord]:
+        """The requests that the group counts."""
+        hosts = self._snapshot.groups[key].hosts if key in self._snapshot.groups else {}
+        found = {each.spec.key: each for host in hosts for each in self.on_host(host)}
+        return [record for _, record in sorted(found.items()) if key in groups_in(record.spec)]
 
     def size(self, resources: Amounts, host: str) -> float:
         capacity = self.table.hosts[host].spec.capacity
@@ -257,6 +267,22 @@ class MoveTrial:
             before = self._taken.pop().before
             self._records[before.spec.key] = before
 
+    def claim_as_group(self, mark: Savepoint, name: str) -> None:
+        """Make the steps since then one claim."""
+        first, *others = self._taken[mark.steps :]
+        requests = [
+            Companion(each.before.spec.id, each.before.uid, hops_of(each.before, each.moves)) for each in others
+        ]
+        self._taken[mark.steps] = first._replace(group=GroupMove(name, requests))
+
+    @property
+    def moved_keys(self) -> list[str]:
+        return list(dict.fromkeys(taken.before.spec.key for taken in self._taken))
+
+    def before(self, key: str) -> RequestRecord:
+        """A moved request as it was before its first step."""
+        return next(taken.before for taken in self._taken if taken.before.spec.key == key)
+
     def targets_since(self, mark: Savepoint) -> list[str]:
         return [move.target.host for taken in self._taken[mark.steps :] for move in taken.moves]
 
@@ -270,8 +296,9 @@ class MoveTrial:
                 claimed=bool(before.moves),
                 keep_wishes=self.target_finder.keeps_wishes,
                 worsens=worsens,
+                group=group,
             )
-            for before, moves, worsens in self._taken
+            for before, moves, worsens, group in self._taken
         ]
 
     async def pause(self) -> None:
@@ -284,7 +311,10 @@ class MoveTrial:
         self._taken.append(_Taken(record, moves, list(worsens)))
         self._records[record.spec.key] = arrived(record, moves)
         places = grants_by_instance(record.grants)
-        given_back = [*(move.target for move in record.moves), *(places[move.member, move.index] for move in moves)]
+        given_back = [
+            *(move.debit(record.grants) for move in record.moves),
+            *(places[move.member, move.index] for move in moves),
+        ]
         self._snapshot.book(record.spec, tuple(move.target for move in moves), 1)
         self._snapshot.book(record.spec, tuple(given_back), -1)
 

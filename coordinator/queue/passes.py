@@ -20,6 +20,7 @@ from scheduler.model.config import Config
 from scheduler.model.errors import NoFit, PlacementFailed, Refusal, TooLarge, Undecided
 from scheduler.model.requests import RequestRecord, RequestSpec, hosts_of
 from scheduler.placement.fit import NO_MASK, FeasibilityMask
+from scheduler.placement.gpu_hosts import gpu_hosts, needs_gpus
 from scheduler.placement.place import PlacementResult, place
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import Mask
@@ -72,7 +73,7 @@ class Pass:
         self._is_late = is_late
         self._tries = self._tried = self._polished = 0
         self._victims: list[RequestRecord] = []
-        self._highest_victim = -math.inf
+        self._highest_victim = self._above = -math.inf
         self._started: dict[EquivalenceClass, int] = {}
         self._fixed = 0
         """The starts that a reservation counts where they stand, so that they must not be matched anew."""
@@ -80,10 +81,10 @@ class Pass:
         self._reconsidered: set[str] = set()
 
     def run(
-        self, callers: Sequence[EquivalenceClass], config: Config, former: Reservations, *, stale: bool
+        self, callers: Sequence[EquivalenceClass], config: Config, former: Reservations, *, above: float, stale: bool
     ) -> PassResult:
         """The `former` reservations are made anew if they are `stale`. The snapshot is left with the starts."""
-        out = self._out
+        out, self._above = self._out, above
         reserver = Reserver(self._setting, self._snapshot, self._shares, config, self._now, former, self._ending)
         self._stale = reserver.outdated = stale
         out.reservations = reserver.held
@@ -237,7 +238,7 @@ class Pass:
 
     def _must_stop(self, next_up: EquivalenceClass) -> bool:
         """Victims wait again only once they are stored, and nobody whom they would be ahead of may start before."""
-        if next_up.spec.priority <= self._highest_victim:
+        if next_up.spec.priority <= max(self._highest_victim, self._above):
             return True
         self._out.exhausted = self._tries >= _TRIES or (self._tried >= _LEAST_TRIES and self._is_late())
         return self._out.exhausted
@@ -294,6 +295,9 @@ class Pass:
             return None
         snapshot.book(spec, result.grants, 1)
         allowed = bound.reservation_mask(snapshot.table).passing if bound else None
+        scarce = None if needs_gpus(spec) else gpu_hosts(snapshot.table)
+        if scarce is not None and not (scarce & snapshot.table.mask_of(hosts_of(result.grants))).any():
+            allowed = ~scarce if allowed is None else allowed & ~scarce  # So that the matcher keeps it off them too.
         return Start(
             equivalence_class, waiter, result, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec)
         )

@@ -190,10 +190,11 @@ class QueuePlanner:
         now: float,
         callers: Sequence[EquivalenceClass] = (),
         is_late: Callable[[], bool] = bool,
+        above: float = -math.inf,
     ) -> PassResult:
         """`callers` will not wait. The starts count once they are observed; the snapshot is left as it was.
 
-        Once `is_late`, the pass ends unfinished.
+        Once `is_late`, or when it comes to a waiter that is not `above` that priority, the pass ends unfinished.
         """
         # The journal cannot tell a pool's edit from its use, as either may share a transaction with a placement.
         before, self._pools = self._pools, {name: pool.spec for name, pool in snapshot.pools.items()}
@@ -204,7 +205,9 @@ class QueuePlanner:
         self.rouse(config)
         with snapshot.trial():
             one = Pass(self._setting, snapshot, shares, now, is_late)
-            outcome = one.run(callers, config, self.reservations, stale=self._stale or self._is_past_a_start(now))
+            outcome = one.run(
+                callers, config, self.reservations, above=above, stale=self._stale or self._is_past_a_start(now)
+            )
         self.reservations = outcome.reservations
         self._sheltered_until = min(self._sheltered_until, shares.sheltered_until)
         self._stale = (self._stale or bool(outcome.starts)) and not outcome.reviewed

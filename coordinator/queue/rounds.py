@@ -1,6 +1,7 @@
 """One round of the queue: plan on a snapshot, commit, and answer the callers."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -12,6 +13,7 @@ from coordinator.context import CALL_SECONDS, Context
 from coordinator.events.service import hurry_listeners
 from coordinator.leader.state import LeaderState
 from coordinator.policy.chain import Chain
+from coordinator.queue.outsiders import evictions
 from coordinator.queue.passes import PassResult
 from coordinator.queue.planner import QueuePlanner
 from coordinator.queue.rematch import Start
@@ -46,7 +48,9 @@ class RoundContext:
 class Round:
     """One round, from its snapshot to its commit."""
 
-    def __init__(self, round_context: RoundContext, arrivals: Sequence[Arrival]) -> None:
+    def __init__(self, round_context: RoundContext, arrivals: Sequence[Arrival], above: float = -math.inf) -> None:
+        """It starts only waiters `above` that priority."""
+        self._above = above
         self.outcome = PassResult()
         self.failed = False
         self.set_aside = False
@@ -132,7 +136,9 @@ class Round:
         world = round_context.context.world
         until = world.now() + _PASS_SECONDS
         try:
-            self.outcome = planner.plan(snapshot, used, books.config, now, callers, lambda: world.now() > until)
+            self.outcome = planner.plan(
+                snapshot, used, books.config, now, callers, lambda: world.now() > until, self._above
+            )
         finally:
             for key in self._equivalence_classes:  # They come back through the request cache, once they are stored.
                 planner.room.remove(key)
@@ -174,18 +180,13 @@ class Round:
     def _start_plan(self, start: Start, now: float) -> Plan:
         """One waiter's start, after the evictions that it needs."""
         requests, key = self._round_context.leader.requests, start.waiter.spec.key
-        cause = f"a request of priority {start.waiter.spec.priority} needed its room"
-        elapsed = self._round_context.context.clock.elapsed
-        evictions = [
-            Change(v.spec.key, requests.claim(v.spec.key), v, v.evicted(cause, now, elapsed(v.submitted_at)))
-            for v in start.victims
-        ]
+        evicted = evictions(self._round_context.context, requests.claim, start.victims, start.waiter.spec, now)
         placed = start.waiter.started(start.result.grants, now, start.victims)
         if key in self._equivalence_classes:
             change = Change(key, self._equivalence_classes[key][0].attempt.order.claim, None, placed)
         else:
             change = Change(key, requests.claim(key), start.waiter, placed)
-        return Plan([*evictions, change], self._config, now, start.result.counted, ignores_reservation=True)
+        return Plan([*evicted, change], self._config, now, start.result.counted, ignores_reservation=True)
 
     async def _commit(self, ring: Ring, starts: list[Plan]) -> list[Fault | None]:
         """Why each start failed, if it did. If the reservation fails, the queue makes another round."""

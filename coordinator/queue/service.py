@@ -5,6 +5,8 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
+from operator import itemgetter
 
 from coordinator import queue_signals
 from coordinator.calls import Attempt, Done
@@ -13,8 +15,10 @@ from coordinator.context import CALL_SECONDS, Context
 from coordinator.leader.state import LeaderState
 from coordinator.policy.chain import Chain
 from coordinator.queue.order import QueuePolicy
+from coordinator.queue.outsiders import Contender, Evictor
 from coordinator.queue.passes import PassResult
 from coordinator.queue.planner import QueuePlanner
+from coordinator.queue.reservations import ReservationPolicy
 from coordinator.queue.rounds import Round, RoundContext
 from coordinator.queue.waiters import Arrival, EquivalenceClass
 from coordinator.queue_signals import ENTER, Entered
@@ -26,6 +30,7 @@ from scheduler.model.records import Entry
 from scheduler.model.requests import RequestRecord
 from scheduler.placement.place import PlacementResult, search
 from scheduler.placement.policy_result import PolicyResult
+from scheduler.placement.snapshot import Snapshot
 from scheduler.solver.problem import Runner
 
 # Waiters that only the solver can decide. One of each tenant is searched at a time, to leave workers for callers.
@@ -86,6 +91,7 @@ class Searches:
 
 
 _CHECK_SECONDS = 1.0
+_MOST_CONTENDERS = 50  # In one round.
 _RETRY_FAILED_SECONDS = 10.0
 _REST_SECONDS = 0.05  # After a round in vain. Unrelated releases must not keep the coordinator busy.
 _BREATH_SECONDS = 0.005  # Between passes that wait for nothing, so that the replica serves other calls too.
@@ -103,8 +109,10 @@ class Queue:
         applier: Applier,
         solver: Runner,
         queue_policy: QueuePolicy,
+        reserving: ReservationPolicy,
     ) -> None:
-        self.planner = QueuePlanner(queue_policy, chain.applies)
+        self.contenders: list[Contender] = []
+        self.planner = QueuePlanner(queue_policy, chain.applies, reserving)
         self._round_context = RoundContext(context, leader, chain, self.planner, applier)
         self._context = context
         self._leader = leader
@@ -136,6 +144,18 @@ class Queue:
     def wake_all(self) -> None:
         self.planner.wake_all()
         self._due.set()
+
+    def evictor(self, snapshot: Snapshot) -> Evictor:
+        return Evictor(self._context, self._leader, self.planner, snapshot)
+
+    async def waiters_first(self, priority: int) -> None:
+        """Before a contender takes room by itself: let waiters of a higher priority see what has changed."""
+        if (self.planner.stirred or self._in_round.locked()) and self._highest_priority > priority:
+            await queue_signals.offer(self._context)
+
+    @property
+    def _highest_priority(self) -> float:
+        return max((own[0].spec.priority for own in self.planner.room.by_age.values()), default=-math.inf)
 
     async def run(self) -> None:
         while True:
@@ -199,6 +219,7 @@ class Queue:
         if self._behind or arrivals or offers:
             self._behind = False
             await self._leader.catch_up()
+        await self._serve_contenders()
         one = Round(self._round_context, arrivals)
         try:
             await one.run()
@@ -216,6 +237,22 @@ class Queue:
             await asyncio.sleep(_REST_SECONDS if failed_again else _BREATH_SECONDS)
         self._searches.add(one.outcome.open)
         return bool(arrivals or one.outcome.starts or one.outcome.refusals or one.outcome.unfinished)
+
+    async def _serve_contenders(self) -> None:
+        """Each goes after the waiters of a higher priority, and before the others."""
+        by_age = self.planner.room.by_age
+        lowest = min((own[-1].spec.priority for own in by_age.values()), default=math.inf)
+        due = [(priority, key, each) for each in self.contenders if by_age for key, priority in each.due().items()]
+        ahead = sorted((each for each in due if each[0] >= lowest), key=lambda each: -each[0])[:_MOST_CONTENDERS]
+        for priority, alike in groupby(ahead, key=itemgetter(0)):
+            if self._highest_priority > priority:
+                await (one := Round(self._round_context, (), priority)).run()
+                self._searches.add(one.outcome.open)
+                await self._leader.catch_up()
+            for _, key, contender in alike:
+                with contextlib.suppress(Fault):  # Its own loop tries again.
+                    await contender.try_again(key)
+            await self._leader.catch_up()
 
     def _wake_one(self, eq_class: EquivalenceClass) -> None:
         eq_class.wake()

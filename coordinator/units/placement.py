@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ import numpy as np
 from msgspec import structs
 
 from coordinator.leader.request_cache import RequestCache
-from scheduler.model.errors import Refusal
+from coordinator.queue.outsiders import Evictor
+from scheduler.model.errors import NoRoom, Refusal
 from scheduler.model.hosts import CORDONED, DRAINING, HOST_LABEL, READY
 from scheduler.model.jobs import JOBS_IN_REQUEST, WORKER_LABEL, Unit
 from scheduler.model.requests import (
@@ -31,6 +32,7 @@ from scheduler.placement.place import PlacementResult, place
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import Mask
+from scheduler.plan.plan import Change
 
 _NO_RULES = Unit()
 
@@ -79,6 +81,7 @@ def _shuns(spec: RequestSpec, other: RequestSpec) -> bool:
     return any(fnmatch.fnmatchcase(other.id, glob.replace("[^", "[!")) for glob in rules_of(spec).conflicts)
 
 
+_MOST_EVICTING = 16  # Hosts that a global unit clears in one decision. Each change brings on the next.
 _WORKERS = (Requirement(WORKER_LABEL, "in", ("true",)),)
 _ONE_PER_HOST = (Constraint("apart", HOST_LABEL),)
 
@@ -90,6 +93,7 @@ class UnitPlacement:
     snapshot: Snapshot
     requests: RequestCache
     neighbours: Neighbours
+    evictor: Evictor | None = None
 
     def must_leave(self, spec: RequestSpec, name: str) -> str:
         """Why a unit cannot stay on this host; empty if it can. A drain is only a wish to leave."""
@@ -141,6 +145,19 @@ class UnitPlacement:
         spread = structs.replace(with_count(spec, count), constraints=_ONE_PER_HOST) if count > 1 else spec
         return place(self.snapshot, spread, policy_result, reservation_mask)
 
+    def evict_for(
+        self,
+        spec: RequestSpec,
+        policy_result: PolicyResult,
+        reservation_mask: FeasibilityMask,
+        taken: Sequence[str] = (),
+    ) -> PlacementResult | None:
+        """A place for one instance, on a host that is not `taken`, if lower work can make way."""
+        if not self.evictor:
+            return None
+        mask = _narrowed(self._with_rules(spec, reservation_mask), "global", ~self.snapshot.table.mask_of(taken))
+        return self.evictor.make_room(with_count(spec, 1), policy_result, mask)
+
     def _with_rules(self, spec: RequestSpec, reservation_mask: FeasibilityMask) -> FeasibilityMask:
         table, member = self.snapshot.table, spec.members[0]
         workers = table.present & table.labels.matching(_WORKERS)
@@ -182,11 +199,15 @@ class Decision(NamedTuple):
     record: RequestRecord
     result: PlacementResult
     too_many_hosts: bool = False
+    evictions: Sequence[Change] = ()
 
 
 def decide(unit_placement: UnitPlacement, record: RequestRecord, terms: UnitContext) -> Decision:
     """It changes the snapshot, which the caller takes back."""
-    return (_global if rules_of(record.spec).everywhere else _single)(unit_placement, record, terms)
+    decision = (_global if rules_of(record.spec).everywhere else _single)(unit_placement, record, terms)
+    if not (decision.result.grants and (evictor := unit_placement.evictor)):
+        return decision
+    return decision._replace(record=decision.record.evicting(evictor.victims), evictions=evictor.changes(record.spec))
 
 
 def _single(unit_placement: UnitPlacement, record: RequestRecord, terms: UnitContext) -> Decision:
@@ -207,6 +228,10 @@ def _single(unit_placement: UnitPlacement, record: RequestRecord, terms: UnitCon
             else headroom.reservation_mask(table, anew.spec, terms.reservation_mask, given_back)
         )
         result = unit_placement.find(anew.spec, terms.screened, reservation_mask)
+        homeless = not record.grants or unit_placement.must_leave(record.spec, record.grants[0].host)
+        if homeless and not over and isinstance(result.refusal, NoRoom) and unit_placement.evictor:
+            unit_placement.evictor.replacing(record)
+            result = unit_placement.evict_for(anew.spec, terms.screened, reservation_mask) or result
     result = result if record.grants else _within_quota(unit_placement, record, result, terms)
     if result.grants:
         return Decision(anew.started(result.grants, terms.now), result)
@@ -226,6 +251,13 @@ def _global(unit_placement: UnitPlacement, record: RequestRecord, terms: UnitCon
         result = PlacementResult(refusal=terms.screened)
     else:
         result = unit_placement.find_all(spec, terms.screened, terms.reservation_mask, [grant.host for grant in kept])
+        unit_placement.snapshot.book(spec, result.grants, 1)
+        for _ in range(min(_MOST_EVICTING, JOBS_IN_REQUEST - len(kept) - len(result.grants))):
+            taken = [grant.host for grant in (*kept, *result.grants)]
+            if (more := unit_placement.evict_for(spec, terms.screened, terms.reservation_mask, taken)) is None:
+                break
+            unit_placement.snapshot.book(spec, more.grants, 1)
+            result = PlacementResult((*result.grants, *more.grants))
     result = _within_quota(unit_placement, record, result, terms)
     grants = (*kept, *result.grants)
     if not grants:

@@ -7,6 +7,7 @@ earlier coordinator. So two that conflict never share a host.
 import asyncio
 import contextlib
 import logging
+from collections.abc import Sequence
 
 from msgspec import structs
 
@@ -16,14 +17,25 @@ from coordinator.commit.applier import Applier
 from coordinator.context import Context
 from coordinator.leader.state import LeaderState
 from coordinator.policy.chain import Chain
+from coordinator.queue.service import Queue
 from coordinator.queue_signals import Entered, nudge
-from coordinator.units.placement import Decision, Neighbours, UnitContext, UnitPlacement, decide, hindered, with_count
+from coordinator.units.placement import (
+    Decision,
+    Neighbours,
+    UnitContext,
+    UnitPlacement,
+    decide,
+    hindered,
+    rules_of,
+    with_count,
+)
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.tasks import wait_at_most
 from scheduler.model.errors import Invalid, NoFit, PlacementFailed, Refusal, TooLarge
 from scheduler.model.jobs import JOBS_IN_REQUEST
 from scheduler.model.pools import pools_of
+from scheduler.model.records import Entry
 from scheduler.model.requests import PENDING, RequestRecord, RequestSpec
 from scheduler.placement.accounts import accounts_of
 from scheduler.placement.charges import Headroom
@@ -42,15 +54,18 @@ _PLUGIN_SECONDS = 10.0
 class UnitReconciler:
     """The controller that starts, moves and stops units to match their rules."""
 
-    def __init__(self, context: Context, leader: LeaderState, applier: Applier, chain: Chain) -> None:
+    def __init__(self, context: Context, leader: LeaderState, applier: Applier, chain: Chain, queue: Queue) -> None:
+        self._queue = queue
+        self._room_has_come = False
+        queue.contenders.append(self)
         self._context, self._leader, self._applier, self._chain = context, leader, applier, chain
         self._neighbours = Neighbours()
         self._turn = asyncio.Lock()
         self._news = asyncio.Event()
         self._wrote = False
         """The request cache may lack a unit that was placed."""
-        leader.requests.observers += [self._neighbours.observe, self._notice]
-        leader.entry_observers.append(self._notice)
+        leader.requests.observers += [self._neighbours.observe, self._observe]
+        leader.entry_observers.append(self._note)
         context.link.serve(job_calls.ENTER_UNIT, self._enter)
 
     async def run(self) -> None:
@@ -62,11 +77,25 @@ class UnitReconciler:
             began = world.now()
             with contextlib.suppress(Fault):
                 for key in await self._unsettled():
-                    await self._revisit_alone(key)
+                    if unit := self._neighbours.units.get(key):
+                        await self._queue.waiters_first(unit.spec.priority)
+                    await self.try_again(key)
             await asyncio.sleep(min(max(_REST_PER_WORK * (world.now() - began), _PAUSE_SECONDS), _LOOK_AGAIN_SECONDS))
 
-    def _notice(self, *_: object) -> None:
+    def due(self) -> dict[str, int]:
+        came, self._room_has_come = self._room_has_come, False
+        units = self._neighbours.units.items() if came else ()
+        return {key: each.spec.priority for key, each in units if not each.grants or rules_of(each.spec).everywhere}
+
+    def _observe(self, _key: str, old: RequestRecord | None, new: RequestRecord | None) -> None:
+        self._notice(frees=bool(old and old.grants and not (new and new.debits == old.debits)))
+
+    def _note(self, entry: Entry) -> None:
+        self._notice(frees=bool(entry.hosts))
+
+    def _notice(self, *, frees: bool) -> None:
         if self._neighbours.units:
+            self._room_has_come |= frees
             self._news.set()
 
     async def _enter(self, attempt: Attempt) -> Entered:
@@ -86,7 +115,7 @@ class UnitReconciler:
                 with contextlib.suppress(NoFit, Refusal):
                     if not order.dry_run:
                         change = Change(spec.key, order.claim, None, decision.record)
-                        await self._write(self._context.ring_at(attempt.epoch), change, screened)
+                        await self._write(self._context.ring_at(attempt.epoch), change, screened, decision.evictions)
                     return Entered(decision.record)
         raise Unreachable("other requests keep taking the hosts that were found for the unit")
 
@@ -105,7 +134,7 @@ class UnitReconciler:
                     keys += () if unit_placement.is_settled(record) else (key,)
             return sorted(keys, key=lambda key: (-units[key].spec.priority, units[key].submitted_at))
 
-    async def _revisit_alone(self, key: str) -> None:
+    async def try_again(self, key: str) -> None:
         """One unit's trouble must not hold up the rest."""
         try:
             with self._context.controllers.isolating("units", key):
@@ -135,7 +164,7 @@ class UnitReconciler:
                 claim, decision = self._leader.requests.claim(key), await self._decide(seen, screened)
                 if decision.record != seen:
                     change = Change(key, claim, seen, decision.record)
-                    await self._write(self._context.membership.ring, change, screened)
+                    await self._write(self._context.membership.ring, change, screened, decision.evictions)
         await asyncio.sleep(0)
 
     async def _screen(self, spec: RequestSpec, waiter: RequestRecord | None) -> PolicyResult | Refusal:
@@ -148,7 +177,7 @@ class UnitReconciler:
         spec, now, requests = record.spec, self._context.world.wall_time(), self._leader.requests
         async with self._leader.snapshot(fresh=False) as snapshot:
             stored, age = self._context.shard.slice, self._context.clock.elapsed(record.submitted_at)
-            if reservation := stored.rules.binding(spec, now):
+            if reservation := stored.rules.binding(spec, now, grows=not record.grants or rules_of(spec).everywhere):
                 snapshot.fill_pools(set(reservation.pools).difference(pools_of(record.grants)))
             terms = UnitContext(
                 screened,
@@ -157,11 +186,17 @@ class UnitReconciler:
                 now,
                 age,
             )
-            return decide(UnitPlacement(snapshot, requests, self._neighbours), record, terms)
+            return decide(
+                UnitPlacement(snapshot, requests, self._neighbours, self._queue.evictor(snapshot)), record, terms
+            )
 
-    async def _write(self, ring: Ring, change: Change, screened: PolicyResult | Refusal) -> None:
+    async def _write(
+        self, ring: Ring, change: Change, screened: PolicyResult | Refusal, evictions: Sequence[Change] = ()
+    ) -> None:
         config = screened.config if isinstance(screened, PolicyResult) else None
         self._wrote = True
-        await self._applier.apply(ring, Plan((change,), config, self._context.world.wall_time()))
+        await self._applier.apply(ring, Plan((*evictions, change), config, self._context.world.wall_time()))
+        for _ in evictions:
+            self._context.meter.count("preemption")
         if change.old and change.old.debits:
             nudge(self._context, change.old.hosts)

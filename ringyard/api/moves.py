@@ -16,6 +16,7 @@ from scheduler.model import limits
 from scheduler.model.requests import MAIN
 
 _DEFAULT_MOST_MOVES = 100
+_MOST_COMPANIONS = 63
 Count = Annotated[float, msgspec.Meta(ge=1, le=limits.INSTANCES), bounded(multipleOf=1)]
 
 
@@ -30,11 +31,31 @@ class SettleBody(Body, kw_only=True):
     moves: Annotated[list[HopBody], msgspec.Meta(min_length=1, max_length=limits.INSTANCES)] | None = None
 
 
+class CompanionBody(Body, kw_only=True):
+    id: Name
+    uid: str | None = None
+    moves: Annotated[list[HopBody], msgspec.Meta(min_length=1, max_length=limits.INSTANCES)]
+
+
+class GroupBody(Body, kw_only=True):
+    """A `together` group that moves as one, and the moves of its other requests."""
+
+    name: Name
+    requests: Annotated[list[CompanionBody], msgspec.Meta(max_length=_MOST_COMPANIONS)] = []
+
+
 class MoveBody(SettleBody, kw_only=True):
     """The instances in `moves`, or else those on `source`, or else all. Without a `target`, one is chosen."""
 
     source: Name | None = None
     target: Name | None = None
+    group: GroupBody | None = None
+    """For admins, as a plan's step has it. All the targets are claimed, or none."""
+
+
+class DrainHostsBody(DrainBody, kw_only=True):
+    where: Where
+    """The hosts to empty."""
 
 
 class DefragBody(Body, kw_only=True):
@@ -51,6 +72,23 @@ class DefragBody(Body, kw_only=True):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Companion:
+    """Another request of a group that moves as one."""
+
+    id: str
+    uid: str
+    moves: tuple[Move, ...]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GroupMove:
+    """A `together` group whose targets are all claimed with this step. The steps of its other requests follow."""
+
+    name: str
+    requests: tuple[Companion, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class MoveStep:
     """Instances of one request that move together. It is `claimed` if that move is under way already."""
 
@@ -63,6 +101,7 @@ class MoveStep:
     keep_wishes: bool = False
     worsens: tuple[str, ...] = ()
     """The wishes that it leaves worse off."""
+    group: GroupMove | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -136,6 +175,16 @@ DRAIN = MOVES.add(
     MovePlan,
     Takes(DrainBody, {"reason": "new firmware"}, required=False),
     query=(DRY_RUN, BUDGET),
+)
+DRAIN_HOSTS = MOVES.add(
+    "drain_hosts",
+    "POST /v1/drain",
+    Access.ADMINISTER,
+    "Close the hosts that pass a selector, and plan the moves that empty them",
+    MovePlan,
+    Takes(DrainHostsBody, {"where": "rack=r1"}),
+    query=(DRY_RUN, BUDGET),
+    misses=True,
 )
 DEFRAG = MOVES.add(
     "defrag",

@@ -10,8 +10,10 @@ from ringyard.cli import movers, options, output
 from ringyard.cli.explaining import id_or_file
 from ringyard.cli.failures import ExitStatus
 from ringyard.cli.host_edits import Reason
+from ringyard.cli.listing import Selector, selector_text
 from ringyard.cli.movers import Confirm, Exec, Mover, only_one, printing_problems, say_how_to_finish
 from ringyard.cli.options import DEFAULT_TIMEOUT, DEFAULT_URL, Format, Output, Timeout, Url, connect
+from ringyard.cli.output import natural_order
 from ringyard.cli.placing import RequestFlags, Tenant
 from scheduler.model.amounts import parse_duration
 from scheduler.model.errors import Invalid
@@ -21,12 +23,15 @@ _DRAIN_ROUNDS, _ROUNDS_IN_VAIN = 100, 3
 _UNIT = "unit"
 _UNIT_SECONDS, _UNIT_POLL_SECONDS = 5.0, 0.25
 
-HostName = Annotated[str, typer.Argument(metavar="HOST", help="The host's name.", autocompletion=options.host_names)]
+HostName = Annotated[
+    str | None, typer.Argument(metavar="HOST", help="The host's name.", autocompletion=options.host_names)
+]
 Budget = Annotated[str | None, typer.Option(help="How long the cluster may plan, such as 10s.")]
 
 
 def drain(
-    host: HostName,
+    host: HostName = None,
+    selector: Selector = None,
     reason: Reason = None,
     command: Exec = None,
     confirm: Confirm = False,
@@ -36,19 +41,23 @@ def drain(
     timeout: Timeout = DEFAULT_TIMEOUT,
     form: Output = Format.TABLE,
 ) -> None:
-    """Close a host to new work, show a plan that moves its instances away, and carry it out.
+    """Close hosts to new work, show a plan that moves their instances away, and carry it out.
 
     Without --exec or --confirm the targets are only claimed, for whoever moves the work to confirm.
     The status is 1 if an instance has nowhere to go. It is safe to run again.
 
-    Example: ringyard drain h1 --exec ./migrate.sh
+    Example: ringyard drain h1 --exec ./migrate.sh, or ringyard drain -l rack=r1 --confirm
     """
-    check_name(host, "HOST")
+    if (host is None) == (selector is None):
+        raise Invalid("give either a host's name, or --selector")
+    if host is not None:
+        check_name(host, "HOST")
+    where = selector_text(selector)
     only_one(command, confirm)
     seconds = None if budget is None else parse_duration(budget, "--budget")
     with connect(url, timeout) as client, printing_problems(form):
         mover = Mover(client, command, confirm, form is Format.JSON)
-        plan = first = client.drain(host, reason=reason, dry_run=dry_run, budget=seconds)
+        plan = first = client.drain(host, where=where, reason=reason, dry_run=dry_run, budget=seconds)
         outcomes: list[str] = []
         in_vain = 0
         for _ in range(_DRAIN_ROUNDS):
@@ -60,12 +69,13 @@ def drain(
             in_vain = in_vain + 1 if set(outcomes) == {movers.REFUSED} else 0
             if not mover.finishes or movers.ABORTED in outcomes or in_vain == _ROUNDS_IN_VAIN:
                 break
-            plan = client.drain(host, budget=seconds)  # The cluster may have changed meanwhile.
+            plan = client.drain(host, where=where, budget=seconds)  # The cluster may have changed meanwhile.
         deadline = time.monotonic() + _UNIT_SECONDS
         while not dry_run and any(each.code == _UNIT for each in plan.stuck) and time.monotonic() < deadline:
             time.sleep(_UNIT_POLL_SECONDS)
-            plan = client.drain(host, dry_run=True, budget=seconds)
-        left = client.get_host(host).instances
+            plan = client.drain(host, where=where, dry_run=True, budget=seconds)
+        hosts = [client.get_host(host)] if host else list(client.list_hosts(selector=where))
+    left = sum(each.instances for each in hosts)
     done = all(dry_run and each.code == _UNIT for each in plan.stuck) and (
         dry_run or not left or (not mover.finishes and movers.REFUSED not in outcomes)
     )
@@ -76,10 +86,10 @@ def drain(
         _show_stuck(plan)
         if movers.CLAIMED in outcomes:
             say_how_to_finish(mover)
-        holds = f"holds {output.counted(left, 'instance')}" if left else "is empty"
-        output.say(
-            f"Host {host} {holds}. " + ("Nothing was changed." if dry_run else "It takes no work until uncordoned.")
-        )
+        for each in sorted(hosts, key=lambda each: natural_order(each.name)):
+            holds = f"holds {output.counted(each.instances, 'instance')}" if each.instances else "is empty"
+            outlook = "Nothing was changed." if dry_run else "It takes no work until uncordoned."
+            output.say(f"Host {each.name} {holds}. {outlook}")
     if not done:
         raise typer.Exit(ExitStatus.FAILED)
 

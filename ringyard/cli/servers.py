@@ -120,6 +120,10 @@ def serve(
         str,
         typer.Option(envvar="RINGYARD_SOLVE_BUDGET", metavar="DURATION", help="How long to search for a set's place."),
     ] = "5s",
+    reservation_depth: Annotated[
+        int,
+        typer.Option(envvar="RINGYARD_RESERVATION_DEPTH", min=1, max=100, help="How many waiters have room reserved."),
+    ] = 10,
     starving_after: Annotated[
         str,
         typer.Option(
@@ -200,6 +204,7 @@ def serve(
         advertise,
         session_timeout=parse_duration(session_timeout, "--session-timeout"),
         solve_budget=parse_duration(solve_budget, "--solve-budget"),
+        reservation_depth=reservation_depth,
         starving_after=parse_duration(starving_after, "--starving-after"),
         usage_half_life=parse_duration(usage_half_life, "--usage-half-life"),
         max_in_flight=max_in_flight,

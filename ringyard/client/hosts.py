@@ -105,6 +105,9 @@ class HostCalls(AsyncCore):
             if hosts or instances is not None:
                 raise ValueError("a plan's step names its instances and hosts itself")
             body = _listed(request.moves)
+            if group := request.group:
+                others = [{"id": each.id, "uid": each.uid, **_listed(each.moves)} for each in group.requests]
+                body["group"] = {"name": group.name, "requests": others}
             query["despite_reservation"] = "true" if request.despite_reservation else None
             query["keep_wishes"] = "true" if request.keep_wishes else None
         elif instances is None:
@@ -126,10 +129,24 @@ class HostCalls(AsyncCore):
         return await self._change(moves_api.ABORT_MOVE, request.id, query=_holder(request), body=_listed(request.moves))
 
     async def drain(
-        self, name: str, /, *, reason: str | None = None, dry_run: bool = False, budget: float | None = None
+        self,
+        name: str | None = None,
+        /,
+        *,
+        where: Mapping[str, str | Sequence[str]] | str | None = None,
+        reason: str | None = None,
+        dry_run: bool = False,
+        budget: float | None = None,
     ) -> MovePlan:
-        """Close a host to new work, unless in a `dry_run`, and plan the moves that empty it. Nothing moves yet."""
+        """Close a host, or all that pass `where`, unless in a `dry_run`, and plan the moves that empty them.
+
+        Nothing moves yet.
+        """
+        if (name is None) == (where is None):
+            raise ValueError("give either a host's name, or `where`")
         query = {"dry_run": "true" if dry_run else None, "budget": seconds_text(budget)}
+        if name is None:
+            return await self._change(moves_api.DRAIN_HOSTS, query=query, body=_given(where=where, reason=reason))
         return await self._change(moves_api.DRAIN, name, query=query, body=_given(reason=reason) or None)
 
     async def defrag(

@@ -17,6 +17,7 @@ import uvloop
 from aiohttp import web
 
 from coordinator.history.service import HistorySettings
+from coordinator.queue.reservations import ReservationPolicy
 from coordinator.replica import Replica, Tuning
 from ring.errors import Fault
 from ring.link import LinkSecret
@@ -152,6 +153,7 @@ async def _running(
             name_wait_seconds=2 * settings.session_timeout + 10,
             solve_seconds=settings.solve_budget,
             starving_seconds=settings.starving_after,
+            reserving=ReservationPolicy(settings.reservation_depth),
             history=history,
             usage_half_life_seconds=settings.usage_half_life,
         )

@@ -42,6 +42,7 @@ class Settings:
     session_timeout: float = 4.0
     solve_budget: float = 5.0
     starving_after: float = 86_400.0
+    reservation_depth: int = 10
     usage_half_life: float = 7 * 86_400.0
     max_in_flight: int = MAX_IN_FLIGHT
     tokens: Path | None = None

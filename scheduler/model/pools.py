@@ -38,8 +38,9 @@ def pool_debits(spec: RequestSpec, grants: tuple[Grant, ...]) -> dict[str, Amoun
         shared = spec.members[grant.member].shared
         for names in grant.pools:
             for name, (resource, amount) in zip(names, shared.items(), strict=True):
-                amounts = debits.setdefault(name, {})
-                amounts[resource] = amounts.get(resource, 0) + amount
+                if name:  # A move's target has none where it keeps its source's pool.
+                    amounts = debits.setdefault(name, {})
+                    amounts[resource] = amounts.get(resource, 0) + amount
     return debits
 
 
@@ -57,7 +58,7 @@ def book_pools(
 
 
 def pools_of(grants: Iterable[Grant]) -> list[str]:
-    return sorted({name for grant in grants for names in grant.pools for name in names})
+    return sorted({name for grant in grants for names in grant.pools for name in names if name})
 
 
 def _summed(counts: Mapping[str, int], change: Mapping[str, int], sign: int) -> dict[str, int]:

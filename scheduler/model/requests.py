@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from operator import attrgetter
 from typing import Literal
 
@@ -293,6 +294,16 @@ class Move(Struct, frozen=True, omit_defaults=True, gc=False):
     index: int
     target: Grant
     started_at: float = 0.0
+    pools_once: bool = False
+    """Whether a pool that serves both places is booked only once. Format 1 booked it twice."""
+
+    def debit(self, grants: Sequence[Grant]) -> Grant:
+        """The target, with no name in the place of a pool that the source, one of `grants`, has booked already."""
+        if not (self.pools_once and self.target.pools):
+            return self.target
+        own = (names for grant in grants if grant.member == self.member for names in grant.pools)
+        pairs = zip(self.target.pools[0], next(islice(own, self.index, None), ()), strict=False)
+        return structs.replace(self.target, pools=(tuple("" if name == held else name for name, held in pairs),))
 
 
 class PendingReason(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -344,7 +355,7 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     def debits(self) -> tuple[Grant, ...]:
         """What a release credits."""
         grants = self.unfinished if self.jobs else self.grants
-        return (*grants, *(move.target for move in self.moves)) if self.moves else grants
+        return (*grants, *(move.debit(self.grants) for move in self.moves)) if self.moves else grants
 
     @property
     def unfinished(self) -> tuple[Grant, ...]:
@@ -373,6 +384,11 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True, gc=False):
             return self.ended(PREEMPTED, cause, now)
         unplaced = structs.replace(self, placed_at=0.0, grants=(), moves=(), jobs=(), broken_hosts=())
         return structs.replace(unplaced, spec=self.spec.rewound, state=PENDING, cause=cause)
+
+    def evicting(self, victims: Sequence["RequestRecord"]) -> "RequestRecord":
+        """For one that is placed already, and takes more room."""
+        evicts = tuple(sorted((each.spec.tenant, each.spec.id) for each in victims))
+        return structs.replace(self, evicts=evicts) if victims else self
 
     def started(
         self, grants: tuple[Grant, ...], now: float, victims: Sequence["RequestRecord"] = ()

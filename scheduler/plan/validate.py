@@ -144,8 +144,10 @@ def _admit(
     if spec.plain:
         return
     if arriving and not plan.adopts:
+        if any(move.pools_once for move in new.moves):  # The targets have to reach the pools that they keep, too.
+            arriving = tuple(move.target for move in new.moves)
         staying = _staying(new, arriving)
-        standing = [_standing(view, effects, spec, rule, staying) for rule in spec.constraints]
+        standing = [_standing(plan, view, effects, spec, rule, staying) for rule in spec.constraints]
         for violation in violations(spec, arriving, view.hosts, view.pools, standing, plan.counted):
             raise NoFit(violation)
         if any(rule.size for rule in spec.constraints):
@@ -236,8 +238,20 @@ def _recounted(view: View, spec: RequestSpec, rule: Constraint, grants: Sequence
     return [Recounted(name, view.hosts[name].spec.label(rule.by), sides) for name, sides in by_host.items()]
 
 
+def _leaving_too(plan: Plan, view: View, spec: RequestSpec, group: str) -> Iterator[Recounted]:
+    """The places that the group's other requests leave in this plan, as far as it still counts them."""
+    is_booked = True
+    for key, _, old, new in plan.changes:
+        is_booked &= key != spec.key
+        if key == spec.key or not (old and new and new.debits) or (is_booked and not new.moves):
+            continue
+        if rule := groups_in(old.spec).get(group):
+            left = by_host_and_member(old.debits) - by_host_and_member(_settled(new))
+            yield from _recounted(view, old.spec, rule, [Grant(*place, count) for place, count in left.items()], -1)
+
+
 def _standing(
-    view: View, effects: Effects, spec: RequestSpec, rule: Constraint, staying: Sequence[Grant]
+    plan: Plan, view: View, effects: Effects, spec: RequestSpec, rule: Constraint, staying: Sequence[Grant]
 ) -> Sequence[Mapping[str, int]]:
     """By side, what the rule binds already: the group as the plan leaves it so far, and the instances that stay."""
     sides: Sequence[dict[str, int]] = {}, {}
@@ -248,6 +262,7 @@ def _standing(
             rule_of(rule, group.rule)
             sides = view.counts[key].standing.ours, view.counts[key].standing.others
             changes += effects.counts.get(key, ())
+            changes += _leaving_too(plan, view, spec, key) if rule.type == "together" else ()
     if not changes:
         return sides
     changed = [ChainMap({}, side) for side in sides]

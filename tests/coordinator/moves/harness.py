@@ -81,12 +81,16 @@ class MoveHarness:
     async def abort(self, id, *hops):
         return await self.moves.abort(key(id), None, hops)
 
-    async def plan(self, **goal):
-        return await self.moves.plan(Goal(AMPLE_SECONDS, **goal))
+    async def plan(self, drain=None, **goal):
+        return await self.moves.plan(Goal(AMPLE_SECONDS, drain and tuple(drain.split()), **goal))
+
+    async def claim(self, step):
+        wanted = MoveRequest(key(step.id), step.uid, step.hops, None, None, step.despite_reservation, group=step.group)
+        await self.moves.claim(wanted)
 
     async def carry_out(self, plan):
         for step in plan.steps:
-            await self.moves.claim(MoveRequest(key(step.id), step.uid, step.hops, None, None, step.despite_reservation))
+            await self.claim(step)
             await self.confirm(step.id, *step.hops)
 
     async def record(self, id):

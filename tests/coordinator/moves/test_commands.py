@@ -158,3 +158,14 @@ def test_defrag_worsens_a_wish_only_when_asked_to(cluster, ringyard):
     assert (status, sorted(hosts_of(cluster, "web"))) == (0, ["a", "b"]) and "--worsen-wishes allows" in said
     status, said = ringyard("defrag", "--confirm", "--worsen-wishes")
     assert (status, len(set(hosts_of(cluster, "web")))) == (0, 1) and "worsens soft apart by host" in said
+
+
+def test_a_rack_is_drained_by_its_label_with_its_groups(cluster, ringyard):
+    cluster.add(host("a1", labels={"rack": "a"}))
+    for id in ("app", "cache"):
+        cluster.submit(id, constraints=[{"type": "together", "by": "host", "group": "pair"}])
+    cluster.add(host("a2", labels={"rack": "a"}), host("b1", labels={"rack": "b"}))
+    assert ringyard("drain")[0] == 2 and ringyard("drain", "-l", "rack=c")[0] != 0
+
+    status, said = ringyard("drain", "-l", "rack=a", "--confirm")
+    assert status == 0 and "Host a2 is empty" in said and used(cluster) == {"b1": 2}

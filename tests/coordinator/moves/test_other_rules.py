@@ -87,13 +87,10 @@ async def test_a_unit_is_left_to_its_reconciler(small):
 
 async def test_a_refusal_says_what_binds_only_a_move(small):
     await small.hosts(a="1", b="2")
-    await small.pool("licences", resources={"licence": 1})
-    await small.put("licensed", "a", shared={"licence": 1})
     await small.put("tied", "a", constraints=[{"type": "together", "by": "rack", "group": "near"}])
+    await small.put("free", "a")
     await small.put("fixed", "b", where={"rack": "2"})
 
-    with pytest.raises(NoRoom, match="by pool:licence; a move holds both places"):
-        await small.move("licensed", target="b")
     with pytest.raises(NoRoom, match=r"1 by group:near\); the group near holds it to its rack"):
         await small.move("tied")
     plan = await small.plan()

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from scheduler.model.errors import Refusal
-from scheduler.model.instances import grants_by_instance
+from scheduler.model.instances import arrived, grants_by_instance
 from tests.coordinator.moves.harness import spec_of
 
 RACKS = {f"h{number}": f"r{number % 3}" for number in range(9)}
@@ -75,9 +75,10 @@ async def test_plans_hold(small, seed):
         except Refusal:
             continue
         for step in plan.steps:
-            await small.move(step.id, *step.hops)
+            await small.claim(step)
             await small.confirm(step.id, *step.hops)
-            assert broken((await rig.any.reads.requests(None, 100)).items) == []
+            records = (await rig.any.reads.requests(None, 100)).items
+            assert broken([arrived(each, each.moves) if each.moves else each for each in records]) == []
         steps += len(plan.steps)
         assert (await small.used()).keys().isdisjoint(plan.freed)
         if "admit" in goal:
