@@ -55,8 +55,8 @@ def nested(levels: Sequence[Counts]) -> list[Counts]:
 
 def fewest_count(room: Counts | Scores, count: float) -> int:
     """How many of these domains it takes at least. All of them, if they have too little room."""
-    room = np.sort(room[room > 0])[::-1]
-    return int(np.count_nonzero(np.cumsum(room) - room < count))
+    falling = np.sort(room[room > 0])[::-1]
+    return int(np.count_nonzero(np.cumsum(falling) - falling < count))
 
 
 def share_out(domains: Sequence[Counts], room: Counts, count: int) -> Counts:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scheduler.model import limits
 from scheduler.model.hosts import HOST_LABEL
@@ -120,7 +121,7 @@ def tree_of(labels: Labels, levels: tuple[str, ...]) -> tuple[list[Counts], Mask
     return known[key]
 
 
-def _lies_within(values: Counts, leaves: Counts, slots: Counts) -> bool:
+def _lies_within(values: NDArray[np.int32], leaves: Counts, slots: Counts) -> bool:
     """Whether each value's room is all in one innermost domain, so that no segment could use more of it."""
     rows = np.flatnonzero(slots)
     return len(np.unique(values[rows])) == len(np.unique(leaves[rows]))

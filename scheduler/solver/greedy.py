@@ -85,7 +85,8 @@ class RuleCounts:
         """How many each value may get in one round. At least one of the hosts may get some."""
         rule, heights = self.rule, self.heights
         if self.due is not None and look_up(heights < self.due, rule.value_of[hosts]).any():
-            return np.maximum(self.due - heights, 0)
+            missing: Counts = np.maximum(self.due - heights, 0)
+            return missing
         if rule.kind in ("between", "together", "segments") or not len(heights):
             return None
         if rule.kind == "apart" and not rule.soft:
