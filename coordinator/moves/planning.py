@@ -34,7 +34,7 @@ from coordinator.moves.trial import (
 )
 from scheduler.model.booking import book
 from scheduler.model.errors import NoFit, NoRoom, Refusal, Undecided
-from scheduler.model.hosts import DRAINING, Host
+from scheduler.model.hosts import DRAINING, NUMA, Host
 from scheduler.model.instances import Instance, grants_by_instance, held_grants
 from scheduler.model.requests import Grant, RequestRecord, RequestSpec
 from scheduler.model.selectors import Selector
@@ -340,7 +340,7 @@ class _Search:
             feasibility = masks.feasibility(number)
             mask = fit.possible(table, member, feasibility)
             for cause, passing in fit.tests(table, member, feasibility):
-                if not cause.startswith("resource:") and cause != fit.NUMA:
+                if not cause.startswith("resource:") and cause != NUMA:
                     mask &= passing
             self._shortages.append(max(member.count - fit.tally(table, member, feasibility).slots, 1))
             for name in likeliest_hosts(table, member, mask, _HOSTS_FOR_ADMISSION + member.count):
