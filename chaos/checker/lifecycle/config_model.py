@@ -6,7 +6,7 @@ An acknowledged policy binds every later placement and move. Only the workload's
 import bisect
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import NamedTuple
@@ -55,6 +55,14 @@ class ConfigModel:
                 self.described.setdefault(name, operation.completed + 0.5)
 
 
+def quota_of(tenant: Document | None, described: Callable[[str], Document | None]) -> Document:
+    """The workload gives a tenant one quota: its own, that of a class of all its hosts, or that of its parent."""
+    if not tenant:
+        return {}
+    terms = (tenant, *tenant.get("classes", ()), described(tenant["parent"]) if "parent" in tenant else None)
+    return next((each["quota"] for each in terms if each and each.get("quota")), {})
+
+
 def check_config(operations: Sequence[Operation], config: ConfigModel) -> Iterator[Violation]:
     for read in operations:
         if read.method == "GET" and (kind := target(read).collection) in KINDS and is_whole_list(read):
@@ -83,6 +91,8 @@ def _says(view: object, written: object) -> bool:
         return all(_says(view.get(field), value) for field, value in written.items())
     if isinstance(view, str) and isinstance(written, str) and written.endswith("+00:00"):  # Kept in milliseconds.
         return abs(datetime.fromisoformat(view) - datetime.fromisoformat(written)) < timedelta(milliseconds=1)
+    if isinstance(written, list) and isinstance(view, list):
+        return len(view) == len(written) and all(map(_says, view, written))
     return view == written
 
 

@@ -20,7 +20,7 @@ from chaos.checker.evidence import (
 )
 from chaos.checker.inventory import InventoryModel, matches
 from chaos.checker.lifecycle import calendar, config_model, events
-from chaos.checker.lifecycle.config_model import SITE, bar_of
+from chaos.checker.lifecycle.config_model import SITE, bar_of, quota_of
 from chaos.checker.lifecycle.histories import histories_of
 from chaos.checker.lifecycle.requests import check_bookings, check_changes, check_endings
 from chaos.checker.placements import Lives, trace
@@ -140,6 +140,8 @@ class FinalState:
 
     def _of_counters(self) -> Iterator[Overdue]:
         held = _held(self.requests)
+        for child in (each for each in self._lists.get("tenants", ()) if "parent" in each):
+            held.update({(child["parent"], kind): n for (name, kind), n in held.items() if name == child["name"]})
         for view in (*self._lifecycle("state"), *self._lifecycle("pools"), *self._lists.get("tenants", ())):
             for resource, used in view["used"].items():
                 if used != (due := held[view["name"], resource]):
@@ -148,7 +150,8 @@ class FinalState:
 
     def _within_quota(self, view: Document) -> bool:
         member, tenant = view["members"][0], view["tenant"]
-        quota: Document = next((each["quota"] for each in self._lists["tenants"] if each["name"] == tenant), {})
+        described = {each["name"]: each for each in self._lists["tenants"]}
+        quota = quota_of(described.get(tenant), described.get)
         wanted = member["count"] * member["resources"]["slot"]
         return bool(_held(self.requests)[tenant, "slot"] + wanted <= quota.get("slot", NEVER))
 

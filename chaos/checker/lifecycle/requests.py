@@ -15,7 +15,7 @@ from chaos.checker import safety
 from chaos.checker.evidence import NEVER, Violation, ViolationKind, target, violation
 from chaos.checker.inventory import Claims, InventoryModel, Key, Register, capacities, shown, thousandths
 from chaos.checker.lifecycle.calendar import may_have_evicted
-from chaos.checker.lifecycle.config_model import ConfigModel
+from chaos.checker.lifecycle.config_model import ConfigModel, quota_of
 from chaos.checker.lifecycle.histories import Look, RequestHistory, chain
 from chaos.checker.placements import ObservedPlacement, Phantom
 from chaos.history import SECOND, Operation
@@ -222,7 +222,9 @@ def check_bookings(
     def limit(key: Key, start: float, end: float) -> float:
         if key.scope != "tenant":
             return max(capacities(key, inventory, start, end))
-        quotas = ((each or {}).get("quota", {}) for each in config.documents["tenants"][key.name].during(start, end))
+        tenants = config.documents["tenants"]
+        documents = tenants[key.name].during(start, end)
+        quotas = (quota_of(each, lambda name: next(iter(tenants[name].during(end, end)))) for each in documents)
         return max(thousandths(quota[key.resource]) if key.resource in quota else NEVER for quota in quotas)
 
     exceeded: set[Key] = set()

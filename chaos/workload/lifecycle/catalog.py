@@ -8,6 +8,8 @@ HOSTS = STEADY, FLAKY, *_ = ("annex-steady", "annex-flaky", "annex-2", "annex-3"
 POOL = "annex-ports"
 FREE, CAPPED, RULED = "free", "capped", "ruled"
 QUOTAS = 4, 6
+PARENT = "division"
+"""It has no work of its own, and always the highest of the quotas."""
 
 _SLOTS = 4
 _KINDS = {"leases": 2, "phases": 1, "jobs": 1, "heartbeats": 2, "units": 1}
@@ -24,6 +26,13 @@ def pool() -> Document:
 def tenants(size: Size) -> list[str]:
     """One for each client in turn. A quota is only raced for by two."""
     return [*[CAPPED] * 2 * ("quotas" in size.lifecycle), *[RULED] * ("policies" in size.lifecycle), FREE, FREE]
+
+
+def draw_cap(random: Random) -> Document:
+    """The capped tenant's document. Its cap is its own quota, that of a class of all its hosts, or its parent's."""
+    quota = {"quota": {"slot": random.choice(QUOTAS)}}
+    in_class = {"classes": [{"where": {"ringyard/worker": ["true"]}, **quota}]}
+    return random.choice((quota, quota, in_class, {"parent": PARENT}))
 
 
 def draw_request(random: Random, size: Size) -> Document:

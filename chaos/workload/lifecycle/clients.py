@@ -162,12 +162,11 @@ class PolicyEditor(Client):
 
 
 class QuotaEditor(Client):
-    """Raises and lowers the capped tenant's quota."""
+    """Raises and lowers the capped tenant's quota, and moves it to a class or to a parent."""
 
     async def step(self) -> None:
         await self.dawdle(4)
-        quota = {"quota": {"slot": self.random.choice(catalog.QUOTAS)}}
-        await self.call("PUT", f"/v1/tenants/{catalog.CAPPED}", quota)
+        await self.call("PUT", f"/v1/tenants/{catalog.CAPPED}", catalog.draw_cap(self.random))
 
 
 class ConfigEditor(Client):

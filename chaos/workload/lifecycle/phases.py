@@ -67,6 +67,7 @@ class LifecycleWorkload:
             await insist("PUT", f"/v1/pools/{catalog.POOL}", catalog.pool()),
         ]
         if "quotas" in features:
+            done.append(await insist("PUT", f"/v1/tenants/{catalog.PARENT}", {"quota": {"slot": max(catalog.QUOTAS)}}))
             done.append(await insist("PUT", f"/v1/tenants/{catalog.CAPPED}", {"quota": {"slot": catalog.QUOTAS[0]}}))
         if "heartbeats" in features:
             self._start(self._steady.beat())
