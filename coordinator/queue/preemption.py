@@ -14,7 +14,7 @@ from coordinator.queue.shares import Shares
 from scheduler.model.amounts import Amounts
 from scheduler.model.requests import RequestRecord, hosts_of
 from scheduler.placement.accounts import Accounts
-from scheduler.placement.charges import QUOTA, Headroom, held, specs_of
+from scheduler.placement.charges import QUOTA, Headroom
 from scheduler.placement.fit import FeasibilityMask
 from scheduler.placement.guarantees import Exposure, exposure, gives_up_guarantee, may_reclaim
 from scheduler.placement.place import place
@@ -37,7 +37,7 @@ def choose_victims(
 ) -> Eviction | None:
     """`evicted` have already left the snapshot and the shares, which are left as they were."""
     tree, spec = shares.accounts.tree, waiter.spec
-    highest = math.inf if tree.has_guarantee(spec.tenant) else spec.priority
+    highest = math.inf if shares.may_reclaim(spec) else spec.priority
     candidates = preemptible.below(snapshot.table, highest, evicted)
     if tree.shelters:
         until = candidates.field("started_at") + candidates.by_tenant(lambda name: tree.shelters.get(name, 0.0))
@@ -60,7 +60,6 @@ class _Preemption:
         self._shares, self._accounts, self._tree = shares, shares.accounts, shares.accounts.tree
         self._spec, self._policy_result = waiter.spec, policy_result
         self._was_evicted = bool(waiter.cause) and waiter.spec.preemptible
-        self._held: dict[str, Amounts] = {}
 
     def among(self, candidates: Candidates, mask: FeasibilityMask) -> Eviction | None:
         own = candidates.by_tenant(lambda name: name == self._spec.tenant) > 0
@@ -177,9 +176,7 @@ class _Preemption:
         return True
 
     def _holds(self, record: RequestRecord) -> Amounts:
-        if (key := record.spec.key) not in self._held:
-            self._held[key] = held(self._tree, record, specs_of(self._table.hosts))
-        return self._held[key]
+        return self._shares.held(record)
 
     def _without(self, victims: Iterable[RequestRecord]) -> Accounts:
         gone: dict[str, Counter[str]] = {}

@@ -35,6 +35,7 @@ class Shares:
         self._changed: dict[str, Counter[str]] = {}
         self._known: dict[tuple[str, bool], float] = {}
         self._past_known: dict[str, Mapping[str, float]] = {}
+        self._held: dict[str, Amounts] = {}
         self._capacity: dict[str, float] = {}
         self.accounts = accounts_of(snapshot, config, used)
         self.sheltered_until = math.inf
@@ -45,7 +46,12 @@ class Shares:
         self._change(spec.tenant).update(self.charge(spec, grants) if grants else as_written(self._tree, spec))
 
     def remove(self, victim: RequestRecord) -> None:
-        self._change(victim.spec.tenant).subtract(held(self._tree, victim, specs_of(self._snapshot.table.hosts)))
+        self._change(victim.spec.tenant).subtract(self.held(victim))
+
+    def held(self, record: RequestRecord) -> Amounts:
+        if (key := record.spec.key) not in self._held:
+            self._held[key] = held(self._tree, record, specs_of(self._snapshot.table.hosts))
+        return self._held[key]
 
     def charge(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> Amounts:
         return charge(self._tree, spec, grants, specs_of(self._snapshot.table.hosts))

@@ -5,7 +5,7 @@ its own can be evicted.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cache
 
 from scheduler.model.amounts import to_text
@@ -44,6 +44,8 @@ class Accounts:
     def __init__(self, tree: TenantTree, capacity: Capacity, *layers: ByTenant) -> None:
         self.tree = tree
         self.capacity = capacity
+        self.covers: dict[Hashable, int] = {}
+        """What `guarantees` has worked out from them."""
         self._layers = layers
         self._totals: dict[tuple[str, str], int] = {}
         self._claimed: dict[tuple[str, str], int] = {}

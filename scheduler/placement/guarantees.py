@@ -7,9 +7,10 @@ requests never evict each other in a loop.
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
-from scheduler.model.tenants import class_of, resource_of
+from scheduler.model.tenants import TenantTree, class_of, resource_of
 from scheduler.placement.accounts import Accounts
 
 Counters = Mapping[str, int]
@@ -21,6 +22,9 @@ class Cover(IntEnum):
     NONE = 0
     ANY_HOST = 1
     CLASS = 2
+
+
+_COVERS = tuple(Cover)
 
 
 class Exposure(IntEnum):
@@ -39,18 +43,18 @@ class _Level(NamedTuple):
 
 def is_guaranteed(accounts: Accounts, tenant: str, more: Counters, against: str | None = None) -> bool:
     """Whether so much more is within the tenant's own guarantee, or any that it does not share with `against`."""
-    levels = _levels(accounts, tenant)[:1] if against is None else _apart(accounts, tenant, against)
+    levels = _levels(accounts.tree, tenant)[:1] if against is None else _apart(accounts.tree, tenant, against)
     return _cover(accounts, levels, more, more) > Cover.NONE
 
 
 def may_reclaim(accounts: Accounts, tenant: str, more: Counters) -> bool:
     """Whether so much more is within its guarantee, or that of a tenant above it."""
-    return _cover(accounts, _levels(accounts, tenant), more, more) > Cover.NONE
+    return _cover(accounts, _levels(accounts.tree, tenant), more, more) > Cover.NONE
 
 
 def exposure(accounts: Accounts, tenant: str, more: Counters, other: str, held: Counters) -> Exposure:
     """Of work of `other` that holds `held`, to a request of `tenant` for `more`. The accounts have only the first."""
-    ours, theirs = _apart(accounts, tenant, other), _apart(accounts, other, tenant)
+    ours, theirs = _apart(accounts.tree, tenant, other), _apart(accounts.tree, other, tenant)
     claim, protection = _cover(accounts, ours, more, more), _cover(accounts, theirs, held, {})
     if protection:
         classes = (counter for level in ours for counter in _guarantee(accounts, level) if class_of(counter))
@@ -65,8 +69,8 @@ def gives_up_guarantee(accounts: Accounts, tenant: str, more: Counters, other: s
 
     A third tenant could then evict it, and its victim reclaim. The accounts have neither of the two.
     """
-    shared = _levels(accounts, other)
-    for level in _levels(accounts, tenant):
+    shared = _levels(accounts.tree, other)
+    for level in _levels(accounts.tree, tenant):
         if _cover(accounts, [level], more, more):
             return False
         if level in shared and _cover(accounts, [level], held, held):
@@ -84,14 +88,15 @@ def borrowers(accounts: Accounts) -> set[tuple[str, str]]:
     }
 
 
-def _levels(accounts: Accounts, tenant: str) -> list[_Level]:
-    own = [_Level(tenant, alone=True)] if tenant in accounts.tree.children else []
-    return [*own, *map(_Level, accounts.tree.lineage(tenant))]
+def _levels(tree: TenantTree, tenant: str) -> list[_Level]:
+    own = [_Level(tenant, alone=True)] if tenant in tree.children else []
+    return [*own, *map(_Level, tree.lineage(tenant))]
 
 
-def _apart(accounts: Accounts, tenant: str, other: str) -> list[_Level]:
-    shared = _levels(accounts, other)
-    return [level for level in _levels(accounts, tenant) if level not in shared]
+@lru_cache(maxsize=4_096)
+def _apart(tree: TenantTree, tenant: str, other: str) -> tuple[_Level, ...]:
+    shared = _levels(tree, other)
+    return tuple(level for level in _levels(tree, tenant) if level not in shared)
 
 
 def _guarantee(accounts: Accounts, level: _Level) -> Counters:
@@ -115,19 +120,24 @@ def _is_above(accounts: Accounts, level: _Level) -> bool:
 
 
 def _cover(accounts: Accounts, levels: Sequence[_Level], work: Counters, uncounted: Counters) -> Cover:
-    """The best that any of these levels gives the work. `uncounted` is what the accounts lack of it."""
+    """The best that any of these levels gives the work. `uncounted` is the work if the accounts lack it, else empty."""
+    key = *levels, *work.items(), bool(uncounted)
+    if key not in accounts.covers:
+        accounts.covers[key] = max((_cover_at(accounts, each, work, uncounted) for each in levels), default=Cover.NONE)
+    return _COVERS[accounts.covers[key]]
+
+
+def _cover_at(accounts: Accounts, level: _Level, work: Counters, uncounted: Counters) -> Cover:
     resources = {resource_of(counter) for counter in accounts.tree.guaranteed if work.get(counter)}
-    best = Cover.NONE
-    for level in levels if resources else ():
-        if guarantee := _guarantee(accounts, level):
-            within = {
-                counter: _spare(accounts, level, guarantee, counter) >= uncounted.get(counter, 0)
-                for counter in guarantee
-                if work.get(counter)
-            }
-            covers = [_cover_of(resource, work, within) for resource in resources]
-            best = max(best, *covers) if all(covers) else best
-    return best
+    if not (resources and (guarantee := _guarantee(accounts, level))):
+        return Cover.NONE
+    within = {
+        counter: _spare(accounts, level, guarantee, counter) >= uncounted.get(counter, 0)
+        for counter in guarantee
+        if work.get(counter)
+    }
+    covers = [_cover_of(resource, work, within) for resource in resources]
+    return max(covers) if all(covers) else Cover.NONE
 
 
 def _cover_of(resource: str, work: Counters, within: Mapping[str, bool]) -> Cover:
