@@ -8,15 +8,16 @@ from coordinator import calls
 from coordinator.context import Context, IsOpen
 from coordinator.policy.chain import Chain
 from coordinator.policy.evaluation import Consultation
+from coordinator.queue_signals import may_evict
 from coordinator.routing.shard_picker import ShardPicker
 from ring.errors import Fault, RingMoved, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.link import Method
-from scheduler.model.config import tenant_in
 from scheduler.model.errors import NeedsCoordinator, NoFit, NoRoom, TooLarge, Undecided
 from scheduler.model.records import Claim
 from scheduler.model.requests import RequestRecord, RequestSpec, Route
-from scheduler.placement.charges import depends_on_hosts
+from scheduler.model.tenants import tenant_tree
+from scheduler.placement.charges import as_written, depends_on_hosts
 from scheduler.placement.constraints import PlacementContext
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.refusals import counted_refusal, whole_cluster
@@ -93,10 +94,8 @@ class Placer:
                     raise
 
     def _consultation(self, call: Submission) -> Consultation:
-        spec, lowest_preemptible = call.spec, self._context.shard.slice.rules.lowest_preemptible
-        may_displace = bool(spec.wait and not call.dry_run) or (
-            lowest_preemptible is not None and spec.priority > lowest_preemptible
-        )
+        spec, owned = call.spec, self._context.shard.slice
+        may_displace = bool(spec.wait and not call.dry_run) or may_evict(owned.rules, owned.config, spec)
         return self._chain.consultation(
             spec, may_displace=may_displace, dry_run=call.dry_run, uncordoned=call.assume.uncordoned
         )
@@ -127,11 +126,13 @@ class Placer:
     async def _within_quota(
         self, call: Submission, ring: Ring, untried: list[str], attempt: _TryShards
     ) -> RequestRecord | None:
-        """Try the shards, with a ticket if the tenant has a quota."""
+        """Try the shards, with a ticket if a quota or a guarantee limits the tenant."""
         spec = call.spec
-        quota = tenant_in(self._context.shard.slice.config, spec.tenant).quota
-        amounts = {resource: amount for resource, amount in spec.demand.items() if resource in quota} if quota else {}
-        if quota and (depends_on_hosts(quota, spec) or (amounts and call.dry_run)):
+        tree = tenant_tree(self._context.shard.slice.config)
+        if not (limited := tree.limited(spec.tenant)):
+            return await attempt(call, ring, untried)
+        amounts = {counter: amount for counter, amount in as_written(tree, spec).items() if counter in limited}
+        if depends_on_hosts(tree, spec) or (amounts and call.dry_run):
             return None
         if not amounts:
             return await attempt(call, ring, untried)

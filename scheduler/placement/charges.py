@@ -77,10 +77,8 @@ def held(tree: TenantTree, record: RequestRecord, hosts: HostSpecs) -> Amounts:
     return total
 
 
-def depends_on_hosts(tree: TenantTree | Amounts, spec: RequestSpec) -> bool:
+def depends_on_hosts(tree: TenantTree, spec: RequestSpec) -> bool:
     """Whether the choice of hosts can take a request past one of its tenant's limits."""
-    if isinstance(tree, dict):  # The router gives a tenant's own quota.
-        return any(_varies(member, resource) for resource in tree for member in spec.members)
     return any(
         _varies(member, counter) or (class_of(counter) and resource_of(counter) in member.resources)
         for counter in _binding(tree, spec)

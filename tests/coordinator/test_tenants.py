@@ -39,6 +39,8 @@ async def test_a_grandparents_quota_holds_under_a_race(rig):
     await add_hosts(rig, 12, 8)
     await describe(rig, top={"quota": {"cpu": 10}}, mid={"parent": "top"}, a={"parent": "mid"}, b={"parent": "top"})
     assert await race(rig, ["a", "b", "mid", "top"], 40) == {"placed": 10, "quota": 30}
+    with pytest.raises(OverQuota, match="tenant top has a quota of 10 cpu, uses 10"):
+        await rig.send({"id": "dry", "tenant": "a", "resources": {"cpu": 1}}, dry_run=True)
 
 
 async def test_guaranteed_room_is_kept_from_racing_guests(rig):
