@@ -1,6 +1,7 @@
 """What work counts for against quotas and guarantees: what it keeps from others, which depends on its hosts.
 
-GPU memory counts as that share of a device, and a share or a whole device as that much GPU memory.
+GPU memory counts as that share of a device, and a share or a whole device as that much GPU memory. An exclusive instance
+counts as its whole host.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -43,7 +44,7 @@ def specs_of(hosts: Mapping[str, Host]) -> HostSpecs:
 
 def counts_by_host(tree: TenantTree, member: Member) -> bool:
     """Whether it takes the host's description to say what an instance counts for."""
-    return GPU in member.resources or bool(tree.classes)
+    return GPU in member.resources or member.exclusive or bool(tree.classes)
 
 
 def as_written(tree: TenantTree, spec: RequestSpec) -> Amounts:
@@ -200,7 +201,9 @@ class Headroom:
 def on_hosts(refusal: OverQuota, spec: RequestSpec, hosts: int) -> OverQuota:
     """The refusal for a request that is within its limits as it was written, but not on these hosts."""
     detail = refusal.detail
-    if any(_varies(each, refusal.facts["resource"]) for each in spec.members):
+    if any(each.exclusive for each in spec.members):
+        detail += ", as an exclusive instance counts as its whole host"
+    elif any(_varies(each, refusal.facts["resource"]) for each in spec.members):
         detail += ", as GPU memory counts as that share of a device, and a share as that much memory"
     return OverQuota(detail, **refusal.facts | {"reasons": {QUOTA: hosts}})
 
@@ -213,6 +216,8 @@ def _binding(tree: TenantTree, spec: RequestSpec) -> list[str]:
 
 def _varies(member: Member, counter: str) -> bool:
     """Whether an instance counts for more of that resource on some hosts than on others."""
+    if member.exclusive:
+        return True
     resource = resource_of(counter)
     return GPU in member.resources and (resource == GPU_MEMORY or (resource == GPU and GPU_MEMORY in member.resources))
 
@@ -220,6 +225,8 @@ def _varies(member: Member, counter: str) -> bool:
 def _on_host(member: Member, host: HostSpec | None) -> Amounts:
     """What one instance counts for there. Rounding down lets three thirds make one device."""
     amounts = member.resources
+    if host and member.exclusive:
+        return amounts | host.capacity
     if not (host and GPU in amounts and (size := host.device_memory)):
         return amounts
     share, memory = amounts[GPU], amounts.get(GPU_MEMORY, 0)
@@ -227,8 +234,11 @@ def _on_host(member: Member, host: HostSpec | None) -> Amounts:
 
 
 def _costs(table: HostTable, member: Member, hosts: Mask) -> list[tuple[Amounts, Mask]]:
-    """These hosts, grouped by what an instance counts for on them, from the smallest devices up."""
+    """These hosts, grouped by what an instance counts for on them."""
     kinds = table.device_size if GPU in member.resources else np.zeros_like(table.device_size)
+    if member.exclusive and table.columns:
+        capacities = np.array([column.capacity for column in table.columns.values()])
+        kinds = np.unique(capacities, axis=1, return_inverse=True)[1].reshape(-1)
     groups = (hosts & (kinds == kind) for kind in np.unique(kinds[hosts]).tolist())
     return [(dict(_on_host(member, table.hosts[table.names[int(each.argmax())]].spec)), each) for each in groups]
 

@@ -134,6 +134,14 @@ def test_a_quota_evicts_the_fewest_of_the_lowest_of_its_own_tenant():
     assert desk.settle() == ["serving"] and desk.evicted == ["three"]
 
 
+def test_an_exclusive_instance_counts_as_its_whole_host():
+    desk = desk_of(16, 4, 4, lab={"quota": {"cpu": 6}})
+    for id in ("first", "second"):
+        desk.wait(id, tenant="lab", exclusive=True, prefer="host=h0")
+    assert desk.settle() == ["first"] and desk.requests.used["lab"] == {"cpu": 4000}
+    assert desk.why("second").code == "quota"
+
+
 def with_two_kinds(**tenants):
     desk = Desk()
     desk.host("new", 8, H100, gpu=4)
