@@ -1,7 +1,7 @@
 """What work counts for against quotas and guarantees: what it keeps from others, which depends on its hosts.
 
-GPU memory counts as that share of a device, and a share or a whole device as that much GPU memory. An exclusive instance
-counts as its whole host.
+GPU memory counts as that share of a device, and a share or a whole device as that much GPU memory.
+An exclusive instance counts as its whole host.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
