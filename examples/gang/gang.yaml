@@ -4,6 +4,8 @@
 id: sum
 count: 3
 resources: {cpu: 0.1, memory: 128Mi}
+constraints:
+  - {type: spread, by: host}
 wait: 10m
 max_runtime: 5m
 run:

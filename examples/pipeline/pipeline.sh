@@ -5,7 +5,7 @@ set -eu
 shared=$(cd "${1:?give a folder that the workers share}" && pwd)
 cd "$(dirname "$0")"
 
-ringyard apply gate.yaml
+ringyard apply -f gate.yaml
 ringyard release deploy test build
 ringyard submit --id build --cpu 0.5 --wait 1h --no-block --with-file greet.py \
     -- python3 -m zipapp . --main greet:main --output "$shared/greet.pyz"

@@ -22,6 +22,7 @@ from chaos.checker.inventory import InventoryModel, matches
 from chaos.checker.lifecycle import calendar, config_model, events
 from chaos.checker.lifecycle.config_model import SITE, bar_of, quota_of
 from chaos.checker.lifecycle.histories import histories_of
+from chaos.checker.lifecycle.jobs import check_jobs
 from chaos.checker.lifecycle.requests import check_bookings, check_changes, check_endings
 from chaos.checker.placements import Lives, trace
 from chaos.checker.reads import check_replies
@@ -112,6 +113,9 @@ class FinalState:
             if view["state"] == "pending":
                 if view.get("wait", "forever") != "forever":
                     yield Overdue(ViolationKind.OVERDUE, f"{id} waits for longer than it asked to")
+                elif view.get("code") == "dependency":
+                    if not any(each["id"] in view["after"] for each in self.requests):
+                        yield Overdue(ViolationKind.LOST_WAKE_UP, f"{id} waits for a request that has ended or gone")
                 elif self._within_quota(view) and self._fits(view, member["count"], evicting="unit" not in view):
                     yield Overdue(ViolationKind.LOST_WAKE_UP, f"{id} stays pending, though it fits")
                 continue
@@ -248,6 +252,7 @@ def check(operations: Sequence[Operation], plain: Lives, phases: dict[PhaseName,
     found = [
         *lives.violations,
         *check_changes(histories, operations, inventory),
+        *check_jobs(histories, operations),
         *check_endings(histories, lives.phantoms, config),
         *calendar.check_calendar(histories, config),
         *check_bookings(histories, lives.phantoms, operations, inventory, config),

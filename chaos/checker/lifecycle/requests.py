@@ -34,6 +34,8 @@ def _shape(history: RequestHistory, inventory: InventoryModel) -> Iterator[Viola
     for look in history.looks:
         instances = look.view["instances"]
         ended = [job for job in look.view.get("jobs", ()) if job["state"] != "running"]
+        if history.request.get("run", {}).get("gang"):  # A rank keeps its room while its gang may start again.
+            ended = []
         if look.state != "placed":
             if instances or look.moves:
                 yield violation(ViolationKind.LEAK, f"{history.id} is {look.state}, and still has hosts", look.call)
@@ -118,6 +120,8 @@ def _job_ends(operations: Sequence[Operation]) -> dict[str, list[tuple[Operation
 
 def _jobs(history: RequestHistory, ends: list[tuple[Operation, int]]) -> Iterator[Violation]:
     life = history.life
+    if history.request.get("run", {}).get("gang"):
+        return
     for report, index in ends[bisect.bisect(ends, life.sure_from, key=lambda end: end[0].completed) :]:
         if life.sure_from < report.invoked and report.completed < life.sure_until:
             for look in history.looks:

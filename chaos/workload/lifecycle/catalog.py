@@ -76,7 +76,8 @@ def _life(kind: str, random: Random) -> Document:
             first = {"duration": _seconds(random), "resources": {"slot": random.randint(2, 4)}}
             return {"resources": {}, "phases": [first, {"resources": {"slot": 1}}]}
         case "jobs":  # No agent takes part, so nothing is ever executed.
-            return {"run": {"command": ["true"]}}
+            gang = {"gang": True, "retries": random.randint(0, 1), "stop_timeout": 0}
+            return {"run": {"command": ["true"]} | random.choice(({}, gang))}
         case "heartbeats":
             return {"reschedule": True}
         case "units":

@@ -46,7 +46,7 @@ class Submitter(Holder):
             paths = LIST_REQUESTS, LIST_REQUESTS, LIST_HOSTS, "/v1/queue?limit=1000", "/v1/tenants?limit=1000"
             await self.call("GET", self.random.choice(paths))
         elif id not in self.held:
-            body = self.named(id, catalog.draw_request(self.random, self.calls.size) | {"tenant": self.tenant})
+            body = self.named(id, self._draw())
             view = await self.place(body, copies=2 if chance < 0.2 else 1, seconds=self.haste())
             if view and view["state"] == "placed" and self.random.random() < 0.5:
                 await self._change(body, view)
@@ -57,6 +57,14 @@ class Submitter(Holder):
                 await self.release(id)
             elif read.reply["state"] == "placed":
                 await self._change(self.held[id][0], read.reply)
+
+    def _draw(self) -> Document:
+        """Now and then it comes after one of this client's jobs."""
+        request = catalog.draw_request(self.random, self.calls.size) | {"tenant": self.tenant}
+        jobs = [id for id, (body, _) in self.held.items() if "run" in body]
+        if jobs and "unit" not in request and self.random.random() < 0.3:
+            return {"wait": "forever"} | request | {"after": [self.random.choice(jobs)]}
+        return request
 
     async def _change(self, body: Document, view: Document) -> None:
         features = self.calls.size.lifecycle
@@ -115,6 +123,8 @@ class JobWorker(Client):
         path = f"/v1/hosts/{self.random.choice(catalog.HOSTS)}/jobs"
         pulled = await self.call("GET", path)
         for job in pulled.reply["jobs"] if pulled.status == 200 else ():
+            if job["attempt"] and job["awaits_peers"]:
+                continue
             state = self.random.choice(("succeeded", "failed")) if job["attempt"] else "running"
             report = {field: job[field] for field in ("tenant", "request")}
             report |= {"attempt": job["attempt"] or next(self._attempts), "state": state}

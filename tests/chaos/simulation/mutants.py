@@ -16,6 +16,7 @@ from coordinator import calls
 from coordinator.commit import lifecycle
 from coordinator.events.service import Events
 from coordinator.history.service import History
+from coordinator.jobs import dependencies, progress
 from coordinator.leader.quotas import Tickets
 from coordinator.leader.timers import Timers
 from coordinator.moves.failure_detector import FailureDetector
@@ -272,6 +273,22 @@ def window_evicts_nothing(patch):
     patch.setattr("coordinator.calendar.controller.evicting_window", lambda *_: None)
 
 
+def any_end_counts_as_success(patch):
+    """A request goes on once its dependency has ended or gone, whatever became of that."""
+
+    def with_outcomes(record, seen, now):
+        over = {key.partition("+")[2] for key, other in seen.items() if other is None or other.ended_at}
+        left = tuple(each for each in record.awaited if each[0] not in over)
+        return dependencies.awaiting(record, left) if record.state == "pending" and left != record.awaited else record
+
+    patch.setattr(dependencies, "with_outcomes", with_outcomes)
+
+
+def rank_fails_alone(patch):
+    """The other ranks of its gang are neither stopped nor started again."""
+    patch.setattr(progress, "_after_failures", lambda record, _failures: record)
+
+
 class Aim(NamedTuple):
     """What exposes a mutant soonest, and the violation that it must cause."""
 
@@ -301,6 +318,8 @@ MUTANTS = {
     history_resumes_at_the_tail: Aim(["kill"], ("history",), "wrong-history"),
     leader_ignores_the_calendar: Aim(["lose-reply"], ("queue", "calendar"), "broken-reservation"),
     window_evicts_nothing: Aim(["lose-reply"], ("preemption", "calendar"), "overdue"),
+    any_end_counts_as_success: Aim(["lose-reply"], ("jobs",), "broken-constraint"),
+    rank_fails_alone: Aim(["lose-reply"], ("jobs",), "partial"),
     stream_resumes_at_the_tail: Aim(["kill"], ("events",), "broken-stream"),
 }
 QUICK = [*(each for each, aim in MUTANTS.items() if not aim.lifecycle), growth_is_not_checked, renewal_is_not_written]

@@ -57,9 +57,8 @@ def test_a_command_an_array_and_what_comes_after_them(ringyard, workers, tmp_pat
 def test_the_ranks_of_the_example_connect_to_each_other(ringyard, workers):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
-    placed = ringyard(
-        "submit", EXAMPLES / "gang/gang.yaml", "--env", f"PORT={port}", "--strategy", "spread", "-o", "json"
-    )
+    placed = ringyard("submit", EXAMPLES / "gang/gang.yaml", "--env", f"PORT={port}", "-o", "json")
+    assert placed.status == 0, placed
     assert {each["host"] for each in json.loads(placed.out)["instances"]} == set(WORKERS)
     assert ringyard("wait", "sum").status == 0
     for index in range(3):
@@ -70,7 +69,10 @@ def test_the_pipeline_deploys_only_once_its_gate_is_open(ringyard, workers, clus
     ringyard("report", "deploys_open=0", "--ttl", "1h")
     with subprocess.Popen([EXAMPLES / "pipeline/pipeline.sh", tmp_path]) as pipeline:
         try:
-            eventually(lambda: cluster.call("GET", "/v1/requests/deploy").body.get("code") == "gate_closed", 120)
+            eventually(
+                lambda: pipeline.poll() or cluster.call("GET", "/v1/requests/deploy").body.get("code") == "gate_closed",
+                120,
+            )
             assert (
                 cluster.ok("GET", "/v1/requests/test")["state"] == "succeeded" and not (tmp_path / "live.pyz").exists()
             )
