@@ -14,7 +14,7 @@ from coordinator.profiles.learning import Learned, phase_faults, profile_faults
 from ring import codec
 from scheduler.model import calendar, limits
 from scheduler.model.amounts import GPU, WHOLE
-from scheduler.model.config import TENANT, ConfigItem, Tenant
+from scheduler.model.config import TENANT, ConfigItem, HostClass, Tenant
 from scheduler.model.errors import Invalid
 from scheduler.model.hosts import CORDONED, DRAINING, LOST, READY, HostRecord
 from scheduler.model.instances import grants_by_instance
@@ -154,7 +154,8 @@ class _Broken(Invalid):
 
 def _check_tenant(body: bytes) -> None:
     tenant = msgpack.decode(body, type=Tenant)
-    for terms in (tenant, *tenant.classes):
+    limited: list[Tenant | HostClass] = [tenant, *tenant.classes]
+    for terms in limited:
         check_numbers("quota", terms.quota.values())
         check_numbers("guarantee", terms.guarantee.values())
     if tenant.parent:

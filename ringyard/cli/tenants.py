@@ -68,7 +68,11 @@ def tenant(
 
     Example: ringyard tenant ci cpu=100 memory=400Gi --guarantee cpu=40 --weight 2
     """
-    named = {"parent": parent, "weight": None if weight is None else _weight(weight), "max_priority": max_priority}
+    named: dict[str, Any] = {
+        "parent": parent,
+        "weight": None if weight is None else _weight(weight),
+        "max_priority": max_priority,
+    }
     settings = {field: value for field, value in (named | {"min_runtime": min_runtime}).items() if value is not None}
     if delete and (caps or guarantee or settings):
         raise Invalid("--delete takes no caps or other settings")
