@@ -123,7 +123,7 @@ class Replica:
             applier,
             self.chain,
             self.identities,
-            self.moves.rescheduler._move_service,
+            self.moves.service,
             self.queue,
         )
         self.repairs = Repairs(context, leader, shared)

@@ -9,7 +9,7 @@ from ringyard.api.decoding import Body
 from ringyard.api.endpoints import BUDGET, DRY_RUN, PLACING, TENANT, UID, Flag, Parameter, Section, Takes
 from ringyard.api.fields import Name, Where, bounded, like
 from ringyard.api.hosts import DrainBody
-from ringyard.api.replies import Document, Reasons
+from ringyard.api.replies import Document, Omitted, Reasons
 from ringyard.api.requests import Move, Request
 from ringyard.api.roles import Access
 from scheduler.model import limits
@@ -101,7 +101,7 @@ class MoveStep:
     keep_wishes: bool = False
     worsens: tuple[str, ...] = ()
     """The wishes that it leaves worse off."""
-    group: GroupMove | None = None
+    group: Omitted[GroupMove | None] = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -185,8 +185,8 @@ def _plan_view(plan: MovePlan) -> View:
             "despite_reservation": step.despite_reservation,
             "keep_wishes": step.keep_wishes,
             "worsens": step.worsens,
-            "group": step.group,
         }
+        | ({"group": step.group} if step.group else {})
         for step in plan.steps
     ]
     return {"steps": steps, "stuck": plan.stuck, "freed": plan.freed, "cut_short": plan.cut_short}

@@ -162,6 +162,7 @@ async def test_every_optional_field_of_a_reply_is_real(api):
     await submit("unit", cpu=0, unit={}, where={"host": "w"})
     await submit("loose", cpu=0, prefer={"host": "w"}, duration="1h")
     await submit("job", run={"shell": "true"}, duration="1h")
+    await submit("tied", cpu=0, prefer={"host": "w"}, constraints=[{"type": "together", "by": "host", "group": "g"}])
     await call("POST", "/v1/hosts/w/drain?dry_run=true")
     job = f"/v1/hosts/w/jobs/{(await call('GET', '/v1/hosts/w/jobs'))['jobs'][0]['key']}"
     report = {"tenant": "default", "request": "job", "attempt": "a"}
