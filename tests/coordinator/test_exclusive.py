@@ -79,6 +79,25 @@ def test_it_evicts_a_whole_host_of_the_fewest_and_is_evicted_for_any_joiner(clus
     assert sorted(hosts_of(gang)) == ["three", "two"] and len(gang.body["evicts"]) == 3
 
 
+def test_a_quota_counts_the_whole_host(cluster):
+    cluster.add(host("gpus", 4, gpu=8), host("large", 16), host("small", 4), host("spare", 4))
+    cluster.ok("PUT", "/v1/tenants/lab", {"quota": {"cpu": 10, "gpu": 4}})
+
+    def alone(id, **more):
+        return cluster.submit(id, tenant="lab", exclusive=True, **more)
+
+    for where in ("host=gpus", "host=large"):
+        refused = alone("x", where=where).body
+        assert refused["code"] == "quota" and "whole host" in refused["detail"]
+    assert sorted(hosts_of(alone("a")) + hosts_of(alone("b", prefer="host=large"))) == ["small", "spare"]
+    assert cluster.ok("GET", "/v1/tenants/lab")["used"]["cpu"] == 8
+    assert cluster.submit("plain", 3, tenant="lab").body["code"] == "quota"
+    assert alone("c", wait="1m").status == 202
+    cluster.release("a", tenant="lab")
+    assert cluster.ok("GET", "/v1/requests/c?tenant=lab&wait=20")["state"] == "placed"
+    cluster.ok("DELETE", "/v1/tenants/lab")
+
+
 def test_a_move_keeps_both_hosts_to_itself(cluster):
     cluster.add(host("a"), host("b"))
     cluster.submit("test", exclusive=True, prefer="host=a")
