@@ -8,6 +8,9 @@ from ring.link import Method
 from scheduler.model.amounts import Amounts
 from scheduler.model.requests import Member
 
+Awaited = tuple[tuple[str, str], ...]
+"""The id and uid of each request that another waits for."""
+
 
 class JobInstance(Struct, frozen=True, array_like=True):
     """One instance that is to run."""
@@ -140,7 +143,7 @@ class Dependent(Struct, frozen=True):
     """A new request that is to wait for others."""
 
     attempt: Attempt
-    awaited: tuple[tuple[str, str], ...]
+    awaited: Awaited
 
 
 class Succeeded(Struct, frozen=True):

@@ -18,34 +18,21 @@ from coordinator.calls import Done
 from coordinator.commit.applier import Applier
 from coordinator.commit.lifecycle import Lifecycle
 from coordinator.context import Context
+from coordinator.job_calls import Awaited
 from coordinator.leader.state import LeaderState
 from coordinator.queue_signals import Entered
 from ring.errors import Fault, Unavailable, Unreachable
 from ring.tasks import gather_all
 from scheduler.model import limits
-from scheduler.model.errors import Busy, Invalid, NotFound, Unreadable
+from scheduler.model.errors import Busy, NotFound, Unreadable
 from scheduler.model.jobs import DEPENDENCY, FAILED, SUCCEEDED
 from scheduler.model.records import live_request
-from scheduler.model.requests import PENDING, PendingReason, RequestRecord, RequestSpec, request_key
+from scheduler.model.requests import PENDING, PendingReason, RequestRecord, request_key
 from scheduler.plan.plan import Change, Plan
-
-Awaited = tuple[tuple[str, str], ...]
 
 _IDS_SHOWN = 3
 _WRITES_AT_ONCE = 200
 _RETRY_SECONDS = 0.5
-
-
-async def awaited_by(context: Context, spec: RequestSpec) -> Awaited:
-    """The id and uid of each request in its `after` that has yet to succeed. Raises `Invalid` if one is absent."""
-    found = await gather_all(context.look_up(request_key(spec.tenant, id)) for id in spec.after)
-    awaited = []
-    for id, (node, _) in zip(spec.after, found, strict=True):
-        if (record := live_request(node)) is None:
-            raise Invalid(f"after: tenant {spec.tenant} has no request {id}; submit that one first")
-        if record.state != SUCCEEDED:
-            awaited.append((id, record.uid))
-    return tuple(awaited)
 
 
 def awaiting(record: RequestRecord, awaited: Awaited) -> RequestRecord:

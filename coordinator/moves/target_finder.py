@@ -20,6 +20,7 @@ from scheduler.model.errors import NoFit, NoRoom, NotFound, Refusal, Undecided
 from scheduler.model.groups import Standing
 from scheduler.model.hosts import Host
 from scheduler.model.instances import Instance, arrived, grants_by_instance, held_grants
+from scheduler.model.jobs import run_terms
 from scheduler.model.pools import Pool, book_pools, pools_of
 from scheduler.model.records import Reservation, Rules
 from scheduler.model.requests import Constraint, Grant, Member, Move, RequestRecord, RequestSpec
@@ -395,7 +396,10 @@ class TargetFinder:
 
     def spares(self, spec: RequestSpec) -> bool:
         """Whether it stays because a move would start its jobs again, and it has not said that they can bear that."""
-        return self.spares_jobs and spec.executes and not (spec.preemptible or spec.reschedule)
+        if not (self.spares_jobs and spec.executes):
+            return False
+        is_gang = any(run_terms(member.run).gang for member in spec.members)  # A move would take one of its retries.
+        return is_gang or not (spec.preemptible or spec.reschedule)
 
     async def best_moves(
         self, record: RequestRecord, moving: Iterable[Instance], allowed: Mask, *, gone: bool = False

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from coordinator import calls
 from coordinator.context import CALL_SECONDS, Context, IsOpen
-from coordinator.job_calls import ENTER_DEPENDENT, ENTER_UNIT, Dependent
-from coordinator.jobs.dependencies import Awaited, awaited_by
+from coordinator.job_calls import ENTER_DEPENDENT, ENTER_UNIT, Awaited, Dependent
 from coordinator.policy.chain import Chain
 from coordinator.queue_signals import ENTER, RecentEntries, announce, queue_may_help
 from coordinator.routing.hints import RefusalHints
@@ -15,19 +14,22 @@ from coordinator.routing.shard_picker import ShardPicker
 from ring.errors import Fault, GaveUp, Unavailable
 from ring.fairness import FairSlots
 from ring.hashring import Ring
+from ring.tasks import gather_all
 from scheduler.model.errors import (
     Busy,
     Conflicted,
     GroupConflict,
     IdConflict,
+    Invalid,
     NeverFits,
     NoFit,
     Refusal,
     TooLarge,
     Undecided,
 )
+from scheduler.model.jobs import SUCCEEDED
 from scheduler.model.records import Claim, live_request
-from scheduler.model.requests import RequestRecord, RequestSpec
+from scheduler.model.requests import RequestRecord, RequestSpec, request_key
 from scheduler.placement.policy_result import PoliciesChanged
 from scheduler.placement.small_sets import suits_a_shard
 
@@ -92,7 +94,7 @@ class Router:
         looks_first = call.dry_run or call.spec.after or self._chain.consults(call.spec)
         if looks_first and (standing := await self._standing(call)):
             return standing
-        awaited = await awaited_by(self._context, call.spec) if call.spec.after and not call.assume.ignore_id else ()
+        awaited = await _awaited_by(self._context, call.spec) if call.spec.after and not call.assume.ignore_id else ()
         if call.spec.needs_leader and not call.dry_run:
             await announce(self._context, call.spec)
         if self._recent.expects(call.spec, self._context.world.now()) and (record := await self._direct(call, ring)):
@@ -202,6 +204,18 @@ class Router:
         except Conflicted:
             return False
         return True
+
+
+async def _awaited_by(context: Context, spec: RequestSpec) -> Awaited:
+    """The id and uid of each request in its `after` that has yet to succeed. Raises `Invalid` if one is absent."""
+    found = await gather_all(context.look_up(request_key(spec.tenant, id)) for id in spec.after)
+    awaited = []
+    for id, (node, _) in zip(spec.after, found, strict=True):
+        if (record := live_request(node)) is None:
+            raise Invalid(f"after: tenant {spec.tenant} has no request {id}; submit that one first")
+        if record.state != SUCCEEDED:
+            awaited.append((id, record.uid))
+    return tuple(awaited)
 
 
 def _after_one_write(claim: Claim) -> Claim:
