@@ -182,7 +182,7 @@ DRAIN_HOSTS = MOVES.add(
     Access.ADMINISTER,
     "Close the hosts that pass a selector, and plan the moves that empty them",
     MovePlan,
-    Takes(DrainHostsBody, {"where": "rack=r1"}),
+    Takes(DrainHostsBody, {"where": "rack=r2"}),
     query=(DRY_RUN, BUDGET),
     misses=True,
 )

@@ -156,7 +156,11 @@ class FinalState:
         member, tenant = view["members"][0], view["tenant"]
         described = {each["name"]: each for each in self._lists["tenants"]}
         quota = quota_of(described.get(tenant), described.get)
-        wanted = member["count"] * member["resources"]["slot"]
+        # A waiter of its tenant that is not below it may have reserved the quota.
+        ahead = (each for each in self.requests if each["tenant"] == tenant and each["state"] == "pending")
+        rivals = [each["members"][0] for each in ahead if each.get("priority", 0) >= view.get("priority", 0)]
+        sizes = [each["count"] * each["resources"]["slot"] for each in rivals]
+        wanted = max([member["count"] * member["resources"]["slot"], *(n for n in sizes if n <= quota.get("slot", 0))])
         return bool(_held(self.requests)[tenant, "slot"] + wanted <= quota.get("slot", NEVER))
 
     def _fits(self, view: Document, count: int, *, evicting: bool) -> bool:
@@ -211,10 +215,12 @@ def _held(requests: list[Document]) -> Counter[tuple[str, str]]:
         held[view["tenant"], "slot"] += member["resources"]["slot"] * len(view["instances"])
         for resource, amount in member.get("shared", {}).items():
             held[view["tenant"], resource] += amount * len(view["instances"])
-        for host, seat in _hosted_instances(view):
+        for host, _ in _hosted_instances(view):
             held[host, "slot"] += member["resources"]["slot"]
-            for resource, pool in seat.get("pools", {}).items():
-                held[pool, resource] += member["shared"][resource]
+        for _, resource, pool in {
+            (each["index"], *item) for _, each in _hosted_instances(view) for item in each.get("pools", {}).items()
+        }:
+            held[pool, resource] += member["shared"][resource]  # Once, if both places of a move have it.
     return held
 
 

@@ -305,10 +305,11 @@ def _held(history: RequestHistory, one: Look, other: Look) -> Claims:
     if "unit" in request or len(history.actions("confirm", *window)) + ("reschedule" in request) > 1:
         return claims
     stayed = [each for each in other.view["instances"] if one.hosts.get(each["index"]) == each["host"]]
-    for instance in (*stayed, *(move | {"host": move["target"]} for move in other.moves if move in one.moves)):
-        claims[Key("host", instance["host"], "slot")] += size
-        for resource, pool in instance.get("pools", {}).items():
-            claims[Key("pool", pool, resource)] += thousandths(request["shared"][resource])
+    places = (*stayed, *(move | {"host": move["target"]} for move in other.moves if move in one.moves))
+    for place in places:
+        claims[Key("host", place["host"], "slot")] += size
+    for _, resource, pool in {(each["index"], *item) for each in places for item in each.get("pools", {}).items()}:
+        claims[Key("pool", pool, resource)] += thousandths(request["shared"][resource])
     return claims
 
 
