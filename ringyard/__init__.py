@@ -17,7 +17,7 @@ from ringyard.api.explain import (
 from ringyard.api.history import Account, Evictor, HistoryCoverage, HistoryGap, PastRequest, PastRun
 from ringyard.api.hosts import Cordon, GpuCordon, Host, Pool
 from ringyard.api.jobs import Job, LogPage, LogRead, Recovered, Work
-from ringyard.api.moves import MovePlan, MoveStep, Stuck
+from ringyard.api.moves import Breach, Misplaced, MovePlan, MoveStep, Stuck
 from ringyard.api.policies import Applied, Change, GateStatus, MeasuredHost, Policy, Probe, ProbeStatus, State
 from ringyard.api.profiles import Profile, Usage
 from ringyard.api.replies import RingyardError
@@ -33,6 +33,7 @@ __all__ = [
     "ApiError",
     "Applied",
     "AsyncClient",
+    "Breach",
     "Capacity",
     "Cause",
     "Change",
@@ -57,6 +58,7 @@ __all__ = [
     "MeasuredHost",
     "MemberRoom",
     "MemberVerdict",
+    "Misplaced",
     "Move",
     "MovePlan",
     "MoveStep",

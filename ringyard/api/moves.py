@@ -64,6 +64,8 @@ class DefragBody(Body, kw_only=True):
     where: Where | None = None
     """Which may be freed."""
     admit: Annotated[msgspec.Raw, like("RequestOrId", or_null=True)] = msgspec.field(default_factory=msgspec.Raw)
+    restore: bool = False
+    """Instead, restore the rules and wishes that placed requests do not keep."""
     max_moves: Count = _DEFAULT_MOST_MOVES
     worsen_wishes: bool = False
     """Allow moves that leave a soft constraint, `prefer` or `image` worse off."""
@@ -127,6 +129,25 @@ class MovePlan(Document):
     cut_short: bool = False
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Breach:
+    """A rule that a placed request breaks, or a wish that it misses."""
+
+    id: str
+    tenant: str
+    rule: str
+    wish: bool
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Misplaced(Document):
+    """Broken rules first. It is `cut_short` after 1,000 items, or when the budget ends."""
+
+    items: tuple[Breach, ...] = ()
+    cut_short: bool = False
+
+
 _DESPITE_RESERVATION = Parameter(
     "despite_reservation", Flag, "For admins: take room that is kept for a waiting request."
 )
@@ -186,11 +207,19 @@ DRAIN_HOSTS = MOVES.add(
     query=(DRY_RUN, BUDGET),
     misses=True,
 )
+MISPLACED = MOVES.add(
+    "misplaced",
+    "GET /v1/misplaced",
+    Access.READ_REQUESTS,
+    "List the placed requests that break a rule or miss a wish",
+    Misplaced,
+    query=(TENANT, BUDGET),
+)
 DEFRAG = MOVES.add(
     "defrag",
     "POST /v1/defrag",
     Access.ADMINISTER,
-    "Plan moves that free hosts, or admit a request",
+    "Plan moves that free hosts, admit a request, or restore rules and wishes",
     MovePlan,
     Takes(DefragBody, {"hosts": 1}, required=False),
     query=(TENANT, BUDGET),

@@ -100,6 +100,9 @@ def defrag(
     admit: Annotated[
         str | None, typer.Option(metavar="ID-or-FILE", help="Instead, make room for a pending request, or a file's.")
     ] = None,
+    restore: Annotated[
+        bool, typer.Option("--restore", help="Instead, restore the rules and wishes that placed requests do not keep.")
+    ] = False,
     max_moves: Annotated[int | None, typer.Option(min=1, help="The most instances to move. Default: 100.")] = None,
     worsen_wishes: Annotated[
         bool, typer.Option("--worsen-wishes", help="Allow moves that worsen a soft constraint, prefer or image.")
@@ -116,7 +119,7 @@ def defrag(
     timeout: Timeout = DEFAULT_TIMEOUT,
     form: Output = Format.TABLE,
 ) -> None:
-    """Propose the fewest moves that free whole hosts, or that admit a blocked request.
+    """Propose the fewest moves that free whole hosts, admit a blocked request, or restore rules and wishes.
 
     It changes nothing without --apply, --exec or --confirm.
 
@@ -130,6 +133,7 @@ def defrag(
             hosts=hosts,
             where=where,
             admit=blocked,
+            restore=restore,
             tenant=tenant,
             max_moves=max_moves,
             worsen_wishes=worsen_wishes,
@@ -137,7 +141,9 @@ def defrag(
             budget=seconds,
         )
         mover = Mover(client, command, confirm, form is Format.JSON)
-        if form is Format.TABLE:
+        if form is Format.TABLE and restore:
+            _show_restoring(plan)
+        elif form is Format.TABLE:
             _show_proposal(plan, admit)
         outcomes = _carry_out(mover, plan, persevere=False) if apply or mover.finishes else []
     if form is Format.JSON:
@@ -184,10 +190,6 @@ def _show_proposal(plan: MovePlan, admit: str | None) -> None:
     if plan.stuck:
         output.say(f"No way was found to free a host. On {plan.stuck[0].host}, which has the fewest instances:")
         _show_stuck(plan)
-        if any("wish" in each.reasons for each in plan.stuck):
-            output.say("--worsen-wishes allows such moves.")
-        if any(each.code == "job" for each in plan.stuck):
-            output.say("--restart-jobs allows such moves.")
     elif not plan.steps and admit:
         output.say(f"{admit} fits as things stand.")
     elif not plan.steps:
@@ -197,6 +199,25 @@ def _show_proposal(plan: MovePlan, admit: str | None) -> None:
         freed = f"free {output.counted(len(plan.freed), 'host')}: {output.some_of(plan.freed, 20)}"
         output.say(f"{moves} would {f'admit {admit}' if admit else freed}.")
         _show(plan)
+    _show_remedies(plan)
+
+
+def _show_restoring(plan: MovePlan) -> None:
+    if plan.steps:
+        moves = output.counted(sum(len(step.moves) for step in plan.steps), "move")
+        output.say(f"{moves} would place {output.counted(len(plan.steps), 'request')} better.")
+        _show(plan)
+    elif not (plan.stuck or plan.cut_short):
+        output.say("Every placed request keeps its rules and wishes.")
+    _show_stuck(plan)
+    _show_remedies(plan)
+
+
+def _show_remedies(plan: MovePlan) -> None:
+    if any("wish" in each.reasons for each in plan.stuck):
+        output.say("--worsen-wishes allows such moves.")
+    if any(each.code == "job" for each in plan.stuck):
+        output.say("--restart-jobs allows such moves.")
     if plan.cut_short:
         output.say("The search ran out of time; a larger --budget may find more.")
 

@@ -127,6 +127,7 @@ class Client:
     abort_move = blocking(AsyncClient.abort_move)
     drain = blocking(AsyncClient.drain)
     defrag = blocking(AsyncClient.defrag)
+    misplaced = blocking(AsyncClient.misplaced)
     read_log = blocking(AsyncClient.read_log)
     pull_jobs = blocking(AsyncClient.pull_jobs)
     report_job = blocking(AsyncClient.report_job)

@@ -8,7 +8,7 @@ from ringyard.api import jobs as jobs_api
 from ringyard.api import moves as moves_api
 from ringyard.api.hosts import Host, Pool
 from ringyard.api.jobs import Job, LogPage, LogRead, Recovered, Work
-from ringyard.api.moves import MovePlan, MoveStep
+from ringyard.api.moves import Misplaced, MovePlan, MoveStep
 from ringyard.api.requests import Move, Request
 from ringyard.client import wire
 from ringyard.client.core import AsyncCore, read_reply, seconds_text
@@ -156,21 +156,30 @@ class HostCalls(AsyncCore):
         where: Mapping[str, str | Sequence[str]] | str | None = None,
         admit: Mapping[str, Any] | str | None = None,
         tenant: str | None = None,
+        restore: bool = False,
         max_moves: int | None = None,
         worsen_wishes: bool = False,
         restart_jobs: bool = False,
         budget: float | None = None,
     ) -> MovePlan:
-        """Plan few moves that free `hosts`, or that `admit` a request or a pending id. It changes nothing."""
+        """Plan few moves that free `hosts`, `admit` a request or a pending id, or `restore` rules and wishes.
+
+        It changes nothing.
+        """
         body = _given(
             hosts=hosts,
             where=where,
             admit=admit,
+            restore=restore or None,
             max_moves=max_moves,
             worsen_wishes=worsen_wishes or None,
             restart_jobs=restart_jobs or None,
         )
         return await self._fetch(moves_api.DEFRAG, query={"tenant": tenant, "budget": seconds_text(budget)}, body=body)
+
+    async def misplaced(self, *, tenant: str | None = None, budget: float | None = None) -> Misplaced:
+        """The rules that placed requests break, and the wishes that they miss."""
+        return await self._fetch(moves_api.MISPLACED, query={"tenant": tenant, "budget": seconds_text(budget)})
 
     async def read_log(
         self,

@@ -6,6 +6,7 @@ import msgspec
 from aiohttp import web
 
 from coordinator.moves.plans import Companion, GroupMove, Hop, MovePlan
+from coordinator.moves.restoring import Inquiry
 from coordinator.moves.service import Goal, MoveRequest
 from coordinator.routing.reads import HostFilter
 from ring.tasks import gather_all
@@ -96,6 +97,8 @@ async def defrag(call: Call, body: DefragBody) -> web.Response:
     admit = await _blocked(call, body.admit)
     if admit and (body.hosts, body.where) != (None, None):
         raise Invalid("admit: `hosts` and `where` are for freeing hosts; give one goal or the other")
+    if body.restore and (body.hosts, body.where, admit) != (None, None, None):
+        raise Invalid("restore: cannot be combined with `hosts`, `where` or `admit`; give one goal")
     where = () if body.where is None else parse_where(body.where, "where")
     hosts = None if body.hosts is None else whole(body.hosts, "hosts")
     goal = Goal(
@@ -107,8 +110,15 @@ async def defrag(call: Call, body: DefragBody) -> web.Response:
         whole(body.max_moves, "max_moves"),
         body.worsen_wishes,
         body.restart_jobs,
+        body.restore,
     )
     return reply(_plan_view(await call.replica.moves.plan(goal)))
+
+
+@ROUTES.serve(moves_api.MISPLACED)
+async def misplaced(call: Call) -> web.Response:
+    survey = await call.replica.moves.misplaced.survey(Inquiry(_budget(call), call.option("tenant")))
+    return reply({"items": survey.items, "cut_short": survey.cut_short})
 
 
 async def _blocked(call: Call, admit: msgspec.Raw) -> RequestSpec | None:

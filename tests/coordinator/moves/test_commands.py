@@ -169,3 +169,16 @@ def test_a_rack_is_drained_by_its_label_with_its_groups(cluster, ringyard):
 
     status, said = ringyard("drain", "-l", "rack=a", "--confirm")
     assert status == 0 and "Host a2 is empty" in said and used(cluster) == {"b1": 2}
+
+
+def test_audit_and_doctor_name_a_broken_rule_and_defrag_restores_it(cluster, ringyard):
+    cluster.add(host("a") | {"labels": {"disk": "ssd"}})
+    cluster.submit("db", where="disk=ssd")
+    cluster.add(host("a"), host("b") | {"labels": {"disk": "ssd"}})
+    status, said = ringyard("audit")
+    assert status == 0 and "request default/db breaks 'where disk=ssd': on a" in said
+    assert "default/db" in ringyard("doctor")[1]
+    with Client(cluster.urls) as client:
+        assert [(each.id, each.wish) for each in client.misplaced().items] == [("db", False)]
+    assert (ringyard("defrag", "--restore", "--confirm")[0], hosts_of(cluster, "db")) == (0, ["b"])
+    assert "keeps its rules and wishes" in ringyard("defrag", "--restore")[1]
