@@ -24,6 +24,7 @@ from scheduler.model.errors import Conflicted, NoFit, NoRoom, OverQuota
 from scheduler.model.pools import pools_of
 from scheduler.model.records import live_request
 from scheduler.model.requests import RequestRecord, RequestSpec
+from scheduler.model.topology import check_segments
 from scheduler.placement.additions import Addition
 from scheduler.placement.fit import NO_MASK
 from scheduler.placement.place import PlacementResult, place, search
@@ -87,6 +88,7 @@ class Scaling:
         if old.moves:
             raise BeingMoved("an instance of the request is being moved; confirm or abort that first")
         new = with_count(old, member, scale.count)
+        check_segments(new.spec)
         if more < 0 and new.jobs:  # Those that are left may all have ended.
             new, _ = with_reports(new, (), context.world.wall_time())
         change = Change(scale.key, claim, old, new)

@@ -110,8 +110,8 @@ class Batches:
             await asyncio.sleep(0)
 
     def _plan(self, ring: Ring, snapshot: Snapshot) -> dict[_Arrival, Plan]:
-        for plan in self._uncounted.values():
-            if (record := plan.changes[0].new) and plan.changes[0].key not in self._leader.requests.nodes:
+        for key, _, _, record in (each.changes[0] for each in self._uncounted.values()):
+            if record and key not in self._leader.requests.nodes:
                 snapshot.debit(record)
         batch: dict[_Arrival, Plan] = {}
         avoided, until = self._avoided(ring, snapshot.table), self._context.world.now() + _PLANNING_SECONDS

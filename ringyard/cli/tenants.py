@@ -83,7 +83,8 @@ def tenant(
         if delete:
             client.delete_tenant(name)
         elif caps or guarantee or settings:
-            client.put_tenant(name, **_edited(client.get_tenant(name), changes, where) | settings)
+            edited: dict[str, Any] = _edited(client.get_tenant(name), changes, where) | settings
+            client.put_tenant(name, **edited)
         now = client.get_tenant(name)
     if form is Format.JSON:
         output.print_json(now.raw)

@@ -9,7 +9,7 @@ import re
 from ring.fairness import CEILING_FACTOR, Shares
 from ringyard.server.settings import MAX_IN_FLIGHT
 from scheduler.model.errors import Busy
-from scheduler.model.requests import DEFAULT_TENANT
+from scheduler.model.names import DEFAULT_TENANT
 
 BODIES_BYTES = 64 * 2**20
 _SMALL_BODY_BYTES = 8 * 2**10  # Never refused for its size, so that large uploads cannot shut out plain requests.

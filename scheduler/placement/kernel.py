@@ -111,7 +111,7 @@ def plan_member(
         mask &= allowed
     if policy_mask:
         mask = policy_mask.narrowed(index, mask)
-    scores = policy_mask.scores if policy_mask else ()
+    scores: Sequence[Scores] = policy_mask.scores if policy_mask else ()
     if not member.device_need and (scarce := gpu_hosts(table)) is not None:
         scores = (*scores, -scarce.astype(np.float64))
     # Scoring each of hundreds of members would stall the shard.
