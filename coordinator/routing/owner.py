@@ -83,7 +83,7 @@ class HostOwner:
         if any(created for _, created in results):  # So that the caller's next request knows of the new room.
             digest = await self._digest(calls.Done())
             send_digest(self._context, digest)
-            await self._context.link.call(self._context.name, calls.GOSSIP, calls.Gossip(self._context.name, digest))
+            self._context.tell(self._context.name, calls.GOSSIP, calls.Gossip(self._context.name, digest))
         return calls.Hosts([host for host, _ in results if call.echo], sum(created for _, created in results))
 
     async def _change_host(self, change: calls.HostChange) -> calls.Hosts:
