@@ -161,11 +161,14 @@ async def test_every_optional_field_of_a_reply_is_real(api):
     await call("POST", "/v1/requests?dry_run=true", {"phases": PHASES, "profile": "p", "book": "learned"})
     await submit("unit", cpu=0, unit={}, where={"host": "w"})
     await submit("loose", cpu=0, prefer={"host": "w"}, duration="1h")
-    await submit("job", run={"shell": "true"}, duration="1h")
+    await submit("job", run={"shell": "true", "retries": 1}, duration="1h")
+    await submit("next-0", 202, after=["job"], array="next")
     await submit("tied", cpu=0, prefer={"host": "w"}, constraints=[{"type": "together", "by": "host", "group": "g"}])
     await call("POST", "/v1/hosts/w/drain?dry_run=true")
     job = f"/v1/hosts/w/jobs/{(await call('GET', '/v1/hosts/w/jobs'))['jobs'][0]['key']}"
     report = {"tenant": "default", "request": "job", "attempt": "a"}
+    await call("PUT", job, report | {"state": "failed", "exit_status": 1})
+    job = f"/v1/hosts/w/jobs/{(await call('GET', '/v1/hosts/w/jobs'))['jobs'][0]['key']}"
     await call("PUT", job, report | {"state": "running"})
     await call("PUT", job, report | {"attempt": "b", "state": "running"}, 409)
     await call("PUT", job, report | {"state": "failed", "exit_status": 1, "detail": "no"})
