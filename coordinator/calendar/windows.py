@@ -6,10 +6,10 @@ from itertools import chain, islice
 import numpy as np
 from msgspec import Struct, structs
 
-from coordinator.explain.phrases import listed
 from coordinator.leader.request_cache import RequestCache
 from scheduler.model.calendar import Calendar, Window
 from scheduler.model.errors import InUse, Invalid
+from scheduler.model.names import listed
 from scheduler.model.requests import RequestRecord
 from scheduler.placement.table import HostTable, Mask
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from coordinator.explain.dry_runs import DryRunner, Trial, copies_of, highest, most_copies, without_wishes
-from coordinator.explain.phrases import for_member, listed
+from coordinator.explain.phrases import for_member
 from coordinator.explain.room import (
     LARGEST_SUM,
     MANY,
@@ -28,6 +28,7 @@ from scheduler.model.errors import Refusal
 from scheduler.model.groups import Standing
 from scheduler.model.hosts import CORDONED, NUMA, HostSpec
 from scheduler.model.instances import grants_by_instance
+from scheduler.model.names import listed
 from scheduler.model.requests import Constraint, Grant, Member, RequestRecord, RequestSpec
 from scheduler.model.selectors import selector_text
 from scheduler.model.topology import domains_at, paths_of, segments_split

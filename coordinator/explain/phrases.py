@@ -1,21 +1,14 @@
 """Parts of the sentences in an explanation."""
 
 import math
-from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from scheduler.model.amounts import BYTE_RESOURCES, WHOLE, to_text
 from scheduler.model.calendar import Occurrence
+from scheduler.model.names import listed
 from scheduler.model.requests import Constraint, RequestSpec
 
-_MOST_LISTED = 6
 _SIZES = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20))
-
-
-def listed(names: Sequence[str]) -> str:
-    if len(names) > _MOST_LISTED:
-        names = [*names[: _MOST_LISTED - 1], f"{len(names) - _MOST_LISTED + 1:,} more"]
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def quoted(constraint: Constraint) -> str:

@@ -11,9 +11,10 @@ from typing import Literal
 from msgspec.structs import replace
 
 from coordinator.explain.dry_runs import Trial, member_named, part_of, with_member
-from coordinator.explain.phrases import as_size, exact_text, for_member, listed, quoted
+from coordinator.explain.phrases import as_size, exact_text, for_member, quoted
 from scheduler.model import limits
 from scheduler.model.amounts import BYTE_RESOURCES, GPU, GPU_MEMORY, WHOLE, above_zero
+from scheduler.model.names import listed
 from scheduler.model.phases import capped, phases_of
 from scheduler.model.requests import Constraint, Member, RequestSpec
 from scheduler.model.selectors import Requirement, selector_text

@@ -13,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from coordinator.explain.phrases import amount_text, listed, quoted, window_text
+from coordinator.explain.phrases import amount_text, quoted, window_text
 from scheduler.model.amounts import CELL_RESOURCES, GPU, GPU_MEMORY, WHOLE, Amounts, to_text
 from scheduler.model.calendar import WINDOW
 from scheduler.model.errors import NotFound
 from scheduler.model.hosts import CORDONED, DRAINING, LOST, NUMA, Cordon, Host
 from scheduler.model.jobs import TENANTS_LABEL
+from scheduler.model.names import listed
 from scheduler.model.pools import Pool
 from scheduler.model.requests import Member
 from scheduler.model.selectors import TAINT, Requirement, leaves, selector_text

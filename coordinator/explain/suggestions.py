@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from coordinator.explain import relaxations
 from coordinator.explain.dry_runs import DryRunner, Trial, fewest, highest, part_of, without_wishes
-from coordinator.explain.phrases import by_evicting, listed, quoted
+from coordinator.explain.phrases import by_evicting, quoted
 from coordinator.explain.relaxations import Relaxation
+from scheduler.model.names import listed
 from scheduler.model.requests import Constraint, Member, RequestSpec
 
 

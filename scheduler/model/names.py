@@ -2,11 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from scheduler.model import limits
 from scheduler.model.errors import Invalid
 
+_MOST_LISTED = 6
 DEFAULT_TENANT = "default"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,252}")
@@ -48,3 +49,10 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in sorted(known) if name != word}
     close = difflib.get_close_matches(word[:100].lower(), by_lower_case, n=1, cutoff=0.6)
     return f"; did you mean {shown(by_lower_case[close[0]])}?" if close else ""
+
+
+def listed(names: Sequence[str]) -> str:
+    """Some names in a sentence, of which only the first few are spelt out."""
+    if len(names) > _MOST_LISTED:
+        names = [*names[: _MOST_LISTED - 1], f"{len(names) - _MOST_LISTED + 1:,} more"]
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
