@@ -43,6 +43,14 @@ def pod(name: str, cpu: str = "2", memory: str = "4Gi", **spec: Any) -> dict[str
     return {"metadata": {"name": name}, "spec": defaults | spec}
 
 
+def workload(kind: str, name: str, template: dict[str, Any], **spec: Any) -> dict[str, Any]:
+    """A Deployment, StatefulSet or DaemonSet of such pods, which get the label `app`."""
+    metadata = {"labels": {"app": name, **template["metadata"].get("labels", {})}}
+    metadata["annotations"] = template["metadata"].get("annotations", {})
+    spec |= {"selector": {"matchLabels": {"app": name}}, "template": {"metadata": metadata, "spec": template["spec"]}}
+    return {"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
 class ControlPlane:
     """With RBAC, and the bridge's manifests applied. `stack` stops it."""
 
@@ -104,6 +112,20 @@ class ControlPlane:
         }
         (path := self.folder / "scheduler.json").write_text(json.dumps(config | settings))
         return self.start("kube-scheduler", {"config": path, "secure-port": 0})
+
+    def start_controllers(self, names: str = "*,-node-lifecycle-controller") -> Process:
+        """By default all but the one that would find the nodes dead. Their limit on calls is lifted."""
+        flags = {
+            "kubeconfig": self.admin_config,
+            "controllers": names,
+            "secure-port": 0,
+            "leader-elect": "false",
+            "service-account-private-key-file": self.folder / "accounts.key",
+            "flex-volume-plugin-dir": self.folder / "plugins",
+            "kube-api-qps": 5000,
+            "kube-api-burst": 5000,
+        }
+        return self.start("kube-controller-manager", flags)
 
     def start_bridge(self, urls: Sequence[str], *flags: str, config: Path | None = None) -> Process:
         options = [f"--kubeconfig={config or self.bridge_config}", f"--url={','.join(urls)}", *flags]

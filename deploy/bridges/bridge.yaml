@@ -25,14 +25,12 @@ spec:
       containers:
         - name: bridge
           image: ringyard-bridge
-          args: [bridge, kubernetes, "--lease-namespace=$(NAMESPACE)"]
+          args: [bridge, kubernetes, "--lease-namespace=$(NAMESPACE)", --token-file=/etc/ringyard/token]
           env:
             - name: NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - {name: RINGYARD_URL, value: "https://ringyard.ringyard.svc:7400"}
             - {name: RINGYARD_CA, value: /etc/ringyard/ca.crt}
-            - name: RINGYARD_TOKEN
-              valueFrom: {secretKeyRef: {name: ringyard-bridge, key: token}}
           resources:
             requests: {cpu: 250m, memory: 512Mi}
             limits: {memory: 2Gi}
@@ -41,9 +39,9 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: authority, mountPath: /etc/ringyard, readOnly: true}
+            - {name: credentials, mountPath: /etc/ringyard, readOnly: true}
       volumes:
-        - name: authority
+        - name: credentials
           secret:
             secretName: ringyard-bridge
-            items: [{key: ca.crt, path: ca.crt}]
+            items: [{key: ca.crt, path: ca.crt}, {key: token, path: token}]

@@ -12,12 +12,14 @@ rules:
   # Namespaces are read for the namespaceSelector of affinity terms.
   - {apiGroups: [""], resources: [nodes, pods, namespaces], verbs: [list, watch]}
   # Volumes tie a pod to some nodes, and a node can attach only so many.
-  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
-  - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [list, watch]}
+  # For a claim that waits for its first pod, the bridge names the claim in a volume, or the node in the claim.
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [csinodes, storageclasses, csidrivers, csistoragecapacities], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/binding, events], verbs: [create]}
-  # To say why a pod is pending.
+  # To say why a pod is pending, and on which node room is being made for it.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-  # Only for a pod that names a request, when that request ends.
+  # To preempt a pod, and for one that names a request when that ends. Unlike a deletion, it obeys disruption budgets.
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

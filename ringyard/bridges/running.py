@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -66,6 +67,30 @@ def run_until_stopped(bridge: Coroutine[Any, Any, None]) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
     log.setLevel(logging.INFO)
     uvloop.run(main())
+
+
+async def restart_on_change(
+    files: Sequence[Path], start: Callable[[], Coroutine[Any, Any, None]], every_seconds: float = 2.0
+) -> None:
+    """Run a bridge, and start it anew when one of the files with its credentials has been replaced."""
+
+    def contents() -> list[bytes]:
+        try:
+            return [file.read_bytes() for file in files]
+        except OSError:
+            return []
+
+    while True:
+        old, bridge = contents(), asyncio.create_task(start())
+        try:
+            # A file that is missing or empty is still being replaced.
+            while not (new := contents()) or not all(new) or new == old:
+                if (await asyncio.wait([bridge], timeout=every_seconds))[0]:
+                    return bridge.result()
+        finally:
+            if bridge.cancel():
+                await asyncio.wait([bridge])
+        log.info("starting again with the replaced credentials")
 
 
 async def woken(event: asyncio.Event, seconds: float) -> None:

@@ -1,5 +1,6 @@
 """The commands that run a bridge to another platform."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -33,7 +34,14 @@ def kubernetes(
     context: Annotated[str | None, typer.Option(help="A context of the kubeconfig, if not its current one.")] = None,
     name: _Name = "kubernetes",
     tenant: Annotated[str | None, typer.Option(help="The tenant of every pod. Otherwise it is the namespace.")] = None,
-    strategy: Annotated[_Strategy, typer.Option(help="How to choose among the nodes that fit.")] = _Strategy.PACK,
+    strategy: Annotated[
+        _Strategy | None,
+        typer.Option(help="One for all pods. Otherwise groups and pods with GPUs pack, and the rest spread."),
+    ] = None,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Has the token, in place of RINGYARD_TOKEN. It may be replaced at any time."),
+    ] = None,
     lease_namespace: Annotated[
         str, typer.Option(help="Where the lease is kept that lets one copy of the bridge work while others stand by.")
     ] = "ringyard",
@@ -44,23 +52,24 @@ def kubernetes(
 
     Example: ringyard bridge kubernetes --context staging --name staging
     """
-    from ringyard.bridges.running import run_until_stopped
+    from ringyard.bridges.running import restart_on_change, run_until_stopped
 
     with _extra("kubernetes"):
         from ringyard.bridges.kubernetes.api import Api, BadKubeconfig
         from ringyard.bridges.kubernetes.bridge import run_bridge
         from ringyard.bridges.kubernetes.requests import BridgeSettings
 
-    client, platform = _client(url, timeout), _platform(name)
+    platform = _platform(name)
     check_name(lease_namespace, "--lease-namespace")
-    settings = BridgeSettings(None if tenant is None else check_name(tenant, "--tenant"), strategy.value)
+    settings = BridgeSettings(None if tenant is None else check_name(tenant, "--tenant"), strategy and strategy.value)
+    credentials = [Path(path) for path in (token_file, os.environ.get("RINGYARD_CA")) if path]
 
     async def run() -> None:
-        async with client, Api(kubeconfig, context) as api:
+        async with _client(url, timeout, token_file) as client, Api(kubeconfig, context) as api:
             await run_bridge(api, client, platform, settings, lease_namespace)
 
     try:
-        run_until_stopped(run())
+        run_until_stopped(restart_on_change(credentials, run))
     except BadKubeconfig as error:
         raise Invalid(str(error)) from None
 
@@ -116,9 +125,13 @@ def _extra(name: str) -> Iterator[None]:
         raise Invalid(f"this bridge needs the module {error.name}, from the extra `{name}`; {remedy}") from None
 
 
-def _client(url: str, timeout: str) -> AsyncClient:
+def _client(url: str, timeout: str, token_file: Path | None = None) -> AsyncClient:
     settings = settings_from(url, timeout)
-    return AsyncClient(settings.urls, token=settings.token, timeout=settings.timeout_seconds)
+    try:
+        token = token_file.read_text("utf-8-sig") if token_file else settings.token
+        return AsyncClient(settings.urls, token=token, timeout=settings.timeout_seconds)
+    except (OSError, ValueError) as error:
+        raise Invalid(f"--token-file: {error}") from None
 
 
 def _platform(name: str) -> str:

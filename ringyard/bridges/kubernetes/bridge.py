@@ -1,169 +1,25 @@
-"""The Kubernetes bridge's loop, and its writes to pods: bindings, evictions, events and conditions."""
+"""The Kubernetes bridge's loop."""
 
 import asyncio
 import time
-from collections.abc import Callable
-from datetime import UTC, datetime
-from typing import Any
 
 from ringyard import ApiError, AsyncClient, Request, RingyardError
 from ringyard.bridges.attachment import Attachment
-from ringyard.bridges.hosts import Amounts, HostSync, is_id, spelled
-from ringyard.bridges.kubernetes.api import Api, Lease, Watch, into, is_about_object
-from ringyard.bridges.kubernetes.cluster import JOINING, PENDING, ClusterCache, Disk, Drivers, VolumeClaim
-from ringyard.bridges.kubernetes.objects import SCHEDULER_NAME, SEAT, Node, Object, Pod
-from ringyard.bridges.kubernetes.planner import Binding, PodActions, PodPlanner
+from ringyard.bridges.hosts import Amounts, HostSync, host_name, is_id, spelled
+from ringyard.bridges.kubernetes.api import Api, Lease, Watch, into
+from ringyard.bridges.kubernetes.cluster import JOINING, PENDING, ClusterCache
+from ringyard.bridges.kubernetes.objects import DisruptionBudget, Node, Object, Pod
+from ringyard.bridges.kubernetes.planner import PodActions, PodPlanner
+from ringyard.bridges.kubernetes.preemption import Nomination
 from ringyard.bridges.kubernetes.requests import KIND, BridgeSettings, Document
+from ringyard.bridges.kubernetes.volumes import Capacity, CsiDriver, Disk, Drivers, StorageClass, VolumeClaim
+from ringyard.bridges.kubernetes.writers import Binder, Notices
 from ringyard.bridges.ledger import Key, Ledger, LedgerFollower, for_each, key_of
 from ringyard.bridges.running import RELOAD_SECONDS, BridgeFailures, PlatformError, log, woken
 
-_LONGEST_MESSAGE = 1000
-_FAILED = "FailedScheduling"
-
-
-class Notices:
-    """Sends pods' events, and the conditions that autoscalers read.
-
-    One is sent at a time, and a pod's newest replaces its last, so they never crowd out bindings.
-    """
-
-    def __init__(self, api: Api, cluster: ClusterCache) -> None:
-        self._api, self._cluster = api, cluster
-        self._unsent: dict[str, tuple[str, str]] = {}
-        self._said: dict[str, str] = {}
-        self._more = asyncio.Event()
-
-    def pending(self, uid: str, message: str) -> None:
-        if self._said.get(uid) != message:
-            self._said[uid] = message
-            self.tell(uid, _FAILED, message)
-
-    def tell(self, uid: str, reason: str, message: str) -> None:
-        self._unsent[uid] = (reason, message[:_LONGEST_MESSAGE])
-        self._more.set()
-
-    def tidy(self) -> None:
-        self._said = {uid: message for uid, message in self._said.items() if uid in self._cluster.pods}
-        self._unsent = {uid: notice for uid, notice in self._unsent.items() if uid in self._cluster.pods}
-
-    async def run(self, trouble: BridgeFailures) -> None:
-        while True:
-            while not self._unsent:
-                self._more.clear()
-                await self._more.wait()
-            uid = next(iter(self._unsent))
-            reason, message = self._unsent.pop(uid)
-            pod = self._cluster.pending(uid) if reason == _FAILED else self._cluster.pods.get(uid)
-            try:
-                if pod:
-                    await self._send(pod, reason, message)
-                    trouble.passed("events")
-            except PlatformError as error:
-                self._said.pop(uid, None)  # The next review says it again.
-                if not is_about_object(error):
-                    await asyncio.sleep(trouble.failed("events", error))
-
-    async def _send(self, pod: Pod, reason: str, message: str) -> None:
-        metadata, now = pod.metadata, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        if reason == _FAILED:
-            condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
-            if not any((each.type, each.reason) == ("PodScheduled", "Unschedulable") for each in pod.status.conditions):
-                condition["lastTransitionTime"] = now
-            # With the version, this cannot land on a pod that was bound meanwhile.
-            patch = {"metadata": {"resourceVersion": metadata.resource_version}, "status": {"conditions": [condition]}}
-            await self._api.call("PATCH", f"{pod_path(pod)}/status", patch)
-        subject = {"apiVersion": "v1", "kind": "Pod", "namespace": metadata.namespace, "name": metadata.name}
-        event: dict[str, Any] = {
-            "metadata": {"generateName": f"{metadata.name[:50].rstrip('.-')}-"},
-            "involvedObject": subject | {"uid": pod.uid},
-            "type": "Normal" if reason == "Scheduled" else "Warning",
-            "reason": reason,
-            "message": message,
-            "source": {"component": SCHEDULER_NAME},
-        }
-        times = {"firstTimestamp": now, "lastTimestamp": now, "count": 1}
-        await self._api.call("POST", f"/api/v1/namespaces/{metadata.namespace}/events", event | times)
-
-
-def pod_path(pod: Pod) -> str:
-    return f"/api/v1/namespaces/{pod.metadata.namespace}/pods/{pod.metadata.name}"
-
-
-_CALLS_AT_ONCE = 32
-_WATCH_LAG_SECONDS = 2.0
-
-
-class Binder:
-    """Binds and evicts pods, many at a time. Both calls name the pod's uid, so neither can hit a namesake."""
-
-    def __init__(
-        self,
-        api: Api,
-        lease: Lease,
-        cluster: ClusterCache,
-        notices: Notices,
-        trouble: BridgeFailures,
-        tasks: asyncio.TaskGroup,
-        wake: Callable[[], None],
-    ) -> None:
-        self._api, self._cluster, self._notices, self._trouble = api, cluster, notices, trouble
-        self._lease, self._tasks, self._wake = lease, tasks, wake
-        self._slots = asyncio.Semaphore(_CALLS_AT_ONCE)
-        self._evicting: set[str] = set()
-        self.backlog = 0
-
-    def bind(self, binding: Binding) -> None:
-        self.backlog += 1
-        self._tasks.create_task(self._bind(*binding))
-
-    def evict(self, pod: Pod) -> None:
-        if pod.uid not in self._evicting:
-            self._evicting.add(pod.uid)
-            self._tasks.create_task(self._evict(pod))
-
-    async def _bind(self, pod: Pod, node: str, seat: str) -> None:
-        metadata = {"name": pod.metadata.name, "uid": pod.uid, "annotations": {SEAT: seat}}
-        body = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"kind": "Node", "name": node}}
-        pause, failure = await self._post(pod, "binding", body)
-        self.backlog -= 1
-        self._wake()
-        if failure is None:
-            return self._notices.tell(pod.uid, "Scheduled", f"Ringyard placed {pod.title} on {node}")
-        # Its request stands. If the watch does not show the pod bound or gone by then, it is judged and bound anew.
-        await asyncio.sleep(pause)
-        self._cluster.unassume(pod.uid)
-        if not is_about_object(failure):
-            self._notices.pending(pod.uid, f"the binding failed: {failure}")
-        return self._wake()
-
-    async def _evict(self, pod: Pod) -> None:
-        """An eviction, unlike a deletion, waits for the pod's disruption budget."""
-        cause = f"its place in the request {pod.metadata.annotations.request} has ended"
-        log.info("evicting %s: %s", pod.title, cause)
-        self._notices.tell(pod.uid, "Evicting", cause)
-        metadata, options = {"name": pod.metadata.name}, {"preconditions": {"uid": pod.uid}}
-        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options}
-        while (current := self._cluster.running(pod.uid)) and not current.metadata.deletion_timestamp:
-            pause, _ = await self._post(pod, "eviction", body)
-            await asyncio.sleep(pause)
-        self._evicting.discard(pod.uid)
-
-    async def _post(self, pod: Pod, subresource: str, body: object) -> tuple[float, PlatformError | None]:
-        """Return how long to wait before another try, and the failure."""
-        async with self._slots:
-            if not self._lease.held:
-                return _WATCH_LAG_SECONDS, PlatformError("the bridge could not renew its lease in time")
-            try:
-                await self._api.call("POST", f"{pod_path(pod)}/{subresource}", body)
-            except PlatformError as error:
-                pause = 0.0 if is_about_object(error) else self._trouble.failed(subresource, error)
-                return max(pause, _WATCH_LAG_SECONDS), error
-        self._trouble.passed(subresource)
-        return _WATCH_LAG_SECONDS, None
-
-
 _BATCH = 128
 """Also the most bindings that may be waiting when more is submitted, which keeps each soon after its check."""
+_REFUSED = 409
 _PASS_SECONDS = 0.002  # Lets changes gather.
 _BATCHING_SECONDS = 0.04  # While pods trickle in, this makes one call of many. The first after a lull does not wait.
 _REVIEW_SECONDS = 2.0
@@ -210,6 +66,10 @@ class _Bridge:
             Watch(api, "/api/v1/persistentvolumeclaims", VolumeClaim, into(storage.claims), wake),
             Watch(api, "/api/v1/persistentvolumes", Disk, into(storage.disks), wake),
             Watch(api, "/apis/storage.k8s.io/v1/csinodes", Drivers, into(storage.drivers), wake),
+            Watch(api, "/apis/storage.k8s.io/v1/storageclasses", StorageClass, into(storage.classes), wake),
+            Watch(api, "/apis/storage.k8s.io/v1/csidrivers", CsiDriver, into(storage.csi_drivers), wake),
+            Watch(api, "/apis/storage.k8s.io/v1/csistoragecapacities", Capacity, into(storage.capacities), wake),
+            Watch(api, "/apis/policy/v1/poddisruptionbudgets", DisruptionBudget, into(cluster.budgets), wake),
         )
         self._next_review = self._next_reload = 0.0
         self._announced = self._is_trickling = False
@@ -221,7 +81,14 @@ class _Bridge:
             tasks.create_task(self._follower.listen())
             tasks.create_task(self._notices.run(self._kubernetes))
             binder = Binder(
-                self._api, self._lease, self._cluster, self._notices, self._kubernetes, tasks, self._changed.set
+                self._api,
+                self._lease,
+                self._cluster,
+                self._notices,
+                self._kubernetes,
+                tasks,
+                self._changed.set,
+                self._planner.refuse,
             )
             while True:
                 await asyncio.sleep(_BATCHING_SECONDS if self._is_trickling else _PASS_SECONDS)
@@ -293,12 +160,49 @@ class _Bridge:
                 binder.evict(pod)
         for uid, message in plan.notices.items():
             self._notices.pending(uid, message)
+        for key in plan.doubts:
+            self._follower.doubt(key)
+        await self._preempt(plan.preemptions, binder)
         await self._host_sync.write(plan.hosts)
         await for_each(self._follower.release, plan.releases)
         await for_each(self._shrink, plan.shrunk, at_once=1)
         await self._submit(plan.submissions)
         if plan.submissions or plan.releases or plan.shrunk:
             self._changed.set()
+
+    async def _preempt(self, preemptions: list[list[Nomination]], binder: Binder) -> None:
+        for done, nominations in enumerate(preemptions):
+            try:
+                barred = [each for each in nominations if each.node and not await self._lacks_only_room(each)]
+            except RingyardError:
+                self._planner.abandon(each for rest in preemptions[done:] for each in rest)
+                raise
+            if barred:
+                self._planner.abandon(nominations, barred)
+            else:
+                for nomination in nominations:
+                    binder.preempt(nomination)
+
+    async def _lacks_only_room(self, nomination: Nomination) -> bool:
+        """Nobody is evicted for a pod that a quota, a policy or a cordon in Ringyard would keep off the node."""
+        pod, cluster = nomination.pod, self._cluster
+        if not cluster.pending(pod.uid):
+            return False
+        try:
+            await self._client.submit(
+                dry_run=True,
+                tenant=self._settings.tenant_of(pod),
+                resources=spelled(cluster.demands[pod.uid]),
+                where={"host": host_name(nomination.node, cluster.platform)},
+                priority=pod.spec.priority,
+                annotations={KIND: {"namespace": pod.metadata.namespace, "pod": pod.metadata.name}},
+            )
+        except ApiError as error:
+            if error.status != _REFUSED:
+                raise
+            reasons = {reason.partition(":")[0] for reason in error.raw.get("reasons", {})}
+            return error.code in ("no_room", "never_fits") and reasons <= {"where", "resource", "reserved"}
+        return True
 
     def _review(self) -> None:
         waiting = sum(1 for _ in self._cluster.find(PENDING))

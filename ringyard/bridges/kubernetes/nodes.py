@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
+from typing import NamedTuple
 
 from ringyard.bridges.hosts import CLUSTER, CORDONED, PLATFORM, Amounts, Description, add, digest, host_name
 from ringyard.bridges.kubernetes.objects import (
@@ -17,6 +18,7 @@ from ringyard.bridges.kubernetes.objects import (
     Labels,
     Node,
     NodeTerm,
+    NodeTerms,
     Pod,
     PodTerm,
     Port,
@@ -26,7 +28,9 @@ from ringyard.bridges.kubernetes.objects import (
     Toleration,
 )
 
-PODS = "pods"
+PODS, GPU = "pods", "gpu"
+_MOST_GPUS = 64  # On a host.
+_DEVICE = re.compile(r"nvidia\.com/(gpu(\.shared)?|mig-.+)|amd\.com/gpu|gpu\.intel\.com/(i915|xe)")
 _RENAMED = {"ephemeral-storage": "disk"}
 _QUANTITY = re.compile(r"(.*?)([KMGTPE]i|[numkMGTPE])?")
 _FACTORS: dict[str | None, int | Decimal] = {None: 1}
@@ -56,11 +60,23 @@ def demand(pod: Pod) -> Amounts:
         # The pod is resized as a whole. What the kubelet reports includes the overhead.
         actual = _largest(map(_exact, (pod.status.resources.requests, pod.status.allocated_resources)))
         total = total | actual if _cannot_resize(pod) else _largest([total, actual])
-    return _rounded(total) | {PODS: 1}
+    return _with_gpus(_rounded(total)) | {PODS: 1}
 
 
 def amounts(quantities: Quantities) -> Amounts:
-    return _rounded(_exact(quantities))
+    """What a node offers."""
+    found = _with_gpus(_rounded(_exact(quantities)))
+    return found | {GPU: min(found[GPU], _MOST_GPUS)} if GPU in found else found
+
+
+def is_device(resource: str) -> bool:
+    return bool(_DEVICE.fullmatch(resource))
+
+
+def _with_gpus(found: Amounts) -> Amounts:
+    """Devices count as `gpu` for quotas and packing, and keep their names so that no vendor stands in for another."""
+    devices = sum(amount for name, amount in found.items() if is_device(name))
+    return found | {GPU: devices} if devices else found
 
 
 def host_ports(pod: Pod) -> list[Port]:
@@ -100,7 +116,7 @@ def _largest(candidates: Iterable[Amounts]) -> Amounts:
 
 
 def _exact(quantities: Quantities) -> Amounts:
-    return {_RENAMED.get(name, name): _quantity(text) for name, text in quantities.items()}
+    return {_RENAMED.get(name, name): quantity(text) for name, text in quantities.items()}
 
 
 def _rounded(exact: Amounts) -> Amounts:
@@ -113,7 +129,7 @@ def _rounded(exact: Amounts) -> Amounts:
 
 
 @lru_cache(maxsize=4096)
-def _quantity(text: str) -> Decimal:
+def quantity(text: str) -> Decimal:
     match = _QUANTITY.fullmatch(text)
     assert match
     # Kubernetes accepts any exponent, and caps the value when it reads it.
@@ -127,7 +143,18 @@ NODE_NAME = "<name>"
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 
 
-def holds(expression: Expression, labels: Labels) -> bool:
+class AnyOf(NamedTuple):
+    """Holds if all the expressions of some branch do."""
+
+    branches: tuple[tuple[Expression, ...], ...]
+
+
+NodeCondition = Expression | AnyOf
+
+
+def holds(expression: NodeCondition, labels: Labels) -> bool:
+    if isinstance(expression, AnyOf):
+        return any(all(holds(each, labels) for each in branch) for branch in expression.branches)
     value, values = labels.get(expression.key), expression.values
     match expression.operator:
         case "In":
@@ -158,9 +185,12 @@ def expressions_of(term: NodeTerm) -> list[Expression]:
     return [*term.match_expressions, *fields]
 
 
-def any_term_holds(terms: Iterable[NodeTerm], labels: Labels) -> bool:
+def conditions_of(required: NodeTerms | None) -> tuple[NodeCondition, ...]:
     """An empty term matches no node."""
-    return any(found and all(holds(each, labels) for each in found) for found in map(expressions_of, terms))
+    if required is None:
+        return ()
+    branches = tuple(tuple(found) for found in map(expressions_of, required.node_selector_terms) if found)
+    return branches[0] if len(branches) == 1 else (AnyOf(branches),)
 
 
 def means(term: PodTerm, holder: Pod, other: Pod, namespaces: Mapping[str, Labels]) -> bool:
@@ -199,8 +229,11 @@ TAINTS = "ringyard/taints"
 """One value for each set of hard taints. A pod lists the sets that it tolerates, so a new taint keeps it off."""
 SOFT_TAINTS = "ringyard/soft-taints"
 NO_TAINTS = "none"
+CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+"""A cordon is this taint, as in kube-scheduler, since some pods tolerate it."""
 
 _PLAIN = re.compile(r"[A-Za-z0-9._/-]+")
+_MOST_TERMS = 100  # In one `or`. A selector may have 256 in all.
 _SIGNS = {"Gt": ">", "Lt": "<"}
 
 
@@ -212,26 +245,23 @@ class Machine:
     allocatable: Amounts
     taints: dict[str, tuple[Taint, ...]]
     """By the label that stands for them."""
-    unschedulable: bool
 
 
 def machine_of(node: Node) -> Machine:
-    ordered = sorted(node.spec.taints, key=repr)
+    ordered = sorted({*node.spec.taints, *([CORDON] if node.spec.unschedulable else [])}, key=repr)
     taints = {
         TAINTS: tuple(taint for taint in ordered if taint.effect != "PreferNoSchedule"),
         SOFT_TAINTS: tuple(taint for taint in ordered if taint.effect == "PreferNoSchedule"),
     }
     labels = node.metadata.labels | {key: digest(some) if some else NO_TAINTS for key, some in taints.items()}
     name = node.metadata.name
-    return Machine(name, labels | {NODE_NAME: name}, amounts(node.status.allocatable), taints, node.spec.unschedulable)
+    return Machine(name, labels | {NODE_NAME: name}, amounts(node.status.allocatable), taints)
 
 
 def describe(machine: Machine, others: Amounts, platform: str, identity: str) -> Description:
     """`others` is what runs there beyond Ringyard's grants. It may be more than the node has."""
     labels = {label_key(key): value for key, value in machine.labels.items() if key != NODE_NAME}
     labels |= {PLATFORM: platform, CLUSTER: identity}
-    if machine.unschedulable:
-        labels[CORDONED] = "true"
     size = machine.allocatable
     return Description(size, labels, {name: min(amount, size[name]) for name, amount in others.items() if name in size})
 
@@ -243,7 +273,7 @@ def label_key(key: str) -> str:
     return f"node/{key}" if key in ("host", PLATFORM, CLUSTER, CORDONED) else key
 
 
-def selector_text(expressions: Iterable[Expression], machines: Collection[Machine], platform: str) -> str:
+def selector_text(expressions: Iterable[NodeCondition], machines: Collection[Machine], platform: str) -> str:
     return ", ".join(dict.fromkeys(_term(expression, machines, platform) for expression in expressions))
 
 
@@ -254,8 +284,10 @@ def on_names(names: Collection[str], machines: Collection[Machine]) -> Expressio
     return Expression(NODE_NAME, "NotIn", tuple(sorted(each.name for each in machines if each.name not in names)))
 
 
-def _term(expression: Expression, machines: Collection[Machine], platform: str) -> str:
-    if expression.key != NODE_NAME and not _can_be_written(expression, machines):
+def _term(expression: NodeCondition, machines: Collection[Machine], platform: str) -> str:
+    if isinstance(expression, AnyOf) and 0 < sum(map(len, expression.branches)) <= _MOST_TERMS:
+        return f"({' or '.join(selector_text(branch, machines, platform) for branch in expression.branches)})"
+    if isinstance(expression, AnyOf) or (expression.key != NODE_NAME and not _can_be_written(expression, machines)):
         expression = on_names({each.name for each in machines if holds(expression, each.labels)}, machines)
     key, operator, values = label_key(expression.key), expression.operator, expression.values
     if expression.key == NODE_NAME:

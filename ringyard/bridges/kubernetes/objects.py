@@ -5,10 +5,14 @@ from msgspec import Struct, field
 SCHEDULER_NAME = "ringyard"
 GROUP = "ringyard/group"
 GROUP_SIZE = "ringyard/group-size"
+REQUIRED_TOPOLOGY = "ringyard/required-topology"
+PREFERRED_TOPOLOGY = "ringyard/preferred-topology"
 REQUEST = "ringyard/request"
 MEMBER = "ringyard/member"
 SEAT = "ringyard/seat"
 MEMORY = "ringyard/ledger"
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
+HOSTNAME, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 
 Quantities = dict[str, str]
 Labels = dict[str, str]
@@ -20,15 +24,22 @@ class KubeStruct(Struct, frozen=True, rename="camel", kw_only=True, gc=False):
 
 class Annotations(KubeStruct, frozen=True):
     group_size: str = field(default="", name=GROUP_SIZE)
+    required_topology: str = field(default="", name=REQUIRED_TOPOLOGY)
+    preferred_topology: str = field(default="", name=PREFERRED_TOPOLOGY)
     request: str = field(default="", name=REQUEST)
     member: str = field(default="main", name=MEMBER)
     seat: str = field(default="", name=SEAT)
     memory: str = field(default="", name=MEMORY)
     """On the bridge's lease."""
+    selected_node: str = field(default="", name=SELECTED_NODE)
+    """On a claim: the node for which its volume is to be provisioned."""
+    storage_class: str = field(default="", name="volume.beta.kubernetes.io/storage-class")
 
 
 class OwnerReference(KubeStruct, frozen=True):
     uid: str = ""
+    kind: str = ""
+    controller: bool = False
 
 
 class Metadata(KubeStruct, frozen=True):
@@ -83,6 +94,7 @@ class PodTerm(KubeStruct, frozen=True):
 
 
 class PreferredPods(KubeStruct, frozen=True):
+    weight: int = 1
     pod_affinity_term: PodTerm = PodTerm()
 
 
@@ -194,11 +206,14 @@ class ContainerStatus(KubeStruct, frozen=True):
 
 class Condition(KubeStruct, frozen=True):
     type: str = ""
+    status: str = ""
     reason: str = ""
 
 
 class PodStatus(KubeStruct, frozen=True):
     phase: str = ""
+    start_time: str | None = None
+    nominated_node_name: str = ""
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
@@ -232,9 +247,37 @@ class Pod(Object, frozen=True):
         return self.uid
 
     @property
+    def controller(self) -> OwnerReference:
+        return next((owner for owner in self.metadata.owner_references if owner.controller), OwnerReference())
+
+    @property
+    def is_replica(self) -> bool:
+        return self.controller.kind in ("ReplicaSet", "StatefulSet", "ReplicationController")
+
+    @property
     def group(self) -> tuple[str, str] | None:
         name = self.metadata.labels.get(GROUP)
         return (self.metadata.namespace, name) if name and self.spec.scheduler_name == SCHEDULER_NAME else None
+
+
+def label_keys(annotation: str) -> list[str]:
+    return [key for part in annotation.split(",") if (key := part.strip())]
+
+
+class _BudgetSpec(KubeStruct, frozen=True):
+    selector: Selector | None = None
+    unhealthy_pod_eviction_policy: str = ""
+
+
+class _BudgetStatus(KubeStruct, frozen=True):
+    disruptions_allowed: int = 0
+    current_healthy: int = 0
+    desired_healthy: int = 0
+
+
+class DisruptionBudget(Object, frozen=True):
+    spec: _BudgetSpec = _BudgetSpec()
+    status: _BudgetStatus = _BudgetStatus()
 
 
 class NodeSpec(KubeStruct, frozen=True):

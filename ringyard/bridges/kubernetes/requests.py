@@ -1,21 +1,46 @@
 """Pods and pod groups as requests."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from ringyard import Request
 from ringyard.bridges.hosts import PLATFORM, digest, spelled
-from ringyard.bridges.kubernetes import rules
+from ringyard.bridges.kubernetes import rules, scoring
 from ringyard.bridges.kubernetes.cluster import IN_GROUP, ClusterCache
-from ringyard.bridges.kubernetes.nodes import NODE_NAME, host_ports, label_key, means, ports_clash, selector_text
-from ringyard.bridges.kubernetes.objects import GROUP, GROUP_SIZE, Pod
+from ringyard.bridges.kubernetes.nodes import (
+    GPU,
+    NODE_NAME,
+    TAINTS,
+    NodeCondition,
+    holds,
+    host_ports,
+    label_key,
+    means,
+    ports_clash,
+    selector_text,
+)
+from ringyard.bridges.kubernetes.objects import (
+    GROUP,
+    GROUP_SIZE,
+    PREFERRED_TOPOLOGY,
+    REQUIRED_TOPOLOGY,
+    Expression,
+    Pod,
+    label_keys,
+)
+from ringyard.bridges.kubernetes.rules import NodeRule
+from ringyard.bridges.kubernetes.scoring import Ranking
+from ringyard.bridges.kubernetes.volumes import claim_names
 from ringyard.bridges.ledger import section
 
 LARGEST_GROUP = 500
 """Each pod is a member, so that its room can be given back alone."""
+_SELECTOR_BYTES = 150_000
+"""For all the members of a request, which may have 256 KiB in all."""
+_DOMAINS_TRIED = 16
 
 Constraint = dict[str, Any]
 
@@ -34,6 +59,9 @@ def quorum(pod: Pod, cluster: ClusterCache) -> list[Pod]:
         raise Held(f"the pods of the group {name} give different values for {GROUP_SIZE}: {sizes[0]!r}, {sizes[1]!r}")
     if not (sizes[0].isdecimal() and len(sizes[0]) < 5 and 1 <= int(sizes[0]) <= LARGEST_GROUP):
         raise Held(f"the group {name} needs the annotation {GROUP_SIZE}, a number from 1 to {LARGEST_GROUP}")
+    notes = [each.metadata.annotations for each in pending]
+    if len({(each.required_topology, each.preferred_topology) for each in notes}) > 1:
+        raise Held(f"the pods of the group {name} differ in {REQUIRED_TOPOLOGY} or {PREFERRED_TOPOLOGY}")
     if any(each.metadata.annotations.request for each in pending):
         raise Held(f"a pod of the group {name} also names a request; give one or the other")
     size, started = int(sizes[0]), sum(_has_started(each, pending[0], cluster) for each in members)
@@ -47,7 +75,7 @@ def by_age(pod: Pod) -> tuple[int, str, str]:
 
 
 def group_constraints(pods: Sequence[Pod], cluster: ClusterCache) -> list[Constraint]:
-    found = [*_apart(pods, cluster), *_together(pods, cluster), *_spread(pods)]
+    found = [*_apart(pods, cluster), *_together(pods, cluster), *_spread(pods), *_topology(pods[0])]
     return list({repr(constraint): constraint for constraint in found}.values())
 
 
@@ -91,7 +119,7 @@ def _cliques(pairs: set[tuple[str, ...]]) -> Iterator[list[str]]:
 def _together(pods: Sequence[Pod], cluster: ClusterCache) -> Iterator[Constraint]:
     for pod in pods:
         terms = pod.spec.affinity.pod_affinity.required
-        if terms and not rules.anchors(pod, cluster):
+        if terms and not rules.meant(terms, pod, cluster).any():
             anchor = next((other for other in pods if other is not pod and rules.attracts(other, pod, cluster)), None)
             for term in terms if anchor else ():
                 assert anchor
@@ -107,6 +135,14 @@ def _spread(pods: Sequence[Pod]) -> Iterator[Constraint]:
                 yield {"type": "spread", "members": members, **rule}
 
 
+def _topology(pod: Pod) -> Iterator[Constraint]:
+    annotations = pod.metadata.annotations
+    for key in label_keys(annotations.required_topology):
+        yield {"type": "together", "by": label_key(key)}
+    if levels := list(map(label_key, label_keys(annotations.preferred_topology))):
+        yield {"type": "together", "by": levels if len(levels) > 1 else levels[0], "soft": True}
+
+
 KIND = "kubernetes"
 
 Document = dict[str, Any]
@@ -116,58 +152,146 @@ Document = dict[str, Any]
 class BridgeSettings:
     tenant: str | None = None
     """None makes each namespace a tenant."""
-    strategy: str = "pack"
+    strategy: str | None = None
+    """None packs groups and pods with GPUs, and spreads the rest."""
 
     def tenant_of(self, pod: Pod) -> str:
         return self.tenant or pod.metadata.namespace
 
+    def packs(self, pod: Pod, cluster: ClusterCache) -> bool:
+        return self.strategy == "pack" if self.strategy else bool(pod.group) or GPU in cluster.demands[pod.uid]
 
-def request_for(pods: Sequence[Pod], cluster: ClusterCache, settings: BridgeSettings) -> Document:
+
+class Submission(NamedTuple):
+    """A request, with each pod's rules and the nodes that it wishes for, by uid."""
+
+    document: Document
+    rules: dict[str, tuple[NodeRule, ...]]
+    suggested: dict[str, list[str]]
+
+
+def submission_for(
+    pods: Sequence[Pod], cluster: ClusterCache, settings: BridgeSettings, ranking: Ranking
+) -> Submission:
     """Each pod is a member named by its uid. The id follows from the uids, so a repeat after a crash is harmless."""
     pods = sorted(pods, key=lambda pod: pod.uid)
-    first = pods[0]
-    members = [_member(pod, [other for other in pods if other is not pod], cluster) for pod in pods]
-    constraints = group_constraints(pods, cluster) if len(pods) > 1 else []
+    first, hard = pods[0], rules_for(pods, cluster)
+    pack, constraints, suggested = settings.packs(first, cluster), [], {}
+    where = {uid: _selectors(each, cluster) for uid, each in hard.items()}
+    if len(pods) > 1:
+        constraints = group_constraints(pods, cluster)
+        is_too_long = sum(len(term) for terms in where.values() for term in terms) > _SELECTOR_BYTES
+        if is_too_long:  # The check before the binding still has all the rules.
+            where = {uid: _shortest(terms, _SELECTOR_BYTES // len(pods)) for uid, terms in where.items()}
+        if (is_too_long or needs_layout(pods, cluster)) and (suggested := layout(pods, cluster, ranking.shunned)):
+            constraints = [each for each in constraints if each["type"] != "spread" and not each.get("soft")]
+    elif scoring.needs_ranking(first, cluster):
+        feasible = rules.allowed(hard[first.uid], cluster) & cluster.table.with_room(cluster.demands[first.uid])
+        suggested = {first.uid: best} if (best := ranking.best(first, feasible, pack)) else {}
     name = first.metadata.labels[GROUP] if len(pods) > 1 else first.metadata.name
     about = {
         "platform": cluster.platform,
         "namespace": first.metadata.namespace,
         "group" if len(pods) > 1 else "pod": name,
-        "rules": digest([[(each["resources"], each["where"]) for each in members], constraints]),
+        "rules": _digest_of(hard, cluster),
     }
-    return {
+    document = {
         "id": f"{name[:200]}.{digest([pod.uid for pod in pods])}",
         "tenant": settings.tenant_of(first),
-        "members": members,
+        "members": [_member(pod, where[pod.uid], suggested.get(pod.uid, []), cluster) for pod in pods],
         "constraints": constraints,
-        "strategy": settings.strategy,
+        "strategy": "pack" if pack else "spread",
         "wait": "forever",
-        "priority": min(map(_priority, pods)),
+        "priority": min(pod.spec.priority for pod in pods),
         "annotations": {KIND: about},
     }
+    return Submission(document, hard, suggested)
 
 
-def is_outdated(request: Request, fresh: Document) -> bool:
-    """Wishes do not count: they are not worth a place in the queue."""
-    return bool(section(request, KIND).get("rules") != fresh["annotations"][KIND]["rules"])
+def rules_for(pods: Sequence[Pod], cluster: ClusterCache) -> dict[str, tuple[NodeRule, ...]]:
+    """Raises `Held` if they leave some pod no node."""
+    found = {}
+    for pod in sorted(pods, key=lambda pod: pod.uid):
+        found[pod.uid] = rules.hard_rules(pod, cluster, [other for other in pods if other is not pod])
+        if cause := rules.unsupported(pod, cluster) or rules.why_no_node(found[pod.uid], cluster):
+            raise Held(f"for {pod.metadata.name} of the same group, {cause}" if len(pods) > 1 else cause)
+    return found
+
+
+def needs_layout(pods: Sequence[Pod], cluster: ClusterCache) -> bool:
+    """Whether a group has rules that constraints cannot state, as they involve volumes or the pods outside it."""
+    spreads = ((spread, pod) for pod in pods for spread in pod.spec.topology_spread_constraints if spread.hard)
+    return any(claim_names(pod) or cluster.nominated_node(pod) for pod in pods) or any(
+        spread.min_domains > 1 or rules.spread_counts(spread, pod, cluster)[0].any() for spread, pod in spreads
+    )
+
+
+def layout(pods: Sequence[Pod], cluster: ClusterCache, shunned: Collection[str] = ()) -> dict[str, list[str]]:
+    """A node for each pod of a group, chosen one after the other under all the rules. Empty if that fails."""
+    table, keys = cluster.table, label_keys(pods[0].metadata.annotations.required_topology)
+    untried = table.matching(())
+    for _ in range(_DOMAINS_TRIED if keys else 1):
+        chosen: dict[str, list[str]] = {}
+        ranking = Ranking(cluster, shunned)
+        with cluster.trial():
+            for pod in sorted(pods, key=lambda pod: -cluster.demands[pod.uid].get("cpu", 0)):
+                if not (best := ranking.best(pod, rules.feasible(pod, cluster) & untried, pack=True)):
+                    break
+                chosen[pod.uid] = best
+                cluster.assume(pod, best[0])
+        if len(chosen) in (0, len(pods)):
+            return chosen
+        labels = cluster.machines[next(iter(chosen.values()))[0]].labels
+        untried &= ~table.matching(Expression(key, "In", (labels[key],)) for key in keys)
+    return {}
+
+
+def is_outdated(request: Request, old: Submission | None, pods: Sequence[Pod], cluster: ClusterCache) -> bool:
+    """Whether a waiting request is worth its place in the queue to replace. `old` is None after a restart.
+
+    It is if it rules out a node on which a pod could start now, or allows none of those that the pod may have.
+    """
+    fresh = rules_for(pods, cluster)
+    if len(pods) > 1 and not (old and old.suggested) and needs_layout(pods, cluster) and layout(pods, cluster):
+        return True
+    if old is None:
+        return bool(section(request, KIND).get("rules") != _digest_of(fresh, cluster))
+    for pod in pods:
+        then, now = rules.allowed(old.rules[pod.uid], cluster), rules.allowed(fresh[pod.uid], cluster)
+        if not (then & now).any() or (now & ~then & cluster.table.with_room(cluster.demands[pod.uid])).any():
+            return True
+        if pod.spec.preemption_policy == "Never" and (then & ~now).any():
+            return True  # There it might come to evict.
+    return False
 
 
 def pod_uids(request: Request) -> list[str]:
     return [member["name"] for member in request.raw["members"]]
 
 
-def _member(pod: Pod, siblings: Sequence[Pod], cluster: ClusterCache) -> Document:
-    hard = rules.hard_rules(pod, cluster, siblings)
-    if cause := rules.unsupported(pod, cluster) or rules.why_no_node(hard, cluster):
-        raise Held(f"for {pod.metadata.name} of the same group, {cause}" if siblings else cause)
-    machines, platform = cluster.machines.values(), cluster.platform
-    where = f"{PLATFORM}={platform}, {selector_text((rule.expression for rule in hard), machines, platform)}"
+def _digest_of(hard: dict[str, tuple[NodeRule, ...]], cluster: ClusterCache) -> str:
+    return digest([(cluster.demands[uid], each) for uid, each in hard.items()])
+
+
+def _selectors(hard: Sequence[NodeRule], cluster: ClusterCache) -> list[str]:
+    """The rule about taints implies the one about cordons."""
+    conditions = dict.fromkeys(rule.expression for rule in hard if rule.cause != rules.CORDONED)
+    return [_text([condition], cluster) for condition in conditions]
+
+
+def _shortest(terms: list[str], most_bytes: int) -> list[str]:
+    return [term for term in terms if len(term) <= max(most_bytes // len(terms), 100) or term.startswith(TAINTS)]
+
+
+def _text(conditions: Sequence[NodeCondition], cluster: ClusterCache) -> str:
+    return selector_text(conditions, cluster.machines.values(), cluster.platform)
+
+
+def _member(pod: Pod, terms: list[str], suggested: list[str], cluster: ClusterCache) -> Document:
+    where = ", ".join([f"{PLATFORM}={cluster.platform}", *terms])
     member = {"name": pod.uid, "resources": spelled(cluster.demands[pod.uid]), "where": where}
-    if wishes := rules.wishes(pod, cluster):
-        member["prefer"] = selector_text(wishes, machines, platform)
-    return member
-
-
-def _priority(pod: Pod) -> int:
-    """In Ringyard a higher priority may always preempt."""
-    return min(pod.spec.priority, 0) if pod.spec.preemption_policy == "Never" else pod.spec.priority
+    wishes = scoring.node_wishes(pod, cluster)
+    if suggested:  # Its other wishes decide if Ringyard can use none of these.
+        met = (wish for wish in wishes if all(holds(wish, cluster.machines[node].labels) for node in suggested))
+        wishes = [Expression(NODE_NAME, "In", tuple(suggested)), *met]
+    return member | {"prefer": _text(wishes, cluster)} if wishes else member

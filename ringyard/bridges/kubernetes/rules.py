@@ -8,27 +8,27 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import msgspec
+import numpy as np
+
+from ringyard.bridges.hosts import Amounts, add
 from ringyard.bridges.kubernetes.cluster import (
     BOUND,
-    EVERYWHERE,
+    FORBIDDING,
+    IN_GROUP,
     IN_NAMESPACE,
-    REPELLING,
     WITH_CLAIMS,
     WITH_PORTS,
-    Attachment,
     ClusterCache,
-    claim_names,
-    is_in_zones,
-    zones_of,
 )
 from ringyard.bridges.kubernetes.nodes import (
+    CORDON,
     NO_TAINTS,
     NODE_NAME,
-    SOFT_TAINTS,
     TAINTS,
     Machine,
-    any_term_holds,
-    expressions_of,
+    NodeCondition,
+    conditions_of,
     holds,
     host_ports,
     means,
@@ -38,7 +38,18 @@ from ringyard.bridges.kubernetes.nodes import (
     stays_in_namespace,
     tolerated,
 )
-from ringyard.bridges.kubernetes.objects import Expression, NodeTerms, Pod, PodTerm, Spread
+from ringyard.bridges.kubernetes.objects import Expression, Pod, PodTerm, Spread, label_keys
+from ringyard.bridges.kubernetes.table import Counts, Mask
+from ringyard.bridges.kubernetes.volumes import Attachment, claim_names, is_in_zones, zones_of
+
+CORDONED = "a cordon"
+_MOST_EXCLUDED = 500
+"""Up to here a rule lists the domains that it rules out, which stays true when nodes join."""
+
+
+class NodeRule(NamedTuple):
+    cause: str
+    expression: NodeCondition
 
 
 def free_ports(pod: Pod, cluster: ClusterCache) -> Iterator[Expression]:
@@ -76,37 +87,28 @@ def attachable(pod: Pod, cluster: ClusterCache) -> Iterator[Expression]:
 
 def away(pod: Pod, terms: Iterable[PodTerm], cluster: ClusterCache) -> Iterator[Expression]:
     for term in terms:
-        yield Expression(term.topology_key, "NotIn", _domains(_meant(term, pod, cluster), term.topology_key, cluster))
-
-
-def beside(pod: Pod, term: PodTerm, cluster: ClusterCache) -> Iterator[Expression]:
-    yield Expression(term.topology_key, "In", _domains(_meant(term, pod, cluster), term.topology_key, cluster))
+        taken = cluster.table.values_on(term.topology_key, meant([term], pod, cluster) > 0)
+        yield Expression(term.topology_key, "NotIn", taken)
 
 
 def unwelcome(pod: Pod, cluster: ClusterCache) -> Iterator[Expression]:
     """Anti-affinity binds both ways: a pod that runs keeps newcomers off."""
-    by_key: defaultdict[str, list[Pod]] = defaultdict(list)
-    for scope in (pod.metadata.namespace, EVERYWHERE):
-        for other in cluster.find(REPELLING, scope):
-            for term in other.spec.affinity.pod_anti_affinity.required:
-                if other.uid != pod.uid and means(term, other, pod, cluster.namespaces):
-                    by_key[term.topology_key].append(other)
+    by_key: defaultdict[str, set[str]] = defaultdict(set)
+    for term, weight, holder, nodes in cluster.terms_about(pod.metadata.namespace):
+        if weight == FORBIDDING and means(term, holder, pod, cluster.namespaces):
+            by_key[term.topology_key].update(nodes)
     for key in sorted(by_key):
-        yield Expression(key, "NotIn", _domains(by_key[key], key, cluster))
+        yield Expression(key, "NotIn", _values(by_key[key], key, cluster))
 
 
 def near(pod: Pod, cluster: ClusterCache, siblings: Sequence[Pod]) -> Iterator[Expression]:
     """The first of a set of pods that want each other may go anywhere."""
-    found = anchors(pod, cluster)
-    terms = pod.spec.affinity.pod_affinity.required
-    is_first = terms and not found and any(attracts(each, pod, cluster) for each in (pod, *siblings))
+    if not (terms := pod.spec.affinity.pod_affinity.required):
+        return
+    found = meant(terms, pod, cluster) > 0
+    is_first = not found.any() and any(attracts(each, pod, cluster) for each in (pod, *siblings))
     for key in (term.topology_key for term in terms):
-        yield Expression(key, "Exists") if is_first else Expression(key, "In", _domains(found, key, cluster))
-
-
-def anchors(pod: Pod, cluster: ClusterCache) -> list[Pod]:
-    terms = pod.spec.affinity.pod_affinity.required
-    return [other for other in _meant(terms[0], pod, cluster) if attracts(other, pod, cluster)] if terms else []
+        yield Expression(key, "Exists") if is_first else Expression(key, "In", cluster.table.values_on(key, found))
 
 
 def attracts(other: Pod, pod: Pod, cluster: ClusterCache) -> bool:
@@ -114,33 +116,82 @@ def attracts(other: Pod, pod: Pod, cluster: ClusterCache) -> bool:
     return all(means(term, pod, other, cluster.namespaces) for term in pod.spec.affinity.pod_affinity.required)
 
 
-def level(
-    spread: Spread, pod: Pod, cluster: ClusterCache, chosen: Sequence[Expression], taints: Expression
-) -> Expression:
-    """Keep off the domains where one more pod would break the skew."""
+def meant(terms: Sequence[PodTerm], pod: Pod, cluster: ClusterCache) -> Counts:
+    """On each node, how many pods meet all these terms of `pod`."""
+    namespace = pod.metadata.namespace
+    return cluster.table.tally(
+        (namespace, msgspec.json.encode(terms)),
+        terms[0].label_selector,
+        lambda other: all(means(term, pod, other, cluster.namespaces) for term in terms),
+        cluster.find(IN_NAMESPACE, namespace) if stays_in_namespace(terms[0]) else cluster.find(BOUND),
+    )
+
+
+def with_its_group(pod: Pod, keys: str, cluster: ClusterCache) -> Iterator[Expression]:
+    """A replacement goes to the domains where the rest of its group runs."""
+    if pod.group and keys:
+        running = [each for each in cluster.find(IN_GROUP, pod.group) if cluster.running(each.uid)]
+        for key in label_keys(keys):
+            values = _domains(running, key, cluster)
+            yield Expression(key, "In", values) if values else Expression(key, "Exists")
+
+
+def left_to_nominees(pod: Pod, cluster: ClusterCache) -> Iterator[Expression]:
+    """Keep out of the way of pods of no lower priority for which room is being made."""
+    promised: defaultdict[str, Amounts] = defaultdict(dict)
+    barred = set()
+    for other, node in cluster.nominations():
+        if other.uid != pod.uid and other.spec.priority >= pod.spec.priority:
+            add(promised[node], cluster.demands[other.uid])
+            if ports_clash(pod, other):
+                barred.add(node)
+            for holder, subject in ((pod, other), (other, pod)):
+                for term in holder.spec.affinity.pod_anti_affinity.required:
+                    if means(term, holder, subject, cluster.namespaces):
+                        yield Expression(term.topology_key, "NotIn", _values([node], term.topology_key, cluster))
+    barred |= {node for node, more in promised.items() if lacking(cluster.demands[pod.uid], node, cluster, more)}
+    if barred:
+        yield Expression(NODE_NAME, "NotIn", tuple(sorted(barred)))
+
+
+def without_evicting(pod: Pod, cluster: ClusterCache) -> Iterator[Expression]:
+    """Ringyard lets any higher priority evict preemptible requests, so such a pod needs free room beside them."""
+    if pod.spec.preemption_policy == "Never":
+        nodes = cluster.with_preemptible_work & cluster.machines.keys()
+        if full := sorted(node for node in nodes if lacking(cluster.demands[pod.uid], node, cluster)):
+            yield Expression(NODE_NAME, "NotIn", tuple(full))
+
+
+def spread_counts(spread: Spread, pod: Pod, cluster: ClusterCache) -> tuple[Counts, Mask]:
+    """The pods that the constraint counts on each node, and the nodes that it is about."""
     alike = [each for each in pod.spec.topology_spread_constraints if each.hard == spread.hard]
-    eligible = [Expression(each.topology_key, "Exists") for each in alike]
+    conditions: list[NodeCondition] = [Expression(each.topology_key, "Exists") for each in alike]
     if spread.node_affinity_policy != "Ignore":
-        eligible += chosen
+        conditions += (rule.expression for rule in _node_rules(pod))
     if spread.node_taints_policy == "Honor":
-        eligible.append(taints)
+        conditions.append(tolerable(pod, cluster, TAINTS))
+    eligible, namespace = cluster.table.matching(conditions), pod.metadata.namespace
 
-    def domains_by_node() -> dict[str, str]:
-        machines = (each for each in cluster.machines.values() if all(holds(rule, each.labels) for rule in eligible))
-        return {each.name: each.labels[spread.topology_key] for each in machines}
+    def is_counted(other: Pod) -> bool:
+        stays = other.metadata.namespace == namespace and not other.metadata.deletion_timestamp
+        return stays and counts(spread, pod, other)
 
-    domain_of = cluster.derived((spread.topology_key, *eligible), domains_by_node)
-    tally = dict.fromkeys(domain_of.values(), 0)
-    for other in cluster.find(IN_NAMESPACE, pod.metadata.namespace):
-        stays = other.uid != pod.uid and not other.metadata.deletion_timestamp
-        if stays and other.spec.node_name in domain_of and counts(spread, pod, other):
-            tally[domain_of[other.spec.node_name]] += 1
-    least = min(tally.values()) if len(tally) >= max(spread.min_domains, 1) else 0
-    most = least + spread.max_skew - counts(spread, pod, pod)
-    full = sorted(domain for domain, count in tally.items() if count > most)
-    if len(full) * 2 > len(tally):
-        return Expression(spread.topology_key, "In", tuple(sorted(tally.keys() - full)))
-    return Expression(spread.topology_key, "NotIn", tuple(full))
+    own_values = [(key, pod.metadata.labels.get(key)) for key in spread.match_label_keys]
+    key = ("spread", namespace, msgspec.json.encode(spread.label_selector), *own_values)
+    tally = cluster.table.tally(key, spread.label_selector, is_counted, cluster.find(IN_NAMESPACE, namespace))
+    return tally * eligible, eligible
+
+
+def level(spread: Spread, pod: Pod, cluster: ClusterCache) -> Expression:
+    """Keep off the domains where one more pod would break the skew."""
+    table, key = cluster.table, spread.topology_key
+    tally, eligible = spread_counts(spread, pod, cluster)
+    sums, present = table.by_domain(key, tally), table.by_domain(key, eligible) > 0
+    least = sums[present].min() if present.sum() >= max(spread.min_domains, 1) else 0
+    full = sums > least + spread.max_skew - counts(spread, pod, pod)
+    is_long = full.sum() > max(_MOST_EXCLUDED, present.sum() / 2)
+    values, listed = table.domains(key).values, np.flatnonzero(present & ~full if is_long else full).tolist()
+    return Expression(key, "In" if is_long else "NotIn", tuple(values[code] for code in listed))
 
 
 def counts(spread: Spread, pod: Pod, other: Pod) -> bool:
@@ -149,19 +200,13 @@ def counts(spread: Spread, pod: Pod, other: Pod) -> bool:
     return same_keys and selects(spread.label_selector, theirs)
 
 
-def _meant(term: PodTerm, pod: Pod, cluster: ClusterCache) -> list[Pod]:
-    pods = cluster.find(IN_NAMESPACE, pod.metadata.namespace) if stays_in_namespace(term) else cluster.find(BOUND)
-    return [other for other in pods if other.uid != pod.uid and means(term, pod, other, cluster.namespaces)]
-
-
 def _domains(pods: Iterable[Pod], key: str, cluster: ClusterCache) -> tuple[str, ...]:
-    machines = filter(None, (cluster.machines.get(pod.spec.node_name) for pod in pods))
+    return _values((pod.spec.node_name for pod in pods), key, cluster)
+
+
+def _values(nodes: Iterable[str], key: str, cluster: ClusterCache) -> tuple[str, ...]:
+    machines = filter(None, map(cluster.machines.get, nodes))
     return tuple(sorted({machine.labels[key] for machine in machines if key in machine.labels}))
-
-
-class NodeRule(NamedTuple):
-    cause: str
-    expression: Expression
 
 
 def unsupported(pod: Pod, cluster: ClusterCache) -> str | None:
@@ -175,13 +220,24 @@ def unsupported(pod: Pod, cluster: ClusterCache) -> str | None:
     return None
 
 
-def hard_rules(pod: Pod, cluster: ClusterCache, siblings: Sequence[Pod] = ()) -> tuple[NodeRule, ...]:
-    """`siblings` are placed in the same request, whose constraints see to the rules among them."""
-    chosen = list(_node_rules(pod, cluster))
-    taints = NodeRule("a taint", _tolerable(pod, cluster, TAINTS))
-    rules = [*chosen, taints]
-    rules += [NodeRule("a host port in use", each) for each in free_ports(pod, cluster)]
+def fixed_rules(pod: Pod, cluster: ClusterCache) -> list[NodeRule]:
+    """The rules that no eviction can help with."""
+    rules = list(_node_rules(pod))
+    if not tolerated([CORDON], pod.spec.tolerations) and (cordons := _cordons(cluster)):
+        rules.append(NodeRule(CORDONED, Expression(TAINTS, "NotIn", cordons)))
+    rules.append(NodeRule("a taint", tolerable(pod, cluster, TAINTS)))
     rules += _volume_rules(pod, cluster) if claim_names(pod) else ()
+    topology = with_its_group(pod, pod.metadata.annotations.required_topology, cluster)
+    return rules + [NodeRule("its group's topology", each) for each in topology]
+
+
+def hard_rules(pod: Pod, cluster: ClusterCache, siblings: Sequence[Pod] = ()) -> tuple[NodeRule, ...]:
+    """For an unbound pod. `siblings` are placed in the same request, which sees to the rules among them."""
+    rules = fixed_rules(pod, cluster)
+    rules += [NodeRule("a host port in use", each) for each in free_ports(pod, cluster)]
+    if claim_names(pod):
+        rules += [NodeRule("a ReadWriteOncePod claim in use", each) for each in unshared(pod, cluster)]
+        rules += [NodeRule("the limit on attached volumes", each) for each in attachable(pod, cluster)]
     rules += [NodeRule("pod affinity", each) for each in near(pod, cluster, siblings)]
     anti_affinity = pod.spec.affinity.pod_anti_affinity.required
     rules += [NodeRule("pod anti-affinity", each) for each in away(pod, anti_affinity, cluster)]
@@ -190,67 +246,66 @@ def hard_rules(pod: Pod, cluster: ClusterCache, siblings: Sequence[Pod] = ()) ->
         if spread.hard:
             rules.append(NodeRule("a missing topology label", Expression(spread.topology_key, "Exists")))
             if not any(counts(spread, pod, sibling) for sibling in siblings):
-                within = [rule.expression for rule in chosen]
-                rules.append(NodeRule("topology spread", level(spread, pod, cluster, within, taints.expression)))
+                rules.append(NodeRule("topology spread", level(spread, pod, cluster)))
+    rules += [NodeRule("a pod that is nominated to it", each) for each in left_to_nominees(pod, cluster)]
+    rules += [NodeRule("work that it may not preempt", each) for each in without_evicting(pod, cluster)]
     return tuple(rules)
 
 
-def wishes(pod: Pod, cluster: ClusterCache) -> list[Expression]:
-    affinity = pod.spec.affinity
-    wished = [each for term in affinity.node_affinity.preferred for each in expressions_of(term.preference)]
-    if len((welcome := _tolerable(pod, cluster, SOFT_TAINTS)).values) < len(_taint_sets(cluster, SOFT_TAINTS)):
-        wished.append(welcome)
-    for preferred in affinity.pod_affinity.preferred:
-        wished += beside(pod, preferred.pod_affinity_term, cluster)
-    wished += away(pod, [each.pod_affinity_term for each in affinity.pod_anti_affinity.preferred], cluster)
-    for spread in pod.spec.topology_spread_constraints:
-        if not spread.hard:
-            within = [rule.expression for rule in _node_rules(pod, cluster)]
-            wished.append(level(spread, pod, cluster, within, _tolerable(pod, cluster, TAINTS)))
-    return [each for each in wished if each.values or each.operator not in ("In", "NotIn")]
+def allowed(rules: Iterable[NodeRule], cluster: ClusterCache) -> Mask:
+    return cluster.table.matching(rule.expression for rule in rules)
 
 
-def why_no_node(rules: tuple[NodeRule, ...], cluster: ClusterCache) -> str | None:
-    def judge() -> str | None:
-        causes: Counter[str] = Counter()
-        for machine in cluster.machines.values():
-            if (cause := _first_broken(rules, machine)) is None:
-                return None
-            causes[cause] += 1
-        counts = ", ".join(f"{count} by {cause}" for cause, count in causes.most_common())
-        return f"every node is ruled out: {counts}" if causes else "the cluster has no nodes"
+def feasible(pod: Pod, cluster: ClusterCache, siblings: Sequence[Pod] = ()) -> Mask:
+    """The nodes to which the pod could be bound now."""
+    return allowed(hard_rules(pod, cluster, siblings), cluster) & cluster.table.with_room(cluster.demands[pod.uid])
 
-    return cluster.derived(rules, judge)
+
+def why_no_node(rules: Sequence[NodeRule], cluster: ClusterCache) -> str | None:
+    if allowed(rules, cluster).any():
+        return None
+    left, causes = cluster.table.matching(()), Counter[str]()
+    for rule in rules:
+        passing = left & allowed([rule], cluster)
+        causes[rule.cause] += int(left.sum() - passing.sum())
+        left = passing
+    listed = ", ".join(f"{count} by {cause}" for cause, count in causes.most_common() if count)
+    return f"every node is ruled out: {listed}" if listed else "the cluster has no nodes"
+
+
+def lacking(demand: Amounts, node: str, cluster: ClusterCache, more: Amounts | None = None) -> str | None:
+    """A resource of which the node has too little free, with `more` in use besides."""
+    size, used, more = cluster.machines[node].allocatable, cluster.in_use[node], more or {}
+    short = (
+        name for name, amount in demand.items() if amount + used.get(name, 0) + more.get(name, 0) > size.get(name, 0)
+    )
+    return next(short, None)
 
 
 def veto(pod: Pod, node: str, cluster: ClusterCache) -> str | None:
-    """Why a pod that is assumed on this node must not be bound to it."""
-    machine = cluster.machines[node]
-    if machine.unschedulable:
-        return "a cordon"
-    for name in cluster.demands[pod.uid]:
-        if cluster.in_use[node][name] > machine.allocatable.get(name, 0):
-            return f"too little free {name}"
-    return unsupported(pod, cluster) or _first_broken(hard_rules(pod, cluster), machine)
+    """Why a pending pod must not be bound to this node."""
+    if resource := lacking(cluster.demands[pod.uid], node, cluster):
+        return f"too little free {resource}"
+    labels = cluster.machines[node].labels
+    broken = (rule.cause for rule in hard_rules(pod, cluster) if not holds(rule.expression, labels))
+    return unsupported(pod, cluster) or next(broken, None)
 
 
-def _first_broken(rules: tuple[NodeRule, ...], machine: Machine) -> str | None:
-    return next((rule.cause for rule in rules if not holds(rule.expression, machine.labels)), None)
-
-
-def _node_rules(pod: Pod, cluster: ClusterCache) -> Iterator[NodeRule]:
+def _node_rules(pod: Pod) -> Iterator[NodeRule]:
     for key, value in sorted(pod.spec.node_selector.items()):
         yield NodeRule("the node selector", Expression(key, "In", (value,)))
-    yield from (NodeRule("node affinity", each) for each in _one_of(pod.spec.affinity.node_affinity.required, cluster))
+    yield from (NodeRule("node affinity", each) for each in conditions_of(pod.spec.affinity.node_affinity.required))
 
 
 def _volume_rules(pod: Pod, cluster: ClusterCache) -> Iterator[NodeRule]:
-    for disk in cluster.storage.disks_of(pod):
-        yield from (NodeRule("a volume's node affinity", e) for e in _one_of(disk.spec.node_affinity.required, cluster))
+    storage, table = cluster.storage, cluster.table
+    for disk in storage.disks_of(pod):
+        yield from (NodeRule("a volume's node affinity", e) for e in conditions_of(disk.spec.node_affinity.required))
         if zones := zones_of(disk):
             yield NodeRule("a volume's zone", _in_zones(zones, cluster))
-    yield from (NodeRule("a ReadWriteOncePod claim in use", each) for each in unshared(pod, cluster))
-    yield from (NodeRule("the limit on attached volumes", each) for each in attachable(pod, cluster))
+    if storage.waits_for_volumes(pod):
+        served = set(table.values_on(NODE_NAME, storage.served(pod, table)))
+        yield NodeRule("the lack of a volume for a claim", on_names(served, cluster.machines.values()))
 
 
 def _in_zones(zones: tuple[tuple[str, str], ...], cluster: ClusterCache) -> Expression:
@@ -260,27 +315,20 @@ def _in_zones(zones: tuple[tuple[str, str], ...], cluster: ClusterCache) -> Expr
     )
 
 
-def _one_of(required: NodeTerms | None, cluster: ClusterCache) -> list[Expression]:
-    if required is None:
-        return []
-    terms, machines = required.node_selector_terms, cluster.machines.values()
-    if len(terms) == 1 and (expressions := expressions_of(terms[0])):
-        return expressions
-
-    def by_name() -> Expression:  # An expression has no "or".
-        return on_names({each.name for each in machines if any_term_holds(terms, each.labels)}, machines)
-
-    return [cluster.derived(required, by_name)]
-
-
-def _tolerable(pod: Pod, cluster: ClusterCache, key: str) -> Expression:
-    sets = _taint_sets(cluster, key).items()
+def tolerable(pod: Pod, cluster: ClusterCache, key: str) -> Expression:
+    sets = taint_sets(cluster, key).items()
     values = [value for value, example in sets if not example or tolerated(example.taints[key], pod.spec.tolerations)]
     return Expression(key, "In", tuple(sorted(values)))
 
 
-def _taint_sets(cluster: ClusterCache, key: str) -> dict[str, Machine | None]:
+def taint_sets(cluster: ClusterCache, key: str) -> dict[str, Machine | None]:
     """A node that has it, for each set."""
     return cluster.derived(
         key, lambda: {NO_TAINTS: None} | {each.labels[key]: each for each in cluster.machines.values()}
     )
+
+
+def _cordons(cluster: ClusterCache) -> tuple[str, ...]:
+    """The sets of taints that include a cordon."""
+    sets = taint_sets(cluster, TAINTS).items()
+    return tuple(sorted(value for value, example in sets if example and CORDON in example.taints[TAINTS]))

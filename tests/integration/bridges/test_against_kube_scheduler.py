@@ -13,8 +13,8 @@ import pytest
 
 from bench.control_plane import node, pod
 from ringyard.bridges.kubernetes import rules
-from ringyard.bridges.kubernetes.cluster import Disk, Drivers, VolumeClaim
 from ringyard.bridges.kubernetes.objects import Node, Object, Pod
+from ringyard.bridges.kubernetes.volumes import Disk, Drivers, VolumeClaim
 from tests.integration.bridges.kube import Kube, soon
 from tests.ringyard.bridges.harness import REQUIRED, PlannerHarness
 
@@ -148,13 +148,9 @@ def as_the_bridge_sees(kube):
 def allowed(harness, document):
     """By the request's `where`, and then by the last check before a binding."""
     probe = msgspec.convert(document | {"spec": document["spec"] | {"schedulerName": "ringyard"}}, Pod)
-    cluster, passing = harness.cluster, set()
+    cluster = harness.cluster
     cluster.put_pod(probe.uid, probe)
-    for name in NODES:
-        cluster.assume(probe, name, "")
-        if rules.veto(probe, name, cluster) is None:
-            passing.add(name)
-        cluster.unassume(probe.uid)
+    passing = {name for name in NODES if rules.veto(probe, name, cluster) is None}
     submissions = harness.plan().submissions
     by_where = harness.passing(submissions[0]["members"][0]["where"]) if submissions else set()
     free = {name: cluster.machines[name].allocatable["cpu"] - cluster.in_use[name].get("cpu", 0) for name in NODES}

@@ -108,7 +108,7 @@ def test_hard_rules_hold_on_a_real_api_server(kube, cluster, client, running):
     assert [name for name, node in bound.items() if node in ("a1", "b1")] == ["tolerant"]
     soon(lambda: "1 by a taint" in kube.events("plain") and "the claim data does not exist" in kube.events("stateful"))
     soon(lambda: "Scheduled: " in kube.events("tolerant"))
-    assert client.get_host("b1@kubernetes").state == "cordoned"
+    assert client.get_host("b1@kubernetes").labels["ringyard/taints"] != "none"
 
     in_zone_b = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "In", "values": ["b"]}]}]}
     kube.add_claim("data", nodeAffinity={"required": in_zone_b})
@@ -193,6 +193,23 @@ def test_the_bridge_uses_every_permission_that_it_is_given_and_no_other(kube, cl
     soon(kube.bound)
     client.release(request)
     soon(lambda: not kube.bound())
+
+    size, name = {"storage": "1Gi"}, {"name": kube.namespace}
+    delayed = {"metadata": name, "provisioner": "disks", "volumeBindingMode": "WaitForFirstConsumer"}
+    kube.call("POST", "/apis/storage.k8s.io/v1/storageclasses", delayed)
+    kind = {"accessModes": ["ReadWriteOnce"], "storageClassName": kube.namespace}
+    volume = {"metadata": name, "spec": {**kind, "capacity": size, "hostPath": {"path": "/data"}}}
+    kube.call("POST", "/api/v1/persistentvolumes", volume)
+    path = f"/api/v1/persistentvolumes/{kube.namespace}"
+    kube.call("PATCH", f"{path}/status", {"status": {"phase": "Available"}})
+    for claim in ("one", "two"):
+        body = {"metadata": {"name": claim}, "spec": {**kind, "resources": {"requests": size}}}
+        kube.call("POST", f"{kube.path}/persistentvolumeclaims", body)
+    kube.create(
+        pod("stateful", volumes=[{"name": n, "persistentVolumeClaim": {"claimName": n}} for n in ("one", "two")])
+    )
+    soon(lambda: "selected-node" in str(kube.call("GET", f"{kube.path}/persistentvolumeclaims/two")))
+    assert kube.call("GET", path)["spec"]["claimRef"]["name"] == "one" and not kube.bound()
     bridge.ask_to_stop()
     assert bridge.wait(30)
 

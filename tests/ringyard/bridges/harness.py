@@ -33,7 +33,7 @@ def make_pod(name, cpu="1", *, namespace="default", labels=None, notes=None, sta
     return msgspec.convert({"metadata": about | (metadata or {}), "spec": spec, "status": status or {}}, Pod)
 
 
-def stored(document, *hosts):
+def stored(document, *hosts, **more):
     """The request as Ringyard would show it: with its instances on these hosts, or else pending."""
     spec = parse_request(wire.encode(document), str)
     members = [
@@ -47,7 +47,15 @@ def stored(document, *hosts):
     ]
     view = {"id": spec.id, "tenant": spec.tenant, "uid": f"u{next(_UIDS)}", "members": members, "instances": instances}
     state = {"state": "placed"} if hosts else {"state": "pending", "detail": "no room"}
-    return read_reply(Request, view | state | {"annotations": document.get("annotations", {})})
+    asked = {"annotations": document.get("annotations", {}), "priority": spec.priority}
+    return read_reply(Request, view | state | asked | more)
+
+
+def passes(terms, labels):
+    return all(
+        any(passes(branch, labels) for branch in term.branches) if term.branches else term.accepts(labels.get(term.key))
+        for term in terms
+    )
 
 
 class PlannerHarness:
@@ -55,8 +63,8 @@ class PlannerHarness:
         self.cluster, self.ledger = ClusterCache("k"), Ledger("k", KIND)
         self.planner = PodPlanner(self.cluster, self.ledger, BridgeSettings())
 
-    def node(self, name, cpu="8", *, labels=None, **spec):
-        status = {"allocatable": {"cpu": cpu, "memory": "8Gi", "pods": "110"}}
+    def node(self, name, cpu="8", *, labels=None, devices=None, **spec):
+        status = {"allocatable": {"cpu": cpu, "memory": "8Gi", "pods": "110", **(devices or {})}}
         node = {"metadata": {"name": name, "labels": labels or {}}, "spec": spec, "status": status}
         self.cluster.put_node(name, msgspec.convert(node, Node))
 
@@ -73,10 +81,16 @@ class PlannerHarness:
         self.planner.review()
         return self.plan()
 
-    def store(self, document, *nodes):
-        request = stored(document, *(f"{node}@k" for node in nodes))
+    def store(self, document, *nodes, **more):
+        request = stored(document, *(f"{node}@k" for node in nodes), **more)
         self.ledger.put(key_of(request), request)
         return request
+
+    def schedule(self):
+        """Place what is due on the first node that it wishes for, and return the bindings."""
+        for document in self.plan().submissions:
+            self.store(document, *(min(self.passing(f"{m['where']}, {m['prefer']}")) for m in document["members"]))
+        return {binding.pod.uid: binding.node for binding in self.plan().bindings}
 
     def restarted(self):
         """A new bridge, which finds the same pods and requests."""
@@ -95,7 +109,7 @@ class PlannerHarness:
         terms, found = parse_selector(selector, "where"), set()
         for name in self.cluster.machines:
             host = parse_host(planner.describe(name, self.cluster, self.ledger).document(f"{name}@k"))
-            if all(term.accepts((host.labels | {"host": host.name}).get(term.key)) for term in terms):
+            if passes(terms, host.labels | {"host": host.name}):
                 found.add(name)
         return found
 

@@ -1,6 +1,5 @@
 import pytest
 
-from ringyard.bridges.hosts import CORDONED
 from ringyard.bridges.ledger import key_of
 from ringyard.server.host_parser import parse_host
 from tests.ringyard.bridges.harness import REQUIRED, PlannerHarness
@@ -61,7 +60,7 @@ def test_others_pods_are_counted_on_a_cordoned_node_that_they_overfill(harness):
     harness.node("a", unschedulable=True)
     harness.foreign("big", "a", "20")
     description = harness.plan().hosts["a@k"]
-    assert description.labels[CORDONED] and description.reserved == {"cpu": 8, "pods": 1}
+    assert description.labels["ringyard/taints"] != "none" and description.reserved == {"cpu": 8, "pods": 1}
     assert parse_host(description.document("a@k")).capacity["cpu"] == 0
     harness.cluster.put_pod("big", None)
     assert harness.plan().hosts["a@k"].reserved == {}
@@ -131,13 +130,20 @@ def test_a_request_of_another_tenant_cannot_steer_a_pod(harness):
     assert not plan.bindings and plan.releases == [request]
 
 
-def test_pods_that_repel_each_other_go_one_at_a_time(harness):
-    for name in ("p", "q"):
+def test_pods_that_repel_each_other_go_at_once_to_different_nodes(harness):
+    for name in "pqrs":
         harness.pod(name, affinity=APART)
-    placed(harness, "b")
+    assert harness.schedule() == {"p": "a", "q": "b", "r": "c"}
+    assert "3 by pod anti-affinity" in harness.review().notices["s"]
+
+
+def test_of_two_that_repel_each_other_and_were_placed_together_the_older_is_bound(harness):
+    for name in "pq":
+        harness.pod(name, affinity=APART)
+    for document in harness.plan().submissions:
+        harness.store(document, "c")
     plan = harness.plan()
-    assert bound(plan) == {"p": "b"}
-    assert harness.passing(plan.submissions[0]["members"][0]["where"]) == {"a", "c"}
+    assert bound(plan) == {"p": "c"} and "anti-affinity" in plan.notices["q"]
 
 
 def test_a_backlog_goes_by_priority_then_age_a_few_at_a_time(harness):
@@ -155,10 +161,13 @@ def test_a_waiting_request_keeps_its_place_until_its_rules_change(harness):
     harness.pod("p", affinity=APART)
     request = placed(harness)
     assert "no room" in harness.plan().notices["p"]
+    assert not harness.restarted().review().releases
+    harness.node("d", "500m", labels={"zone": "d"}, taints=[{"key": "new", "effect": "NoSchedule"}])
+    harness.foreign("another", "b")
     assert not harness.review().releases
     harness.cluster.put_pod("rival", None)
     assert harness.review().releases == [request]
-    assert harness.passing(harness.plan().submissions[0]["members"][0]["where"]) == {"a", "b", "c"}
+    assert harness.passing(harness.plan().submissions[0]["members"][0]["where"]) == {"a", "c"}
 
 
 def test_a_group_waits_for_all_its_pods_and_gives_room_back_pod_by_pod(harness):

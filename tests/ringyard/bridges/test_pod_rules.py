@@ -155,7 +155,7 @@ def test_soft_rules_become_wishes(harness):
     harness.foreign("one", "a1", labels=WEB)
     apart = {"podAntiAffinity": {PREFERRED: [{"weight": 1, "podAffinityTerm": by_zone()}]}}
     assert len(harness.nodes_for(affinity=apart)) == 4
-    assert harness.nodes_for("prefer", affinity=apart) == {"b1", "bare"}
+    assert harness.nodes_for("prefer", affinity=apart) == {"b1"}
     newer = {"nodeAffinity": {PREFERRED: [{"weight": 1, "preference": label("generation", "Gt", "3")}]}}
     assert harness.nodes_for("prefer", affinity=newer) == {"a2"}
     harness.node("a1", taints=[{"key": "old", "effect": "PreferNoSchedule"}])

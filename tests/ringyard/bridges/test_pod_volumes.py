@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from ringyard.bridges.kubernetes.cluster import Disk, Drivers, VolumeClaim
+from ringyard.bridges.kubernetes.volumes import Capacity, CsiDriver, Disk, Drivers, StorageClass, VolumeClaim
 from tests.ringyard.bridges.harness import PlannerHarness
 
 ZONE = "topology.kubernetes.io/zone"
@@ -74,3 +74,81 @@ def test_an_ephemeral_volume_needs_the_claim_that_was_made_for_its_pod(harness):
     assert "was not made for this pod" in harness.nodes_for(volumes=volumes)
     claim(harness, "probe-scratch", about={"ownerReferences": [{"uid": "probe"}]})
     assert len(harness.nodes_for(volumes=volumes)) == 4
+
+
+def delayed(harness, name, size="1Gi", *, notes=None, **kind):
+    """A claim of a class that waits for the first pod."""
+    storage = harness.cluster.storage
+    kind = {"metadata": {"name": "late"}, "volumeBindingMode": "WaitForFirstConsumer", **kind}
+    storage.classes["late"] = msgspec.convert(kind, StorageClass)
+    spec = {"storageClassName": "late", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}
+    metadata = {"name": name, "namespace": "default", "annotations": notes or {}}
+    storage.claims[f"default/{name}"] = msgspec.convert({"metadata": metadata, "spec": spec}, VolumeClaim)
+    return [{"name": name, "persistentVolumeClaim": {"claimName": name}}]
+
+
+def local(harness, name, zone, size="1Gi", **more):
+    terms = [{"matchExpressions": [{"key": ZONE, "operator": "In", "values": [zone]}]}]
+    spec = {"storageClassName": "late", "accessModes": ["ReadWriteOnce"], "capacity": {"storage": size}, "local": {}}
+    spec |= {"nodeAffinity": {"required": {"nodeSelectorTerms": terms}}, **more}
+    disk = {"metadata": {"name": name}, "spec": spec, "status": {"phase": "Available"}}
+    harness.cluster.storage.disks[name] = msgspec.convert(disk, Disk)
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        {"size": "1Mi"},
+        {"storageClassName": "other"},
+        {"volumeMode": "Block"},
+        {"accessModes": ["ReadOnlyMany"]},
+        {"claimRef": {"namespace": "default", "name": "other"}},
+    ],
+)
+def test_a_waiting_claim_goes_where_a_volume_suits_it(harness, flaw):
+    local(harness, "good", "a")
+    local(harness, "bad", "b", **flaw)
+    assert harness.nodes_for(volumes=delayed(harness, "data")) == {"a"}
+
+
+def test_each_claim_gets_the_smallest_volume_that_is_left(harness):
+    for name, zone, size in (("lone", "a", "9Gi"), ("large", "b", "9Gi"), ("small", "b", "2Gi"), ("mid", "b", "5Gi")):
+        local(harness, name, zone, size)
+    harness.pod("p", volumes=delayed(harness, "logs", "2Gi") + delayed(harness, "data"))
+    harness.store(harness.plan().submissions[0], "b")
+    (binding,) = harness.plan().bindings
+    assert {each.claim.metadata.name: each.disk.key for each in binding.volumes} == {"data": "small", "logs": "mid"}
+    assert "the lack of a volume" in harness.nodes_for(volumes=delayed(harness, "x") + delayed(harness, "y"))
+
+
+@pytest.mark.parametrize("group", [{}, {"labels": {"ringyard/group": "g"}, "notes": {"ringyard/group-size": "3"}}])
+def test_pods_that_start_together_take_different_volumes(harness, group):
+    for zone in "abc":
+        local(harness, zone, zone)
+        harness.pod(f"p{zone}", volumes=delayed(harness, zone), **group)
+    assert sorted(harness.schedule().values()) == list("abc")
+
+
+def test_a_provisioner_is_asked_only_where_it_is_allowed_and_has_room(harness):
+    allowed = [{"matchLabelExpressions": [{"key": ZONE, "values": ["a", "b"]}]}]
+    volumes = delayed(harness, "data", "5Gi", provisioner="disks", allowedTopologies=allowed)
+    assert harness.nodes_for(volumes=volumes) == {"a", "b"}
+    storage = harness.cluster.storage
+    storage.csi_drivers["disks"] = msgspec.convert({"metadata": {}, "spec": {"storageCapacity": True}}, CsiDriver)
+    for zone, size in (("a", "1Gi"), ("b", "1Ti"), ("c", "1Ti")):
+        room = {"storageClassName": "late", "nodeTopology": {"matchLabels": {ZONE: zone}}, "capacity": size}
+        storage.capacities[zone] = msgspec.convert({"metadata": {}, **room}, Capacity)
+    assert harness.nodes_for(volumes=volumes) == {"b"}
+    begun = delayed(harness, "begun", provisioner="disks", notes={"volume.kubernetes.io/selected-node": "c"})
+    assert harness.nodes_for(volumes=begun) == {"c"}
+
+
+def test_a_pod_whose_volume_was_not_made_is_placed_anew_elsewhere(harness):
+    harness.pod("p", volumes=delayed(harness, "data", provisioner="disks"))
+    node = harness.schedule()["p"]
+    harness.planner.refuse("p", node, "the provisioner gave up")
+    harness.cluster.unassume("p")
+    plan = harness.plan()
+    assert plan.releases and plan.notices == {"p": "the provisioner gave up"}
+    harness.planner.review()
+    assert harness.schedule()["p"] != node

@@ -16,7 +16,7 @@ from ringyard.bridges.attachment import Attachment, Memory
 from ringyard.bridges.hosts import CLUSTER, CORDONED, Description, HostSync
 from ringyard.bridges.kubernetes.api import Api, Watch, _proxy_for, is_about_object
 from ringyard.bridges.kubernetes.objects import Node
-from ringyard.bridges.running import BridgeFailures, PlatformError
+from ringyard.bridges.running import BridgeFailures, PlatformError, restart_on_change
 from ringyard.cli.main import run
 from tests.support.door import running_door
 from tests.support.losable import losable_door
@@ -93,6 +93,23 @@ async def test_a_rejected_token_is_read_again_and_a_rate_limit_is_obeyed(tmp_pat
         with pytest.raises(PlatformError, match="answered 429") as limited:
             await api.call("GET", "/api/v1/pods")
     assert BridgeFailures("Kubernetes").failed("pods", limited.value) == 40
+
+
+async def test_a_bridge_starts_again_with_a_replaced_token(tmp_path):
+    (file := tmp_path / "token").write_text("old")
+    seen = []
+
+    async def bridge():
+        seen.append(file.read_text())
+        if seen == ["old"]:
+            for text in ("", "new"):
+                file.write_text(text)
+                await asyncio.sleep(0.05)
+            await asyncio.Future()
+
+    async with asyncio.timeout(30):
+        await restart_on_change([file], bridge, every_seconds=0.01)
+    assert seen == ["old", "new"]
 
 
 async def test_a_pods_token_is_read_again_when_it_is_rotated(tmp_path, monkeypatch, pems):

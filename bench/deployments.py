@@ -1,0 +1,138 @@
+"""How fast the Kubernetes bridge binds Deployments with spread and with anti-affinity, beside kube-scheduler.
+
+Both use one API server, with Kubernetes' controllers. For each kind of rule, the controllers make all the pods while
+the scheduler is paused, so that the rate is its own. A pod counts when a watch sees it bound. The
+bindings are then checked against the rule. kube-scheduler is unthrottled; the bridge has 3 replicas on ZooKeeper.
+Needs `sh scripts/integration/bridges.sh PYTHON`.
+"""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from bench.bridge import watch_bindings
+from bench.control_plane import START_SECONDS, ControlPlane, node, pod, workload
+from bench.load import LoadFailed
+from bench.targets import Target
+from ringyard.local.cluster import LocalCluster
+from ringyard.local.process import Process
+
+_ZONES = 3
+_ZONE, _HOST = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
+_KINDS = ("spread", "anti-affinity")
+
+
+def rules(kind: str, app: str) -> dict[str, Any]:
+    selector = {"labelSelector": {"matchLabels": {"app": app}}}
+    if kind == "spread":
+        spread = {"topologyKey": _ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
+        return {"topologySpreadConstraints": [spread | selector]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": _HOST, **selector}]}
+    return {"affinity": {"podAntiAffinity": required}}
+
+
+def check(kind: str, pods: list[dict[str, Any]]) -> None:
+    places = [(each["metadata"]["labels"]["app"], int(each["spec"]["nodeName"][1:])) for each in pods]
+    if kind == "spread":
+        counts = Counter((app, number % _ZONES) for app, number in places)
+        by_zone = ([counts[app, zone] for zone in range(_ZONES)] for app in {app for app, _ in places})
+        holds = all(max(each) - min(each) <= 1 for each in by_zone)
+    else:
+        holds = len(set(places)) == len(places)
+    if not holds:
+        raise LoadFailed(f"the bindings break the rule of {kind}")
+
+
+async def until(condition: Callable[[], bool]) -> None:
+    async with asyncio.timeout(START_SECONDS):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+async def measure(plane: ControlPlane, scheduler: str, process: Process, kind: str, apps: int, replicas: int) -> float:
+    namespace, bound = f"{scheduler}-{kind}", dict[str, float]()
+    pods, apps_path = f"/api/v1/namespaces/{namespace}/pods", f"/apis/apps/v1/namespaces/{namespace}"
+    await plane.send([("POST", "/api/v1/namespaces", {"metadata": {"name": namespace}})])
+    watching = asyncio.create_task(watch_bindings(plane, pods, bound))
+    await plane.send([("POST", pods, pod("first", schedulerName=scheduler))])
+    await until(lambda: bool(bound))  # It has read the cluster.
+    await plane.send([("DELETE", f"{pods}/first", None)])
+    bound.clear()
+
+    total = apps * replicas
+    templates = {f"app{n}": pod("", schedulerName=scheduler, **rules(kind, f"app{n}")) for n in range(apps)}
+    process.pause()
+    deployments = (workload("Deployment", name, template, replicas=replicas) for name, template in templates.items())
+    await plane.send(("POST", f"{apps_path}/deployments", each) for each in deployments)
+    async with asyncio.timeout(START_SECONDS):
+        while await _replicas(plane, apps_path) < total:
+            await asyncio.sleep(0.5)
+    process.resume()
+    spent = _cpu_seconds(process)
+    await until(lambda: len(bound.keys() - {"first"}) >= total)
+    times = [at for name, at in bound.items() if name != "first"]
+    rate, cost = (total - 1) / (max(times) - min(times)), (_cpu_seconds(process) - spent) / total
+    watching.cancel()
+    print(f"{scheduler:<18}{kind:<15}per_s={rate:<8.1f}scheduler_cpu_ms={cost * 1000:.2f}", flush=True)
+
+    check(kind, (await plane.send([("GET", pods, None)]))[0]["items"])
+    for path in (f"{apps_path}/deployments", f"{apps_path}/replicasets", pods):
+        await plane.send([("DELETE", path, None)])
+    return rate
+
+
+async def _replicas(plane: ControlPlane, apps_path: str) -> int:
+    (page,) = await plane.send([("GET", f"{apps_path}/replicasets", None)])
+    return sum(each["status"]["replicas"] for each in page["items"])
+
+
+def _cpu_seconds(process: Process) -> float:
+    return float(sum(psutil.Process(process.pid).cpu_times()[:2]))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--nodes", type=int, default=5000)
+    parser.add_argument("--deployments", type=int, default=20, help="of each kind")
+    parser.add_argument("--replicas", type=int, default=100)
+    options = parser.parse_args()
+
+    def rates(scheduler: str, process: Process) -> list[float]:
+        found = [
+            asyncio.run(measure(plane, scheduler, process, kind, options.deployments, options.replicas))
+            for kind in _KINDS
+        ]
+        process.kill()
+        return found
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        plane = ControlPlane(Path(folder), stack)
+        nodes = (node(f"n{number}") for number in range(options.nodes))
+        plane.calls(("POST", "/api/v1/nodes", _in_zone(each, number)) for number, each in enumerate(nodes))
+        plane.start_controllers("deployment,replicaset")
+        theirs = rates("default-scheduler", plane.start_kube_scheduler())
+        cluster = stack.enter_context(LocalCluster(Path(folder) / "ringyard", flags={"session-timeout": "30s"}))
+        ours = rates("ringyard", plane.start_bridge(cluster.urls))
+    targets = [
+        Target(f"bindings/s with {kind}, over kube-scheduler's", rate / other, 2, True)
+        for kind, rate, other in zip(_KINDS, ours, theirs, strict=True)
+    ]
+    print(*targets, sep="\n")
+    return 0 if all(target.met for target in targets) else 1
+
+
+def _in_zone(made: dict[str, Any], number: int) -> dict[str, Any]:
+    made["metadata"]["labels"][_ZONE] = f"z{number % _ZONES}"
+    return made
+
+
+if __name__ == "__main__":
+    sys.exit(main())
