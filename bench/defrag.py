@@ -126,10 +126,10 @@ async def plan(site: Site, hosts: int, wanted: Counts | None) -> MovePlan:
         record = HostRecord(HostSpec(str(number), amounts(row)), number)
         snapshot.table.put(Host(record, requests.usage.get(str(number), IDLE), 0))
 
-    async def unscreened(_: RequestSpec) -> PolicyResult:
+    async def unevaluated(_: RequestSpec) -> PolicyResult:
         return PolicyResult()
 
-    with MoveTrial(TargetFinder(snapshot, World(), Rules(), unscreened, InPlace(), _PLAN_SECONDS), requests) as trial:
+    with MoveTrial(TargetFinder(snapshot, World(), Rules(), unevaluated, InPlace(), _PLAN_SECONDS), requests) as trial:
         if wanted is None:
             return await plan_freeing(trial, (), hosts, _MOST_MOVES)
         try:

@@ -1,4 +1,7 @@
-"""The calls by which any replica reaches the queue."""
+"""The calls by which any replica reaches the queue.
+
+Signals only save time: the leader finds every change in the journal.
+"""
 
 import asyncio
 import contextlib
@@ -19,8 +22,6 @@ from scheduler.model.tenants import tenant_tree
 from scheduler.placement.charges import QUOTA
 from scheduler.shard.draft import Draft
 from scheduler.shard.reservations import RESERVED
-
-# What any replica tells the queue. These only save time: the coordinator finds every change in the journal.
 
 OFFER_SECONDS = 1.0
 
@@ -89,8 +90,6 @@ async def arriving_together(context: Context) -> AsyncIterator[None]:
             context.tell(context.membership.ring.coordinator, IMPORT, Import(id, ended=True))
     await offer(context)
 
-
-# The router's way to the queue.
 
 _EXPECTED_SECONDS = 1.0
 _MOST_EXPECTED = 1_024

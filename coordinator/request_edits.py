@@ -107,20 +107,20 @@ class Scaling:
         context, wanted = self._context, change.new
         assert wanted
         await self._leader.catch_up()
-        screened = await self._chain.screen(wanted.spec, patience=context.solve_seconds)
+        evaluated = await self._chain.evaluate(wanted.spec, patience=context.solve_seconds)
         async with self._leader.snapshot() as snapshot:
             if (cached := self._leader.requests.get(change.key)) is None or cached.record != change.old:
                 raise Unreachable("the request keeps changing")
             spare_of, addition = context.shard.slice.rules.reservation, Addition(snapshot, wanted, member)
             result, victims = self._place(
-                snapshot, structs.replace(wanted, spec=addition.spec), addition.narrowed(screened)
+                snapshot, structs.replace(wanted, spec=addition.spec), addition.narrowed(evaluated)
             )
             evictions = [self._eviction(victim, wanted.spec) for victim in victims]
         result = await search(result, self._solver, context.solve_seconds)
         if result.refusal:
             raise addition.reworded(result.refusal)
         changes = *evictions, change._replace(new=addition.completed(result.grants))
-        return Plan(changes, screened.config, wanted.started_at, addition.counted, spare_of=spare_of)
+        return Plan(changes, evaluated.config, wanted.started_at, addition.counted, spare_of=spare_of)
 
     def _place(
         self, snapshot: Snapshot, part: RequestRecord, policy_result: PolicyResult
@@ -137,7 +137,7 @@ class Scaling:
         if refusal := shares.over_quota(spec):
             result = PlacementResult(refusal=refusal)
         else:
-            within_quota = partial(shares.headroom(spec).reservation_mask, snapshot.table, spec)
+            within_quota = partial(shares.headroom(spec).base_mask, snapshot.table, spec)
             result = place(snapshot, spec, policy_result, within_quota(mask), best=True)
             if promise and not (result.grants or result.undecided):
                 with snapshot.trial():

@@ -1,4 +1,8 @@
-"""Validation of stored records, for audits and restores: what no cluster could have stored."""
+"""Validation of stored records, for audits and restores: what no cluster could have stored.
+
+A matching checksum does not show that a file came from a cluster, so names and numbers are checked too. A cluster can
+survive a breach of a host's or a request's invariants, so only audits check those.
+"""
 
 import contextlib
 import math
@@ -26,8 +30,6 @@ from scheduler.model.records import Identity, Reservation, Rules
 from scheduler.model.requests import EXPIRED, PENDING, PLACED, PREEMPTED, Member, RequestRecord
 from scheduler.policy.compiling import compile_rule
 from scheduler.policy.documents import POLICY, Policy
-
-# Names and numbers that no cluster could have stored. A matching checksum does not show that a file came from one.
 
 LARGEST = limits.AMOUNT * WHOLE
 LAST_SECOND = 253_402_300_799  # Of the year 9999, where `datetime` ends.
@@ -140,8 +142,6 @@ def check_numbers(field: str, numbers: Iterable[float], least: float = 0, most: 
             raise Invalid(f"{field}: {number} is not from {least} to {most}")
 
 
-# The checks on config documents, for audits and restores.
-
 PROBE = "probe"
 
 Checks = Mapping[str, Callable[[bytes], object]]
@@ -223,9 +223,6 @@ def audit_document(item: ConfigItem, checks: Checks) -> None:
         checks[item.kind](item.body)
     except codec.DECODE_ERRORS as error:
         raise _Broken(f"it cannot be read: {shown(str(error))}") from None
-
-
-# What holds of a host or a request at every stage of its life. A cluster can bear a breach, so only audits look.
 
 
 def host_faults(host: HostRecord) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""The capacity summary of a request: room, copies that fit, policy steps, and the wishes that a placement meets."""
+"""The capacity summary of a request: room, copies that fit, policy steps, and the wishes that a placement meets.
+
+Counting gives the number of copies for identical instances. For a set, dry runs do.
+"""
 
 import asyncio
 from collections import Counter
@@ -36,8 +39,6 @@ from scheduler.placement.charges import QUOTA
 from scheduler.placement.constraints import PlacementContext
 from scheduler.placement.policy_result import PolicyOutcome, cause_of
 from scheduler.policy.rulebook import CompiledPolicy, Rulebook
-
-# The policy chain, step by step, for one request.
 
 _BEFORE_POLICIES = ("where", "taint", CORDONED, "draining", "lost")
 
@@ -79,9 +80,6 @@ def _passed(entry: CompiledPolicy, step: PolicyOutcome | None) -> Note:
     if not kept + dropped:
         return Note("not_reached", "no host with room was left to offer it")
     return Note("applied", f"it kept {kept:,} of the {kept + dropped:,} that it was offered")
-
-
-# The whole cluster's room for each member of a request, summed from the shards' answers.
 
 
 class MemberRoom(Struct, frozen=True):
@@ -156,8 +154,6 @@ def _summed(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
         total.update(each)
     return dict(total)
 
-
-# How many more copies of a request fit. Counting settles it for identical instances; for a set, dry runs do.
 
 _CONSTRAINTS, _PACKING = "constraints", "packing"
 _SHARE_OF_ONE_PROBE = 0.2  # This search needs few.
@@ -277,9 +273,6 @@ def _sentence(spec: RequestSpec, fits: int, most: int, cause: str | None) -> str
         _PACKING: "The room that is left is in pieces too small for another.",
     }
     return f"{text} {sentences.get(kind, f'Hosts are ruled out by {cause}.')}".rstrip()
-
-
-# Which of a request's wishes a placement meets, judged by the hosts as they are now described.
 
 
 class Wish(Struct, frozen=True):

@@ -148,8 +148,8 @@ class Explainer:
             self._replica.chain.in_force.rulebook,
             await self._replica.chain.evaluation(ring, consultation),
         )
-        around = await placement_context(context, ring, spec, evaluation.policy_result)
-        question = service.HostQuestion(ring.epoch, spec, around, host or "")
+        placement = await placement_context(context, ring, spec, evaluation.policy_result)
+        question = service.HostQuestion(ring.epoch, spec, placement, host or "")
         rooms, silence = await context.ask_all(ring.members, service.ROOM, question)
         if silence:
             raise silence

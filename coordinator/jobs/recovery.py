@@ -179,7 +179,7 @@ class Recovery:
             if record.spec.executes and not record.jobs and record.started_at > identity.restored_at
         }
         neighbours.pop(change.key, None)
-        ordered = sorted(neighbours.values(), key=lambda filed: -filed[0].spec.priority)
+        ordered = sorted(neighbours.values(), key=lambda cached: -cached[0].spec.priority)
         age = self._context.clock.elapsed
         return [
             Change(record.spec.key, claim, record, record.evicted(cause, now, age(record.submitted_at)))

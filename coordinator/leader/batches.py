@@ -150,7 +150,7 @@ class Batches:
         order, table = arrival.attempt.order, snapshot.table
         self._policies.require(order.policy_result)
         reservation = self._context.shard.slice.rules.binding(order.spec, order.submitted_at)
-        mask = self._tickets.headroom(order.spec.tenant, snapshot).reservation_mask(
+        mask = self._tickets.headroom(order.spec.tenant, snapshot).quota_mask(
             table, order.spec, reservation_mask(table, reservation)
         )
         if avoided is not None:

@@ -126,15 +126,15 @@ class CrossShardScheduler:
         """Also why a shard gave no offer: then a placement may stand, but no refusal. `within` names a hold."""
         order, ring = attempt.order, self._ring(attempt)
         try:
-            around = await placement_context(self._context, ring, order.spec, order.policy_result or PolicyResult())
-            around = structs.replace(around, uncordoned=attempt.assume.uncordoned)
-            inquiry = calls.Inquiry(ring.epoch, order.spec, order.dry_run, within, around)
+            placement = await placement_context(self._context, ring, order.spec, order.policy_result or PolicyResult())
+            placement = structs.replace(placement, uncordoned=attempt.assume.uncordoned)
+            inquiry = calls.Inquiry(ring.epoch, order.spec, order.dry_run, within, placement)
             offers, silence = await self._context.ask_all(ring.members, calls.OFFER, inquiry)
             if silence and not (offers and order.spec.plain):  # Rules and wishes are about the whole cluster.
                 raise silence
         except Unavailable as error:  # Nothing has been written.
             raise error if isinstance(error, Unreachable) else Unreachable(error.detail) from None
-        result = place_on_offers(order.spec, around, list(offers.values()), best=True)
+        result = place_on_offers(order.spec, placement, list(offers.values()), best=True)
         return result, Unreachable(silence.detail) if silence else None
 
     async def _placement_context(self, inquiry: calls.Inquiry) -> PlacementContext:

@@ -72,7 +72,7 @@ class RequestCache:
 
     def on_host(self, host: str) -> list[CachedRequest]:
         """The requests with an instance there, or one on its way there."""
-        return [filed for key in self.keys_on(host) if (filed := self.get(key))]
+        return [cached for key in self.keys_on(host) if (cached := self.get(key))]
 
     def put(self, key: str, node: Node | None) -> None:
         """Raises `Unreadable`, and leaves the request out, if it cannot be decoded."""

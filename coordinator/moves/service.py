@@ -132,15 +132,15 @@ class MoveService:
     ) -> T:
         """Run `work` for one request: on the leader's snapshot, or again on a copy if that takes a search."""
         await self._leader.catch_up()
-        screened = await self._screen(key, patience)
+        evaluated = await self._evaluate(key, patience)
         seconds = self._context.solve_seconds
         with suppress(_SearchNeeded):
             async with self._leader.snapshot(fresh=False) as snapshot:
-                target_finder = self._target_finder(snapshot, _NoSolver(), seconds, screened)
+                target_finder = self._target_finder(snapshot, _NoSolver(), seconds, evaluated)
                 with MoveTrial(target_finder, self.requests, gone=gone) as trial:
                     return await work(trial, self.requests.get(key))
-        async with self._copy(seconds, screened, key, gone=gone) as (trial, filed):
-            return await work(trial, filed)
+        async with self._copy(seconds, evaluated, key, gone=gone) as (trial, cached):
+            return await work(trial, cached)
 
     async def commit(self, plan: Plan) -> None:
         """Raises `Unreachable`, which has the caller try again, if the cluster is not as the snapshot had it."""
@@ -156,10 +156,10 @@ class MoveService:
         return Claimed(record, created=plan is not None)
 
     async def _choose(
-        self, wanted: MoveRequest, trial: MoveTrial, filed: CachedRequest | None
+        self, wanted: MoveRequest, trial: MoveTrial, cached: CachedRequest | None
     ) -> tuple[RequestRecord, Plan | None]:
-        target_finder, old = trial.target_finder, holder(wanted.key, wanted.uid, filed.record if filed else None)
-        assert filed
+        target_finder, old = trial.target_finder, holder(wanted.key, wanted.uid, cached.record if cached else None)
+        assert cached
         hosts = plans.chosen(old, wanted.hops, wanted.source, wanted.target)
         if plans.is_under_way(old, hosts):
             return old, None
@@ -173,7 +173,7 @@ class MoveService:
             sources = target_finder.snapshot.table.mask_of(places[instance].host for instance in hosts)
             moves = await target_finder.best_moves(old, hosts, ~sources)
         new = self._under_way(old, moves)
-        plans_made = [target_finder.plan(filed, new)]
+        plans_made = [target_finder.plan(cached, new)]
         if wanted.group:
             trial.take(old, moves)
             plans_made += await self._choose_for_group(trial, old.spec, wanted.group)
@@ -185,17 +185,17 @@ class MoveService:
         if key not in together_groups(first):
             raise MoveConflict(f"request {first.id} is in no hard `together` group {group.name}")
         for each in group.requests:
-            filed = self.requests.get(other := request_key(first.tenant, each.id))
-            if filed is None or each.uid not in (None, filed.record.uid) or filed.record != trial.look_up(other):
+            cached = self.requests.get(other := request_key(first.tenant, each.id))
+            if cached is None or each.uid not in (None, cached.record.uid) or cached.record != trial.look_up(other):
                 raise MoveConflict(f"request {each.id} of the group {group.name} has ended or changed")
-            if filed.record.moves:
+            if cached.record.moves:
                 raise MoveConflict(f"request {each.id} of the group {group.name} has a move under way")
-            hosts = plans.chosen(filed.record, each.moves, None, None)
+            hosts = plans.chosen(cached.record, each.moves, None, None)
             moves = await trial.target_finder.named_moves(
-                filed.record, {one: host or "" for one, host in hosts.items()}
+                cached.record, {one: host or "" for one, host in hosts.items()}
             )
-            trial.take(filed.record, moves)
-            made.append(trial.target_finder.plan(filed, self._under_way(filed.record, moves)))
+            trial.take(cached.record, moves)
+            made.append(trial.target_finder.plan(cached, self._under_way(cached.record, moves)))
         counts = trial.target_finder.snapshot.groups.get(key)
         if counts and len(counts.standing.ours) > 1:
             raise NoRoom(f"these moves would split the group {group.name}", reasons={f"group:{group.name}": 1})
@@ -209,46 +209,46 @@ class MoveService:
         async with self._copy(goal.seconds, {}) as (trial, _):
             return await _plan_on(trial, self.requests, goal)
 
-    async def _screen(self, key: str, patience: float) -> dict[str, PolicyResult | Refusal]:
+    async def _evaluate(self, key: str, patience: float) -> dict[str, PolicyResult | Refusal]:
         """The request, and those that may have to move with it."""
-        if (filed := self.requests.get(key)) is None:
+        if (cached := self.requests.get(key)) is None:
             return {}
-        specs = {key: filed.record.spec}
-        if groups := together_groups(filed.record.spec).keys():
+        specs = {key: cached.record.spec}
+        if groups := together_groups(cached.record.spec).keys():
             mates = (each.spec for each in self.requests.grouped.values() if groups & together_groups(each.spec).keys())
             specs |= {spec.key: spec for spec in islice(mates, REQUESTS_IN_GROUP_MOVE)}
 
-        async def screen(spec: RequestSpec) -> PolicyResult | Refusal:
+        async def evaluate(spec: RequestSpec) -> PolicyResult | Refusal:
             try:
-                return await self._chain.screen(spec, patience=patience)
+                return await self._chain.evaluate(spec, patience=patience)
             except Refusal as refusal:
                 return refusal
 
-        return dict(zip(specs, await gather_all(map(screen, specs.values())), strict=True))
+        return dict(zip(specs, await gather_all(map(evaluate, specs.values())), strict=True))
 
     def _target_finder(
-        self, snapshot: Snapshot, solver: Runner, seconds: float, screened: dict[str, PolicyResult | Refusal]
+        self, snapshot: Snapshot, solver: Runner, seconds: float, evaluated: dict[str, PolicyResult | Refusal]
     ) -> TargetFinder:
-        context, screen = self._context, partial(self._chain.screen, patience=seconds)
-        target_finder = TargetFinder(snapshot, context.world, context.shard.slice.rules, screen, solver, seconds)
+        context, evaluate = self._context, partial(self._chain.evaluate, patience=seconds)
+        target_finder = TargetFinder(snapshot, context.world, context.shard.slice.rules, evaluate, solver, seconds)
         target_finder.headroom = partial(self._tickets.headroom, snapshot=snapshot)
-        target_finder.policy_results = screened
+        target_finder.policy_results = evaluated
         return target_finder
 
     @asynccontextmanager
     async def _copy(
-        self, seconds: float, screened: dict[str, PolicyResult | Refusal], key: str = "", *, gone: bool = False
+        self, seconds: float, evaluated: dict[str, PolicyResult | Refusal], key: str = "", *, gone: bool = False
     ) -> AsyncIterator[tuple[MoveTrial, CachedRequest | None]]:
         """A copy of the snapshot that nobody else waits for, and the request under `key` as the copy has it."""
-        copy, filed = Snapshot(), self.requests.get(key)
+        copy, cached = Snapshot(), self.requests.get(key)
         async with AsyncExitStack() as stack:
-            await stack.enter_context(self._copies.claim(filed.record.spec.tenant if filed else _OPERATORS))
+            await stack.enter_context(self._copies.claim(cached.record.spec.tenant if cached else _OPERATORS))
             async with self._leader.snapshot() as snapshot:
                 hosts, copy.pools = list(snapshot.table.hosts.values()), dict(snapshot.pools)
                 copy.table.calendar = snapshot.table.calendar
                 copy.groups = {name: group.copy() for name, group in snapshot.groups.items()}
-                target_finder, filed = (
-                    self._target_finder(copy, self._solver, seconds, screened),
+                target_finder, cached = (
+                    self._target_finder(copy, self._solver, seconds, evaluated),
                     self.requests.get(key),
                 )
                 trial = stack.enter_context(MoveTrial(target_finder, self.requests, gone=gone))
@@ -257,7 +257,7 @@ class MoveService:
                 if number % _HOSTS_COPIED_AT_ONCE == 0:
                     await asyncio.sleep(0)
             target_finder.restart_budget()
-            yield trial, filed
+            yield trial, cached
 
 
 def joined(parts: Sequence[Plan]) -> Plan:
@@ -375,8 +375,8 @@ class Rescheduler:
         for key in self._leavers(self._stranded)[:_TRIES_PER_ROUND]:
             if not self._throttle.open:
                 break
-            if filed := self._leader.requests.get(key):
-                await self._queue.waiters_first(filed.record.spec.priority)
+            if cached := self._leader.requests.get(key):
+                await self._queue.waiters_first(cached.record.spec.priority)
             await self._try(key, max(patient_until - context.world.now(), 0))
 
     async def _try(self, key: str, patience: float) -> None:
@@ -415,8 +415,8 @@ class Rescheduler:
         self._priorities = {}
         for key in dict.fromkeys(key for host in hosts for key in requests.keys_on(host)):
             stamp = key, requests.nodes[key].version
-            if stamp not in known and (filed := requests.get(key)):
-                known[stamp] = filed.record.spec.priority if _leaves(filed.record.spec) else None
+            if stamp not in known and (cached := requests.get(key)):
+                known[stamp] = cached.record.spec.priority if _leaves(cached.record.spec) else None
             self._priorities[stamp] = known[stamp]
         leavers = {key: priority for (key, _), priority in self._priorities.items() if priority is not None}
         self._refused = {key: tries for key, tries in self._refused.items() if key in leavers}
@@ -438,12 +438,12 @@ class Rescheduler:
         return True
 
     async def _relocate(
-        self, stranded: list[str], trial: MoveTrial, filed: CachedRequest | None
+        self, stranded: list[str], trial: MoveTrial, cached: CachedRequest | None
     ) -> tuple[Plan | None, list[str]]:
         """Also the lost hosts that the request leaves."""
-        if filed is None or not _leaves(filed.record.spec):
+        if cached is None or not _leaves(cached.record.spec):
             return None, []
-        table, old, key = trial.table, filed.record, filed.record.spec.key
+        table, old, key = trial.table, cached.record, cached.record.spec.key
         named = set(stranded).intersection(old.hosts)
         lost = [name for name in old.hosts if name in named and table.hosts[name].record.state == LOST]
         moving = instances_on(old, lost)
@@ -463,7 +463,7 @@ class Rescheduler:
         new = trial.record(key)
         if not lost or (moving and instances_on(new, lost) == moving):
             return None, []
-        parts = [trial.target_finder.plan(filed, new.evicting(victims))]
+        parts = [trial.target_finder.plan(cached, new.evicting(victims))]
         for other in (each for each in trial.moved_keys if each != key):  # Its `together` group.
             if (mate := self._leader.requests.get(other)) is None or mate.record != trial.before(other):
                 return None, []

@@ -1,4 +1,7 @@
-"""The target finder: new hosts for some instances of a placed request."""
+"""The target finder: new hosts for some instances of a placed request.
+
+A target is the best that the solver finds, or a host that the caller named.
+"""
 
 import asyncio
 from collections import Counter
@@ -44,16 +47,16 @@ from scheduler.plan.plan import Change, Plan
 from scheduler.shard.reservations import reservation_mask
 from scheduler.solver.problem import Problem, Runner
 
-# Some instances of a placed request, as a request of their own, which the others bind as a group would.
-
 
 class Subrequest:
+    """Some instances of a placed request, as a request of their own. The others constrain it as a group would."""
+
     def __init__(
         self,
         table: HostTable,
         record: RequestRecord,
         placement_context: PlacementContext,
-        reservation_mask: FeasibilityMask,
+        base_mask: FeasibilityMask,
         moving: Iterable[Instance],
         *,
         gone: bool,
@@ -63,7 +66,7 @@ class Subrequest:
         theirs."""
         whole, places = record.spec, held_grants(record)
         self.table = table
-        self.reservation_mask = reservation_mask
+        self.base_mask = base_mask
         self.sources = {instance: places.pop(instance) for instance in sorted(moving)}
         self._whole, self._label_of = whole, labels_in(table.hosts)
         self._tied = _tied_to_segments(whole, self.sources, places, self._label_of)
@@ -75,13 +78,13 @@ class Subrequest:
         self.members = [number for number, _ in by_need]
         """The whole request's number for each member of `spec`."""
         members = tuple(_part_of(whole, number, len(own), term) for (number, term), own in by_need.items())
-        setting = ConstraintMasks(table, whole, PlacementContext())
+        masks = ConstraintMasks(table, whole, PlacementContext())
         rules: list[Constraint] = []
         standing: list[Standing] = []
-        self.counted = setting.counted_values()
+        self.counted = masks.counted_values()
         self._leaving: list[Counter[str]] = []
         for number, rule in enumerate(whole.constraints):
-            sides = setting.sides[number]
+            sides = masks.sides[number]
             if rule.size:  # An instance that is tied to its segment's value needs the rule no more.
                 free = {*sides[0]}.intersection(self.members).difference(member for member, _ in self._tied)
                 sides = tuple(free), ()
@@ -247,15 +250,12 @@ def _skew(counts: Mapping[str, int], counted: Sequence[str]) -> int:
     return max(amounts, default=0) - min(amounts, default=0)
 
 
-# Targets for a part of a request: the best that the solver finds, or seats on hosts that the mover named.
-
-
 async def best_targets(
     part: Subrequest, allowed: Mask, solver: Runner, seconds: float, *, thorough: bool = False
 ) -> tuple[Move, ...]:
     """Raises the `Refusal`. `seconds` is for a search, should the greedy pass find nothing, or, if it is to be
     `thorough`, nothing that is known to be best for the wishes."""
-    offer = make_offer(part.table, part.spec, part.placement_context, allowed, part.reservation_mask)
+    offer = make_offer(part.table, part.spec, part.placement_context, allowed, part.base_mask)
     builder = ProblemBuilder(part.spec, part.placement_context, [offer])
     builder.counted = [part.counted.get(rule, []) for rule in part.spec.constraints]
     tally = builder.tallies[0]
@@ -277,7 +277,7 @@ async def best_targets(
 def named_targets(part: Subrequest, hosts: Mapping[Instance, str]) -> tuple[Move, ...]:
     """Raises `NoRoom`, with the cause. The table is left as it was."""
     table, spec = part.table, part.spec
-    setting = ConstraintMasks(table, spec, part.placement_context, part.reservation_mask)
+    masks = ConstraintMasks(table, spec, part.placement_context, part.base_mask)
     pools = {pool.spec.name: pool for pool in part.placement_context.pools}
     before: dict[str, Host] = {}
     grants: dict[Instance, Grant] = {}
@@ -288,7 +288,7 @@ def named_targets(part: Subrequest, hosts: Mapping[Instance, str]) -> tuple[Move
                 raise NotFound(f"there is no host {name}")
             host, member = table.hosts[name], spec.members[number]
             subject = f"host {name} cannot take instance {instance[1]} of {member.name}"
-            for cause, passing in fit.tests(table, member, setting.feasibility(number)):
+            for cause, passing in fit.tests(table, member, masks.feasibility(number)):
                 if not passing[table.row_of[name]]:
                     raise NoRoom(f"{subject}: it is ruled out by {cause}", reasons={cause: 1})
             grant = grant_on(host, spec, number, 1)
@@ -328,7 +328,7 @@ def _placing_anew(whole: Subrequest, homes: Mapping[Constraint, str]) -> Problem
     context = structs.replace(context, standing=standing, policy_result=policy_result)
     sources = [{whole.sources[each].host for each in own} for own in whole.instances]
     own = table.mask_of(set().union(*sources))
-    offers = [make_offer(table, spec, context, hosts, whole.reservation_mask) for hosts in (own, ~own)]
+    offers = [make_offer(table, spec, context, hosts, whole.base_mask) for hosts in (own, ~own)]
     builder = ProblemBuilder(spec, context, offers)
     builder.tallies, builder.counted = offers[0].tallies, [whole.counted.get(rule, []) for rule in spec.constraints]
     if builder.hosts:
@@ -343,9 +343,7 @@ def _evenly(problem: Problem) -> Problem:
     return replace(problem, rules=rules)
 
 
-# The target finder: finds moves on a snapshot, under all that binds a placement.
-
-Screen = Callable[[RequestSpec], Awaitable[PolicyResult]]
+Evaluate = Callable[[RequestSpec], Awaitable[PolicyResult]]
 
 WISH = "wish"
 """The reason for a target that is worse for one of the request's wishes."""
@@ -365,8 +363,10 @@ class RunsAJob(Refusal):
 
 
 class TargetFinder:
+    """Finds moves on a snapshot, under every rule that binds a placement."""
+
     def __init__(
-        self, snapshot: Snapshot, world: World, rules: Rules, screen: Screen, solver: Runner, seconds: float
+        self, snapshot: Snapshot, world: World, rules: Rules, evaluate: Evaluate, solver: Runner, seconds: float
     ) -> None:
         self.snapshot = snapshot
         self.heeds_reservation = True
@@ -378,7 +378,7 @@ class TargetFinder:
         self.headroom: Callable[[str], Headroom] = Headroom
         self._world = world
         self._rules = rules
-        self._ask_chain = screen
+        self._ask_chain = evaluate
         self._solver = solver
         self._seconds = seconds
         self._deadline = world.now() + seconds
@@ -452,12 +452,12 @@ class TargetFinder:
     ) -> bool:
         """Whether victims have left the snapshot, so that these instances, which are gone, may fit."""
         part = await self._part(record, moving, gone=True)
-        setting = ConstraintMasks(part.table, part.spec, part.placement_context, part.reservation_mask)
+        masks = ConstraintMasks(part.table, part.spec, part.placement_context, part.base_mask)
         # The instances that stay bind the others only through these masks. A pool may have room after the eviction.
         open_hosts = [
             reduce(
                 np.logical_and,
-                (hosts for cause, hosts in setting.feasibility(at).further if not cause.startswith("pool:")),
+                (hosts for cause, hosts in masks.feasibility(at).further if not cause.startswith("pool:")),
                 allowed,
             )
             for at in range(len(part.spec.members))
@@ -476,7 +476,7 @@ class TargetFinder:
 
     async def find(self, spec: RequestSpec) -> PlacementResult:
         """For a request that is not placed."""
-        policy_result = await self._screen(spec)
+        policy_result = await self._evaluate(spec)
         with self.snapshot.trial():
             if reservation := self._reservation(spec):
                 self.snapshot.fill_pools(reservation.pools)
@@ -488,11 +488,11 @@ class TargetFinder:
             self.snapshot.table, spec, await self._placement_context(spec), self._reservation_mask(spec)
         )
 
-    def plan(self, filed: CachedRequest, new: RequestRecord) -> Plan:
-        spec, screened = new.spec, self.policy_results.get(new.spec.key)
+    def plan(self, cached: CachedRequest, new: RequestRecord) -> Plan:
+        spec, evaluated = new.spec, self.policy_results.get(new.spec.key)
         return Plan(
-            (Change(spec.key, filed.claim, filed.record, new),),
-            screened.config if isinstance(screened, PolicyResult) else None,
+            (Change(spec.key, cached.claim, cached.record, new),),
+            evaluated.config if isinstance(evaluated, PolicyResult) else None,
             self._world.wall_time(),
             ConstraintMasks(self.snapshot.table, spec, PlacementContext()).counted_values(),
             ignores_reservation=not self.heeds_reservation,
@@ -555,13 +555,13 @@ class TargetFinder:
         )
         headroom = self.headroom(spec.tenant)
         given_back = headroom.charge(snapshot.table, spec, part.sources.values())
-        part.reservation_mask = headroom.reservation_mask(snapshot.table, part.spec, part.reservation_mask, given_back)
+        part.base_mask = headroom.quota_mask(snapshot.table, part.spec, part.base_mask, given_back)
         return part
 
     async def _placement_context(self, spec: RequestSpec) -> PlacementContext:
-        return self.snapshot.placement_context(spec, await self._screen(spec))
+        return self.snapshot.placement_context(spec, await self._evaluate(spec))
 
-    async def _screen(self, spec: RequestSpec) -> PolicyResult:
+    async def _evaluate(self, spec: RequestSpec) -> PolicyResult:
         if spec.key not in self.policy_results:
             try:
                 async with asyncio.timeout(max(self.seconds_left, _LEAST_SECONDS)):

@@ -89,7 +89,7 @@ class Chain:
         if consultation.said:
             await self._context.link.call(ring.coordinator, HAND_OVER, Heard(consultation.spec, consultation.said))
 
-    async def screen(
+    async def evaluate(
         self, spec: RequestSpec, waiter: RequestRecord | None = None, *, patience: float = 0.0
     ) -> PolicyResult:
         """On the coordinator, for any table. Raises the refusal if a gate or a plug-in holds the request back.
@@ -98,7 +98,7 @@ class Chain:
         """
         while self.applies(spec):
             try:
-                return await self._screen(self._context.membership.ring, spec, waiter, patience)
+                return await self._evaluate(self._context.membership.ring, spec, waiter, patience)
             except PoliciesChanged:
                 await self._context.shard.barrier()
         return PolicyResult(self.in_force.config)
@@ -137,7 +137,7 @@ class Chain:
             ):
                 self._answered(name)
 
-    async def _screen(
+    async def _evaluate(
         self, ring: Ring, spec: RequestSpec, waiter: RequestRecord | None, patience: float
     ) -> PolicyResult:
         await self._site.catch_up(ring)

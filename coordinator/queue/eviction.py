@@ -45,14 +45,14 @@ def fewest_victims(
     snapshot: Snapshot,
     spec: RequestSpec,
     policy_result: PolicyResult,
-    reservation_mask: FeasibilityMask,
+    base_mask: FeasibilityMask,
     candidates: Candidates,
     now: float,
 ) -> Eviction | None:
     """From among these candidates. The snapshot is left as it was."""
     if not len(candidates.entries):
         return None
-    choice = _Choice(snapshot, spec, policy_result, reservation_mask, now)
+    choice = _Choice(snapshot, spec, policy_result, base_mask, now)
     if not choice.may_suffice(candidates):
         return None
     levels = np.unique(candidates.priorities).tolist()
@@ -82,12 +82,12 @@ class _Choice:
         snapshot: Snapshot,
         spec: RequestSpec,
         policy_result: PolicyResult,
-        reservation_mask: FeasibilityMask,
+        base_mask: FeasibilityMask,
         now: float,
     ) -> None:
         self._snapshot, self._table, self._now = snapshot, snapshot.table, now
-        self._spec, self._policy_result, self._reservation_mask = spec, policy_result, reservation_mask
-        passing = admitted(snapshot.table, spec, reservation_mask.passing)
+        self._spec, self._policy_result, self._base_mask = spec, policy_result, base_mask
+        passing = admitted(snapshot.table, spec, base_mask.passing)
         allowed = snapshot.table.ready if passing is None else snapshot.table.ready & passing
         self._possible = [fit.possible(snapshot.table, member) & allowed for member in spec.members]
 
@@ -133,7 +133,7 @@ class _Choice:
         victims_each = cheap.by_host(np.ones_like(cheap.rows)) / (then - now).clip(min=1)
         room = np.where(victims_each <= victims_each[candidates.rows[taken]].max(), then, now)
         for hosts in confinements(table, spec, rule, index, room, now > 0):
-            mask = replace(self._reservation_mask, further=(*self._reservation_mask.further, ("domain", hosts)))
+            mask = replace(self._base_mask, further=(*self._base_mask.further, ("domain", hosts)))
             within = _Choice(self._snapshot, spec, self._policy_result, mask, self._now)
             best = min(best, within._fewest(cheap) or best, key=rank)
         return best
@@ -155,7 +155,7 @@ class _Choice:
         with self._snapshot.trial():
             for victim in victims:
                 self._snapshot.credit(victim)
-            return place(self._snapshot, self._spec, self._policy_result, self._reservation_mask)
+            return place(self._snapshot, self._spec, self._policy_result, self._base_mask)
 
     def _slots(self, part: Sequence[int], gone: Candidates) -> Counts:
         """For each host, the most instances of these members that it could hold."""
@@ -284,7 +284,7 @@ class _Choice:
         youth, costs = -candidates.field("started_at"), candidates.costs(self._now)
         order = np.lexsort((youth, candidates.priorities, missed[candidates.rows], costs))
         records = {record.spec.key: record for record in map(candidates.record, order.tolist())}
-        return _search(self._snapshot, self._spec, self._policy_result, self._reservation_mask, list(records.values()))
+        return _search(self._snapshot, self._spec, self._policy_result, self._base_mask, list(records.values()))
 
 
 _Priced = tuple[int, RequestRecord]
@@ -321,11 +321,11 @@ def _search(
     snapshot: Snapshot,
     spec: RequestSpec,
     policy_result: PolicyResult,
-    reservation_mask: FeasibilityMask,
+    base_mask: FeasibilityMask,
     candidates: Sequence[RequestRecord],
 ) -> Eviction | None:
     """For any request. Of equally few victims it prefers the earlier candidates."""
-    sums = _Sums(snapshot, spec, reservation_mask, candidates)
+    sums = _Sums(snapshot, spec, base_mask, candidates)
     everybody = range(len(sums.victims))
     if not everybody or any(sums.lacking(everybody)):
         return None
@@ -334,15 +334,13 @@ def _search(
         with snapshot.trial():
             for number in chosen:
                 snapshot.credit(sums.victims[number])
-            return place(snapshot, spec, policy_result, reservation_mask)
+            return place(snapshot, spec, policy_result, base_mask)
 
     proposed = sums.greedy()
     order = list(dict.fromkeys([*proposed, *sums.by_host_order()]))
     with snapshot.trial():
         steps = [partial(snapshot.credit, sums.victims[number]) for number in order]
-        count, grants = fewest_steps(
-            snapshot, steps, lambda: place(snapshot, spec, policy_result, reservation_mask).grants
-        )
+        count, grants = fewest_steps(snapshot, steps, lambda: place(snapshot, spec, policy_result, base_mask).grants)
     if not grants:
         return None
     used = set(hosts_of(grants))
@@ -354,7 +352,7 @@ def _search(
         for number in sorted(set(best) - needed, reverse=True):
             mark = snapshot.mark()
             snapshot.debit(sums.victims[number])
-            if place(snapshot, spec, policy_result, reservation_mask).grants:
+            if place(snapshot, spec, policy_result, base_mask).grants:
                 best.remove(number)
             else:
                 snapshot.undo(mark)
@@ -373,13 +371,13 @@ class _Sums:
         self,
         snapshot: Snapshot,
         spec: RequestSpec,
-        reservation_mask: FeasibilityMask,
+        base_mask: FeasibilityMask,
         candidates: Sequence[RequestRecord],
     ) -> None:
         self._table, self._members = snapshot.table, spec.members
         allowed, row_of = usable_hosts(snapshot.table, spec), snapshot.table.row_of
-        if reservation_mask.passing is not None:
-            allowed &= reservation_mask.passing
+        if base_mask.passing is not None:
+            allowed &= base_mask.passing
         self._possible = [fit.possible(snapshot.table, member) & allowed for member in spec.members]
         self.victims: list[RequestRecord] = []
         self._frees: list[dict[int, Amounts]] = []

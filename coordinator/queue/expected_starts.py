@@ -124,11 +124,9 @@ class _Timeline:
                 heapq.heappush(turns, (at.until, position, kind, waiter))
         return starts
 
-    def _start(
-        self, equivalence_class: EquivalenceClass, waiter: RequestRecord, *, may_step_aside: bool
-    ) -> float | _ShutOut:
+    def _start(self, eq_class: EquivalenceClass, waiter: RequestRecord, *, may_step_aside: bool) -> float | _ShutOut:
         """Book it at the first time that it fits. Infinite if it waits for work that gave no run time."""
-        spec, policy_result = waiter.spec, equivalence_class.policy_result
+        spec, policy_result = waiter.spec, eq_class.policy_result
         if quota := tenant_in(self._config, spec.tenant).quota:
             own = (each for each in self._ends if each[1].spec.tenant == spec.tenant)
             if held := forecast_quota(spec, quota, self._used.get(spec.tenant, {}), own, {}):

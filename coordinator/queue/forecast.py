@@ -103,21 +103,21 @@ def forecast(
     policy_result: PolicyResult,
     ending: Iterable[RequestRecord],
     now: float,
-    reservation_mask: FeasibilityMask = NO_MASK,
+    base_mask: FeasibilityMask = NO_MASK,
     ahead: Sequence[Forecast] = (),
 ) -> Forecast | None:
     """None if it would not fit even after waiting. The waiters `ahead` hold their room from now until they end."""
     if not usable_hosts(snapshot.table, waiter.spec).any():
         return None
-    reservation_mask = _without_loans(snapshot.table, waiter.spec, reservation_mask)
+    base_mask = _without_loans(snapshot.table, waiter.spec, base_mask)
     starts = [each.start for each in ahead if each.start]
     timed = (each for each in starts if each.started_at + each.spec.longest_run < math.inf)
     with snapshot.trial():
         for record in starts:
             snapshot.debit(record)
         ends = [(expected_end(each, now), each) for each in (*ending, *timed)]
-        found = first_start(snapshot, waiter, policy_result, ends, now, reservation_mask)
-        return found or _once_emptied(snapshot, waiter, policy_result, reservation_mask, starts)
+        found = first_start(snapshot, waiter, policy_result, ends, now, base_mask)
+        return found or _once_emptied(snapshot, waiter, policy_result, base_mask, starts)
 
 
 def _without_loans(table: HostTable, spec: RequestSpec, mask: FeasibilityMask) -> FeasibilityMask:
@@ -133,7 +133,7 @@ def first_start(
     policy_result: PolicyResult,
     ends: Iterable[tuple[float, RequestRecord]],
     now: float,
-    reservation_mask: FeasibilityMask = NO_MASK,
+    base_mask: FeasibilityMask = NO_MASK,
     *,
     at_once: bool = False,
 ) -> Forecast | None:
@@ -149,7 +149,7 @@ def first_start(
         return shares or any(each.host in row_of and usable[row_of[each.host]] for each in record.grants)
 
     def grants() -> tuple[Grant, ...]:
-        return place(snapshot, spec, policy_result, reservation_mask).grants
+        return place(snapshot, spec, policy_result, base_mask).grants
 
     bearing = sorted((pair for pair in ends if bears(pair[1])), key=lambda pair: pair[0])[:_MOST_STEPS]
     for _ in range(_MOST_WINDOWS):
@@ -190,14 +190,14 @@ def _once_emptied(
     snapshot: Snapshot,
     waiter: RequestRecord,
     policy_result: PolicyResult,
-    reservation_mask: FeasibilityMask,
+    base_mask: FeasibilityMask,
     ahead: Sequence[RequestRecord],
 ) -> Forecast | None:
     """For a waiter whose start is unknown: the emptiest hosts that suffice, beside the starts that are `ahead`."""
     spec = waiter.spec
 
     def grants() -> tuple[Grant, ...]:
-        return place(snapshot, spec, policy_result, reservation_mask).grants
+        return place(snapshot, spec, policy_result, base_mask).grants
 
     def empty(name: str) -> None:
         snapshot.set_usage(name, kept.get(name, IDLE))

@@ -1,4 +1,8 @@
-"""The queue policy: the order of starts and of backfill, and the running work that it depends on."""
+"""The queue policy: the order of starts and of backfill, and the running work that it depends on.
+
+Starts go by priority, then the starving by age, then the tenant with the least dominant share, and its oldest. Backfill
+goes by priority, the shortest, the starving, the tenant with the least share, and the oldest.
+"""
 
 import heapq
 import itertools
@@ -11,8 +15,6 @@ from coordinator.queue.preemptible import Preemptible
 from coordinator.queue.shares import Shares
 from coordinator.queue.waiters import EquivalenceClass, WaitingRoom
 from scheduler.model.requests import PLACED, PREEMPTED, RequestRecord, RequestSpec
-
-# Who is next: priority, then the starving by age, then the tenant with the least dominant share, and its oldest.
 
 STARVING_SECONDS = 24 * 3600.0
 
@@ -43,14 +45,12 @@ class StartOrder:
         self._estimate = estimate
         self._starving_before = starving_before
         self._serial = itertools.count()
-        self._unread = {
-            tenant: filter(counts, equivalence_classes) for tenant, equivalence_classes in room.by_age.items()
-        }
+        self._unread = {tenant: filter(counts, classes) for tenant, classes in room.by_age.items()}
         self._by_tenant: dict[str, list[tuple[int, float, int, int, EquivalenceClass]]] = {}
         for tenant in self._unread:
             self._read_on(tenant)
-        for equivalence_class in callers:
-            self._enter(equivalence_class, 0)
+        for eq_class in callers:
+            self._enter(eq_class, 0)
         self._dropped: EquivalenceClass | None = None
 
     def __iter__(self) -> Iterator[tuple[EquivalenceClass, RequestRecord]]:
@@ -62,40 +62,38 @@ class StartOrder:
                 heapq.heappush(tenants, (now, tenant))
                 continue
             own = self._by_tenant[tenant]
-            *_, index, equivalence_class = heapq.heappop(own)
-            yield equivalence_class, equivalence_class.waiters[index]
-            if index == 0 and equivalence_class.patient:
+            *_, index, eq_class = heapq.heappop(own)
+            yield eq_class, eq_class.waiters[index]
+            if index == 0 and eq_class.patient:
                 self._read_on(tenant)
-            if equivalence_class is not self._dropped and index + 1 < len(equivalence_class.waiters):
-                self._enter(equivalence_class, index + 1)
+            if eq_class is not self._dropped and index + 1 < len(eq_class.waiters):
+                self._enter(eq_class, index + 1)
             if own:
                 heapq.heappush(tenants, (self._rank(tenant), tenant))
 
-    def drop(self, equivalence_class: EquivalenceClass) -> None:
+    def drop(self, eq_class: EquivalenceClass) -> None:
         """Leave out the rest of the equivalence class that was read last."""
-        self._dropped = equivalence_class
+        self._dropped = eq_class
 
     def _read_on(self, tenant: str) -> None:
-        if equivalence_class := next(self._unread[tenant], None):
-            self._enter(equivalence_class, 0)
+        if eq_class := next(self._unread[tenant], None):
+            self._enter(eq_class, 0)
 
-    def _enter(self, equivalence_class: EquivalenceClass, index: int) -> None:
-        since = equivalence_class.waiters[index].submitted_at if equivalence_class.patient else math.inf
-        place = -equivalence_class.spec.priority, since, next(self._serial), index, equivalence_class
-        heapq.heappush(self._by_tenant.setdefault(equivalence_class.spec.tenant, []), place)
+    def _enter(self, eq_class: EquivalenceClass, index: int) -> None:
+        since = eq_class.waiters[index].submitted_at if eq_class.patient else math.inf
+        place = -eq_class.spec.priority, since, next(self._serial), index, eq_class
+        heapq.heappush(self._by_tenant.setdefault(eq_class.spec.tenant, []), place)
 
     def _rank(self, tenant: str) -> Rank:
-        priority, since, _, _, equivalence_class = self._by_tenant[tenant][0]
-        urgency = not self._shares.is_guaranteed(equivalence_class.spec), priority
-        if not equivalence_class.patient:
+        priority, since, _, _, eq_class = self._by_tenant[tenant][0]
+        urgency = not self._shares.is_guaranteed(eq_class.spec), priority
+        if not eq_class.patient:
             return urgency, 2
         if since <= self._starving_before or len(self._by_tenant) == 1:
             return urgency, 0, since
-        size = self._shares.dominant(equivalence_class.spec.demand)
-        return urgency, 1, self._shares.of(tenant), size and size * self._estimate(equivalence_class.spec), size, since
+        size = self._shares.dominant(eq_class.spec.demand)
+        return urgency, 1, self._shares.of(tenant), size and size * self._estimate(eq_class.spec), size, since
 
-
-# What the queue knows of placed requests: when they end, which may be evicted, and how long a tenant's work runs.
 
 _RUNS_KEPT = 2  # Tsafrir, Etsion and Feitelson found a user's last two runs to predict as well as a longer history.
 _TENANTS_KEPT = 10_000
@@ -104,6 +102,8 @@ _KNOWN_AFTER_SECONDS = 3_600.0  # A newcomer's first runs are trials, and say li
 
 
 class RunningWork:
+    """What the queue knows of placed requests: when they end, and how long a tenant's work runs."""
+
     def __init__(self) -> None:
         self.ending: dict[str, RequestRecord] = {}
         self.preemptible = Preemptible()
@@ -147,28 +147,25 @@ def expected_end(record: RequestRecord, now: float) -> float:
     return start + min(run, spec.max_runtime or math.inf)
 
 
-# The order of backfill: priority, the shortest, the starving, the tenant with the least share, and the oldest.
-
-
 def backfill_rank(
     queue_policy: QueuePolicy,
     shares: Shares,
     running: RunningWork,
     now: float,
-    equivalence_class: EquivalenceClass,
+    eq_class: EquivalenceClass,
     waiter: RequestRecord,
 ) -> Rank:
-    spec, since = equivalence_class.spec, waiter.submitted_at
+    spec, since = eq_class.spec, waiter.submitted_at
     if not queue_policy.shortest_first:
         return -spec.priority, since
-    expected = running.estimate(spec) if equivalence_class.longest_run < math.inf else math.inf
+    expected = running.estimate(spec) if eq_class.longest_run < math.inf else math.inf
     if since <= now - queue_policy.starving_seconds:
-        return -spec.priority, expected, equivalence_class.longest_run, 0, since
+        return -spec.priority, expected, eq_class.longest_run, 0, since
     return (
         -spec.priority,
         expected,
-        equivalence_class.longest_run,
-        1 if equivalence_class.patient else 2,
+        eq_class.longest_run,
+        1 if eq_class.patient else 2,
         shares.of(spec.tenant),
         since,
     )
@@ -190,20 +187,20 @@ class RankedMerge:
 
     def __iter__(self) -> Iterator[EquivalenceClass]:
         while self._heap:
-            rank, serial, equivalence_class, source = heapq.heappop(self._heap)
-            if (now := self._rank(equivalence_class)) > rank:
-                heapq.heappush(self._heap, (now, serial, equivalence_class, source))
+            rank, serial, eq_class, source = heapq.heappop(self._heap)
+            if (now := self._rank(eq_class)) > rank:
+                heapq.heappush(self._heap, (now, serial, eq_class, source))
                 continue
-            yield equivalence_class
+            yield eq_class
             if source and self._reading:
                 self._read_on(source)
 
-    def add(self, equivalence_class: EquivalenceClass, source: Iterator[EquivalenceClass] | None = None) -> None:
-        heapq.heappush(self._heap, (self._rank(equivalence_class), next(self._serial), equivalence_class, source))
+    def add(self, eq_class: EquivalenceClass, source: Iterator[EquivalenceClass] | None = None) -> None:
+        heapq.heappush(self._heap, (self._rank(eq_class), next(self._serial), eq_class, source))
 
     def close_sources(self) -> None:
         self._reading = False
 
     def _read_on(self, source: Iterator[EquivalenceClass]) -> None:
-        if equivalence_class := next(source, None):
-            self.add(equivalence_class, source)
+        if eq_class := next(source, None):
+            self.add(eq_class, source)

@@ -29,7 +29,7 @@ from scheduler.shard.reservations import RESERVED
 _TRIES = 200  # Also where time stands still. What is left over goes into the next pass.
 _LEAST_TRIES = 2  # However late it is: the first blocked waiter, and one more.
 _HOPEFULS, _HOPEFULS_PER_START = 20, 4  # How far down the queue the matcher looks.
-_SCREENED_TOGETHER = 20
+_EVALUATED_TOGETHER = 20
 
 
 @dataclass
@@ -60,6 +60,8 @@ class PassState(ReservingState):
 
 
 class Pass:
+    """One pass over the waiters, on one snapshot."""
+
     def __init__(
         self, setting: PassState, snapshot: Snapshot, shares: Shares, now: float, is_late: Callable[[], bool] = bool
     ) -> None:
@@ -103,12 +105,12 @@ class Pass:
         reserver.held.forecasts = [each for each in reserver.held if not self._has_started(each.reservation.key)]
         return out
 
-    def judge(self, equivalence_class: EquivalenceClass, reservations: Reservations) -> Start | Refusal:
+    def judge(self, eq_class: EquivalenceClass, reservations: Reservations) -> Start | Refusal:
         """What one request would get, if nobody else started."""
-        self._out.reservations, waiter = reservations, equivalence_class.waiters[0]
+        self._out.reservations, waiter = reservations, eq_class.waiters[0]
         with self._snapshot.trial():
-            start = self._try(equivalence_class, waiter) or self._evict(equivalence_class, waiter)
-        return start or self._out.refusals[equivalence_class]
+            start = self._try(eq_class, waiter) or self._evict(eq_class, waiter)
+        return start or self._out.refusals[eq_class]
 
     def _take_turns(self, reserver: Reserver, callers: Sequence[EquivalenceClass], former: Reservations) -> bool:
         """In order, start the waiters that lead, or reserve for them. False if it had to stop before the last."""
@@ -124,21 +126,21 @@ class Pass:
         starving_before = self._now - self._queue_policy.starving_seconds
         line = StartOrder(self._room, self._shares, self._running.estimate, starving_before, counts, callers)
         turns, blocked, backfilled_to = iter(line), set[EquivalenceClass](), math.inf
-        for equivalence_class, waiter in turns:
-            priority = equivalence_class.spec.priority
-            if equivalence_class in blocked or (reserver.held and not self._leads(reserver, equivalence_class)):
-                waits = equivalence_class.patient and (equivalence_class.awake or equivalence_class.lacks_room)
-                if waits and reserver.takes_followers and not equivalence_class.hopeless:
-                    reserver.queue_follower(equivalence_class, waiter)
+        for eq_class, waiter in turns:
+            priority = eq_class.spec.priority
+            if eq_class in blocked or (reserver.held and not self._leads(reserver, eq_class)):
+                waits = eq_class.patient and (eq_class.awake or eq_class.lacks_room)
+                if waits and reserver.takes_followers and not eq_class.hopeless:
+                    reserver.queue_follower(eq_class, waiter)
                 else:
-                    line.drop(equivalence_class)
+                    line.drop(eq_class)
                 continue
-            held_back = equivalence_class.behind_reservation and (reserver.outdated or not former.of(waiter.spec.key))
-            if not equivalence_class.awake and (held_back or freed.may_help(equivalence_class)):
-                if equivalence_class.ruled:  # It has to be screened again, and is left its room until then.
+            held_back = eq_class.behind_reservation and (reserver.outdated or not former.of(waiter.spec.key))
+            if not eq_class.awake and (held_back or freed.may_help(eq_class)):
+                if eq_class.ruled:  # It has to be evaluated again, and is left its room until then.
                     self._polish(freed)
-                equivalence_class.wake()
-            tried = equivalence_class.awake or (equivalence_class.lacks_room and self._shares.over_quota(waiter.spec))
+                eq_class.wake()
+            tried = eq_class.awake or (eq_class.lacks_room and self._shares.over_quota(waiter.spec))
             if (
                 tried
                 and reserver.held
@@ -149,65 +151,54 @@ class Pass:
                 self._protect_followers(reserver, priority)
                 self._fixed = len(self._out.starts)
             out_of_time = reserver.held and not reserver.knows(waiter) and self._is_spent(reserver)
-            if (
-                out_of_time
-                or ((tried or not reserver.held) and self._must_stop(equivalence_class))
-                or not equivalence_class.screened
-            ):
-                for later, _ in () if equivalence_class.screened else itertools.islice(turns, _SCREENED_TOGETHER):
+            if out_of_time or ((tried or not reserver.held) and self._must_stop(eq_class)) or not eq_class.evaluated:
+                for later, _ in () if eq_class.evaluated else itertools.islice(turns, _EVALUATED_TOGETHER):
                     if not later.awake and freed.may_help(later):
                         later.wake()
                 self._polish(freed)
                 return False
-            if tried and self._start_in_turn(equivalence_class, waiter):
+            if tried and self._start_in_turn(eq_class, waiter):
                 reserver.outdated = True
                 continue
-            blocked.add(equivalence_class)
-            if (
-                not (equivalence_class.patient and self._leads(reserver, equivalence_class))
-                or equivalence_class.hopeless
-            ):
+            blocked.add(eq_class)
+            if not (eq_class.patient and self._leads(reserver, eq_class)) or eq_class.hopeless:
                 continue
-            if self._victims and (equivalence_class.lacks_room or equivalence_class.lacks_quota):
+            if self._victims and (eq_class.lacks_room or eq_class.lacks_quota):
                 return False  # A forecast would count them as running.
             self._polish(freed)
-            self._reserve(reserver, equivalence_class, waiter, tried=bool(tried))
+            self._reserve(reserver, eq_class, waiter, tried=bool(tried))
             if first := reserver.held.first:
                 freed, self._fixed, self._polished = self._freed_room(first), len(self._out.starts), 0
         self._polish(freed)
         return True
 
-    def _leads(self, reserver: Reserver, equivalence_class: EquivalenceClass) -> bool:
-        if equivalence_class.awake:
-            capped = self._shares.capped(equivalence_class.spec.tenant)
-            if capped and self._shares.over_quota(equivalence_class.spec):
-                return reserver.would_lead_for_quota(equivalence_class)
-        elif equivalence_class.lacks_quota:
-            return reserver.would_lead_for_quota(equivalence_class)
-        return reserver.would_lead(equivalence_class)
+    def _leads(self, reserver: Reserver, eq_class: EquivalenceClass) -> bool:
+        if eq_class.awake:
+            capped = self._shares.capped(eq_class.spec.tenant)
+            if capped and self._shares.over_quota(eq_class.spec):
+                return reserver.would_lead_for_quota(eq_class)
+        elif eq_class.lacks_quota:
+            return reserver.would_lead_for_quota(eq_class)
+        return reserver.would_lead(eq_class)
 
-    def _reserve(
-        self, reserver: Reserver, equivalence_class: EquivalenceClass, waiter: RequestRecord, *, tried: bool
-    ) -> None:
-        with self._isolating(equivalence_class):
-            if equivalence_class.lacks_quota:
-                equivalence_class.hopeless = not reserver.lead_for_quota(waiter)
-            elif equivalence_class.lacks_room:
+    def _reserve(self, reserver: Reserver, eq_class: EquivalenceClass, waiter: RequestRecord, *, tried: bool) -> None:
+        with self._isolating(eq_class):
+            if eq_class.lacks_quota:
+                eq_class.hopeless = not reserver.lead_for_quota(waiter)
+            elif eq_class.lacks_room:
                 self._tries += 5 * (tried or not reserver.knows(waiter))
                 # Behind other leaders, it may be only their room that it lacks.
-                equivalence_class.hopeless = not (
-                    reserver.lead(equivalence_class, waiter, tried=tried) or reserver.held.first
-                )
+                eq_class.hopeless = not (reserver.lead(eq_class, waiter, tried=tried) or reserver.held.first)
 
     def _protect_followers(self, reserver: Reserver, against: int | None) -> None:
         """Forecast the followers above the priority that is to be tried next; or, after the last try, the rest."""
         while reserver.followers and (against is None or reserver.followers[0][0].spec.priority > against):
-            equivalence_class, waiter = reserver.followers.pop(0)
-            if equivalence_class.lacks_room and equivalence_class.screened and not self._has_started(waiter.spec.key):
+            eq_class, waiter = reserver.followers.pop(0)
+            if eq_class.lacks_room and eq_class.evaluated and not self._has_started(waiter.spec.key):
                 hurry = bool(self._victims or self._out.starts or self._is_spent(reserver))
                 exact = against is not None and not self._victims
-                with self._isolating(equivalence_class):
-                    reserver.follow(equivalence_class, waiter, exact=exact, hurry=hurry)
+                with self._isolating(eq_class):
+                    reserver.follow(eq_class, waiter, exact=exact, hurry=hurry)
                 self._out.hurried |= hurry and not (exact or reserver.held.of(waiter.spec.key))
 
     def _is_spent(self, reserver: Reserver) -> bool:
@@ -222,16 +213,16 @@ class Pass:
         return [*self._running.ending.values(), *(each for each in just_started if each.spec.longest_run < math.inf)]
 
     @contextmanager
-    def _isolating(self, equivalence_class: EquivalenceClass) -> Iterator[None]:
+    def _isolating(self, eq_class: EquivalenceClass) -> Iterator[None]:
         """If the work on one equivalence class raises, take it back and put the equivalence class to sleep."""
         mark = self._snapshot.mark()
         try:
             yield
         except Exception as error:
             self._snapshot.undo(mark)
-            equivalence_class.sleep(refusal := PlacementFailed.of_a_bug())
-            self._out.refusals[equivalence_class], self._out.errors[equivalence_class] = refusal, error
-            self._out.open.pop(equivalence_class, None)
+            eq_class.sleep(refusal := PlacementFailed.of_a_bug())
+            self._out.refusals[eq_class], self._out.errors[eq_class] = refusal, error
+            self._out.open.pop(eq_class, None)
 
     def _freed_room(self, promise: Forecast | None) -> FreedRoom:
         return FreedRoom(self._snapshot.table, self._freed, self._running, self._now, promise)
@@ -243,11 +234,11 @@ class Pass:
         self._out.exhausted = self._tries >= _TRIES or (self._tried >= _LEAST_TRIES and self._is_late())
         return self._out.exhausted
 
-    def _start_in_turn(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> bool:
+    def _start_in_turn(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> bool:
         start = None
-        with self._isolating(equivalence_class):
-            start = self._try(equivalence_class, waiter) or self._make_way(equivalence_class, waiter)
-            start = start or self._evict(equivalence_class, waiter)
+        with self._isolating(eq_class):
+            start = self._try(eq_class, waiter) or self._make_way(eq_class, waiter)
+            start = start or self._evict(eq_class, waiter)
         if start:
             self._keep(start)
         return start is not None
@@ -274,7 +265,7 @@ class Pass:
         self._victims += start.victims
         self._snapshot.book(start.waiter.spec, start.result.grants, 1)
 
-    def _try(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
+    def _try(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         """Book it in the snapshot, or put its equivalence class to sleep."""
         snapshot, spec = self._snapshot, waiter.spec
         self._tries, self._tried = self._tries + 1, self._tried + 1
@@ -284,83 +275,79 @@ class Pass:
         elif over := self._out.reservations.quota_refusal(spec, self._now):
             result, spare = PlacementResult(refusal=over), True
         else:
-            result, spare = self._find(equivalence_class, waiter, bound, NO_MASK)
+            result, spare = self._find(eq_class, waiter, bound, NO_MASK)
             if not self._shares.allows(spec, result.grants):
-                result, spare = self._find_within_quota(equivalence_class, waiter, bound)
+                result, spare = self._find_within_quota(eq_class, waiter, bound)
         if result.refusal:
-            equivalence_class.sleep(result.refusal, behind_reservation=spare)
-            self._out.refusals[equivalence_class] = result.refusal
+            eq_class.sleep(result.refusal, behind_reservation=spare)
+            self._out.refusals[eq_class] = result.refusal
             if isinstance(result.refusal, Undecided):
-                self._out.open[equivalence_class] = result
+                self._out.open[eq_class] = result
             return None
         snapshot.book(spec, result.grants, 1)
         allowed = bound.reservation_mask(snapshot.table).passing if bound else None
         scarce = None if needs_gpus(spec) else gpu_hosts(snapshot.table)
         if scarce is not None and not (scarce & snapshot.table.mask_of(hosts_of(result.grants))).any():
             allowed = ~scarce if allowed is None else allowed & ~scarce  # So that the matcher keeps it off them too.
-        return Start(
-            equivalence_class, waiter, result, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec)
-        )
+        return Start(eq_class, waiter, result, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec))
 
     def _binding(self, spec: RequestSpec) -> Forecast | None:
         return self._out.reservations.but_for(partial(self._shares.outranks, spec)).binding(spec, self._now)
 
     def _find_within_quota(
-        self, equivalence_class: EquivalenceClass, waiter: RequestRecord, bound: Forecast | None
+        self, eq_class: EquivalenceClass, waiter: RequestRecord, bound: Forecast | None
     ) -> tuple[PlacementResult, bool]:
         """On hosts that could take all of it; failing that, with as much of it in each class as is allowed there."""
         snapshot, spec, headroom = self._snapshot, waiter.spec, self._shares.headroom(waiter.spec)
-        result, spare = self._find(equivalence_class, waiter, bound, self._shares.reservation_mask(spec))
+        result, spare = self._find(eq_class, waiter, bound, self._shares.quota_mask(spec))
         if result.grants and (over := headroom.refusal(self._shares.charge(spec, result.grants))):
             result = PlacementResult(refusal=over)
         with snapshot.trial():
             if result.refusal and spec.instances > 1 and headroom.hide_excess(snapshot, spec):
-                mask = headroom.reservation_mask(snapshot.table, spec, instances=1)
-                split, _ = self._find(equivalence_class, waiter, bound, mask)
+                mask = headroom.quota_mask(snapshot.table, spec, instances=1)
+                split, _ = self._find(eq_class, waiter, bound, mask)
                 if split.grants and self._shares.allows(spec, split.grants):
                     return split, True
         return result, spare
 
     def _find(
         self,
-        equivalence_class: EquivalenceClass,
+        eq_class: EquivalenceClass,
         waiter: RequestRecord,
         bound: Forecast | None,
-        reservation_mask: FeasibilityMask,
+        base_mask: FeasibilityMask,
     ) -> tuple[PlacementResult, bool]:
         """Also says whether the reserved hosts made a difference."""
         snapshot, spec = self._snapshot, waiter.spec
-        searched, equivalence_class.searched = equivalence_class.searched, None
+        searched, eq_class.searched = eq_class.searched, None
         if searched and _still_fits(snapshot, spec, searched, bound):
             return searched, True
         if bound is None:
-            return place(snapshot, spec, equivalence_class.policy_result, reservation_mask), False
+            return place(snapshot, spec, eq_class.policy_result, base_mask), False
         with snapshot.trial():
             bound.hide_pools(snapshot)
             elsewhere = place(
                 snapshot,
                 spec,
-                equivalence_class.policy_result,
-                bound.reservation_mask(snapshot.table, reservation_mask),
+                eq_class.policy_result,
+                bound.reservation_mask(snapshot.table, base_mask),
             )
             if elsewhere.refusal is None or elsewhere.refusal.code not in LACKS_ROOM:
                 return elsewhere, False
             if spec.plain and len(spec.members) == 1 and RESERVED not in elsewhere.refusal.facts["reasons"]:
                 return elsewhere, False
             bound.hide_hosts(snapshot)
-            spare = place(snapshot, spec, equivalence_class.policy_result, reservation_mask)
+            spare = place(snapshot, spec, eq_class.policy_result, base_mask)
         return spare if spare.grants or isinstance(spare.refusal, Undecided) else elsewhere, True
 
-    def _make_way(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
+    def _make_way(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         """Move the starts of this pass, if that makes room for one more."""
         movable = self._movable(self._out.starts[self._fixed :])
-        if not (
-            equivalence_class.lacks_room and is_matchable(equivalence_class) and _differ(equivalence_class, movable)
-        ):
+        if not (eq_class.lacks_room and is_matchable(eq_class) and _differ(eq_class, movable)):
             return None
         if self._shares.limits_hosts(waiter.spec) or not has_choice(self._snapshot, movable):
             return None
-        start = Start(equivalence_class, waiter, allowed=self._unreserved(waiter.spec))
+        start = Start(eq_class, waiter, allowed=self._unreserved(waiter.spec))
         self._tries += len(movable) // 10
         return start if rematch(self._snapshot, [*movable, start], self._now, all_or_none=True) else None
 
@@ -368,14 +355,14 @@ class Pass:
         bound = self._binding(spec)
         return bound.reservation_mask(self._snapshot.table).passing if bound else None
 
-    def _evict(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
+    def _evict(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         snapshot, spec = self._snapshot, waiter.spec
-        if not ((equivalence_class.lacks_room or equivalence_class.lacks_quota) and self._running.preemptible):
+        if not ((eq_class.lacks_room or eq_class.lacks_quota) and self._running.preemptible):
             return None
-        if equivalence_class.lacks_quota and self._out.reservations.quota_refusal(spec, self._now):
+        if eq_class.lacks_quota and self._out.reservations.quota_refusal(spec, self._now):
             return None
         bound = self._binding(spec)
-        reservation_mask = bound.reservation_mask(snapshot.table) if bound else NO_MASK
+        base_mask = bound.reservation_mask(snapshot.table) if bound else NO_MASK
         with snapshot.trial():
             if bound:
                 bound.hide_pools(snapshot)
@@ -383,33 +370,31 @@ class Pass:
                 snapshot,
                 self._shares,
                 waiter,
-                equivalence_class.policy_result,
-                reservation_mask,
+                eq_class.policy_result,
+                base_mask,
                 self._running.preemptible,
                 self._victims,
                 self._now,
             )
-        searched, equivalence_class.searched_in_vain = equivalence_class.searched_in_vain, False
-        equivalence_class.would_evict = (
-            bool(eviction) and equivalence_class.patient and equivalence_class in self._out.open and not searched
-        )
-        if eviction is None or equivalence_class.would_evict:
+        searched, eq_class.searched_in_vain = eq_class.searched_in_vain, False
+        eq_class.would_evict = bool(eviction) and eq_class.patient and eq_class in self._out.open and not searched
+        if eviction is None or eq_class.would_evict:
             return None
-        return Start(equivalence_class, waiter, eviction.result, eviction.victims, pinned=True)
+        return Start(eq_class, waiter, eviction.result, eviction.victims, pinned=True)
 
     def _movable(self, starts: Sequence[Start]) -> list[Start]:
         return [each for each in starts if not each.pinned and is_matchable(each.equivalence_class)]
 
-    def _left(self, equivalence_class: EquivalenceClass) -> Iterator[RequestRecord]:
-        return itertools.islice(equivalence_class.waiters, self._started.get(equivalence_class, 0), None)
+    def _left(self, eq_class: EquivalenceClass) -> Iterator[RequestRecord]:
+        return itertools.islice(eq_class.waiters, self._started.get(eq_class, 0), None)
 
     def _untried(self, freed: FreedRoom) -> Iterator[EquivalenceClass]:
         yield from (each for each in self._room.equivalence_classes.values() if each.awake)
         yield from (each for each in freed.hopefuls(self._room) if each not in self._out.refusals)
 
-    def _hopefuls(self, equivalence_classes: Iterable[EquivalenceClass], starts: int) -> list[Start]:
+    def _hopefuls(self, classes: Iterable[EquivalenceClass], starts: int) -> list[Start]:
         """Waiters to be matched together with so many that start."""
-        fitting = (each for each in equivalence_classes if each.screened and is_matchable(each))
+        fitting = (each for each in classes if each.evaluated and is_matchable(each))
         waiters = ((each, waiter) for each in fitting for waiter in itertools.islice(self._left(each), starts + 4))
         most = _HOPEFULS + _HOPEFULS_PER_START * starts
         return [Start(each, waiter, required=False) for each, waiter in itertools.islice(waiters, most)]
@@ -463,63 +448,59 @@ class Pass:
         return hosts
 
     def _backfill(self, reserver: Reserver, callers: Sequence[EquivalenceClass], above: float = -math.inf) -> None:
-        out, room, first, unscreened = self._out, self._room, len(self._out.starts), 0
+        out, room, first, unevaluated = self._out, self._room, len(self._out.starts), 0
         freed = at_first = self._freed_room(out.reservations.first)
 
-        def is_hopeful(equivalence_class: EquivalenceClass) -> bool:
+        def is_hopeful(eq_class: EquivalenceClass) -> bool:
             return (
-                not equivalence_class.awake
-                and freed.may_help(equivalence_class)
-                and equivalence_class not in out.refusals
-                and self._has_more(equivalence_class)
+                not eq_class.awake
+                and freed.may_help(eq_class)
+                and eq_class not in out.refusals
+                and self._has_more(eq_class)
             )
 
         roll = room.by_length if self._queue_policy.shortest_first else room.by_age
-        sleepers = (
-            (filter(is_hopeful, equivalence_classes) for equivalence_classes in roll.values())
-            if freed.helps_any(room)
-            else ()
-        )
+        sleepers = (filter(is_hopeful, classes) for classes in roll.values()) if freed.helps_any(room) else ()
         turns = RankedMerge(self._backfill_rank, sleepers)
-        for equivalence_class in [
+        for eq_class in [
             each for each in (*room.equivalence_classes.values(), *callers) if each.awake and self._has_more(each)
         ]:
-            turns.add(equivalence_class)
-        for equivalence_class in turns:
-            if equivalence_class.spec.priority <= above:
+            turns.add(eq_class)
+        for eq_class in turns:
+            if eq_class.spec.priority <= above:
                 break
-            if not (equivalence_class.awake or freed.may_help(equivalence_class)):
+            if not (eq_class.awake or freed.may_help(eq_class)):
                 continue
-            if self._must_stop(equivalence_class) or unscreened == _SCREENED_TOGETHER:
+            if self._must_stop(eq_class) or unevaluated == _EVALUATED_TOGETHER:
                 out.unfinished = True
                 break
-            if slept := not equivalence_class.awake:
-                equivalence_class.wake()
-            if not equivalence_class.screened:
-                out.unfinished, unscreened = True, unscreened + 1
-            elif self._start_early(reserver, equivalence_class):
+            if slept := not eq_class.awake:
+                eq_class.wake()
+            if not eq_class.evaluated:
+                out.unfinished, unevaluated = True, unevaluated + 1
+            elif self._start_early(reserver, eq_class):
                 reserver.outdated = True
                 freed = freed.anew()
                 if not freed.helps_any(room):
                     turns.close_sources()
-                if self._has_more(equivalence_class):
-                    equivalence_class.awake = not slept or freed.may_help(equivalence_class)
-                    turns.add(equivalence_class)
+                if self._has_more(eq_class):
+                    eq_class.awake = not slept or freed.may_help(eq_class)
+                    turns.add(eq_class)
         if above == -math.inf:
             self._start_more(reserver, self._movable(out.starts[first:]), at_first)
 
-    def _has_more(self, equivalence_class: EquivalenceClass) -> bool:
-        return self._started.get(equivalence_class, 0) < len(equivalence_class.waiters)
+    def _has_more(self, eq_class: EquivalenceClass) -> bool:
+        return self._started.get(eq_class, 0) < len(eq_class.waiters)
 
-    def _backfill_rank(self, equivalence_class: EquivalenceClass) -> Rank:
-        waiter = equivalence_class.waiters[self._started.get(equivalence_class, 0)]
-        return backfill_rank(self._queue_policy, self._shares, self._running, self._now, equivalence_class, waiter)
+    def _backfill_rank(self, eq_class: EquivalenceClass) -> Rank:
+        waiter = eq_class.waiters[self._started.get(eq_class, 0)]
+        return backfill_rank(self._queue_policy, self._shares, self._running, self._now, eq_class, waiter)
 
-    def _start_early(self, reserver: Reserver, equivalence_class: EquivalenceClass) -> bool:
-        self._protect_followers(reserver, equivalence_class.spec.priority)
-        waiter, start = equivalence_class.waiters[self._started.get(equivalence_class, 0)], None
-        with self._isolating(equivalence_class):
-            start = self._try(equivalence_class, waiter) or self._evict(equivalence_class, waiter)
+    def _start_early(self, reserver: Reserver, eq_class: EquivalenceClass) -> bool:
+        self._protect_followers(reserver, eq_class.spec.priority)
+        waiter, start = eq_class.waiters[self._started.get(eq_class, 0)], None
+        with self._isolating(eq_class):
+            start = self._try(eq_class, waiter) or self._evict(eq_class, waiter)
         if start:
             self._keep(start)
         return start is not None
@@ -558,24 +539,23 @@ class Pass:
                 out.unfinished = True
 
 
-def _differ(equivalence_class: EquivalenceClass, starts: Iterable[Start]) -> bool:
+def _differ(eq_class: EquivalenceClass, starts: Iterable[Start]) -> bool:
     """Whether the matcher could tell any of them from that equivalence class. If not, it has nothing to gain."""
 
     def shape(each: EquivalenceClass) -> tuple[object, ...]:
         return each.spec.members, each.spec.constraints, each.policy_result
 
     return any(
-        each.equivalence_class is not equivalence_class and shape(each.equivalence_class) != shape(equivalence_class)
-        for each in starts
+        each.equivalence_class is not eq_class and shape(each.equivalence_class) != shape(eq_class) for each in starts
     )
 
 
-def _distinct(equivalence_classes: Iterable[EquivalenceClass]) -> Iterator[EquivalenceClass]:
+def _distinct(classes: Iterable[EquivalenceClass]) -> Iterator[EquivalenceClass]:
     seen = set[EquivalenceClass]()
-    for equivalence_class in equivalence_classes:
-        if equivalence_class not in seen:
-            seen.add(equivalence_class)
-            yield equivalence_class
+    for eq_class in classes:
+        if eq_class not in seen:
+            seen.add(eq_class)
+            yield eq_class
 
 
 def _still_fits(snapshot: Snapshot, spec: RequestSpec, result: PlacementResult, bound: Forecast | None) -> bool:

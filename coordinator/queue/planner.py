@@ -34,7 +34,10 @@ from scheduler.placement.snapshot import Snapshot
 
 
 class QueuePlanner:
-    """Tell it of every change by `observe` and `note`. While `stirred`, or once `overdue`, call `plan`."""
+    """The queue's planner, which keeps its state between passes.
+
+    Tell it of every change by `observe` and `note`. While `stirred`, or once `overdue`, call `plan`.
+    """
 
     def __init__(
         self,
@@ -102,14 +105,14 @@ class QueuePlanner:
     def wake(self, causes: Iterable[str]) -> None:
         """Those that one of these codes holds, or that have one of them among their reasons."""
         named = set(causes)
-        for equivalence_class in self.room.equivalence_classes.values():
-            why = equivalence_class.pending_reason
+        for eq_class in self.room.equivalence_classes.values():
+            why = eq_class.pending_reason
             # One that is awake may be about to fall asleep on what it was told a moment ago.
-            if (equivalence_class.awake and equivalence_class.ruled) or (
+            if (eq_class.awake and eq_class.ruled) or (
                 why and (why.code in named or not named.isdisjoint(why.reasons))
             ):
-                equivalence_class.wake()
-                equivalence_class.hopeless, self.stirred = False, True
+                eq_class.wake()
+                eq_class.hopeless, self.stirred = False, True
 
     def recheck_reservation(self) -> None:
         """Nothing tells when a reading shuts a host, and room must not be kept where its waiter may not go."""
@@ -120,10 +123,10 @@ class QueuePlanner:
                 holder.wake()  # One that takes a search wakes in its own time.
                 self.stirred = True
 
-    def refuse(self, equivalence_class: EquivalenceClass, refusal: Refusal) -> None:
+    def refuse(self, eq_class: EquivalenceClass, refusal: Refusal) -> None:
         """For a cause that no pass can see."""
-        equivalence_class.sleep(refusal)
-        equivalence_class.refused_at = self._freed.serial
+        eq_class.sleep(refusal)
+        eq_class.refused_at = self._freed.serial
 
     def wake_all(self) -> None:
         self.room.regroup()
@@ -147,20 +150,16 @@ class QueuePlanner:
         """Wake the waiters whose cause may have gone. Those that lack room on hosts are left to the pass."""
         tree = tenant_tree(config)
         relieved = tree.competitors(self._relieved, self.room.by_age)
-        for equivalence_class in (each for tenant in relieved for each in self.room.by_age.get(tenant, ())):
-            why = equivalence_class.pending_reason
-            by_hosts = depends_on_hosts(tree, equivalence_class.spec)
-            if (
-                not equivalence_class.awake
-                and why
-                and (why.code == OverQuota.code or (by_hosts and equivalence_class.lacks_room))
-            ):
-                equivalence_class.wake()
-                equivalence_class.hopeless &= not (by_hosts or equivalence_class.lacks_quota)
-        for equivalence_class in self.room.equivalence_classes.values() if self._shared or self._described else ():
-            equivalence_class.hopeless &= not self._described
-            if not equivalence_class.awake and self._relieves(equivalence_class):
-                equivalence_class.wake()
+        for eq_class in (each for tenant in relieved for each in self.room.by_age.get(tenant, ())):
+            why = eq_class.pending_reason
+            by_hosts = depends_on_hosts(tree, eq_class.spec)
+            if not eq_class.awake and why and (why.code == OverQuota.code or (by_hosts and eq_class.lacks_room)):
+                eq_class.wake()
+                eq_class.hopeless &= not (by_hosts or eq_class.lacks_quota)
+        for eq_class in self.room.equivalence_classes.values() if self._shared or self._described else ():
+            eq_class.hopeless &= not self._described
+            if not eq_class.awake and self._relieves(eq_class):
+                eq_class.wake()
         self._stale |= self._described
         self._relieved = {}
         self._described = self._shared = self.stirred = False
@@ -211,8 +210,8 @@ class QueuePlanner:
         self.reservations = outcome.reservations
         self._sheltered_until = min(self._sheltered_until, shares.sheltered_until)
         self._stale = (self._stale or bool(outcome.starts)) and not outcome.reviewed
-        for equivalence_class in outcome.refusals:
-            equivalence_class.refused_at = self._freed.serial
+        for eq_class in outcome.refusals:
+            eq_class.refused_at = self._freed.serial
         freed, stalled = self._freed, outcome.exhausted and not outcome.starts
         deferred = freed.stalled_at < freed.serial
         freed.stalled_at = min(freed.stalled_at, freed.serial) if stalled else math.inf
@@ -227,8 +226,8 @@ class QueuePlanner:
 
     def retract(self, outcome: PassResult) -> None:
         """Some start did not happen, so the room that it was to take may serve another."""
-        for equivalence_class in (*outcome.refusals, *(start.equivalence_class for start in outcome.starts)):
-            equivalence_class.wake()
+        for eq_class in (*outcome.refusals, *(start.equivalence_class for start in outcome.starts)):
+            eq_class.wake()
         self._freed.add(grant.host for start in outcome.starts for grant in start.result.grants)
         self.stirred = self._stale = True
 
@@ -238,27 +237,25 @@ class QueuePlanner:
         used: Mapping[str, Amounts],
         config: Config,
         now: float,
-        equivalence_class: EquivalenceClass,
+        eq_class: EquivalenceClass,
     ) -> Start | Refusal:
         return Pass(self._setting, snapshot, self.shares(snapshot, used, config, now), now).judge(
-            equivalence_class, self.reservations
+            eq_class, self.reservations
         )
 
     def pending_reason_now(
-        self, snapshot: Snapshot, shares: Shares, now: float, equivalence_class: EquivalenceClass
+        self, snapshot: Snapshot, shares: Shares, now: float, eq_class: EquivalenceClass
     ) -> PendingReason | None:
         """A sleeper's own dates from its last try. Counting the hosts again does not wake it."""
-        old, spec = equivalence_class.pending_reason, equivalence_class.waiters[0].spec
+        old, spec = eq_class.pending_reason, eq_class.waiters[0].spec
         if old is None or old.code not in (NoRoom.code, NeverFits.code, OverQuota.code):
             return old
         bound = self.reservations.binding(spec, now)
-        reservation_mask = bound.reservation_mask(snapshot.table) if bound else NO_MASK
+        base_mask = bound.reservation_mask(snapshot.table) if bound else NO_MASK
         refusal = (
             shares.over_quota(spec)
             or self.reservations.quota_refusal(spec, now)
-            or place(
-                snapshot, spec, equivalence_class.policy_result, shares.reservation_mask(spec, reservation_mask)
-            ).refusal
+            or place(snapshot, spec, eq_class.policy_result, shares.quota_mask(spec, base_mask)).refusal
         )
         return old if refusal is None or isinstance(refusal, Undecided) else pending_reason_of(refusal)
 
@@ -271,13 +268,13 @@ class QueuePlanner:
             yield waiter
             shares.add(waiter.spec)
 
-    def _relieves(self, equivalence_class: EquivalenceClass) -> bool:
-        code = equivalence_class.pending_reason.code if equivalence_class.pending_reason else ""
+    def _relieves(self, eq_class: EquivalenceClass) -> bool:
+        code = eq_class.pending_reason.code if eq_class.pending_reason else ""
         if code in (NeverFits.code, OverQuota.code):  # On a new host it may count for less.
             return self._described
         # A host that comes, goes or is relabelled can change what a rule allows on other hosts.
-        by_rules = self._described and bool(equivalence_class.spec.constraints)
-        return equivalence_class.lacks_room and (by_rules or (self._shared and equivalence_class.spec.shares_records))
+        by_rules = self._described and bool(eq_class.spec.constraints)
+        return eq_class.lacks_room and (by_rules or (self._shared and eq_class.spec.shares_records))
 
 
 def _bears_on(record: RequestRecord, reservation: Reservation, hosts: Container[str]) -> bool:

@@ -51,7 +51,7 @@ def holdings(record: RequestRecord) -> dict[str, Amounts]:
 
 
 class Preemptible:
-    """It has one entry for each request and host. Entries are reused."""
+    """The index, with one entry for each request and host. Entries are reused."""
 
     def __init__(self) -> None:
         self.records: dict[str, RequestRecord] = {}

@@ -136,7 +136,7 @@ class _Preemption:
     def _with_room(self, candidates: Candidates, relief: list[RequestRecord], mask: FeasibilityMask) -> Eviction | None:
         """These victims, and any more that it takes to make room on the hosts."""
         snapshot, spec = self._snapshot, self._spec
-        mask = self._headroom(relief).reservation_mask(self._table, spec, mask)
+        mask = self._headroom(relief).quota_mask(self._table, spec, mask)
         with snapshot.trial():
             for victim in relief:
                 snapshot.credit(victim)

@@ -62,6 +62,8 @@ _ON_HOSTS = Method("on_hosts", Keys, Records)
 
 
 class QueueReports:
+    """The leader's answers to reads of the queue, of tenants' use and of a host's requests."""
+
     def __init__(self, context: Context, leader: LeaderState, planner: QueuePlanner) -> None:
         self._context = context
         self._leader = leader
@@ -129,21 +131,17 @@ class QueueReports:
         planner, room, context = self._planner, self._planner.room, self._context
         async with self._leader.snapshot(fresh=False) as snapshot:
             shares = Shares(snapshot, self._leader.requests.used, context.shard.slice.config)
-            equivalence_classes = {
-                key: equivalence_class for key in keys if (equivalence_class := room.equivalence_class_of(key))
-            }
+            classes = {key: eq_class for key in keys if (eq_class := room.equivalence_class_of(key))}
             recounted: dict[EquivalenceClass, PendingReason | None] = {
-                equivalence_class: planner.pending_reason_now(
-                    snapshot, shares, context.world.wall_time(), equivalence_class
-                )
-                for equivalence_class in list(dict.fromkeys(equivalence_classes.values()))[:_RECOUNTED]
+                eq_class: planner.pending_reason_now(snapshot, shares, context.world.wall_time(), eq_class)
+                for eq_class in list(dict.fromkeys(classes.values()))[:_RECOUNTED]
             }
         return [
             (
                 room.waiters[key][0],
-                self._outlook(key, recounted.get(equivalence_class, equivalence_class.pending_reason)),
+                self._outlook(key, recounted.get(eq_class, eq_class.pending_reason)),
             )
-            for key, equivalence_class in equivalence_classes.items()
+            for key, eq_class in classes.items()
         ]
 
     def _outlook(self, key: str, why: PendingReason | None) -> Outlook:
@@ -170,4 +168,4 @@ class QueueReports:
 
     async def _on_hosts(self, asked: Keys) -> Records:
         await self._leader.catch_up()
-        return Records([filed.record for name in asked.keys for filed in self._leader.requests.on_host(name)])
+        return Records([cached.record for name in asked.keys for cached in self._leader.requests.on_host(name)])

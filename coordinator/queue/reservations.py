@@ -107,12 +107,12 @@ class UsableHosts:
         self._by_shape: dict[object, int] = {}
         self._known_for: object = None
 
-    def of(self, table: HostTable, equivalence_class: EquivalenceClass) -> int:
+    def of(self, table: HostTable, eq_class: EquivalenceClass) -> int:
         if (current := (table, table.labels.version)) != self._known_for or len(self._by_shape) > _MOST_SHAPES:
             self._by_shape, self._known_for = {}, current
-        shape = tuple(equivalence_class.needs)
+        shape = tuple(eq_class.needs)
         if shape not in self._by_shape:
-            self._by_shape[shape] = as_bits(usable_hosts(table, equivalence_class.spec))
+            self._by_shape[shape] = as_bits(usable_hosts(table, eq_class.spec))
         return self._by_shape[shape]
 
 
@@ -134,17 +134,17 @@ class Contested:
         self.tenants: set[str] = set()
         """Those whose quota is reserved."""
 
-    def leaves_room_for(self, equivalence_class: EquivalenceClass) -> bool:
-        spec = equivalence_class.spec
-        if self._wanted & ~self._hosts and self._usable.of(self._snapshot.table, equivalence_class) & ~self._hosts:
+    def leaves_room_for(self, eq_class: EquivalenceClass) -> bool:
+        spec = eq_class.spec
+        if self._wanted & ~self._hosts and self._usable.of(self._snapshot.table, eq_class) & ~self._hosts:
             return not (self._pools and self._pools >= set(self._snapshot.pools_for(spec)) != set())
         return bool(self._snapshot.pools) and not self._pools.issuperset(self._short_pools(spec))
 
-    def add(self, equivalence_class: EquivalenceClass) -> None:
-        if pools := self._short_pools(equivalence_class.spec):
+    def add(self, eq_class: EquivalenceClass) -> None:
+        if pools := self._short_pools(eq_class.spec):
             self._pools.update(pools)
         else:
-            self._hosts |= self._usable.of(self._snapshot.table, equivalence_class)
+            self._hosts |= self._usable.of(self._snapshot.table, eq_class)
 
     def _short_pools(self, spec: RequestSpec) -> list[str]:
         """Its pools, if they cannot give all that it needs of them."""

@@ -70,26 +70,26 @@ class Reserver:
     def takes_followers(self) -> bool:
         return self._followers < self._depth - 1
 
-    def would_lead(self, equivalence_class: EquivalenceClass) -> bool:
+    def would_lead(self, eq_class: EquivalenceClass) -> bool:
         """For hosts or pools."""
-        return not self._leaders or (self._leaders < self._depth and self._contested.leaves_room_for(equivalence_class))
+        return not self._leaders or (self._leaders < self._depth and self._contested.leaves_room_for(eq_class))
 
-    def would_lead_for_quota(self, equivalence_class: EquivalenceClass) -> bool:
+    def would_lead_for_quota(self, eq_class: EquivalenceClass) -> bool:
         tenants = self._contested.tenants
-        return len(tenants) < self._depth and equivalence_class.spec.tenant not in tenants
+        return len(tenants) < self._depth and eq_class.spec.tenant not in tenants
 
     def knows(self, waiter: RequestRecord) -> bool:
         """Whether its last forecast still holds."""
         return self._reusable(waiter) is not None
 
-    def lead(self, equivalence_class: EquivalenceClass, waiter: RequestRecord, *, tried: bool) -> bool:
+    def lead(self, eq_class: EquivalenceClass, waiter: RequestRecord, *, tried: bool) -> bool:
         """Reserve hosts and pools. False if it would not fit even after waiting."""
         known = None if tried else self._reusable(waiter)
         if not (known and known.usage and not known.reservation.follows):
-            known = self._forecast(equivalence_class, waiter, follows=False)
+            known = self._forecast(eq_class, waiter, follows=False)
         if known:
             self._leaders += 1
-            self._contested.add(equivalence_class)
+            self._contested.add(eq_class)
             self._hold(known)
         return known is not None
 
@@ -106,18 +106,18 @@ class Reserver:
             self._hold(known)
         return known is not None
 
-    def queue_follower(self, equivalence_class: EquivalenceClass, waiter: RequestRecord) -> None:
+    def queue_follower(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> None:
         self._followers += 1
-        self.followers.append((equivalence_class, waiter))
+        self.followers.append((eq_class, waiter))
 
-    def follow(self, equivalence_class: EquivalenceClass, waiter: RequestRecord, *, exact: bool, hurry: bool) -> None:
+    def follow(self, eq_class: EquivalenceClass, waiter: RequestRecord, *, exact: bool, hurry: bool) -> None:
         """Unless it is to be `exact`, a recent forecast will do; and in a `hurry` any, or none."""
         known, former = self._reusable(waiter), self._former.of(waiter.spec.key)
         if not (known and known.reservation.follows):
             known = None
             recent = former and former.reservation.follows and self._now < former.made_at + REFRESH_SECONDS
             if exact or not (hurry or recent):
-                known = self._forecast(equivalence_class, waiter, follows=True)
+                known = self._forecast(eq_class, waiter, follows=True)
             elif former and former.reservation.follows:
                 known, former.outdated = former, True
         if known:
@@ -142,9 +142,7 @@ class Reserver:
         former = self._former.of(waiter.spec.key)
         return None if self.outdated or former is None or former.outdated else former
 
-    def _forecast(
-        self, equivalence_class: EquivalenceClass, waiter: RequestRecord, *, follows: bool
-    ) -> Forecast | None:
+    def _forecast(self, eq_class: EquivalenceClass, waiter: RequestRecord, *, follows: bool) -> Forecast | None:
         snapshot, spec, former = self._snapshot, waiter.spec, self._former.of(waiter.spec.key)
         self.made += 1
         ahead = [each for each in self.held if each.start]
@@ -154,8 +152,8 @@ class Reserver:
         with snapshot.trial():
             for record in gone.values():
                 snapshot.credit(record)
-            mask = self._shares.reservation_mask(spec)
-            found = forecast(snapshot, waiter, equivalence_class.policy_result, ending, self._now, mask, ahead)
+            mask = self._shares.quota_mask(spec)
+            found = forecast(snapshot, waiter, eq_class.policy_result, ending, self._now, mask, ahead)
         if found:
             found.reservation, found.made_at = structs.replace(found.reservation, follows=follows), self._now
         return found

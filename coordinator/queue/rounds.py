@@ -28,7 +28,7 @@ from scheduler.model.requests import PendingReason
 from scheduler.placement.snapshot import Snapshot
 from scheduler.plan.plan import Change, Plan
 
-_SCREENED_PER_ROUND = 100
+_EVALUATED_PER_ROUND = 100
 _PASS_SECONDS = 0.04
 """The event loop waits for this. What is left over goes into the next pass."""
 _MOST_PASSED_OVER = 2
@@ -67,9 +67,9 @@ class Round:
         round_context, context = self._round_context, self._round_context.context
         async with round_context.leader.snapshot(fresh=False) as snapshot:
             round_context.planner.rouse(context.shard.slice.config)
-            plans = None if (unscreened := self._unscreened(snapshot)) else self._plan(snapshot)
+            plans = None if (unevaluated := self._unevaluated(snapshot)) else self._plan(snapshot)
         if plans is None:
-            await gather_all(map(self._screen, unscreened))  # Together they share their calls to the owners.
+            await gather_all(map(self._evaluate, unevaluated))  # Together they share their calls to the owners.
             async with round_context.leader.snapshot(fresh=False) as snapshot:
                 plans = self._plan(snapshot)
         ring = context.membership.ring
@@ -81,35 +81,35 @@ class Round:
         """If so, the leader state has to catch up before the next round."""
         return bool(self.outcome.starts or self._pending)
 
-    def _unscreened(self, snapshot: Snapshot) -> list[EquivalenceClass]:
+    def _unevaluated(self, snapshot: Snapshot) -> list[EquivalenceClass]:
         round_context = self._round_context
         classes = [
-            eq_class for eq_class in round_context.planner.room.equivalence_classes.values() if not eq_class.screened
+            eq_class for eq_class in round_context.planner.room.equivalence_classes.values() if not eq_class.evaluated
         ]
-        if len(classes) <= _SCREENED_PER_ROUND:
+        if len(classes) <= _EVALUATED_PER_ROUND:
             return classes
         config, now = round_context.context.shard.slice.config, round_context.context.world.wall_time()
         in_order = round_context.planner.in_order(snapshot, round_context.leader.requests.used, config, now)
         ahead = (round_context.planner.room.equivalence_class_of(waiter.spec.key) for waiter in in_order)
         return list(
             islice(
-                (eq_class for eq_class in ahead if eq_class and not eq_class.screened),
-                _SCREENED_PER_ROUND,
+                (eq_class for eq_class in ahead if eq_class and not eq_class.evaluated),
+                _EVALUATED_PER_ROUND,
             )
         )
 
-    async def _screen(self, eq_class: EquivalenceClass) -> None:
+    async def _evaluate(self, eq_class: EquivalenceClass) -> None:
         if not eq_class.waiters:
             return
-        eq_class.screened = True  # Set first: a wake-up during the call must not be lost.
+        eq_class.evaluated = True  # Set first: a wake-up during the call must not be lost.
         try:
-            eq_class.policy_result = await self._round_context.chain.screen(eq_class.spec, eq_class.waiters[0])
+            eq_class.policy_result = await self._round_context.chain.evaluate(eq_class.spec, eq_class.waiters[0])
         except Refusal as refusal:
-            woken = not eq_class.screened
+            woken = not eq_class.evaluated
             self._round_context.planner.refuse(eq_class, refusal)
             eq_class.awake = woken
         except (Fault, asyncio.CancelledError):
-            eq_class.screened = False
+            eq_class.evaluated = False
             raise
         except Exception as error:
             self._report(eq_class, error)
@@ -155,11 +155,11 @@ class Round:
         return [self._start_plan(start, now) for start in self.outcome.starts]
 
     def _admit(self, arrival: Arrival) -> None:
-        round_context, order, screened = self._round_context, arrival.attempt.order, arrival.screened
+        round_context, order, evaluated = self._round_context, arrival.attempt.order, arrival.evaluated
         key, room = order.spec.key, round_context.planner.room
         if arrival.attempt.epoch != round_context.context.membership.ring.epoch:
             arrival.settle(RingMoved(f"ring {arrival.attempt.epoch} is no longer current"))
-        elif not isinstance(screened, Refusal) and screened.config != self._config:
+        elif not isinstance(evaluated, Refusal) and evaluated.config != self._config:
             arrival.settle(Conflicted("a policy has changed"))
         elif arrival.answer.done() or order.dry_run or key in self._equivalence_classes:
             pass
@@ -171,11 +171,11 @@ class Round:
             arrival.settle(Busy(f"the queue is full, and {room.places.of(tenant)} of its requests are {tenant}'s"))
         else:
             eq_class = room.add(arrival.record)
-            eq_class.screened, self._equivalence_classes[key] = True, (arrival, eq_class)
-            if isinstance(screened, Refusal):
-                round_context.planner.refuse(eq_class, screened)
+            eq_class.evaluated, self._equivalence_classes[key] = True, (arrival, eq_class)
+            if isinstance(evaluated, Refusal):
+                round_context.planner.refuse(eq_class, evaluated)
             else:
-                eq_class.policy_result, eq_class.searched_in_vain = screened, True  # On its way here.
+                eq_class.policy_result, eq_class.searched_in_vain = evaluated, True  # On its way here.
 
     def _start_plan(self, start: Start, now: float) -> Plan:
         """One waiter's start, after the evictions that it needs."""

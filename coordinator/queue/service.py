@@ -264,16 +264,16 @@ class Queue:
         order = attempt.order
         with contextlib.suppress(Unavailable):
             await self._context.shard.barrier()  # For the config.
-        screened: PolicyResult | Refusal
+        evaluated: PolicyResult | Refusal
         try:
-            screened = await self._round_context.chain.screen(order.spec)
+            evaluated = await self._round_context.chain.evaluate(order.spec)
         except Refusal as refusal:
             if order.dry_run or not order.spec.wait:
                 raise
-            screened = refusal
+            evaluated = refusal
         except Unavailable as error:
             raise Unreachable(error.detail) from error
-        arrival = Arrival(attempt, screened, asyncio.get_running_loop().create_future())
+        arrival = Arrival(attempt, evaluated, asyncio.get_running_loop().create_future())
         self._arrivals.append(arrival)
         self._called.set()
         self._due.set()

@@ -78,7 +78,7 @@ class Shares:
 
     def reservation_mask(self, spec: RequestSpec, others: FeasibilityMask = NO_MASK) -> FeasibilityMask:
         """`others`, and the hosts on which it could be over a limit."""
-        return self.headroom(spec).reservation_mask(self._snapshot.table, spec, others)
+        return self.headroom(spec).quota_mask(self._snapshot.table, spec, others)
 
     def allows(self, spec: RequestSpec, grants: tuple[Grant, ...]) -> bool:
         return not (self.limits_hosts(spec) and self.headroom(spec).refusal(self.charge(spec, grants)))

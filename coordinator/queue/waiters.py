@@ -44,7 +44,7 @@ class EquivalenceClass:
     behind_reservation: bool = False
     hopeless: bool = False
     """It would not fit even if the hosts were emptied, so it reserves nothing."""
-    screened: bool = True
+    evaluated: bool = True
     policy_result: PolicyResult = NO_POLICIES
     ruled: bool = False
     """Whether a policy bears on it."""
@@ -76,7 +76,7 @@ class EquivalenceClass:
         self.hopeless &= lacked_quota == self.lacks_quota
 
     def wake(self) -> None:
-        self.awake, self.screened = True, not self.ruled
+        self.awake, self.evaluated = True, not self.ruled
 
 
 def pending_reason_of(refusal: Refusal) -> PendingReason:
@@ -181,7 +181,7 @@ class WaitingRoom:
 
     def _new_equivalence_class(self, signature: bytes, first: RequestRecord, *, ruled: bool) -> EquivalenceClass:
         eq_class = self.equivalence_classes[signature] = EquivalenceClass(
-            first.spec, ruled=ruled, screened=not ruled, pending_reason=first.pending_reason
+            first.spec, ruled=ruled, evaluated=not ruled, pending_reason=first.pending_reason
         )
         for demand_key, amounts in eq_class.needs:
             self.demand_keys.setdefault(demand_key, {})[eq_class] = None
@@ -205,7 +205,7 @@ class Arrival:
     """A request that was just refused, or is expected to be, and whose caller still waits for the answer."""
 
     attempt: Attempt
-    screened: PolicyResult | Refusal
+    evaluated: PolicyResult | Refusal
     answer: asyncio.Future[RequestRecord]
     passed_over: int = 0
 
@@ -223,9 +223,9 @@ class Arrival:
         return not self.attempt.patient
 
     def alone(self) -> EquivalenceClass:
-        assert isinstance(self.screened, PolicyResult)
+        assert isinstance(self.evaluated, PolicyResult)
         return EquivalenceClass(
-            self.attempt.order.spec, patient=False, waiters=[self.record], policy_result=self.screened
+            self.attempt.order.spec, patient=False, waiters=[self.record], policy_result=self.evaluated
         )
 
     def settle(self, result: RequestRecord | Exception) -> None:

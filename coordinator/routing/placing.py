@@ -70,6 +70,8 @@ _TryShards = Callable[[Submission, Ring, list[str]], Awaitable[RequestRecord | N
 
 
 class Placer:
+    """Applies the policy chain to a request, and sends it to the shards or to the leader."""
+
     def __init__(self, context: Context, shard_picker: ShardPicker, chain: Chain) -> None:
         self._context = context
         self._shard_picker = shard_picker

@@ -115,63 +115,59 @@ class UnitPlacement:
     def is_draining(self, name: str) -> bool:
         return name in self.snapshot.table.hosts and self.snapshot.table.hosts[name].record.state == DRAINING
 
-    def find(
-        self, spec: RequestSpec, policy_result: PolicyResult, reservation_mask: FeasibilityMask
-    ) -> PlacementResult:
+    def find(self, spec: RequestSpec, policy_result: PolicyResult, base_mask: FeasibilityMask) -> PlacementResult:
         """As in fleet, a host with the fewest units; but the request's wishes and the policies' scores come first."""
-        reservation_mask = self._with_rules(spec, reservation_mask)
-        best = place(self.snapshot, spec, policy_result, reservation_mask)
+        base_mask = self._with_rules(spec, base_mask)
+        best = place(self.snapshot, spec, policy_result, base_mask)
         if best.refusal or spec.has_wishes or policy_result.ranks:
             return best
         table, crowd = self.snapshot.table, self.neighbours.crowd
         for most in sorted({0, *(count for count in crowd.values() if count < crowd[best.grants[0].host])}):
             busier = table.mask_of([name for name, count in crowd.items() if count > most])
             if not (
-                emptier := place(self.snapshot, spec, policy_result, _narrowed(reservation_mask, "units", ~busier))
+                emptier := place(self.snapshot, spec, policy_result, _narrowed(base_mask, "units", ~busier))
             ).refusal:
                 return emptier
         return best
 
     def find_all(
-        self, spec: RequestSpec, policy_result: PolicyResult, reservation_mask: FeasibilityMask, taken: list[str]
+        self, spec: RequestSpec, policy_result: PolicyResult, base_mask: FeasibilityMask, taken: list[str]
     ) -> PlacementResult:
         """One instance on every host that can take it, and has none; at most one past the limit."""
         table, spec = self.snapshot.table, with_count(spec, 1)
-        reservation_mask = _narrowed(self._with_rules(spec, reservation_mask), "global", ~table.mask_of(taken))
+        base_mask = _narrowed(self._with_rules(spec, base_mask), "global", ~table.mask_of(taken))
         (tally,) = make_offer(
-            table, spec, self.snapshot.placement_context(spec, policy_result), None, reservation_mask
+            table, spec, self.snapshot.placement_context(spec, policy_result), None, base_mask
         ).tallies
         count = min(len(table.hosts) - sum(tally.reasons.values()), JOBS_IN_REQUEST + 1 - len(taken))
         spread = structs.replace(with_count(spec, count), constraints=_ONE_PER_HOST) if count > 1 else spec
-        return place(self.snapshot, spread, policy_result, reservation_mask)
+        return place(self.snapshot, spread, policy_result, base_mask)
 
     def evict_for(
         self,
         spec: RequestSpec,
         policy_result: PolicyResult,
-        reservation_mask: FeasibilityMask,
+        base_mask: FeasibilityMask,
         taken: Sequence[str] = (),
     ) -> PlacementResult | None:
         """A place for one instance, on a host that is not `taken`, if lower work can make way."""
         if not self.evictor:
             return None
-        mask = _narrowed(self._with_rules(spec, reservation_mask), "global", ~self.snapshot.table.mask_of(taken))
+        mask = _narrowed(self._with_rules(spec, base_mask), "global", ~self.snapshot.table.mask_of(taken))
         return self.evictor.make_room(with_count(spec, 1), policy_result, mask)
 
-    def _with_rules(self, spec: RequestSpec, reservation_mask: FeasibilityMask) -> FeasibilityMask:
+    def _with_rules(self, spec: RequestSpec, base_mask: FeasibilityMask) -> FeasibilityMask:
         table, member = self.snapshot.table, spec.members[0]
         workers = table.present & table.labels.matching(_WORKERS)
         if member.run and (workers & table.labels.taking(member.where)).any():
-            reservation_mask = _narrowed(reservation_mask, "worker", workers)
+            base_mask = _narrowed(base_mask, "worker", workers)
         for target in rules_of(spec).machine_of:
-            reservation_mask = _narrowed(
-                reservation_mask, f"machine_of:{target}", table.mask_of(self._hosts_of(spec, target))
-            )
-        return _narrowed(reservation_mask, "conflicts", ~table.mask_of(list(self.neighbours.conflicting_hosts(spec))))
+            base_mask = _narrowed(base_mask, f"machine_of:{target}", table.mask_of(self._hosts_of(spec, target)))
+        return _narrowed(base_mask, "conflicts", ~table.mask_of(list(self.neighbours.conflicting_hosts(spec))))
 
     def _hosts_of(self, spec: RequestSpec, target: str) -> list[str]:
         key = request_key(spec.tenant, target)
-        record = self.neighbours.units.get(key) or ((filed := self.requests.get(key)) and filed.record)
+        record = self.neighbours.units.get(key) or ((cached := self.requests.get(key)) and cached.record)
         return [grant.host for grant in record.grants] if record else []
 
 
@@ -179,17 +175,13 @@ def with_count(spec: RequestSpec, count: int) -> RequestSpec:
     return structs.replace(spec, members=(structs.replace(spec.members[0], count=count),))
 
 
-def _narrowed(reservation_mask: FeasibilityMask, cause: str, passing: Mask) -> FeasibilityMask:
-    return (
-        reservation_mask
-        if np.all(passing)
-        else replace(reservation_mask, further=(*reservation_mask.further, (cause, passing)))
-    )
+def _narrowed(base_mask: FeasibilityMask, cause: str, passing: Mask) -> FeasibilityMask:
+    return base_mask if np.all(passing) else replace(base_mask, further=(*base_mask.further, (cause, passing)))
 
 
 class UnitContext(NamedTuple):
-    screened: PolicyResult | Refusal
-    reservation_mask: FeasibilityMask
+    evaluated: PolicyResult | Refusal
+    base_mask: FeasibilityMask
     headroom: Headroom
     now: float
     age_seconds: float
@@ -215,23 +207,19 @@ def _single(unit_placement: UnitPlacement, record: RequestRecord, terms: UnitCon
         return Decision(record, PlacementResult())
     unit_placement.snapshot.credit(record)
     anew = structs.replace(record, spec=record.spec.rewound, jobs=())
-    if isinstance(terms.screened, Refusal):
-        result = PlacementResult(refusal=terms.screened)
+    if isinstance(terms.evaluated, Refusal):
+        result = PlacementResult(refusal=terms.evaluated)
     else:
         table = unit_placement.snapshot.table
         headroom = terms.headroom
         given_back = headroom.charge(table, record.spec, record.grants)
         over = None if record.grants else headroom.refusal_anywhere(table, anew.spec)
-        reservation_mask = (
-            terms.reservation_mask
-            if over
-            else headroom.reservation_mask(table, anew.spec, terms.reservation_mask, given_back)
-        )
-        result = unit_placement.find(anew.spec, terms.screened, reservation_mask)
+        base_mask = terms.base_mask if over else headroom.quota_mask(table, anew.spec, terms.base_mask, given_back)
+        result = unit_placement.find(anew.spec, terms.evaluated, base_mask)
         homeless = not record.grants or unit_placement.must_leave(record.spec, record.grants[0].host)
         if homeless and not over and isinstance(result.refusal, NoRoom) and unit_placement.evictor:
             unit_placement.evictor.replacing(record)
-            result = unit_placement.evict_for(anew.spec, terms.screened, reservation_mask) or result
+            result = unit_placement.evict_for(anew.spec, terms.evaluated, base_mask) or result
     result = result if record.grants else _within_quota(unit_placement, record, result, terms)
     if result.grants:
         return Decision(anew.started(result.grants, terms.now), result)
@@ -247,14 +235,14 @@ def _global(unit_placement: UnitPlacement, record: RequestRecord, terms: UnitCon
         for each in record.grants
         if not (unit_placement.must_leave(spec, each.host) or unit_placement.is_draining(each.host))
     ]
-    if isinstance(terms.screened, Refusal):
-        result = PlacementResult(refusal=terms.screened)
+    if isinstance(terms.evaluated, Refusal):
+        result = PlacementResult(refusal=terms.evaluated)
     else:
-        result = unit_placement.find_all(spec, terms.screened, terms.reservation_mask, [grant.host for grant in kept])
+        result = unit_placement.find_all(spec, terms.evaluated, terms.base_mask, [grant.host for grant in kept])
         unit_placement.snapshot.book(spec, result.grants, 1)
         for _ in range(min(_MOST_EVICTING, JOBS_IN_REQUEST - len(kept) - len(result.grants))):
             taken = [grant.host for grant in (*kept, *result.grants)]
-            if (more := unit_placement.evict_for(spec, terms.screened, terms.reservation_mask, taken)) is None:
+            if (more := unit_placement.evict_for(spec, terms.evaluated, terms.base_mask, taken)) is None:
                 break
             unit_placement.snapshot.book(spec, more.grants, 1)
             result = PlacementResult((*result.grants, *more.grants))

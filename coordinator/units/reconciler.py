@@ -102,12 +102,12 @@ class UnitReconciler:
         order, spec = attempt.order, attempt.order.spec
         waiter = structs.replace(order.record(()), state=PENDING)
         for _ in range(_TRIES):
-            screened = await self._screen(spec, None)
+            evaluated = await self._evaluate(spec, None)
             async with self._turn:
                 await self._leader.catch_up()
                 if cycle := self._neighbours.cycle(spec):
                     raise Invalid(f"unit.machine_of: MachineOf forms a cycle: {' -> '.join(cycle)}")
-                decision = await self._decide(waiter, screened)
+                decision = await self._decide(waiter, evaluated)
                 if decision.too_many_hosts:
                     raise TooLarge(f"unit: a global unit covers at most {JOBS_IN_REQUEST} hosts; narrow it by labels")
                 if decision.result.refusal and (order.dry_run or not spec.wait):
@@ -115,7 +115,7 @@ class UnitReconciler:
                 with contextlib.suppress(NoFit, Refusal):
                     if not order.dry_run:
                         change = Change(spec.key, order.claim, None, decision.record)
-                        await self._write(self._context.ring_at(attempt.epoch), change, screened, decision.evictions)
+                        await self._write(self._context.ring_at(attempt.epoch), change, evaluated, decision.evictions)
                     return Entered(decision.record)
         raise Unreachable("other requests keep taking the hosts that were found for the unit")
 
@@ -155,32 +155,32 @@ class UnitReconciler:
     async def _revisit(self, key: str) -> None:
         if (seen := self._neighbours.units.get(key)) is None:
             return
-        screened = await self._screen(seen.spec, seen)
+        evaluated = await self._evaluate(seen.spec, seen)
         async with self._turn:
             if self._wrote:
                 await self._leader.catch_up()
             self._wrote = False
             if self._neighbours.units.get(key) is seen:
-                claim, decision = self._leader.requests.claim(key), await self._decide(seen, screened)
+                claim, decision = self._leader.requests.claim(key), await self._decide(seen, evaluated)
                 if decision.record != seen:
                     change = Change(key, claim, seen, decision.record)
-                    await self._write(self._context.membership.ring, change, screened, decision.evictions)
+                    await self._write(self._context.membership.ring, change, evaluated, decision.evictions)
         await asyncio.sleep(0)
 
-    async def _screen(self, spec: RequestSpec, waiter: RequestRecord | None) -> PolicyResult | Refusal:
+    async def _evaluate(self, spec: RequestSpec, waiter: RequestRecord | None) -> PolicyResult | Refusal:
         try:
-            return await self._chain.screen(with_count(spec, 1), waiter, patience=0.0 if waiter else _PLUGIN_SECONDS)
+            return await self._chain.evaluate(with_count(spec, 1), waiter, patience=0.0 if waiter else _PLUGIN_SECONDS)
         except Refusal as refusal:
             return refusal
 
-    async def _decide(self, record: RequestRecord, screened: PolicyResult | Refusal) -> Decision:
+    async def _decide(self, record: RequestRecord, evaluated: PolicyResult | Refusal) -> Decision:
         spec, now, requests = record.spec, self._context.world.wall_time(), self._leader.requests
         async with self._leader.snapshot(fresh=False) as snapshot:
             stored, age = self._context.shard.slice, self._context.clock.elapsed(record.submitted_at)
             if reservation := stored.rules.binding(spec, now, grows=not record.grants or rules_of(spec).everywhere):
                 snapshot.fill_pools(set(reservation.pools).difference(pools_of(record.grants)))
             terms = UnitContext(
-                screened,
+                evaluated,
                 reservation_mask(snapshot.table, reservation),
                 Headroom(spec.tenant, accounts_of(snapshot, stored.config, requests.used)),
                 now,
@@ -191,9 +191,9 @@ class UnitReconciler:
             )
 
     async def _write(
-        self, ring: Ring, change: Change, screened: PolicyResult | Refusal, evictions: Sequence[Change] = ()
+        self, ring: Ring, change: Change, evaluated: PolicyResult | Refusal, evictions: Sequence[Change] = ()
     ) -> None:
-        config = screened.config if isinstance(screened, PolicyResult) else None
+        config = evaluated.config if isinstance(evaluated, PolicyResult) else None
         self._wrote = True
         await self._applier.apply(ring, Plan((*evictions, change), config, self._context.world.wall_time()))
         for _ in evictions:

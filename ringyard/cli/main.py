@@ -1,4 +1,7 @@
-"""The command line's entry point: the list of commands and its help."""
+"""The command line's entry point: the list of commands and its help.
+
+It is the one place where a failure becomes a line and an exit status.
+"""
 
 import io
 import os
@@ -32,8 +35,6 @@ from ringyard.cli import (
     working,
 )
 
-# How `--help` groups the commands.
-
 _PANELS = {
     "Place work": ("submit", "run", "wait", "release", "renew", "resize", "update", "logs"),
     "Ask why": ("explain", "plan", "capacity", "doctor"),
@@ -65,8 +66,6 @@ def _hide_types_of_switches(command: Any) -> None:
     for subcommand in getattr(command, "commands", {}).values():
         _hide_types_of_switches(subcommand)
 
-
-# The list of commands, and the one place where a failure becomes a line and an exit status.
 
 app = typer.Typer(
     pretty_exceptions_enable=False,

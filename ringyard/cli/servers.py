@@ -1,4 +1,7 @@
-"""The commands that run replicas, and their options."""
+"""The commands that run replicas, and their options.
+
+The server is imported late, so that client commands start quickly.
+"""
 
 import math
 from enum import StrEnum
@@ -12,8 +15,6 @@ from ringyard.server.settings import HISTORY_DAYS, MAX_IN_FLIGHT, Settings, chec
 from scheduler.model.amounts import FOREVER, parse_duration
 from scheduler.model.errors import Invalid
 from scheduler.model.names import shown
-
-# Options of the commands that run replicas.
 
 SECURITY = "Security"
 
@@ -84,8 +85,6 @@ LogRequests = Annotated[
     typer.Option("--log-requests", envvar="RINGYARD_LOG_REQUESTS", help="Log each step of each request, with its id."),
 ]
 
-
-# The commands that run replicas. They load the server late, so that client commands start quickly.
 
 _HIGHEST_PORT = 65_535
 _MOST_LOCAL_REPLICAS = 64

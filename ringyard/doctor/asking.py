@@ -1,4 +1,4 @@
-"""The calls. Each goes once, to an address that the user named, and never to one that a server names."""
+"""The doctor's calls. Each goes once, to an address that the user named, and never to one that a server names."""
 
 import asyncio
 import time

@@ -12,8 +12,6 @@ from ringyard.doctor.asking import SAMPLE, Visit, ZooKeeperVisit
 from ringyard.doctor.tenants import tenant_warnings
 from ringyard.server.settings import is_loopback
 
-# What a check can find.
-
 
 class Level(StrEnum):
     OK = "ok"
@@ -40,8 +38,6 @@ def warning(subject: str, detail: str, remedy: str) -> Finding:
 def problem(subject: str, detail: str, remedy: str) -> Finding:
     return Finding(Level.PROBLEM, subject, detail, remedy)
 
-
-# Judge what the replicas answered.
 
 _CLOCK_SECONDS = 10
 _REPLACE = "Set it again, or delete it. Until then, the requests that depend on it are held back."
@@ -230,8 +226,6 @@ def _misplaced(visit: Visit) -> Iterator[Finding]:
 def _is_local(url: str) -> bool:
     return is_loopback(URL(url).host or "")
 
-
-# Judge what the nodes of ZooKeeper answered.
 
 _SUBJECT = "ZooKeeper"
 

@@ -43,8 +43,6 @@ from ringyard.server.routes import ROUTES
 from ringyard.server.security import Security
 from ringyard.server.settings import Settings, ZooKeeperAddress
 
-# What runs beside a replica and reaches the outside world, and so is no part of a simulation.
-
 _LEASE_SHARE = 2 / 3
 """A client pings at every third of its session, so ZooKeeper may end one this soon after a pause began."""
 _LEAST_LEASE_SECONDS = 1.0
@@ -61,8 +59,6 @@ async def run_sidecars(replica: Replica, settings: Settings) -> None:
         plugins = ManagedPlugins(replica, leader_tasks, PluginSettings(settings.plugins_dir, lease))
         await gather_all([leader_tasks.run(probes.leader_task, plugins.leader_task), PluginCalls(replica).run()])
 
-
-# Run replicas in this process until a signal ends them.
 
 log = logging.getLogger(__name__)
 

@@ -33,6 +33,8 @@ class ZooKeeperAddress:
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of one replica."""
+
     store: str
     """`zk://HOST:PORT[,HOST:PORT...]/ROOT`, or `sqlite:FOLDER`."""
     host: str

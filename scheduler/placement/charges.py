@@ -120,7 +120,7 @@ class Headroom:
     def most(self, table: HostTable, spec: RequestSpec) -> Amounts:
         return self._bound(table, spec, least=False)
 
-    def reservation_mask(
+    def quota_mask(
         self,
         table: HostTable,
         spec: RequestSpec,

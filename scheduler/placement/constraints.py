@@ -39,7 +39,7 @@ class ConstraintMasks:
         table: HostTable,
         spec: RequestSpec,
         placement_context: PlacementContext,
-        reservation_mask: FeasibilityMask = NO_MASK,
+        base_mask: FeasibilityMask = NO_MASK,
         policy_mask: PolicyMask | None = None,
     ) -> None:
         """An owner gives the `policy_mask`, since it has the readings.
@@ -47,7 +47,7 @@ class ConstraintMasks:
         For any other table, the policy result brings all.
         """
         self.policy_mask = policy_mask or PolicyMask(table, placement_context.policy_result)
-        self.reservation_mask = reservation_mask
+        self.base_mask = base_mask
         self.table = table
         self.spec = spec
         self.placement_context = placement_context
@@ -120,7 +120,7 @@ class ConstraintMasks:
                 cause = f"group:{rule.group}" if rule.group else f"constraint:{rule.describe()}"
                 further.append((cause, allowed[self.codes(rule.by)]))
         feasibility = FeasibilityMask(
-            (*self.reservation_mask.further, *further), tuple(ever), self.ready, self.reservation_mask.first
+            (*self.base_mask.further, *further), tuple(ever), self.ready, self.base_mask.first
         )
         return self.policy_mask.feasibility(
             member, with_admission(feasibility, self.table, self.spec, self.spec.members[member])

@@ -153,10 +153,10 @@ def make_offer(
     spec: RequestSpec,
     placement_context: PlacementContext,
     within: Mask | None = None,
-    reservation_mask: FeasibilityMask = NO_MASK,
+    base_mask: FeasibilityMask = NO_MASK,
     policy_mask: PolicyMask | None = None,
 ) -> Offer:
-    masks = ConstraintMasks(table, spec, placement_context, reservation_mask, policy_mask)
+    masks = ConstraintMasks(table, spec, placement_context, base_mask, policy_mask)
     surveys = [fit.survey(table, member, masks.feasibility(index)) for index, member in enumerate(spec.members)]
     wishes = [_wish_costs(table, member, masks.policy_mask.scores) for member in spec.members]
     offered = np.zeros_like(table.present)

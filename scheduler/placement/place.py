@@ -52,7 +52,7 @@ def place(
     snapshot: Snapshot,
     spec: RequestSpec,
     policy_result: PolicyResult = NO_POLICIES,
-    reservation_mask: FeasibilityMask = NO_MASK,
+    base_mask: FeasibilityMask = NO_MASK,
     policy_mask: PolicyMask | None = None,
     *,
     best: bool = False,
@@ -62,7 +62,7 @@ def place(
     With `best`, a placement that may not meet the wishes as well as another is left to a `search`.
     """
     table, plain = snapshot.table, spec.plain
-    allowed = None if reservation_mask is NO_MASK else reservation_mask.passing
+    allowed = None if base_mask is NO_MASK else base_mask.passing
     if policy_mask is None and not policy_result.empty:
         policy_mask = PolicyMask(table, policy_result)
     by_kernel = plain and (len(spec.members) == 1 or not policy_result.ranks)
@@ -78,21 +78,21 @@ def place(
         placement_context = snapshot.placement_context(spec, policy_result)
     except GroupConflict as conflict:
         return PlacementResult(refusal=NoRoom(conflict.detail, reasons={}))
-    if by_kernel and (refusal := counted_refusal(spec, tallies(table, spec, reservation_mask, policy_mask))):
+    if by_kernel and (refusal := counted_refusal(spec, tallies(table, spec, base_mask, policy_mask))):
         return PlacementResult(refusal=refusal)
     return place_on_offers(
         spec,
         placement_context,
-        [make_offer(table, spec, placement_context, None, reservation_mask, policy_mask)],
+        [make_offer(table, spec, placement_context, None, base_mask, policy_mask)],
         best=best,
     )
 
 
 def tallies(
-    table: HostTable, spec: RequestSpec, reservation_mask: FeasibilityMask, policy_mask: PolicyMask | None
+    table: HostTable, spec: RequestSpec, base_mask: FeasibilityMask, policy_mask: PolicyMask | None
 ) -> list[Tally]:
     """For each member on its own, how many instances fit these hosts, and why the others take none."""
-    masks = (with_admission(reservation_mask, table, spec, member) for member in spec.members)
+    masks = (with_admission(base_mask, table, spec, member) for member in spec.members)
     masks = (policy_mask.feasibility(at, mask) if policy_mask else mask for at, mask in enumerate(masks))
     return [fit.tally(table, member, mask) for member, mask in zip(spec.members, masks, strict=True)]
 

@@ -107,8 +107,8 @@ class PolicyMask:
             else:
                 self._filters.append((step, _laid_out(table, step).passing))
 
-    def feasibility(self, member: int, reservation_mask: FeasibilityMask = NO_MASK) -> FeasibilityMask:
-        """`reservation_mask`, with the policies added."""
+    def feasibility(self, member: int, base_mask: FeasibilityMask = NO_MASK) -> FeasibilityMask:
+        """`base_mask`, with the policies added."""
         first, unasked = [], []
         for step, passing in self._filters:
             if passing is not None:
@@ -118,11 +118,9 @@ class PolicyMask:
             first.append((step.cause, ~self._table.mask_of(step.choices[member].dropped)))
             unasked.append((step.cause, self._table.mask_of(step.choices[member].kept)))
         return (
-            replace(
-                reservation_mask, first=(*reservation_mask.first, *first), further=(*reservation_mask.further, *unasked)
-            )
+            replace(base_mask, first=(*base_mask.first, *first), further=(*base_mask.further, *unasked))
             if first
-            else reservation_mask
+            else base_mask
         )
 
     def narrowed(self, member: int, hosts: Mask) -> Mask:

@@ -65,13 +65,9 @@ def place(draft: Draft, order: Order, policy_mask: PolicyMask | None = None, *, 
     mask = unheld = reservation_mask(table, draft.rules.binding(spec, order.submitted_at))
     if held:
         unheld = replace(mask, further=(*mask.further, ("held", ~table.mask_of(held))))
-    result = placement.place(draft.snapshot, spec, reservation_mask=unheld, policy_mask=policy_mask)
+    result = placement.place(draft.snapshot, spec, base_mask=unheld, policy_mask=policy_mask)
     if not result.grants:
-        if (
-            patient
-            and held
-            and placement.place(draft.snapshot, spec, reservation_mask=mask, policy_mask=policy_mask).grants
-        ):
+        if patient and held and placement.place(draft.snapshot, spec, base_mask=mask, policy_mask=policy_mask).grants:
             raise Blocked
         raise NoFit
     if order.spares_gpu_hosts and any(table.hosts[grant.host].spec.devices for grant in result.grants):

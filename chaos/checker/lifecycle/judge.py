@@ -1,4 +1,11 @@
-"""The lifecycle checks' entry point, with the checks on lost hosts and on progress."""
+"""The lifecycle checks' entry point, with the checks on lost hosts and on progress.
+
+A host that kept sending heartbeats to every replica is never lost. In a healed cluster that nobody disturbs, all that
+is due happens: waiters start, leases end, work leaves.
+
+The workload asks the same question to know when it may stop looking. One survey takes several calls, and so proves
+nothing. What is overdue in every survey for long enough is a violation.
+"""
 
 import itertools
 from collections import Counter, defaultdict
@@ -27,8 +34,6 @@ from chaos.checker.lifecycle.requests import check_bookings, check_changes, chec
 from chaos.checker.placements import Lives, trace
 from chaos.checker.reads import check_replies
 from chaos.history import AUDIT, SECOND, Operation, PhaseName
-
-# A host that kept sending heartbeats to every replica is never lost, whatever became of the scheduler.
 
 _PROBATION = 660 * SECOND  # The longest that a host stays lost after a silence, and a minute.
 
@@ -62,11 +67,6 @@ def _signs_of_loss(host: str, operations: Sequence[Operation]) -> Iterator[Opera
             if any((view["name"], view["state"]) == (host, "lost") for view in views):
                 yield read
 
-
-# In a healed cluster that nobody disturbs, all that is due comes about: waiters start, leases end, work leaves.
-#
-# The workload asks the same question to know when it may stop looking. One survey takes several calls, and so proves
-# nothing. What is overdue in every survey for long enough is a violation.
 
 _LONG_ENOUGH, _LEAST_SURVEYS = 40 * SECOND, 10
 
@@ -244,9 +244,6 @@ def check_overdue(operations: Sequence[Operation], phases: dict[PhaseName, int])
         else:
             judgement.doubts.append(f"at the last look, {overdue.summary}")
     return judgement
-
-
-# Run the lifecycle workload's checks.
 
 
 def check(operations: Sequence[Operation], plain: Lives, phases: dict[PhaseName, int]) -> Judgement:

@@ -230,10 +230,10 @@ def outage_counts_as_silence(patch):
 def queue_ignores_policies(patch):
     """What a gate or a filter holds back goes to the queue, which takes no notice of either."""
 
-    async def screen(self, *_, **__):
+    async def evaluate(self, *_, **__):
         return PolicyResult(config=self.in_force.config)
 
-    patch.setattr(Chain, "screen", screen)
+    patch.setattr(Chain, "evaluate", evaluate)
 
 
 def stream_resumes_at_the_tail(patch):

@@ -174,7 +174,7 @@ async def test_the_coordinators_snapshot_gets_the_owners_verdicts(rig):
     coordinator = rig[rig.any.context.membership.ring.coordinator]
     await coordinator.config.current()
     spec = spec_of(count=2)
-    policy_result, again = await asyncio.gather(*(coordinator.chain.screen(spec) for _ in range(2)))
+    policy_result, again = await asyncio.gather(*(coordinator.chain.evaluate(spec) for _ in range(2)))
     assert policy_result.steps[0] is again.steps[0]
     async with coordinator.leader.snapshot() as snapshot:
         assert {grant.host for grant in place(snapshot, spec, policy_result).grants} == set(IDLEST[1:3])

@@ -6,169 +6,169 @@ from itertools import combinations
 import pytest
 
 from scheduler.placement.place import place
-from tests.coordinator.queue.desk import Desk, spec_of
+from tests.coordinator.queue.harness import QueueHarness, spec_of
 
 
 def test_one_large_victim_goes_before_two_small_ones():
-    desk = Desk()
-    desk.host("a", 4)
-    desk.host("b", 4)
+    harness = QueueHarness()
+    harness.host("a", 4)
+    harness.host("b", 4)
     for number in range(2):
-        desk.run(f"small{number}", 2, on="a", preemptible=True)
-    desk.run("large", 4, on="b", preemptible=True)
-    desk.wait("urgent", 4, priority=1)
-    assert (desk.settle(), desk.evicted) == (["urgent"], ["large"])
-    assert (desk.record("large").state, desk.record("large").grants) == ("preempted", ())
+        harness.run(f"small{number}", 2, on="a", preemptible=True)
+    harness.run("large", 4, on="b", preemptible=True)
+    harness.wait("urgent", 4, priority=1)
+    assert (harness.settle(), harness.evicted) == (["urgent"], ["large"])
+    assert (harness.record("large").state, harness.record("large").grants) == ("preempted", ())
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_two_low_victims_go_before_one_that_is_higher(count):
-    desk = Desk()
-    desk.host("a", 4)
-    desk.host("b", 4)
-    desk.run("middle", 4, on="a", preemptible=True, priority=5)
+    harness = QueueHarness()
+    harness.host("a", 4)
+    harness.host("b", 4)
+    harness.run("middle", 4, on="a", preemptible=True, priority=5)
     for number in range(2):
-        desk.run(f"low{number}", 2, on="b", preemptible=True, priority=1)
-    desk.wait("urgent", 4 // count, count=count, priority=9)
-    assert (desk.settle(), sorted(desk.evicted)) == (["urgent"], ["low0", "low1"])
+        harness.run(f"low{number}", 2, on="b", preemptible=True, priority=1)
+    harness.wait("urgent", 4 // count, count=count, priority=9)
+    assert (harness.settle(), sorted(harness.evicted)) == (["urgent"], ["low0", "low1"])
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_victim_that_can_start_elsewhere_goes_first_and_then_one_that_waits(count):
-    desk = Desk()
-    desk.host("a", 6)
+    harness = QueueHarness()
+    harness.host("a", 6)
     for id, fields in [("movable", {"wait": "1h"}), ("pinned", {"wait": "1h", "on": "a"}), ("final", {})]:
-        desk.now += 1
-        desk.run(id, 2, preemptible=True, **fields)
-    desk.host("b", 2)
+        harness.now += 1
+        harness.run(id, 2, preemptible=True, **fields)
+    harness.host("b", 2)
     for id in "first", "second":
-        desk.wait(id, 2 // count, count=count, priority=1, where={"host": "a"})
-    assert (desk.settle(), desk.evicted) == (["first", "second", "movable"], ["movable", "pinned"])
+        harness.wait(id, 2 // count, count=count, priority=1, where={"host": "a"})
+    assert (harness.settle(), harness.evicted) == (["first", "second", "movable"], ["movable", "pinned"])
 
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("wished", range(3))
 def test_of_equal_victims_the_one_on_the_wished_host_goes(wished, count):
-    desk = Desk()
+    harness = QueueHarness()
     for number in range(3):
-        desk.host(f"h{number}", 2)
-        desk.run(f"v{number}", 2, on=f"h{number}", preemptible=True)
-    desk.wait("urgent", 2 // count, count=count, priority=1, prefer={"host": f"h{wished}"})
-    assert (desk.settle(), desk.evicted) == (["urgent"], [f"v{wished}"])
+        harness.host(f"h{number}", 2)
+        harness.run(f"v{number}", 2, on=f"h{number}", preemptible=True)
+    harness.wait("urgent", 2 // count, count=count, priority=1, prefer={"host": f"h{wished}"})
+    assert (harness.settle(), harness.evicted) == (["urgent"], [f"v{wished}"])
 
 
 def full_of_preemptible_work(hosts):
-    desk = Desk()
+    harness = QueueHarness()
     for number in range(hosts):
-        desk.host(f"h{number}", 4)
+        harness.host(f"h{number}", 4)
         for part in range(4):
-            desk.run(f"v{number}-{part}", 0.9, on=f"h{number}", preemptible=True)
-    return desk
+            harness.run(f"v{number}-{part}", 0.9, on=f"h{number}", preemptible=True)
+    return harness
 
 
-def one_pass(desk, **options):
-    return desk.planner.plan(desk.snapshot, desk.requests.used, desk.config, desk.now, **options)
+def one_pass(harness, **options):
+    return harness.planner.plan(harness.snapshot, harness.requests.used, harness.config, harness.now, **options)
 
 
 def test_one_pass_makes_many_evictions_and_uses_the_room_that_they_leave():
-    desk = full_of_preemptible_work(10)
+    harness = full_of_preemptible_work(10)
     for number in range(10):
-        desk.wait(f"urgent{number}", 3, priority=2)
-    desk.wait("small", 0.1, priority=1)
-    starts = one_pass(desk).starts
+        harness.wait(f"urgent{number}", 3, priority=2)
+    harness.wait("small", 0.1, priority=1)
+    starts = one_pass(harness).starts
     assert [len(each.victims) for each in starts] == [3] * 10 + [0]
     assert len({victim.spec.id for each in starts for victim in each.victims}) == 30
 
 
 def test_a_victim_gets_free_room_before_a_lower_waiter():
-    desk = Desk()
-    desk.host("h", 4)
-    desk.run("victim", preemptible=True, wait="1h", priority=1)
-    desk.host("g")
-    desk.wait("urgent", 4, priority=2)
-    desk.wait("low", 1)
-    assert desk.settle() == ["urgent", "victim"]
+    harness = QueueHarness()
+    harness.host("h", 4)
+    harness.run("victim", preemptible=True, wait="1h", priority=1)
+    harness.host("g")
+    harness.wait("urgent", 4, priority=2)
+    harness.wait("low", 1)
+    assert harness.settle() == ["urgent", "victim"]
 
 
 @pytest.mark.parametrize("rule", ["apart", "together", "spread"])
 def test_a_set_with_a_rule_takes_the_fewest_among_many_hosts(rule):
-    desk = Desk()
+    harness = QueueHarness()
     for number in range(150):
-        desk.host(f"h{number}", 2, {"rack": f"r{number // 50}"})
+        harness.host(f"h{number}", 2, {"rack": f"r{number // 50}"})
         for part, cpu in enumerate([2] if number % 50 > 46 else [1, 1]):
-            desk.run(f"v{number}-{part}", cpu, on=f"h{number}", preemptible=True)
-    desk.wait("urgent", 2, count=3, priority=1, constraints=[{"type": rule, "by": "rack"}])
-    assert (desk.settle(), len(desk.evicted)) == (["urgent"], 3)
+            harness.run(f"v{number}-{part}", cpu, on=f"h{number}", preemptible=True)
+    harness.wait("urgent", 2, count=3, priority=1, constraints=[{"type": rule, "by": "rack"}])
+    assert (harness.settle(), len(harness.evicted)) == (["urgent"], 3)
 
 
 def test_a_late_pass_stops_and_the_next_ones_go_on():
-    desk = full_of_preemptible_work(3)
+    harness = full_of_preemptible_work(3)
     for number in range(20):
-        desk.wait(f"blocked{number}", 2, count=7 + number, priority=1)
-    desk.wait("last", 3, priority=1)
-    outcomes = [one_pass(desk, is_late=lambda: True) for _ in range(11)]
+        harness.wait(f"blocked{number}", 2, count=7 + number, priority=1)
+    harness.wait("last", 3, priority=1)
+    outcomes = [one_pass(harness, is_late=lambda: True) for _ in range(11)]
     assert [len(each.refusals) for each in outcomes] == [2] * 10 + [0]
     assert [each.waiter.spec.id for each in outcomes[-1].starts] == ["last"]
 
 
 def test_steady_releases_do_not_keep_a_waiter_behind_blocked_ones_from_its_turn():
-    desk = full_of_preemptible_work(10)
-    desk.run("firm", 0.4, count=10)
+    harness = full_of_preemptible_work(10)
+    harness.run("firm", 0.4, count=10)
     for number in range(12):
-        desk.wait(f"blocked{number}", 2, count=11 + number, priority=1)
-    desk.wait("first", 4, where={"host": "h9"}, priority=2)
-    desk.wait("last", 1, where={"host": "h0"}, preemptible=True)
-    assert desk.settle() == []
-    desk.release("v0-0", "v0-1")
+        harness.wait(f"blocked{number}", 2, count=11 + number, priority=1)
+    harness.wait("first", 4, where={"host": "h9"}, priority=2)
+    harness.wait("last", 1, where={"host": "h0"}, preemptible=True)
+    assert harness.settle() == []
+    harness.release("v0-0", "v0-1")
     for number in range(20):
-        desk.release(f"v{1 + number // 4}-{number % 4}")
-        if starts := one_pass(desk, is_late=lambda: True).starts:
+        harness.release(f"v{1 + number // 4}-{number % 4}")
+        if starts := one_pass(harness, is_late=lambda: True).starts:
             break
     assert [each.waiter.spec.id for each in starts] == ["last"]
 
 
 def test_room_that_comes_free_between_late_passes_reaches_those_refused_before():
-    desk = Desk()
+    harness = QueueHarness()
     for name in "abc":
-        desk.host(name, 2)
-        desk.run(name, 2, on=name)
-    desk.wait("first", 2, where={"host": "a"}, priority=2)
-    desk.wait("pair", 1, count=3, priority=1)
+        harness.host(name, 2)
+        harness.run(name, 2, on=name)
+    harness.wait("first", 2, where={"host": "a"}, priority=2)
+    harness.wait("pair", 1, count=3, priority=1)
     for number in range(6):
-        desk.wait(f"blocked{number}", 1, count=5, priority=-number)
-    assert desk.settle() == []
-    desk.release("b")
-    assert one_pass(desk, is_late=lambda: True).exhausted
-    desk.release("c")
-    assert desk.settle() == ["pair"]
+        harness.wait(f"blocked{number}", 1, count=5, priority=-number)
+    assert harness.settle() == []
+    harness.release("b")
+    assert one_pass(harness, is_late=lambda: True).exhausted
+    harness.release("c")
+    assert harness.settle() == ["pair"]
 
 
 def test_a_release_tries_nobody_whom_no_eviction_there_could_help():
-    desk = full_of_preemptible_work(3)
-    desk.run("firm", 0.4, count=3)
+    harness = full_of_preemptible_work(3)
+    harness.run("firm", 0.4, count=3)
     for number in range(10):
-        desk.wait(f"blocked{number}", f"{3_700 + number}m", priority=1)
-    assert desk.settle() == []
-    desk.release("v0-0")
-    assert not one_pass(desk).refusals
-    desk.release("firm")
-    assert desk.settle() == ["blocked0", "blocked1", "blocked2"]
+        harness.wait(f"blocked{number}", f"{3_700 + number}m", priority=1)
+    assert harness.settle() == []
+    harness.release("v0-0")
+    assert not one_pass(harness).refusals
+    harness.release("firm")
+    assert harness.settle() == ["blocked0", "blocked1", "blocked2"]
 
 
 def test_a_host_with_too_many_victims_to_try_every_set_loses_none_in_vain():
-    desk = Desk()
-    desk.host("h", 48)
+    harness = QueueHarness()
+    harness.host("h", 48)
     for number in range(44):
-        desk.run(f"v{number}", 1 if number > 3 else 2, preemptible=True)
-    desk.wait("urgent", 14, priority=1)
-    assert (desk.settle(), len(desk.evicted)) == (["urgent"], 10)
+        harness.run(f"v{number}", 1 if number > 3 else 2, preemptible=True)
+    harness.wait("urgent", 14, priority=1)
+    assert (harness.settle(), len(harness.evicted)) == (["urgent"], 10)
 
 
 @pytest.mark.parametrize("seed", range(80))
 def test_no_set_of_lower_victims_and_no_smaller_set_would_do(seed):
-    chance, desk, running = random.Random(seed), Desk(), []
+    chance, harness, running = random.Random(seed), QueueHarness(), []
     for number in range(3):
-        desk.host(f"h{number}", 6, memory="6Gi", gpu=2)
+        harness.host(f"h{number}", 6, memory="6Gi", gpu=2)
 
     def shape(most):
         sizes = {"cpu": chance.randint(1, most), "memory": f"{chance.randint(1, most)}Gi"}
@@ -176,64 +176,64 @@ def test_no_set_of_lower_victims_and_no_smaller_set_would_do(seed):
 
     for number in range(14):
         fields = shape(3) | {"preemptible": chance.random() < 0.9, "priority": chance.randrange(4)}
-        if place(desk.snapshot, spec_of("x", **fields)).grants:
-            desk.run(f"v{number}", **fields)
-            running += [desk.record(f"v{number}")] * (fields["preemptible"] and fields["priority"] < 3)
+        if place(harness.snapshot, spec_of("x", **fields)).grants:
+            harness.run(f"v{number}", **fields)
+            running += [harness.record(f"v{number}")] * (fields["preemptible"] and fields["priority"] < 3)
     fields = shape(6)
 
     def rank(victims):
         return max((each.spec.priority for each in victims), default=-1), len(victims)
 
     def helps(victims):
-        with desk.snapshot.trial():
+        with harness.snapshot.trial():
             for victim in victims:
-                desk.snapshot.credit(victim)
-            return place(desk.snapshot, spec_of("urgent", **fields)).grants
+                harness.snapshot.credit(victim)
+            return place(harness.snapshot, spec_of("urgent", **fields)).grants
 
     sets = sorted((each for size in range(len(running) + 1) for each in combinations(running, size)), key=rank)
     best = next(filter(helps, sets)) if helps(running) else None
-    desk.wait("urgent", priority=3, **fields)
-    assert desk.settle() == ([] if best is None else ["urgent"])
-    assert rank([each for each in running if each.spec.id in desk.evicted]) == rank(best or ())
+    harness.wait("urgent", priority=3, **fields)
+    assert harness.settle() == ([] if best is None else ["urgent"])
+    assert rank([each for each in running if each.spec.id in harness.evicted]) == rank(best or ())
 
 
 def test_of_equal_victims_the_lowest_and_then_the_youngest_goes():
-    desk = Desk()
-    desk.host("h", 3)
+    harness = QueueHarness()
+    harness.host("h", 3)
     for id, priority in [("old", 0), ("young", 0), ("higher", 1)]:
-        desk.now += 1
-        desk.run(id, preemptible=True, priority=priority)
-    desk.wait("urgent", priority=2)
-    assert (desk.settle(), desk.evicted) == (["urgent"], ["young"])
+        harness.now += 1
+        harness.run(id, preemptible=True, priority=priority)
+    harness.wait("urgent", priority=2)
+    assert (harness.settle(), harness.evicted) == (["urgent"], ["young"])
 
 
 def test_a_victim_with_wait_left_is_pending_again_and_comes_back():
-    desk = Desk()
-    desk.host("h")
-    desk.run("victim", preemptible=True, wait="1h")
-    desk.wait("equal")
-    assert desk.settle() == []
-    desk.wait("urgent", priority=1)
-    assert desk.settle() == ["urgent"] and desk.record("victim").state == "pending"
-    desk.release("urgent")
-    assert desk.settle() == ["victim"]
+    harness = QueueHarness()
+    harness.host("h")
+    harness.run("victim", preemptible=True, wait="1h")
+    harness.wait("equal")
+    assert harness.settle() == []
+    harness.wait("urgent", priority=1)
+    assert harness.settle() == ["urgent"] and harness.record("victim").state == "pending"
+    harness.release("urgent")
+    assert harness.settle() == ["victim"]
 
 
 def test_the_one_host_of_thousands_that_takes_a_single_victim_is_found():
-    desk = Desk()
+    harness = QueueHarness()
     for number in range(600):
-        desk.host(f"h{number}", 4)
+        harness.host(f"h{number}", 4)
         for part, cpu in enumerate([3, 1] if number == 444 else [2, 1, 1]):
-            desk.run(f"v{number}-{part}", cpu, on=f"h{number}", preemptible=True)
-    desk.wait("urgent", 3, priority=1)
-    assert (desk.settle(), desk.evicted) == (["urgent"], ["v444-0"])
+            harness.run(f"v{number}-{part}", cpu, on=f"h{number}", preemptible=True)
+    harness.wait("urgent", 3, priority=1)
+    assert (harness.settle(), harness.evicted) == (["urgent"], ["v444-0"])
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_no_smaller_set_of_victims_would_do(seed):
-    chance, desk, running = random.Random(seed), Desk(), []
+    chance, harness, running = random.Random(seed), QueueHarness(), []
     for number in range(3):
-        desk.host(f"h{number}", 6, {"rack": f"r{number % 2}"}, memory="6Gi")
+        harness.host(f"h{number}", 6, {"rack": f"r{number % 2}"}, memory="6Gi")
 
     def shape(most):
         resources = {"cpu": chance.randint(1, most), "memory": f"{chance.randint(1, most)}Gi"}
@@ -241,19 +241,19 @@ def test_no_smaller_set_of_victims_would_do(seed):
 
     for number in range(30):
         fields = shape(3) | {"preemptible": chance.random() < 0.85, "strategy": "spread"}
-        if place(desk.snapshot, spec_of("x", **fields)).grants:
-            desk.run(f"v{number}", **fields)
-            running += [desk.record(f"v{number}")] * fields["preemptible"]
+        if place(harness.snapshot, spec_of("x", **fields)).grants:
+            harness.run(f"v{number}", **fields)
+            running += [harness.record(f"v{number}")] * fields["preemptible"]
     members = [{"name": f"m{number}", **shape(5)} for number in range(chance.randint(1, 2))]
     fields = {"members": members, "constraints": [{"type": "together", "by": "rack"}] * (seed % 3 == 0)}
 
     def helps(victims):
-        with desk.snapshot.trial():
+        with harness.snapshot.trial():
             for victim in victims:
-                desk.snapshot.credit(victim)
-            return place(desk.snapshot, spec_of("urgent", **fields)).grants
+                harness.snapshot.credit(victim)
+            return place(harness.snapshot, spec_of("urgent", **fields)).grants
 
     sizes = (size for size in range(len(running) + 1) if any(map(helps, combinations(running, size))))
     least = next(sizes) if helps(running) else None
-    desk.wait("urgent", priority=1, **fields)
-    assert (desk.settle(), len(desk.evicted)) == ([] if least is None else ["urgent"], least or 0)
+    harness.wait("urgent", priority=1, **fields)
+    assert (harness.settle(), len(harness.evicted)) == ([] if least is None else ["urgent"], least or 0)

@@ -27,7 +27,7 @@ def spec_of(id, cpu=1, **fields):
     return parse_request(msgspec.json.encode({"id": id, **shape, **fields}), str)
 
 
-class Desk:
+class QueueHarness:
     def __init__(self, reserving=DEFAULT_RESERVING, **queue_policy):
         self.now, self.config = 1_000_000.0, Config()
         self.snapshot, self.requests, self.planner = (
