@@ -137,7 +137,7 @@ class Scaling:
         if refusal := shares.over_quota(spec):
             result = PlacementResult(refusal=refusal)
         else:
-            within_quota = partial(shares.headroom(spec).base_mask, snapshot.table, spec)
+            within_quota = partial(shares.headroom(spec).quota_mask, snapshot.table, spec)
             result = place(snapshot, spec, policy_result, within_quota(mask), best=True)
             if promise and not (result.grants or result.undecided):
                 with snapshot.trial():

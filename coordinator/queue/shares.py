@@ -76,7 +76,7 @@ class Shares:
     def limits_hosts(self, spec: RequestSpec) -> bool:
         return depends_on_hosts(self._tree, spec)
 
-    def reservation_mask(self, spec: RequestSpec, others: FeasibilityMask = NO_MASK) -> FeasibilityMask:
+    def quota_mask(self, spec: RequestSpec, others: FeasibilityMask = NO_MASK) -> FeasibilityMask:
         """`others`, and the hosts on which it could be over a limit."""
         return self.headroom(spec).quota_mask(self._snapshot.table, spec, others)
 
