@@ -9,6 +9,7 @@ from coordinator.context import Context
 from coordinator.queue_signals import nudge
 from ring.hashring import Ring
 from scheduler.model.errors import Conflicted, Invalid, NotFound, NotPlaced
+from scheduler.model.jobs import FAILED
 from scheduler.model.records import live_request
 from scheduler.model.requests import PLACED, RequestRecord
 from scheduler.plan.plan import Change, Plan
@@ -43,6 +44,17 @@ class Lifecycle:
 
     async def renew(self, key: str, uid: str | None) -> RequestRecord:
         return await self.amend(key, uid, _renewed)
+
+    async def fail(self, key: str, uid: str | None, cause: str, *, ends: bool) -> RequestRecord:
+        """End it with this cause, or else only show the cause while it is placed."""
+        now = self._context.world.wall_time()
+
+        def failed(old: RequestRecord) -> RequestRecord:
+            if ends and not old.ended_at:
+                return old.ended(FAILED, cause, now)
+            return structs.replace(old, cause=cause) if old.state == PLACED else old
+
+        return await self.amend(key, uid, failed)
 
 
 def holder(key: str, uid: str | None, record: RequestRecord | None) -> RequestRecord:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from scheduler.model.amounts import WHOLE, Amounts
+from scheduler.model.amounts import PINNED_CPU, WHOLE, Amounts
 from scheduler.model.config import Config, tenant_in
 from scheduler.model.errors import OverQuota
 from scheduler.model.requests import Grant, RequestRecord, RequestSpec
@@ -154,5 +154,6 @@ class Shares:
         if name not in self._capacity:
             table, pools = self._snapshot.table, self._snapshot.pools.values()
             on_hosts = table.columns[name].capacity[table.ready].sum(dtype=float) if name in table.columns else 0.0
+            on_hosts += self._open_capacity(PINNED_CPU) if name == "cpu" else 0.0
             self._capacity[name] = float(on_hosts) + sum(pool.spec.resources.get(name, 0) for pool in pools)
         return self._capacity[name]

@@ -140,6 +140,13 @@ class UpdateBody(Body):
     """From its placement."""
 
 
+class FailureBody(Body):
+    cause: str
+    """Its first 1,000 characters are kept."""
+    ends: bool = True
+    """False is for a change that failed. The request stays placed and shows the cause, until an empty one is sent."""
+
+
 class RunningBody(Body, kw_only=True):
     id: Name
     tenant: Name = DEFAULT_TENANT
@@ -147,6 +154,7 @@ class RunningBody(Body, kw_only=True):
     resources: AmountMap
     gpus: list[int] = []
     """The numbers of the devices that it uses, if they are known."""
+    annotations: dict[str, Any] = {}
 
 
 class AdoptionsBody(Body):
@@ -263,7 +271,7 @@ class Request(RequestSpec):
     placed_at: Omitted[Time | None] = None
     ended_at: Omitted[Time | None] = None
     cause: Omitted[str | None] = None
-    """Why it ended, or lost its place."""
+    """Why it ended, lost its place, or could not be changed on its platform."""
     moves: Omitted[tuple[Move, ...]] = ()
     jobs: Omitted[tuple[JobStatus, ...]] = field(default=(), compare=False)
     code: Omitted[Code | None] = None
@@ -401,6 +409,16 @@ UPDATE_REQUEST = REQUESTS.add(
     query=(TENANT, UID),
     conflicts=("not_placed", "no_room", "gate_closed", "policy_failed"),
     detail="A waiter keeps its age. More time is refused if the room is reserved for others by then.",
+)
+FAIL_REQUEST = REQUESTS.add(
+    "fail_request",
+    "POST /v1/requests/{id}/fail",
+    Access.ADMINISTER,
+    "Report that a platform has refused a request",
+    Request,
+    Takes(FailureBody, {"cause": "Placement has no room for it"}),
+    query=(TENANT, UID),
+    detail="For bridges. By default its room is freed, and it stays as `failed`. An ended one is left as it is.",
 )
 RELEASE = REQUESTS.add(
     "release",

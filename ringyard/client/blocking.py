@@ -102,6 +102,8 @@ class Client:
     renew = blocking(AsyncClient.renew)
     resize = blocking(AsyncClient.resize)
     update_request = blocking(AsyncClient.update_request)
+    fail_request = blocking(AsyncClient.fail_request)
+    adopt = blocking(AsyncClient.adopt)
     plan = blocking(AsyncClient.plan)
     explain = blocking(AsyncClient.explain)
     capacity = blocking(AsyncClient.capacity)

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import aiohttp
@@ -125,6 +126,32 @@ class RequestCalls(AsyncCore):
         """Change `priority`, `wait`, `duration` or `max_runtime`. None lifts a limit. Raises `Refused`."""
         id, query = _holder_of(request, tenant, uid)
         return await self._change(requests_api.UPDATE_REQUEST, id, query=query, body=fields)
+
+    async def fail_request(
+        self,
+        request: Request | str,
+        /,
+        *,
+        cause: str,
+        ends: bool = True,
+        tenant: str | None = None,
+        uid: str | None = None,
+    ) -> Request:
+        """Report that a platform has refused a request. It shows the cause, and if it `ends`, stays as `failed`."""
+        id, query = _holder_of(request, tenant, uid)
+        return await self._change(requests_api.FAIL_REQUEST, id, query=query, body={"cause": cause, "ends": ends})
+
+    async def adopt(self, work: Iterable[Mapping[str, Any]], /) -> list[Request | RingyardError]:
+        """Book work on the hosts where it already runs. Each entry gets its request, or its error."""
+        outcomes: list[Request | RingyardError] = []
+        entries = iter(work)
+        while some := list(islice(entries, requests_api.WORK_IN_CALL)):
+            answer = await self._answer(requests_api.ADOPT, body={"work": some})
+            for each in read_reply(Batch, answer.unwrap()).results:
+                outcomes.append(
+                    read_reply(Request, each.body) if each.status < 300 else error_from(each.status, each.body)
+                )
+        return outcomes
 
     async def plan(self, request: Mapping[str, Any] | None = None, /, **fields: Any) -> Plan:
         """Where a request would go, and which wishes that meets. It holds nothing. Raises `Refused`."""

@@ -50,7 +50,7 @@ def parse_request(data: bytes | msgspec.Raw, make_id: Callable[[], str], tenant:
         members=members,
         tenant=tenant if body.tenant is None else check_name(body.tenant, "tenant"),
         strategy=body.strategy,
-        annotations=_annotations(body.annotations),
+        annotations=parse_annotations(body.annotations),
         constraints=parse_constraints(body.constraints, [member.name for member in members])
         if body.constraints
         else (),
@@ -177,7 +177,7 @@ def parse_demand(values: dict[str, Any], field: str) -> Amounts:
     return as_demand(parse_amounts(values, field))
 
 
-def _annotations(annotations: dict[str, Any]) -> bytes:
+def parse_annotations(annotations: dict[str, Any]) -> bytes:
     if not annotations:
         return b""
     check_depth(annotations, "annotations", 1)

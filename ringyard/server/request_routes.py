@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from aiohttp import web
+from msgspec import structs
 
 from coordinator.queue.reports import Outlook
 from coordinator.request_edits import Scale
@@ -13,14 +14,14 @@ from coordinator.resizes import Resize
 from coordinator.routing.adoption import Outcome, adopt
 from ring.errors import Fault, GaveUp
 from ringyard.api import requests as requests_api
-from ringyard.api.requests import STATES, WORK_IN_CALL, AdoptionsBody, BatchBody, ResizeBody, UpdateBody
+from ringyard.api.requests import STATES, WORK_IN_CALL, AdoptionsBody, BatchBody, FailureBody, ResizeBody, UpdateBody
 from ringyard.inventory.running import running_spec
 from ringyard.server.access.change_log import log_execution
 from ringyard.server.call import Call
 from ringyard.server.event_routes import polled_request
 from ringyard.server.metrics.logs import counted
 from ringyard.server.replies import NO_CONTENT, BareReply, bare_reply, failed_entry, reply
-from ringyard.server.request_parser import parse_count, parse_terms
+from ringyard.server.request_parser import parse_annotations, parse_count, parse_terms
 from ringyard.server.route import Lane, RouteTable
 from ringyard.server.views import View, evictions_view, pending_reason_view, request_view
 from scheduler.model import limits
@@ -33,6 +34,7 @@ from scheduler.placement.adoption import RunningInstance
 ROUTES = RouteTable()
 
 _OUTLOOK_SECONDS = 1.0
+_CAUSE_CHARS = 1000
 
 
 @ROUTES.serve(requests_api.SUBMIT, Lane.QUICK)
@@ -126,7 +128,8 @@ async def adopt_work(call: Call, body: AdoptionsBody) -> web.Response:
     call.weigh(len(bodies))
     works: dict[str, RunningInstance] = {}
     for index, entry in enumerate(bodies):
-        work = RunningInstance(running_spec(entry, f"work[{index}]"), entry.host, tuple(sorted(entry.gpus)))
+        spec = structs.replace(running_spec(entry, f"work[{index}]"), annotations=parse_annotations(entry.annotations))
+        work = RunningInstance(spec, entry.host, tuple(sorted(entry.gpus)))
         if works.setdefault(work.spec.key, work) is not work:
             raise Invalid(f"work[{index}].id: {entry.id} is listed twice")
     replica, by = call.replica, call.caller.name if call.replica.history else ""
@@ -176,6 +179,14 @@ async def list_instances(call: Call) -> web.Response:
 @ROUTES.serve(requests_api.RENEW)
 async def renew(call: Call) -> web.Response:
     return reply(request_view(await call.replica.lifecycle.renew(call.key, call.option("uid"))))
+
+
+@ROUTES.serve(requests_api.FAIL_REQUEST)
+async def fail_request(call: Call, body: FailureBody) -> web.Response:
+    if body.ends and not body.cause:
+        raise Invalid("cause: say why the request has failed")
+    record = await call.replica.lifecycle.fail(call.key, call.option("uid"), body.cause[:_CAUSE_CHARS], ends=body.ends)
+    return reply(request_view(record))
 
 
 @ROUTES.serve(requests_api.RESIZE)

@@ -22,6 +22,8 @@ Amounts = dict[str, int]
 
 GPU = "gpu"
 GPU_MEMORY = "gpu_memory"
+PINNED_CPU = "PCPU"
+"""OpenStack's dedicated cores. A host has them apart from its `cpu`, but a tenant is charged `cpu` for them too."""
 BYTE_RESOURCES = frozenset({"memory", "disk", GPU_MEMORY})
 CELL_RESOURCES = ("cpu", "memory")
 """What a NUMA cell has, besides devices."""

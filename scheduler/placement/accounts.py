@@ -8,10 +8,18 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cache
 
-from scheduler.model.amounts import to_text
+from scheduler.model.amounts import PINNED_CPU, to_text
 from scheduler.model.config import Config
 from scheduler.model.errors import OverQuota
-from scheduler.model.tenants import TenantTree, class_of, counter_text, non_preemptible, resource_of, tenant_tree
+from scheduler.model.tenants import (
+    TenantTree,
+    class_of,
+    counter_of,
+    counter_text,
+    non_preemptible,
+    resource_of,
+    tenant_tree,
+)
 from scheduler.placement.snapshot import Snapshot
 
 ByTenant = Mapping[str, Mapping[str, int]]
@@ -33,7 +41,7 @@ def capacity_of(snapshot: Snapshot, tree: TenantTree) -> Capacity:
         if column := table.columns.get(resource):
             amounts = column.capacity - column.free * ~table.ready
             total += int((amounts[table.labels.matching(tree.classes[where])] if where else amounts).sum(dtype=float))
-        return total
+        return total + (capacity(counter_of(PINNED_CPU, where) if where else PINNED_CPU) if resource == "cpu" else 0)
 
     return capacity
 

@@ -1,6 +1,7 @@
 """What work counts for against quotas and guarantees: what it keeps from others, which depends on its hosts.
 
 GPU memory counts as that share of a device, and a share or a whole device as that much GPU memory.
+A pinned core also counts as a core.
 An exclusive instance counts as its whole host.
 """
 
@@ -10,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from msgspec import structs
 
-from scheduler.model.amounts import GPU, GPU_MEMORY, WHOLE, Amounts
+from scheduler.model.amounts import GPU, GPU_MEMORY, PINNED_CPU, WHOLE, Amounts
 from scheduler.model.errors import OverQuota
 from scheduler.model.hosts import Host, HostSpec
 from scheduler.model.requests import Grant, Member, RequestRecord, RequestSpec
@@ -203,6 +204,8 @@ def on_hosts(refusal: OverQuota, spec: RequestSpec, hosts: int) -> OverQuota:
     detail = refusal.detail
     if any(each.exclusive for each in spec.members):
         detail += ", as an exclusive instance counts as its whole host"
+    elif refusal.facts["resource"] == "cpu" and PINNED_CPU in spec.demand:
+        detail += f", as {PINNED_CPU} counts as cpu too"
     elif any(_varies(each, refusal.facts["resource"]) for each in spec.members):
         detail += ", as GPU memory counts as that share of a device, and a share as that much memory"
     return OverQuota(detail, **refusal.facts | {"reasons": {QUOTA: hosts}})
@@ -215,10 +218,12 @@ def _binding(tree: TenantTree, spec: RequestSpec) -> list[str]:
 
 
 def _varies(member: Member, counter: str) -> bool:
-    """Whether an instance counts for more of that resource on some hosts than on others."""
+    """Whether an instance may count for more of that resource than it asks for."""
     if member.exclusive:
         return True
     resource = resource_of(counter)
+    if resource == "cpu":
+        return PINNED_CPU in member.resources
     return GPU in member.resources and (resource == GPU_MEMORY or (resource == GPU and GPU_MEMORY in member.resources))
 
 
@@ -226,11 +231,16 @@ def _on_host(member: Member, host: HostSpec | None) -> Amounts:
     """What one instance counts for there. Rounding down lets three thirds make one device."""
     amounts = member.resources
     if host and member.exclusive:
-        return amounts | host.capacity
+        return _with_pinned(amounts | host.capacity)
+    amounts = _with_pinned(amounts)
     if not (host and GPU in amounts and (size := host.device_memory)):
         return amounts
     share, memory = amounts[GPU], amounts.get(GPU_MEMORY, 0)
     return amounts | {GPU: max(share, memory * WHOLE // size), GPU_MEMORY: max(memory, share * size // WHOLE)}
+
+
+def _with_pinned(amounts: Amounts) -> Amounts:
+    return amounts | {"cpu": amounts.get("cpu", 0) + amounts[PINNED_CPU]} if PINNED_CPU in amounts else amounts
 
 
 def _costs(table: HostTable, member: Member, hosts: Mask) -> list[tuple[Amounts, Mask]]:

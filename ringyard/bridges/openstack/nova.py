@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nova.scheduler import filters, utils, weights
+from nova.scheduler.weights import affinity, compute, cross_cell
 from oslo_config import cfg
 from oslo_log import log as logging
 
 from ringyard import Client, RingyardError
-from ringyard.bridges.openstack.advice import Adviser, Boot, NoHost
+from ringyard.bridges.openstack.advice import Adviser, Boot, NoHost, Offer, offer_of
 
 LOG = logging.getLogger(__name__)
 CONF = cfg.CONF
@@ -26,6 +27,14 @@ CONF.register_opts(
     ],
     group="ringyard",
 )
+
+_PREFERENCES = (
+    compute.BuildFailureWeigher(),
+    cross_cell.CrossCellWeigher(),
+    affinity.ServerGroupSoftAffinityWeigher(),
+    affinity.ServerGroupSoftAntiAffinityWeigher(),
+)
+"""Nova's weighers that know what Ringyard does not, the strongest first. Ringyard chooses among their best hosts."""
 
 
 @dataclass
@@ -58,8 +67,7 @@ class RingyardFilter(filters.BaseHostFilter):
 
     def _choose(self, boot: Boot, spec_obj: Any, state: _Round) -> None:
         adviser = _adviser()
-        adviser.forget(boot)
-        if (request_id := spec_obj.get_scheduler_hint("ringyard_request")) and not _is_move(spec_obj):
+        if (request_id := spec_obj.get_scheduler_hint("ringyard_request")) and not boot.is_move:
             member = spec_obj.get_scheduler_hint("ringyard_member", "main")
             state.chosen[boot.server], state.allowed = adviser.seats(boot, str(request_id), str(member))
             return
@@ -85,7 +93,7 @@ class RingyardWeigher(weights.BaseHostWeigher):
         else:
             try:
                 order = _adviser().rank(boot, CONF.scheduler.max_attempts)
-            except (NoHost, RingyardError) as error:
+            except RingyardError as error:
                 LOG.warning("Ringyard has no advice for the server %s: %s", boot.server, error)
                 order = []
         weight_of = {node: 1 / place for place, node in enumerate(order, start=1)}
@@ -111,15 +119,19 @@ def _round(spec_obj: Any) -> _Round:
 def _is_move(spec_obj: Any) -> bool:
     """Hints stay with a server for life, but name only its first place. Nova names a cell only for a move."""
     destination = spec_obj.requested_destination
-    return destination is not None and "cell" in destination and destination.cell is not None
+    if destination is None:
+        return False
+    return bool(destination.allow_cross_cell_move) or ("cell" in destination and destination.cell is not None)
 
 
 def _boot(hosts: Sequence[Any], spec_obj: Any) -> Boot:
-    def offer(host: Any) -> dict[str, int]:
+    def offer(host: Any) -> Offer:
         candidate = host.allocation_candidates[0]["allocations"] if host.allocation_candidates else {}
-        return dict(candidate.get(host.uuid, {}).get("resources", {}))
+        weighed = [weights.WeighedHost(host, 0.0)]
+        scores = (each.weight_multiplier(host) * each.weigh_objects(weighed, spec_obj)[0] for each in _PREFERENCES)
+        return offer_of(host.uuid, candidate, tuple(scores))
 
     # Nova skips a host without candidates, unless it is not using Placement at all.
     usable = [host for host in hosts if host.allocation_candidates] or hosts
     offers = {host.nodename: offer(host) for host in usable}
-    return Boot(spec_obj.instance_uuid, CONF.ringyard.tenant or spec_obj.project_id, offers)
+    return Boot(spec_obj.instance_uuid, CONF.ringyard.tenant or spec_obj.project_id, offers, _is_move(spec_obj))

@@ -21,6 +21,8 @@ from ringyard.bridges.running import PlatformError, seconds_in
 MICROVERSION = "1.28"
 """The first with consumer generations."""
 CONCURRENT_UPDATE = "placement.concurrent_update"
+ANSWERED = "Placement answered"
+"""How the message of a refusal begins."""
 
 _TIMEOUT_SECONDS = 30
 _NOT_FOUND = 404
@@ -37,12 +39,15 @@ class PlacementApi:
     def __init__(self, cloud: str | None) -> None:
         try:
             region = openstack.config.get_cloud_region(cloud=cloud, app_name="ringyard-bridge")
-            self._adapter = Adapter(
-                region.get_session(),
-                service_type="placement",
-                interface=region.get_interface("placement"),
-                region_name=region.get_region_name("placement"),
-                endpoint_override=region.get_endpoint("placement"),
+            self._adapter, self.compute = (
+                Adapter(
+                    region.get_session(),
+                    service_type=service,
+                    interface=region.get_interface(service),
+                    region_name=region.get_region_name(service),
+                    endpoint_override=region.get_endpoint(service),
+                )
+                for service in ("placement", "compute")
             )
         except Exception as error:  # The library lets through whatever a malformed file causes.
             source = f"the cloud {cloud}" if cloud else "clouds.yaml or the OS_ variables"

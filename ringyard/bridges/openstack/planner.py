@@ -1,21 +1,19 @@
 """The bridge's planner: what would make Placement's allocations agree with Ringyard. No I/O.
 
 Each allocation is counted once: by the instance that covers it, or else as room that others have taken.
-
-Nova does not say when its filter's claim has ended, so that is read from the server's allocation.
 """
 
 import hashlib
 import math
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 
 from ringyard import Instance, Request
 from ringyard.bridges.hosts import Amounts, Description, add, excess
-from ringyard.bridges.ledger import Ledger, PlacedInstance, key_of, seat_of, section
+from ringyard.bridges.ledger import Ledger, seat_of, section
 from ringyard.bridges.openstack.providers import (
     KIND,
     SEAT,
@@ -42,8 +40,6 @@ class AllocationChanges:
     """The bridge's consumers whose instances are gone."""
     writes: list[tuple[Request, dict[str, Allocation]]] = field(default_factory=list)
     """By consumer. Those of one request are written together or not at all."""
-    absent: list[Request] = field(default_factory=list)
-    """Claims by Nova's filter whose servers have no allocation on the claimed host."""
 
 
 def consumer_of(seat: str, platform: str) -> str:
@@ -72,19 +68,39 @@ def plan(cloud: Cloud, ledger: Ledger) -> AllocationChanges:
     result.removals = sorted(each for each in cloud.allocations if each not in wanted and is_own(each, cloud.platform))
     promised: Counter[tuple[str, str]] = Counter()
     for request in ledger.requests.values():
-        if server := server_of(request, ledger):
-            trees = [cloud.hosts.get(instance.host, []) for instance in request.instances]
-            if not any(server in provider.allocations for tree in trees for provider in tree):
-                result.absent.append(request)
-        elif writes := dict(_missing(request, cloud, ledger, promised)):
+        if not server_of(request, ledger) and (writes := dict(_missing(request, cloud, ledger, promised))):
             result.writes.append((request, writes))
     return result
 
 
-def describe(cloud: Cloud, ledger: Ledger) -> tuple[dict[str, Description], dict[str, Description]]:
-    """The hosts, and the pools."""
+def is_allocated(request: Request, cloud: Cloud, ledger: Ledger) -> bool:
+    """Whether Placement holds any of its instances."""
+    return any(consumer in cloud.allocations for consumer, _ in _held_by_bridge(request, ledger))
+
+
+def covered_by(claim: Request, ledger: Ledger) -> Demands:
+    """What a claim for a server accounts for: its own room, and that of the instance which the server has taken."""
+    taken = [_demands(claim, instance) for instance in ledger.instances(claim)]
+    seat = ledger.seats.get(str(section(claim, KIND).get(SEAT)))
+    if seat and seat.request.tenant == claim.tenant and is_left_to_nova(seat.request):
+        taken.append(_demands(*seat))
+    total: Demands = {}
+    for demands in taken:
+        for place, amounts in demands.items():
+            add(total.setdefault(place, {}), amounts)
+    return total
+
+
+def describe(
+    cloud: Cloud,
+    ledger: Ledger,
+    migrations: Mapping[str, str] | None = None,
+    adopting: Iterable[tuple[str, Demands]] = (),
+) -> tuple[dict[str, Description], dict[str, Description]]:
+    """The hosts, and the pools. `migrations` count as their servers, and `adopting` as if the ledger had it."""
+    servers = migrations or {}
     covers: defaultdict[tuple[str, str], Amounts] = defaultdict(dict)
-    for consumer, demands in _covers(ledger):
+    for consumer, demands in (*_covers(ledger), *adopting):
         for place, amounts in demands.items():
             add(covers[consumer, place], amounts)
 
@@ -92,7 +108,7 @@ def describe(cloud: Cloud, ledger: Ledger) -> tuple[dict[str, Description], dict
         held: defaultdict[str, Amounts] = defaultdict(dict)
         for provider in providers:
             for consumer, amounts in provider.allocations.items():
-                add(held[consumer], amounts_of(amounts))
+                add(held[servers.get(consumer, consumer)], amounts_of(amounts))
         total: Amounts = {}
         for consumer, has in held.items():
             add(total, excess(has, covers.get((consumer, place), {})))
@@ -106,11 +122,7 @@ def _covers(ledger: Ledger) -> Iterator[tuple[str, Demands]]:
     """Each consumer that the ledger accounts for, and by how much."""
     for request in ledger.requests.values():
         if server := server_of(request, ledger):
-            seat = ledger.seats.get(str(section(request, KIND).get(SEAT)))
-            taken = [PlacedInstance(request, instance) for instance in ledger.instances(request)]
-            if seat and seat.request.tenant == request.tenant and is_left_to_nova(seat.request):
-                taken = [seat]
-            yield from ((server, _demands(*each)) for each in taken)
+            yield server, covered_by(request, ledger)
         else:
             yield from ((consumer, _demands(request, each)) for consumer, each in _held_by_bridge(request, ledger))
 
@@ -174,22 +186,3 @@ def _whole(amount: Fraction, inventory: ProviderInventory) -> int:
 def _signed(half: bytes, platform: str) -> uuid.UUID:
     first = uuid.UUID(bytes=half + bytes(8), version=5).bytes[:8]
     return uuid.UUID(bytes=first + hashlib.sha256(first + platform.encode()).digest()[:8], version=5)
-
-
-GRACE_SECONDS = 15.0
-"""Nova writes the allocation right after weighing."""
-
-
-class Claims:
-    def __init__(self) -> None:
-        self._due_by: dict[str | None, float] = {}
-
-    def lapsed(self, ledger: Ledger, absent: list[Request], polled_at: float | None, now: float) -> list[Request]:
-        """Those whose allocation has gone, or did not come in time. Only a poll can show that it did not."""
-        missing = {key_of(request) for request in absent}
-        self._due_by = {
-            request.uid: self._due_by.get(request.uid, now + GRACE_SECONDS) if key in missing else 0.0
-            for key, request in ledger.requests.items()
-            if server_of(request, ledger)
-        }
-        return [request for request in absent if polled_at is not None and polled_at >= self._due_by[request.uid]]

@@ -5,7 +5,7 @@ A tree of providers is one host, and a sharing provider is a pool.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -95,9 +95,11 @@ class Cloud:
     generations: dict[str, int]
     """By consumer: the oldest that any provider showed, so that no write rests on an outdated part."""
     id: str
+    down: Collection[str] = ()
+    """The root providers whose compute service is down."""
 
 
-def cloud_of(providers: Mapping[str, Provider], platform: str, id: str) -> Cloud:
+def cloud_of(providers: Mapping[str, Provider], platform: str, id: str, down: Collection[str] = ()) -> Cloud:
     trees: defaultdict[str, list[Provider]] = defaultdict(list)
     allocations: defaultdict[str, Allocation] = defaultdict(dict)
     generations: dict[str, int] = {}
@@ -112,7 +114,7 @@ def cloud_of(providers: Mapping[str, Provider], platform: str, id: str) -> Cloud
         for consumer, generation in provider.consumer_generations.items():
             generations[consumer] = min(generation, generations.get(consumer, generation))
     hosts = {name: tree for name, tree in trees.items() if any(each.inventories for each in tree)}
-    return Cloud(platform, hosts, pools, dict(allocations), generations, id)
+    return Cloud(platform, hosts, pools, dict(allocations), generations, id, down)
 
 
 def describe_host(tree: list[Provider], others: Amounts, cloud: Cloud) -> Description:
@@ -150,7 +152,8 @@ def _ratio(left: Fraction, ceiling: Fraction, unit: int) -> Decimal:
 def _labels(tree: list[Provider], cloud: Cloud) -> dict[str, str]:
     traits = _union(provider.traits for provider in tree)
     aggregates = _union(provider.aggregates for provider in tree)
-    labels = {PLATFORM: cloud.platform, CLUSTER: cloud.id} | ({CORDONED: "true"} if _DISABLED in traits else {})
+    is_out = _DISABLED in traits or tree[0].root_provider_uuid in cloud.down
+    labels = {PLATFORM: cloud.platform, CLUSTER: cloud.id} | ({CORDONED: "true"} if is_out else {})
     reached = [name for name, pool in cloud.pools.items() if not set(pool.aggregates).isdisjoint(aggregates)]
     keys = [*map(_reaching, reached), *(f"aggregate/{each}" for each in aggregates)]
     # Of too many traits, an operator's own are the last to be left out.

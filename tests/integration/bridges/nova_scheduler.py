@@ -6,6 +6,8 @@ It reads one line of JSON for each call, and answers with the hosts that Nova se
 import json
 import sys
 import uuid
+from collections import defaultdict
+from datetime import UTC, datetime
 from unittest import mock
 
 from nova import monkey_patch
@@ -20,30 +22,56 @@ from nova.scheduler import host_manager, manager  # noqa: E402
 from oslo_log import log  # noqa: E402
 
 CELL = str(uuid.uuid4())
+OWNER = {"project_id": "project", "user_id": "user"}
+servers_by_host, failed_builds = defaultdict(dict), {}
 
 
 def host_states(self, admin, spec, summaries):
-    for provider in summaries:
+    for provider, summary in summaries.items():
+        if summary["parent_provider_uuid"]:
+            continue
         name = self.placement_client.get_resource_provider_name(admin, provider)
         state = host_manager.HostState(name, name, CELL)
-        state.uuid, state.aggregates, state.instances = provider, [], {}
+        state.uuid, state.aggregates, state.instances = provider, [], servers_by_host[name]
+        state.service = {"disabled": False, "last_seen_up": datetime.now(UTC)}
+        state.failed_builds, state.cpu_allocation_ratio = failed_builds.get(name, 0), 1.0
         yield state
 
 
+def answer(scheduler, call):
+    """A move goes as in Nova's conductor: a migration holds the old allocation, and gives it back after a refusal."""
+    failed_builds.update(call["failed_builds"])
+    if not call["move"]:
+        return schedule(scheduler, call)
+    (server,), migration, asker = call["servers"], str(uuid.uuid4()), context.RequestContext(**OWNER)
+    assert scheduler.placement_client.move_allocations(asker, server, migration)
+    if selections := schedule(scheduler, call):
+        scheduler.placement_client.delete_allocation_for_instance(asker, migration, force=True)
+    else:
+        assert scheduler.placement_client.move_allocations(asker, migration, server)
+    return selections
+
+
 def schedule(scheduler, call):
-    servers, owner = call["servers"], {"project_id": "project", "user_id": "user"}
-    flavor = objects.Flavor(vcpus=call["cpu"], memory_mb=1024, root_gb=0, ephemeral_gb=0, swap=0, extra_specs={})
+    servers, sizes = call["servers"], {"memory_mb": 1024, "root_gb": 0, "ephemeral_gb": 0, "swap": 0}
+    flavor = objects.Flavor(vcpus=call["cpu"], extra_specs=call["specs"], **sizes)
     spec = objects.RequestSpec(
-        flavor=flavor, instance_uuid=servers[0], num_instances=len(servers), is_bfv=False, **owner
+        flavor=flavor, instance_uuid=servers[0], num_instances=len(servers), is_bfv=False, **OWNER
     )
     spec.scheduler_hints = {key: [value] for key, value in call["hints"].items()}
     spec.image, spec.requested_resources = objects.ImageMeta(properties=objects.ImageMetaProps()), []
     for name in ("ignore_hosts", "force_hosts", "force_nodes", "instance_group", "numa_topology", "pci_requests"):
         setattr(spec, name, None)
     spec.availability_zone = None
+    if call["policy"]:
+        members = [*servers, *(server for each in servers_by_host.values() for server in each)]
+        spec.instance_group = objects.InstanceGroup(policy=call["policy"], members=members, hosts=[], rules={})
+        spec.instance_group.policies = [call["policy"]]
+    if call["move"]:
+        spec.requested_destination = objects.Destination(cell=objects.CellMapping(uuid=CELL))
     try:
         selections = scheduler.select_destinations(
-            context.RequestContext(**owner),
+            context.RequestContext(**OWNER),
             spec_obj=spec,
             instance_uuids=servers,
             return_objects=True,
@@ -71,4 +99,4 @@ mock.patch("nova.objects.service.get_minimum_version_all_cells", return_value=ob
 manager.SchedulerManager._get_all_host_states = host_states
 scheduler = manager.SchedulerManager()
 for line in sys.stdin:
-    print(json.dumps(schedule(scheduler, json.loads(line))), flush=True)
+    print(json.dumps(answer(scheduler, json.loads(line))), flush=True)

@@ -64,16 +64,17 @@ def test_placements_usage_and_the_ledger_agree_after_churn(cloud, cluster, clien
     soon(agree)
 
 
-def test_a_claim_that_placement_refuses_is_undone_whole(cloud, cluster, client, running):
+def test_a_claim_that_placement_refuses_fails_whole_with_the_cause(cloud, cluster, client, running):
     free, taken = (cloud.add_provider(name, VCPU=4) for name in ("free", "taken"))
-    bridge = running(cloud.start_bridge(cluster.urls, "--poll=1h"))
+    running(cloud.start_bridge(cluster.urls, "--poll=1h"))
     soon(lambda: len(cores_left(client)) == 2)
     cloud.allocate(taken, VCPU=3)
 
     client.submit(id="pair", count=2, resources={"cpu": 4}, where=THERE)
 
     soon(lambda: cores_left(client) == {"free@openstack": 4, "taken@openstack": 1})
-    assert not list(client.list_requests()) and "releasing default/pair: Placement answered 409" in bridge.log_tail()
+    pair = client.get_request("pair")
+    assert pair.state == "failed" and pair.cause.startswith("Placement answered 409")
     assert (cloud.usage(free), cloud.usage(taken)) == ({"VCPU": 0}, {"VCPU": 3})
 
 

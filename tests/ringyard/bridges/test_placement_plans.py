@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ringyard.bridges.hosts import CORDONED, host_name
-from ringyard.bridges.ledger import Ledger, key_of, seat_of
+from ringyard.bridges.ledger import Ledger, seat_of
 from ringyard.bridges.openstack import planner
-from ringyard.bridges.openstack.planner import GRACE_SECONDS, Claims
 from ringyard.bridges.openstack.providers import Provider, ProviderInventory, cloud_of
+from ringyard.bridges.openstack.servers import GRACE_SECONDS, Claims
 from ringyard.server.host_parser import parse_host
 from scheduler.model.names import check_name
 from tests.ringyard.bridges.harness import stored
@@ -118,7 +118,7 @@ def test_what_placement_rounds_up_is_reserved():
 
 def test_a_claim_by_nova_covers_the_servers_allocation_and_gets_none_of_its_own():
     claim = vm(notes={"platform": "os", "server": SERVER})
-    assert planner.plan(cloud(compute()), ledger(claim)) == planner.AllocationChanges(absent=[claim])
+    assert planner.plan(cloud(compute()), ledger(claim)) == planner.AllocationChanges()
     provider = compute(allocations={SERVER: {"VCPU": 2, "MEMORY_MB": 1024}})
     assert planner.plan(cloud(provider), ledger(claim)) == planner.AllocationChanges()
     assert mirrored([provider], claim).capacity == {"cpu": 8000, "memory": 7 * GI}
@@ -134,14 +134,14 @@ def test_a_server_on_an_instance_of_its_tenants_request_is_covered_by_it(tenant,
 
 
 def test_a_claim_lapses_when_its_allocation_goes_or_a_late_poll_shows_none():
-    seen, never = (vm(id=id, notes={"platform": "os", "server": SERVER}) for id in ("seen", "never"))
-    both, claims = ledger(seen, never), Claims()
-    assert claims.lapsed(both, [seen, never], 100, 100) == []
-    assert claims.lapsed(both, [never], 101, 101) == []
-    assert claims.lapsed(both, [seen, never], 102, 102) == [seen]
-    both.put(key_of(seen), None)
-    assert claims.lapsed(both, [never], None, 500) == []
-    assert claims.lapsed(both, [never], 100 + GRACE_SECONDS, 500) == [never]
+    seen, never = (vm(id=id, notes={"platform": "os", "server": str(uuid.uuid4())}) for id in ("seen", "never"))
+    both, claims, empty = ledger(seen, never), Claims(), cloud(compute())
+    used = cloud(compute(allocations={planner.server_of(seen, both): {"VCPU": 2}}))
+    assert claims.review(empty, both, 100, 100).releases == []
+    assert claims.review(used, both, 101, 101).releases == []
+    assert claims.review(empty, both, 102, 102).releases == [seen]
+    assert claims.review(empty, ledger(never), None, 500).releases == []
+    assert claims.review(empty, ledger(never), 100 + GRACE_SECONDS, 500).releases == [never]
 
 
 @given(st.text(min_size=1, max_size=260))

@@ -100,7 +100,7 @@ def test_the_reference_names_every_public_route_and_code():
 
 async def test_every_example_works(api):
     in_order = [name for name in api.operations if not name.startswith(("delete", "forget", "release"))]
-    by_hand = ("report_job", "recover_job", "read_log", "send_log", "read_changes", "abort_move")
+    by_hand = ("report_job", "recover_job", "read_log", "send_log", "read_changes", "abort_move", "fail_request")
     api.door.rig.any.chain.plugins.honours = "s3cret".__eq__
     for name in sorted(in_order, key=lambda name: "restore" not in name):  # A restore needs an empty cluster.
         if name not in by_hand:
@@ -108,6 +108,7 @@ async def test_every_example_works(api):
             assert not isinstance(result, dict) or all(each["status"] == 201 for each in result.get("results", ()))
     await api.example("move")
     await api.example("abort_move")
+    assert (await api.example("fail_request"))["state"] == "failed"
     await api.example("read_changes", {"since": (await api.example("start_export"))["mark"]})
 
     await api.example("release")
