@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import structs
 
 from ringyard.bridges.hosts import CORDONED, Amounts, spelled
 from ringyard.bridges.kubernetes.nodes import NODE_NAME, TAINTS, demand, label_key, machine_of
@@ -32,11 +33,12 @@ def is_from_kubernetes(documents: list[Any]) -> bool:
 def read_nodes(documents: list[Any], source: str) -> Inventory:
     inventory, tainted = Inventory(), 0
     for node, entry in _objects(documents, Node, source):
-        machine = machine_of(node)
+        # Its cordon is imported as a cordon. As a taint it would outlast `ringyard uncordon`.
+        machine = machine_of(structs.replace(node, spec=structs.replace(node.spec, unschedulable=False)))
         if not machine.allocatable:
             raise Invalid(f"{entry.place}: has no status.allocatable; save what `kubectl get nodes -o json` prints")
         labels = {label_key(key): value for key, value in machine.labels.items() if key != NODE_NAME}
-        if cordoned := machine.unschedulable or _is_down(entry.document["status"]):
+        if cordoned := node.spec.unschedulable or _is_down(entry.document["status"]):
             labels[CORDONED] = "true"
         host = {"name": machine.name, "resources": _with_devices(machine.allocatable), "labels": labels}
         inventory.hosts.append(InventoryEntry(host, entry.place, cordoned=cordoned, complete=_given_in_full(node)))
