@@ -3,6 +3,7 @@
 Both use one API server, with Kubernetes' controllers. For each kind of rule, the controllers make all the pods while
 the scheduler is paused, so that the rate is its own. A pod counts when a watch sees it bound. The
 bindings are then checked against the rule. kube-scheduler is unthrottled; the bridge has 3 replicas on ZooKeeper.
+CPU times are per pod: the scheduler's or the bridge's, plus the replicas' and ZooKeeper's.
 Needs `sh scripts/integration/bridges.sh PYTHON`.
 """
 
@@ -57,7 +58,10 @@ async def until(condition: Callable[[], bool]) -> None:
             await asyncio.sleep(0.02)
 
 
-async def measure(plane: ControlPlane, scheduler: str, process: Process, kind: str, apps: int, replicas: int) -> float:
+async def measure(
+    plane: ControlPlane, scheduler: str, processes: list[Process], kind: str, apps: int, replicas: int
+) -> float:
+    """The first process is the scheduler, and the others are those that it relies on."""
     namespace, bound = f"{scheduler}-{kind}", dict[str, float]()
     pods, apps_path = f"/api/v1/namespaces/{namespace}/pods", f"/apis/apps/v1/namespaces/{namespace}"
     await plane.send([("POST", "/api/v1/namespaces", {"metadata": {"name": namespace}})])
@@ -69,19 +73,20 @@ async def measure(plane: ControlPlane, scheduler: str, process: Process, kind: s
 
     total = apps * replicas
     templates = {f"app{n}": pod("", schedulerName=scheduler, **rules(kind, f"app{n}")) for n in range(apps)}
-    process.pause()
+    processes[0].pause()
     deployments = (workload("Deployment", name, template, replicas=replicas) for name, template in templates.items())
     await plane.send(("POST", f"{apps_path}/deployments", each) for each in deployments)
     async with asyncio.timeout(START_SECONDS):
         while await _replicas(plane, apps_path) < total:
             await asyncio.sleep(0.5)
-    process.resume()
-    spent = _cpu_seconds(process)
+    processes[0].resume()
+    before = _cpu_seconds(processes)
     await until(lambda: len(bound.keys() - {"first"}) >= total)
     times = [at for name, at in bound.items() if name != "first"]
-    rate, cost = (total - 1) / (max(times) - min(times)), (_cpu_seconds(process) - spent) / total
+    rate = (total - 1) / (max(times) - min(times))
+    own, *others = ((now - then) / total * 1000 for then, now in zip(before, _cpu_seconds(processes), strict=True))
     watching.cancel()
-    print(f"{scheduler:<18}{kind:<15}per_s={rate:<8.1f}scheduler_cpu_ms={cost * 1000:.2f}", flush=True)
+    print(f"{scheduler:<18}{kind:<15}per_s={rate:<8.1f}cpu_ms={own:.2f}+{sum(others):.2f}", flush=True)
 
     check(kind, (await plane.send([("GET", pods, None)]))[0]["items"])
     for path in (f"{apps_path}/deployments", f"{apps_path}/replicasets", pods):
@@ -94,8 +99,8 @@ async def _replicas(plane: ControlPlane, apps_path: str) -> int:
     return sum(each["status"]["replicas"] for each in page["items"])
 
 
-def _cpu_seconds(process: Process) -> float:
-    return float(sum(psutil.Process(process.pid).cpu_times()[:2]))
+def _cpu_seconds(processes: list[Process]) -> list[float]:
+    return [sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes]
 
 
 def main() -> int:
@@ -105,12 +110,12 @@ def main() -> int:
     parser.add_argument("--replicas", type=int, default=100)
     options = parser.parse_args()
 
-    def rates(scheduler: str, process: Process) -> list[float]:
+    def rates(scheduler: str, *processes: Process) -> list[float]:
         found = [
-            asyncio.run(measure(plane, scheduler, process, kind, options.deployments, options.replicas))
+            asyncio.run(measure(plane, scheduler, list(processes), kind, options.deployments, options.replicas))
             for kind in _KINDS
         ]
-        process.kill()
+        processes[0].kill()
         return found
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -120,7 +125,7 @@ def main() -> int:
         plane.start_controllers("deployment,replicaset")
         theirs = rates("default-scheduler", plane.start_kube_scheduler())
         cluster = stack.enter_context(LocalCluster(Path(folder) / "ringyard", flags={"session-timeout": "30s"}))
-        ours = rates("ringyard", plane.start_bridge(cluster.urls))
+        ours = rates("ringyard", plane.start_bridge(cluster.urls), *cluster.processes)
     targets = [
         Target(f"bindings/s with {kind}, over kube-scheduler's", rate / other, 2, True)
         for kind, rate, other in zip(_KINDS, ours, theirs, strict=True)

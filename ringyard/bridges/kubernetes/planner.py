@@ -29,6 +29,7 @@ from ringyard.bridges.kubernetes.scoring import Ranking
 from ringyard.bridges.kubernetes.volumes import VolumeBinding, claim_names
 from ringyard.bridges.ledger import Key, Ledger, key_of, seat_of
 
+_RESERVED = "reserved"
 _PREEMPTIONS_IN_A_PASS = 64
 _REVIEWS_REMEMBERED = 15
 """For so long the planner avoids a node that Ringyard would not use, since it does not know the cause."""
@@ -118,20 +119,18 @@ def _check(binding: Binding, cluster: ClusterCache) -> None:
 
 
 def may_pass_reservations(pods: Sequence[Pod], cluster: ClusterCache) -> bool:
-    """Whether these pods could start now, and keeping their room for a waiter could go on for ever.
+    """Whether keeping these pods' room for a waiter could go on for ever.
 
     That is so for a pod that a service, a volume or a running group needs, and beside replicas, which never end.
     """
-    first, feasible = pods[0], rules.feasible(pods[0], cluster)
-    if not feasible.any() or (len(pods) > 1 and not requests.layout(pods, cluster)):
-        return False
+    first = pods[0]
     if cluster.nominated_node(first):
         return True
     if first.group:
         return any(cluster.running(each.uid) for each in cluster.find(IN_GROUP, first.group))
     if first.is_replica or first.controller.kind == "DaemonSet" or claim_names(first):
         return True
-    names = cluster.table.values_on(NODE_NAME, feasible)
+    names = cluster.table.values_on(NODE_NAME, rules.feasible(first, cluster))
     return any(each.is_replica for node in names for each in cluster.find(ON_NODE, node))
 
 
@@ -188,7 +187,8 @@ class PodPlanner:
         self._reviewing, self._reviews = False, 0
         self._plan = PodActions()
         self._submitted: dict[str, Submission] = {}  # By uid, until the pod is bound.
-        self._passing: set[str] = set()  # These go ahead of reservations.
+        self._waiters: list[tuple[Request, list[Pod]]] = []
+        self._passing: dict[str, int] = {}  # By uid, the priority that takes a pod ahead of a reservation.
         self._refused: dict[str, str] = {}  # Why a placed pod could not be bound there.
         self._shunned: set[str] = set()
         self._barred: dict[str, set[str]] = {}  # By uid, the nodes on which an eviction would not help.
@@ -206,7 +206,7 @@ class PodPlanner:
         if not self._reviews % _REVIEWS_REMEMBERED:
             self._shunned.clear()
             self._barred.clear()
-        self._passing = set(filter(self._cluster.pending, self._passing))
+        self._passing = {uid: priority for uid, priority in self._passing.items() if self._cluster.pending(uid)}
         self._submitted = {uid: each for uid, each in self._submitted.items() if self._cluster.pending(uid)}
         self._refused = {uid: cause for uid, cause in self._refused.items() if self._cluster.pending(uid)}
         self._cluster.touched_pods.update(pod.uid for pod in self._cluster.find(PENDING))
@@ -235,6 +235,7 @@ class PodPlanner:
         keys |= {self._request_of[uid] for uid in touched if uid in self._request_of}
         for key in sorted(keys, key=self._turn):
             self._settle(self._ledger.requests[key])
+        self._pass_reservations()
         for uid in touched:
             if self.has_lost_its_seat(uid):
                 self._plan.evictions.append(cluster.pods[uid])
@@ -345,21 +346,35 @@ class PodPlanner:
         cluster, old = self._cluster, self._submitted.get(pods[0].uid)
         if self._reviewing and is_outdated(request, old, pods, cluster):
             return self._release(request)
-        is_reserved = "reserved" in request.reasons
-        if (is_reserved or self._reviewing) and may_pass_reservations(pods, cluster):
-            if not is_reserved:
-                self._plan.doubts.append(key_of(request))
-            elif request.priority < self._top_priority():
-                self._passing.update(pod.uid for pod in pods)
-                return self._release(request)
+        if self._reviewing or _RESERVED in request.reasons:
+            self._waiters.append((request, pods))
         if old and len(pods) == 1:
             old.suggested.clear()  # Where it goes later says nothing about them.
         self._stuck[pods[0].uid] = pods
         return self._notice(pods, _why_waiting(request))
 
-    def _top_priority(self) -> int:
-        """Only a higher priority may use reserved room."""
-        return 1 + max(pod.spec.priority for pod in self._cluster.find(PENDING))
+    def _pass_reservations(self) -> None:
+        """Only a higher priority may use reserved room. As many waiters get one as fit now, and only while they do."""
+        cluster, released = self._cluster, []
+        waiters, self._waiters = self._waiters, []
+        if not waiters:
+            return
+        top = 1 + max((pod.spec.priority for pod in cluster.find(PENDING)), default=0)
+        with cluster.trial():
+            for request, pods in waiters:
+                chosen = requests.layout(pods, cluster) if may_pass_reservations(pods, cluster) else {}
+                for pod in pods if chosen else ():
+                    cluster.assume(pod, chosen[pod.uid][0])
+                if not chosen:
+                    if request.priority > min(pod.spec.priority for pod in pods):
+                        released.append(request)
+                elif _RESERVED not in request.reasons:
+                    self._plan.doubts.append(key_of(request))
+                elif request.priority < top:
+                    self._passing |= {pod.uid: top for pod in pods}
+                    released.append(request)
+        for request in released:
+            self._release(request)
 
     def _learn(self, pod: Pod, instance: Instance) -> None:
         """Draw on how a pod was placed, and raise `Held` if its binding there has failed."""
@@ -417,8 +432,8 @@ class PodPlanner:
             self._stuck[pods[0].uid] = pods
             submission = submission_for(pods, cluster, self._settings, ranking)
             del self._stuck[pods[0].uid]
-            if pods[0].uid in self._passing:
-                submission.document["priority"] = self._top_priority()
+            for each in pods:
+                submission.document["priority"] = self._passing.pop(each.uid, submission.document["priority"])
             self._plan.submissions.append(submission.document)
             for each in pods:
                 self._submitted[each.uid] = submission

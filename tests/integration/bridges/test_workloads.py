@@ -311,6 +311,16 @@ def test_the_replacement_of_a_groups_pod_goes_ahead_of_a_waiting_group(site):
     assert failed not in site.running("first") and not site.running("second")
 
 
+@both
+def test_a_group_of_high_priority_preempts_for_all_its_pods(site):
+    site.nodes(*"ab")
+    site.run("Deployment", "batch", site.pod("batch", 2), replicas=4)
+    site.settled("batch", 4)
+    site.run("Deployment", "train", site.pod("train", 2, group=("train", 3), priorityClassName="high"), replicas=3)
+    site.settled("train", 3)
+    site.settled("batch", 1)
+
+
 @only_ours
 def test_a_group_gets_the_topology_that_it_asks_for(site):
     site.nodes("a", "b", block="1", rack="1")

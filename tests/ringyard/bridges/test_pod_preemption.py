@@ -125,6 +125,18 @@ def test_a_services_pod_goes_ahead_of_a_reservation(harness, kind, passes):
     assert [each["priority"] for each in harness.plan().submissions] == [1] * passes
 
 
+def test_only_as_many_go_ahead_as_fit_and_only_while_they_do(harness):
+    harness.cluster.put_pod("a1", None)
+    for name in "pq":
+        harness.pod(name, metadata={"ownerReferences": [{"kind": "ReplicaSet", "controller": True}]})
+    first, _ = (harness.store(each, reasons={"reserved": 1}) for each in harness.plan().submissions)
+    assert harness.plan().releases == [first]
+    raised = harness.store(harness.plan().submissions[0])
+    harness.foreign("rival", "a")
+    assert raised.priority == 1 and harness.review().releases == [raised]
+    assert harness.plan().submissions[0]["priority"] == 0
+
+
 def test_so_does_the_replacement_in_a_running_group_but_not_a_new_group(harness):
     harness.node("c")
     for name in "pq":
