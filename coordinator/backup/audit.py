@@ -77,8 +77,9 @@ class _Auditor:
         for key, request in self._read(REQUESTS):
             for fault in self._recount.add(request) or validation.request_faults(request, rules):
                 self._report(REQUESTS, key, fault)
-        if rules.reservation and not rules.needs_leader:  # Else the queue drops one that it does not want.
-            self._report(REQUESTS, rules.reservation.key, "room is reserved for it, but no queue is at work")
+        if not rules.needs_leader:  # Else the queue drops those that it does not want.
+            for reservation in rules.reservations:
+                self._report(REQUESTS, reservation.key, "room is reserved for it, but no queue is at work")
 
     def hosts(self) -> None:
         counted = self._recount.hosts

@@ -217,7 +217,8 @@ def write_backup(file: IO[bytes], snapshot: LedgerCopy, taken_at: int, advance: 
         if identity := snapshot.rules.identity:
             saved = msgspec.structs.replace(identity, saved_at=snapshot.began_at)
             yield codec.pack((_IDENTITY.noun, codec.to_plain(saved)))
-        if (reservation := snapshot.rules.reservation) and _waits(snapshot, reservation.key):
+        if kept := [each for each in snapshot.rules.reservations if _waits(snapshot, each.key)]:
+            reservation = msgspec.structs.replace(kept[0], later=tuple(kept[1:]))
             yield codec.pack((_RESERVATION.noun, codec.to_plain(reservation)))
 
     write_frames(file, snapshot.format, taken_at, frames())

@@ -204,6 +204,7 @@ def summary(records: Mapping[str, int], documents: Counter[str]) -> dict[str, in
         "probes": documents["probe"],
         "named_profiles": documents["profile"],
         "learned_profiles": records["profile"],
+        "reservations": documents["reservation"],
     }
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from operator import attrgetter
 from typing import Literal
 
@@ -302,7 +302,7 @@ class Move(Struct, frozen=True, omit_defaults=True, gc=False):
         if not (self.pools_once and self.target.pools):
             return self.target
         own = (names for grant in grants if grant.member == self.member for names in grant.pools)
-        pairs = zip(self.target.pools[0], next(islice(own, self.index, None), ()), strict=False)
+        pairs = zip_longest(self.target.pools[0], next(islice(own, self.index, None), ()), fillvalue="")
         return structs.replace(self.target, pools=(tuple("" if name == held else name for name, held in pairs),))
 
 

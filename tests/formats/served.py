@@ -5,7 +5,7 @@ import json
 from tests.support import http
 from tests.support.waiting import eventually
 
-DOCUMENTS = ("tenants", "policies", "probes", "profiles")
+DOCUMENTS = ("tenants", "policies", "probes", "profiles", "reservations")
 _PASSING = ("owner", "status", "position", "expected_start", "detail", "reasons")
 
 

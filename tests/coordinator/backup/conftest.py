@@ -6,13 +6,29 @@ from types import SimpleNamespace
 
 import pytest
 
+from ring import codec
 from ring.sqlite import open_database
 from ring.zookeeper import ZooKeeperStore
-from scheduler.model.records import RULES
+from scheduler.model.records import RULES, request_path
+from scheduler.model.requests import RequestRecord
 from tests.coordinator.backup.ledgers import backup_bytes, populate, stored
 from tests.formats.served import Served
 from tests.support.door import running_door
 from tests.support.rig import Rig, running_rig
+from tests.support.waiting import eventually
+
+
+async def _submit_anew_with_a_token(rig, key):
+    """As a replica with tokens and a history does."""
+    spec = codec.from_plain((await stored(rig))[request_path(key)], RequestRecord).spec
+    await rig.any.releases.release(key, None, lambda: True)
+    await rig.any.router.submit(spec, lambda: True, submitted_by="ci")
+
+
+async def _past_use_saved(door):
+    await door.call("GET", "/v1/tenants")  # The leader catches up to answer.
+    keeper = door.rig.any._past_use
+    await asyncio.to_thread(eventually, lambda: not keeper._unsaved)
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +40,8 @@ def original(tmp_path_factory):
         async with running_door(folder) as door:
             await asyncio.to_thread(populate, Served(door.url).ok)
             rig = door.rig
+            await _submit_anew_with_a_token(rig, "default+alone")
+            await _past_use_saved(door)
             backup = await backup_bytes(rig.any.backups.exports)
             (rules,) = await rig.any.context.store.read([RULES])
             return SimpleNamespace(folder=folder, records=await stored(rig), rules=rules.data, backup=backup)

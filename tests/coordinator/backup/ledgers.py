@@ -59,8 +59,11 @@ SHRUNK = {"name": "shrunk", "resources": {"cpu": 2}}
 LONG = "36000d"
 WORKER = {"resources": {"cpu": 4}, "labels": {"ringyard/worker": "true"}}
 LATER_HOSTS = [
-    *({"name": name, **WORKER} for name in ("w1", "w2")),
-    *({"name": name, "resources": {"cpu": 4}, "labels": {"use": name}} for name in ("silent", "leaving", "wanted")),
+    *({"name": name, **WORKER} for name in ("w1", "w2", "faulty")),
+    *(
+        {"name": name, "resources": {"cpu": 4}, "labels": {"use": name}}
+        for name in ("silent", "leaving", "wanted", "own")
+    ),
 ]
 DOCUMENTS = {
     "tenants/shop": {"quota": {"cpu": 0.5}, "weight": 2.5, "max_priority": 7},
@@ -70,6 +73,7 @@ DOCUMENTS = {
     "policies/ask": {"when": "request.tenant == 'nobody'", "url": "http://127.0.0.1/never", "on_error": "skip"},
     "probes/db": {"http": {"url": "http://127.0.0.1/never", "token": {"env": "NOT_ALLOWED"}}, "every": "1h"},
     "profiles/render": {"phases": [{"duration": LONG, "resources": {"cpu": 0.5}}, {"resources": {"cpu": 0.25}}]},
+    "reservations/loan": {"where": "use=leaving", "start": "2120-01-01T00:00:00Z", "tenants": ["lab"], "reason": "é"},
 }
 RUN = {"asked": {"cpu": 1}, "samples": [{"at": 60, "used": {"cpu": 0.1}}]}
 SMALL = {"resources": {"cpu": 0.25}}
@@ -94,17 +98,20 @@ LATER_REQUESTS = [
     {"id": "waiting", "resources": {"cpu": 4}, **ON_WANTED, "wait": "forever", "priority": -5},
     {"id": "gated", "tenant": "night", **PLAIN, "wait": LONG},
     {"id": "capped", "tenant": "shop", **PLAIN, "wait": "forever"},
+    {"id": "deploy-0", **PLAIN, "array": "deploy", "after": ["batch"]},
+    {"id": "alone", **SMALL, "where": {"use": "own"}, "exclusive": True},
 ]
-SENT = [*REQUESTS, *LATER_REQUESTS]
+DISPLACED = {"id": "displaced", **TRUE, "where": {"host": "faulty"}}
+SENT = [*REQUESTS, DISPLACED, *LATER_REQUESTS]
 NOT_PLACED = {
     "default/lapsed": "expired",
     "default/evicted": "preempted",
     "default/broken": "failed",
-    **dict.fromkeys(("default/waiting", "night/gated", "shop/capped"), "pending"),
+    **dict.fromkeys(("default/waiting", "night/gated", "shop/capped", "default/deploy-0"), "pending"),
 }
 COUNTS = {
-    "hosts": 41,
-    "requests": 26,
+    "hosts": 43,
+    "requests": 29,
     "groups": 3,
     "pools": 2,
     "tenants": 1,
@@ -112,9 +119,11 @@ COUNTS = {
     "probes": 1,
     "named_profiles": 1,
     "learned_profiles": 1,
+    "reservations": 1,
 }
 IN_WORDS = (
-    "41 hosts, 26 requests, 3 groups, 2 pools, 1 tenant, 3 policies, 1 probe, 1 named profile and 1 learned profile"
+    "43 hosts, 29 requests, 3 groups, 2 pools, 1 tenant, 3 policies, 1 probe, 1 named profile, 1 learned profile"
+    " and 1 reservation"
 )
 
 
@@ -132,7 +141,8 @@ def populate(ok):
     ok("DELETE", "/v1/requests/ended")
     ok("DELETE", "/v1/pools/ended")
     ok("PUT", "/v1/hosts/shrunk", SHRUNK)
-    ok("POST", "/v1/hosts/shrunk/cordon")
+    ok("POST", "/v1/hosts/shrunk/cordon", {"reason": "the fan"})
+    ok("POST", "/v1/hosts/numa/cordon", {"gpus": [3], "reason": "memory errors"})
     _add_what_the_coordinator_attends_to(ok)
 
 
@@ -142,6 +152,10 @@ def _add_what_the_coordinator_attends_to(ok):
         ok("PUT", f"/v1/{path}", body)
     for run in "123":
         ok("POST", "/v1/profiles/build/usage", {"run": run, **RUN})
+    ok("POST", "/v1/requests", DISPLACED)
+    (job,) = ok("GET", "/v1/hosts/faulty/jobs")["jobs"]
+    fault = {"tenant": "default", "request": "displaced", "attempt": "first", "state": "host_fault", "detail": "disk"}
+    ok("PUT", f"/v1/hosts/faulty/jobs/{job['key']}", fault)
     for body in LATER_REQUESTS:
         ok("POST", "/v1/requests", body)
     ok("POST", "/v1/hosts/silent/cordon")

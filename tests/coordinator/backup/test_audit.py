@@ -1,6 +1,7 @@
 """An audit passes a sound ledger, and names each kind of damage that is done to the store."""
 
 import asyncio
+import io
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -8,11 +9,24 @@ import pytest
 from msgspec import msgpack, structs
 
 from coordinator.backup.audit import audit
-from coordinator.backup.kinds import CONFIG, GROUPS, HOSTS, KINDS, NOT_NAMES, POOLS, PROFILES, REQUESTS, SKIPPED, USAGE
+from coordinator.backup.kinds import (
+    CONFIG,
+    GROUPS,
+    HOSTS,
+    KINDS,
+    NOT_NAMES,
+    PAST_USE,
+    POOLS,
+    PROFILES,
+    REQUESTS,
+    SKIPPED,
+    USAGE,
+)
 from coordinator.backup.ledger_copy import LedgerCopy
 from ring import codec
 from ring.store import ANY_VERSION, Committed, Create, Delete, Node, Put
 from ringyard.backup.documents import CHECKS
+from ringyard.backup.file_format import write_backup
 from scheduler.model.config import ConfigItem
 from scheduler.model.groups import Group
 from scheduler.model.hosts import HostRecord, Usage
@@ -128,7 +142,7 @@ DAMAGE = [
     (regrant("share", devices=()), "request default+share: its grant on host numa suits none"),
     (regrant("wide"), "request default+wide: it has 1 instances of main, but should have 34"),
     (take_a_taken_device, "1.25 times over"),
-    (change(POOLS, "net", used={"ip": 5000}), "pool net: ip is stored as 5, but the requests add up to 8"),
+    (change(POOLS, "net", used={"ip": 5000}), "pool net: ip is stored as 5, but the requests add up to 7"),
     (change(POOLS, "spare", used={"licence": 1}), "pool spare: licence is stored as 0.001"),
     (overwrite(POOLS, "net", TOMBSTONE), "pool net: it is missing, but request default+moving draws on it"),
     (change(GROUPS, "shop+db", hosts={"numa": 7}, instances=0), "group shop+db: instances is stored as 7, but the"),
@@ -150,7 +164,7 @@ DAMAGE = [
     (request("leased", ended_at=5.0), "request default+leased: it is placed, but has a time at which it ended"),
     (respecify("leased", ttl=-1.0), "request default+leased: ttl: -1.0 is not from 0"),
     (request("leased", placed_at=1e300), "request default+leased: placed_at: 1e+300 is not from 0"),
-    (request("moving", moves=()), "pool net: ip is stored as 8, but the requests add up to 7"),
+    (request("moving", moves=()), "instances is stored as"),
     (request("moving", moves=lambda record: record.moves * 2), "one of its instances has two moves under way"),
     (first_of("moving", "moves", index=1), "is for none of its instances"),
     (request("moving", moves=to_its_own_host), "is for an instance that is there already"),
@@ -176,6 +190,14 @@ DAMAGE = [
     (change(CONFIG, "tenant+shop", name="other"), "tenant shop: the record at /config/tenant+shop belongs at"),
     (add(CONFIG.path("law+x"), ConfigItem("law", "x", b"")), "law x: there is no kind of document 'law'"),
     (change(PROFILES, "default+build", runs=9), "profile default+build: it counts 9 runs, but remembers 3"),
+    (change(PAST_USE, "shop", at=-1.0), "past use shop: at: -1.0 is not from 0"),
+    (document("reservation+loan", tenants=["a/b"]), "reservation loan: name: 'a/b' is not a valid name"),
+    (change(HOSTS, "shrunk", state="ready"), "host shrunk: it has a cordon's reason, but is not cordoned"),
+    (change(HOSTS, "numa", gpu_cordons=lambda host: ((64, host.gpu_cordons[0][1]),)), "host numa: gpu_cordons: 64"),
+    (respecify("deploy-0", after=()), "request default+deploy-0: it waits for a request that is not in its `after`"),
+    (respecify("deploy-0", array="other"), "request default+deploy-0: array: the id is none of 'other'"),
+    (first_of("displaced", "restarts", retries=1), "started again more often than its `retries` allows"),
+    (regrant("resized", host="own"), "host own: an exclusive instance shares it with 1 more"),
 ]
 
 
@@ -207,6 +229,15 @@ async def test_damage_to_the_rules_of_a_live_cluster_is_named(full_rig):
     ]
 
 
+def test_a_backup_keeps_the_reservations_of_those_that_still_wait(original):
+    with closing(LedgerCopy()) as snapshot:
+        snapshot.rules = codec.decode(original.rules, Rules)
+        gone = REQUESTS.path(snapshot.rules.reservation.key)
+        snapshot.update((path, codec.encode(body)) for path, body in original.records.items() if path != gone)
+        write_backup(file := io.BytesIO(), snapshot, 1_800_000_000)
+    assert opened(file.getvalue()).reservation == snapshot.rules.reservations[1]
+
+
 async def test_every_top_level_node_is_covered_or_knowingly_skipped(full_rig):
     (names,) = await full_rig.stores["r1"].children([""])
     assert {f"/{name}" for name in names} - SKIPPED.keys() == {kind.folder for kind in KINDS}
@@ -221,7 +252,11 @@ def test_every_field_of_a_journal_entry_is_followed():
 def test_the_ledger_of_these_tests_has_every_kind(original):
     assert {path.split("/")[1] for path in original.records} == {kind.folder[1:] for kind in KINDS}
     assert opened(original.backup).documents.keys() == CHECKS.keys()
-    assert opened(original.backup).reservation.hosts == ("wanted",)
+    reservations = Rules(reservation=opened(original.backup).reservation).reservations
+    assert [(each.key, each.hosts, each.quota) for each in reservations] == [
+        ("shop+capped", (), ("cpu",)),
+        ("default+waiting", ("wanted",), ()),
+    ]
 
 
 def test_the_ledger_of_these_tests_uses_every_field(original):

@@ -56,7 +56,7 @@ def test_from_embedded_to_zookeeper_and_back(ringyard, lent, original_folder, tm
         embedded.remove_all()
         assert ringyard(up.url, "restore", back)[0] == 0
         assert embedded.state() == zookeeper.state()
-        assert ringyard(up.url, "audit") == (0, f"Audited {IN_WORDS.replace('26', '27')}: 0 differences.\n")
+        assert ringyard(up.url, "audit") == (0, f"Audited {IN_WORDS.replace('29', '30')}: 0 differences.\n")
 
 
 async def test_a_damaged_ledger_fails_the_audit_and_replaces_no_backup(ringyard, original_folder, tmp_path):
@@ -74,8 +74,8 @@ async def test_a_damaged_ledger_fails_the_audit_and_replaces_no_backup(ringyard,
     text, document, backup = await asyncio.to_thread(operate)
     assert text[0] == 1 and text[1].splitlines()[1:] == [
         "host shrunk: it is missing, but request default+big draws on it",
-        "pool net: ip is stored as 0, but the requests add up to 8",
-        f"Audited {IN_WORDS.replace('41', '40')}: 3 differences.",
+        "pool net: ip is stored as 0, but the requests add up to 7",
+        f"Audited {IN_WORDS.replace('43', '42')}: 3 differences.",
     ]
     assert (document[0], [each["kind"] for each in json.loads(document[1])["differences"]]) == (
         1,

@@ -32,13 +32,14 @@ def with_stream(stream, declared):
 def test_any_cut_or_changed_byte_is_refused(original):
     content = original.backup
     assert opened(content).counts == {
-        "usage": 41,
-        "host": 41,
-        "request": 26,
+        "usage": 43,
+        "host": 43,
+        "request": 29,
         "group": 3,
         "pool": 2,
-        "config": 6,
+        "config": 7,
         "profile": 1,
+        "past use": 3,
     }
     for at in range(len(content)):
         for broken in (content[:at], content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :], content + b"\n"):
@@ -77,9 +78,9 @@ def of(records, noun):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda records: records.pop(0), "draws on the host 'h0', which is missing"),
+        (lambda records: records.pop(0), "draws on the host 'faulty', which is missing"),
         (lambda records: records.remove(["pool", of(records, "pool")[0]]), "draws on the pool 'net', which is missing"),
-        (lambda records: records.insert(0, records[0]), "the host 'h0' is out of order, or there twice"),
+        (lambda records: records.insert(0, records[0]), "the host 'faulty' is out of order, or there twice"),
         (lambda records: records.append(["quota", {}]), "is a 'quota', which format 1 does not have"),
         (lambda records: records[0][1].update(key=records[1][1]["key"]), "two hosts share"),
         (lambda records: records[0][1].pop("spec"), "record 1 cannot be read"),
@@ -88,12 +89,14 @@ def of(records, noun):
         (lambda records: records[0][1]["spec"].update(images=[Random(1).randbytes(2**20).hex()]), "bytes in a store"),
         (lambda records: of(records, "request")[0].update(submitted_at=float("nan")), "submitted_at: nan"),
         (lambda records: of(records, "request")[0]["spec"].update(annotations=b"{"), "not a JSON object"),
-        (lambda records: of(records, "request")[1]["grants"].clear(), "has 0 instances of main, but should have 1"),
+        (lambda records: of(records, "request")[1]["grants"].clear(), "has 0 instances of main, but should have 3"),
         (lambda records: of(records, "request")[-1]["spec"]["constraints"][0].update(by="x"), "another rule"),
         (lambda records: of(records, "request")[0].update(state="asleep"), "state: 'asleep' is not one of"),
         (lambda records: of(records, "config")[0].update(body=b"\x80"), "the policy 'ask': it must have one of"),
         (lambda records: of(records, "config")[3].update(kind="probf"), "there is no kind of document 'probf'"),
         (lambda records: records[-1][1].update(starts_at=float("nan")), "starts_at: nan"),
+        (lambda records: records[-1][1]["later"][0].update(starts_at=-1.0), "starts_at: -1.0"),
+        (lambda records: of(records, "past use")[0].update(at=float("nan")), "at: nan"),
         (lambda records: records.append(records[-1]), "the reservation .* there twice"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -24,7 +24,7 @@ from tests.support.rig import running_rig
 def small_steps(monkeypatch):
     monkeypatch.setattr(operations, "RECORDS_PER_PART", 50)
     monkeypatch.setattr(service, "RECORDS_PER_PART", 50)
-    monkeypatch.setattr(service, "_RECORDS_PER_STEP", 28)
+    monkeypatch.setattr(service, "_RECORDS_PER_STEP", 32)
 
 
 STEPS = 7  # The beginning, five of records, and the end.
@@ -71,7 +71,7 @@ async def test_every_record_comes_back_and_is_released_to_zero(either_rig, origi
     await restore(opened(original.backup), rig["r2"].backups.restores)
 
     assert await stored(rig) == original.records
-    assert sum(len(replica.context.shard.slice.table.hosts) for replica in rig.replicas.values()) == 41
+    assert sum(len(replica.context.shard.slice.table.hosts) for replica in rig.replicas.values()) == 43
     with pytest.raises(NoRoom):
         await rig.submit("more", 2.5, where={"plain": "yes"})
     await release_all(rig)
@@ -207,7 +207,7 @@ async def test_another_file_needs_the_partial_restore_to_be_abandoned(either_rig
     with pytest.raises(InUse, match="being abandoned"):
         await restore(opened(original.backup), rig.any.backups.restores)
     await abandon(rig["r3"].backups.restores)
-    assert {path.split("/")[1] for path in await stored(rig)} == {"pools", "config", "profiles"}
+    assert {path.split("/")[1] for path in await stored(rig)} == {"pools", "config", "profiles", "past-use"}
 
     await restore(other, rig.any.backups.restores)
     assert (await rig.submit("x")).record.hosts == ["only"]
