@@ -53,8 +53,10 @@ async def read_reply(reader):
 
 
 @asynccontextmanager
-async def running_door(folder, *, gate=None, admission=None, routes=ROUTES, port=0, history=None, **patience):
-    async with running_rig(folder, 1, history=history) as rig, aiohttp.ClientSession() as session:
+async def running_door(
+    folder, *, gate=None, admission=None, routes=ROUTES, port=0, history=None, tuning=None, **patience
+):
+    async with running_rig(folder, 1, history=history, **tuning or {}) as rig, aiohttp.ClientSession() as session:
         admission = admission or Admission()
         sockets = WebSockets("r1", session, 30, LinkSecret(rig.stores["r1"]))
         front = FrontDoor(rig.any, sockets, gate, admission)

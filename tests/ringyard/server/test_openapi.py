@@ -61,7 +61,9 @@ class Caller:
 async def api(tmp_path):
     with closing(HistoryDatabase.at(f"sqlite:///{tmp_path}/history.db")) as database:
         # It runs no probes, and calls no plug-ins.
-        async with running_door(tmp_path, history=HistorySettings(database)) as door:
+        async with running_door(
+            tmp_path, history=HistorySettings(database), tuning={"usage_half_life_seconds": 1}
+        ) as door:
             yield Caller(door)
 
 
@@ -135,7 +137,7 @@ async def test_every_example_works(api):
 PHASES = [{"duration": "1h", "resources": {"cpu": 2}, "shared": {"ip": 1}}, {"resources": {"cpu": 1}}]
 DESCRIBED = (
     "Problem Request Member Phase Instance Move JobStatus Explanation Suggestion Conflict HostVerdict MemberVerdict "
-    "PolicyStep Wish MovePlan MoveStep StuckRequest Policy Profile Tenant"
+    "PolicyStep Wish MovePlan MoveStep StuckRequest Policy Profile Tenant HostClass"
 )
 
 
@@ -160,6 +162,7 @@ async def test_every_optional_field_of_a_reply_is_real(api):
     await call("POST", "/v1/requests/seat/move/confirm")
     await call("GET", "/v1/requests/seat/explain?host=w")
     await call("POST", "/v1/requests?dry_run=true", {"phases": PHASES, "profile": "p", "book": "learned"})
+    await call("POST", "/v1/requests?dry_run=true", request("alone", exclusive=True))
     await submit("unit", cpu=0, unit={}, where={"host": "w"})
     await submit("loose", cpu=0, prefer={"host": "w"}, duration="1h")
     await submit("job", run={"shell": "true", "retries": 1}, duration="1h")
@@ -186,7 +189,15 @@ async def test_every_optional_field_of_a_reply_is_real(api):
     await soon(is_promised)
     await call("GET", "/v1/requests")
     await call("PUT", "/v1/tenants/capped", {"quota": {"cpu": 0.5}})
-    await call("GET", "/v1/tenants")
+    shares = {"quota": {"cpu": 50}, "guarantee": {"cpu": 0.5}}
+    classes = [{"where": "host", **shares}]
+    await call("PUT", "/v1/tenants/all", {})
+    await call("PUT", "/v1/tenants/default", {"parent": "all", "min_runtime": "1m", "classes": classes, **shares})
+
+    async def has_past_use():
+        return any("past_use" in each for each in (await call("GET", "/v1/tenants"))["items"])
+
+    await soon(has_past_use)
     await submit("over", 409, tenant="capped")
 
     never = {"when": "request.id == 'none'"}
