@@ -100,7 +100,7 @@ def test_one_bad_host_refuses_all(cluster):
     ],
 )
 def test_a_bad_path_or_query_is_refused(cluster, method, path, status, code, cause):
-    assert_problem(cluster.call(method, path, CPU), status, code, cause)
+    assert_problem(cluster.call(method, path, CPU if path.startswith("/v1/requests") else {}), status, code, cause)
 
 
 def test_past_a_limit_the_refusal_names_it(cluster):

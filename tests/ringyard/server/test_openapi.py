@@ -60,10 +60,9 @@ class Caller:
 @pytest.fixture
 async def api(tmp_path):
     with closing(HistoryDatabase.at(f"sqlite:///{tmp_path}/history.db")) as database:
+        tuning = {"usage_half_life_seconds": 1}  # So that past use shows at once.
         # It runs no probes, and calls no plug-ins.
-        async with running_door(
-            tmp_path, history=HistorySettings(database), tuning={"usage_half_life_seconds": 1}
-        ) as door:
+        async with running_door(tmp_path, history=HistorySettings(database), tuning=tuning) as door:
             yield Caller(door)
 
 
