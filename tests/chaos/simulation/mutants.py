@@ -123,7 +123,7 @@ def no_tombstone(patch):
 
 
 def gang_in_two_parts(patch):
-    """The request and its first host are committed, and then its other hosts."""
+    """The request and its first host are committed, and a moment later its other hosts."""
     commit = Writer.commit
 
     async def commit_twice(self, epoch, ops, entry=None):
@@ -131,7 +131,10 @@ def gang_in_two_parts(patch):
         if not (later and len(codec.decode(entry, Entry).placed) == 1):
             return await commit(self, epoch, ops, entry)
         outcome = await commit(self, epoch, [op for op in ops if op not in later], entry)
-        return await commit(self, epoch, later, entry) and outcome if isinstance(outcome, Committed) else outcome
+        if not isinstance(outcome, Committed):
+            return outcome
+        await asyncio.sleep(0.3)
+        return await commit(self, epoch, later, entry) and outcome
 
     patch.setattr(Writer, "commit", commit_twice)
 
