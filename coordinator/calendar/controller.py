@@ -47,6 +47,7 @@ class CalendarController:
         self._wake = wake
         self._under_way: list[Occurrence] = []
         """As it last saw them."""
+        self._looked_at = context.world.wall_time()
         self._check_all = False
         self._hosts: dict[str, None] = {}
         """Those that were edited, and may have come under a window."""
@@ -69,11 +70,14 @@ class CalendarController:
     async def _round(self) -> float:
         """Returns how long it may rest."""
         context, owned = self._context, self._context.shard.slice
-        calendar = calendar_in(owned.config, context.world.wall_time()) if context.coordinates else None
+        before, self._looked_at = self._looked_at, context.world.wall_time()
+        calendar = calendar_in(owned.config, self._looked_at) if context.coordinates else None
         under_way = calendar.under_way if calendar else []
         if under_way != self._under_way:
             self._under_way, self._check_all = under_way, True
             self._wake()
+        elif calendar and calendar.occurrences != calendar.at(before).occurrences:
+            self._wake()  # A whole window has passed since the last look, and it kept work away before it began.
         if not under_way or owned.rules.lowest_preemptible is None:
             self._hosts, self._unchecked = {}, {}
         elif self._check_all or self._hosts or self._unchecked:

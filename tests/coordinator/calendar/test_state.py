@@ -47,6 +47,18 @@ async def test_a_new_leader_evicts_at_every_repeat(rig):
     assert states == ["placed", "pending", "placed", "pending", "placed"]
 
 
+async def test_a_window_that_passes_while_the_leader_is_stopped_wakes_its_waiters(rig):
+    await rig.add({"name": "h1", "resources": {"cpu": 1}})
+    end = time.time() + 1.5
+    await rig.any.windows.put(Proposal("loan", Window((), end - 0.1, end, tenants=("kernel",))))
+    await rig.submit("next", wait="1h")
+    await asyncio.sleep(end - 0.5 - time.time())
+    time.sleep(0.6)  # noqa: ASYNC251  Every replica shares this loop.
+    async with asyncio.timeout(5):
+        while (await rig.any.reads.request("default", "next")).state != "placed":
+            await asyncio.sleep(0.02)
+
+
 async def test_one_that_has_ended_is_deleted_later(rig):
     now = time.time()
     for name, end in ("recent", now - 60), ("old", now - controller.KEPT_SECONDS - 60):
