@@ -148,7 +148,7 @@ def ticket_ends_on_time_alone(patch):
     """A ticket that is in the way is dropped after a while, and its claim is left open."""
 
     async def wait(self, _ring, tenant):
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.002)  # With a longer time it takes many more seeds to meet a slow enough commit.
         for issued in [each for each in self._issued.values() if each.ticket.tenant == tenant]:
             self._end(issued)
 
@@ -307,7 +307,7 @@ MUTANTS = {
     no_tombstone: Aim(["break-links", "delay"]),
     gang_in_two_parts: Aim(["kill"]),
     tickets_are_not_counted: Aim(["lose-reply"], ("quotas", "resizes"), "over-quota"),
-    ticket_ends_on_time_alone: Aim(["delay", "lose-reply"], ("quotas",), "over-quota"),
+    ticket_ends_on_time_alone: Aim(["lose-reply"], ("quotas", "resizes"), "over-quota"),
     batch_is_not_validated: Aim(["delay"], kind="overbooked"),
     exclusive_use_is_not_booked: Aim(["lose-reply"], kind="overbooked"),
     release_wakes_nobody: Aim(["lose-reply"], ("queue",), "lost-wake-up"),
