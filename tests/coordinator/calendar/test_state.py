@@ -53,7 +53,7 @@ async def test_a_window_that_passes_while_the_leader_is_stopped_wakes_its_waiter
     await rig.any.windows.put(Proposal("loan", Window((), end - 0.1, end, tenants=("kernel",))))
     await rig.submit("next", wait="1h")
     await asyncio.sleep(end - 0.5 - time.time())
-    time.sleep(0.6)  # noqa: ASYNC251  Every replica shares this loop.
+    time.sleep(0.6)
     async with asyncio.timeout(5):
         while (await rig.any.reads.request("default", "next")).state != "placed":
             await asyncio.sleep(0.02)
