@@ -1,6 +1,8 @@
 """The bridge runs as its service account, with the RBAC of deploy/bridges and nothing more."""
 
 import json
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -8,6 +10,7 @@ import yaml
 
 from bench.control_plane import MANIFESTS, pod
 from ringyard import Client
+from ringyard.local.cluster import LocalCluster
 from tests.integration.bridges.kube import LEASES, soon
 from tests.ringyard.bridges.harness import REQUIRED
 
@@ -253,3 +256,18 @@ def test_an_outage_or_a_rejected_credential_is_told_once_and_releases_nothing(ku
     bridge.ask_to_stop()
     assert bridge.wait(30) and bridge.exit_status == 0
     bridge.log_path.write_text("")  # An API server that is starting forbids every call for a moment.
+
+
+def test_a_replaced_ringyard_token_is_picked_up(kube, running, tmp_path):
+    tokens, file = tmp_path / "tokens", tmp_path / "token"
+    create = [sys.executable, "-m", "ringyard", "token", "create", "bridge", "--role=admin", f"--tokens={tokens}"]
+    valid = subprocess.check_output(create, text=True)
+    file.write_text("ry_revoked\n")
+    kube.add_nodes("a")
+    kube.create(pod("waiting"))
+    with LocalCluster(tmp_path / "ringyard", 1, flags={"tokens": str(tokens)}) as cluster:
+        bridge = running(kube.plane.start_bridge(cluster.urls, f"--token-file={file}"))
+        soon(lambda: "keeps trying" in bridge.log_tail())
+        assert not kube.bound()
+        file.write_text(valid)
+        assert soon(kube.bound) == {"waiting": "a"}
