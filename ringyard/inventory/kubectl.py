@@ -8,7 +8,7 @@ import msgspec
 from msgspec import structs
 
 from ringyard.bridges.hosts import CORDONED, Amounts, spelled
-from ringyard.bridges.kubernetes.nodes import NODE_NAME, TAINTS, demand, label_key, machine_of
+from ringyard.bridges.kubernetes.nodes import NODE_NAME, TAINTS, demand, is_device, label_key, machine_of
 from ringyard.bridges.kubernetes.objects import Node, Pod
 from ringyard.inventory.documents import entries_in
 from ringyard.inventory.entries import CORDON_MARK, Inventory, InventoryEntry
@@ -79,6 +79,8 @@ def read_pods(documents: list[Any], source: str) -> Inventory:
 
 def _with_devices(amounts: Amounts) -> dict[str, Any]:
     """Ringyard numbers the devices of `gpu`. Time slicing can give more than it numbers; those keep their name."""
+    if any(map(is_device, amounts)):  # The bridge has counted these as `gpu` too, beside their own names.
+        amounts = {name: amount for name, amount in amounts.items() if name != GPU}
     devices = sum(amounts.get(name, 0) for name in (GPU, *_GPUS))
     if 0 < devices <= limits.GPU_DEVICES:
         amounts = {name: amount for name, amount in amounts.items() if name not in _GPUS} | {GPU: devices}

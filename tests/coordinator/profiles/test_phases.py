@@ -12,11 +12,12 @@ from ringyard.server.host_parser import parse_host
 from ringyard.server.replies import reply
 from ringyard.server.request_parser import parse_request
 from ringyard.server.views import spec_view
+from scheduler.model import phases as stepping
 from scheduler.model.booking import book, unbook
 from scheduler.model.errors import Invalid, TooLarge
 from scheduler.model.hosts import Host, HostRecord, Usage
 from scheduler.model.requests import Grant, Member, RequestRecord, Route
-from scheduler.placement import kernel, resizing
+from scheduler.placement import kernel
 from scheduler.placement.table import HostTable
 
 GI = 2**30
@@ -33,17 +34,17 @@ def named(**fields):
 
 def timeline(spec):
     member = spec.members[0]
-    return [(0, member.resources), *((at, booked.resources) for at, booked in resizing.steps(member))]
+    return [(0, member.resources), *((at, booked.resources) for at, booked in stepping.steps(member))]
 
 
 def test_the_booking_is_the_most_that_any_remaining_phase_needs():
     wave = [{"duration": 10, "resources": {"cpu": cpu}} for cpu in (1, 4, 1, 2)]
     spec = request(phases=[*wave, {"resources": {"cpu": 1}}])
     assert timeline(spec) == [(0, {"cpu": 4000}), (20, {"cpu": 2000}), (40, {"cpu": 1000})]
-    assert resizing.next_step_seconds(spec) == 20
-    assert resizing.stepped(spec, 19.999) == spec
-    assert resizing.next_step_seconds(resizing.stepped(spec, 20)) == 40
-    assert resizing.next_step_seconds(last := resizing.stepped(spec, 1000)) is None
+    assert stepping.next_step_seconds(spec) == 20
+    assert stepping.stepped(spec, 19.999) == spec
+    assert stepping.next_step_seconds(stepping.stepped(spec, 20)) == 40
+    assert stepping.next_step_seconds(last := stepping.stepped(spec, 1000)) is None
     assert last.rewound == spec
 
 
@@ -62,8 +63,8 @@ def test_a_requests_document_reads_back_as_the_same_request():
 def test_a_dropped_pool_leaves_the_grant_and_the_others_keep_theirs():
     old, new = Member({}, shared={"a": 1, "b": 1, "c": 1}), Member({}, shared={"a": 1, "c": 1})
     grant = Grant("h", 0, 2, pools=(("p", "q", "r"), ("s", "t", "u")))
-    assert resizing.shrunk(grant, old, new).pools == (("p", "r"), ("s", "u"))
-    assert resizing.shrunk(grant, old, Member({})).pools == ()
+    assert stepping.shrunk(grant, old, new).pools == (("p", "r"), ("s", "u"))
+    assert stepping.shrunk(grant, old, Member({})).pools == ()
 
 
 AMOUNTS = st.fixed_dictionaries(
@@ -87,10 +88,10 @@ def test_no_step_needs_more_of_any_device_or_cell_and_each_covers_its_phase(amou
     grants = kernel.plan(table, spec)
     usage = book(table.hosts, spec, grants)["h"]
     for second, phase in enumerate(spec.members[0].phases):
-        later = resizing.stepped(spec, second)
+        later = stepping.stepped(spec, second)
         member = later.members[0]
         assert unbook({"h": Host(record, usage, 0)}, spec, grants)["h"] == Usage()
-        grants = tuple(resizing.shrunk(grant, spec.members[0], member) for grant in grants)
+        grants = tuple(stepping.shrunk(grant, spec.members[0], member) for grant in grants)
         spec, before, usage = later, usage, book(table.hosts, later, grants)["h"]
         for name in ("device_shares", "device_memory", "cell_cpu"):
             old, new = getattr(before, name), getattr(usage, name)
