@@ -15,8 +15,9 @@ from ringyard.backup import operations
 from ringyard.backup.operations import abandon, restore
 from scheduler.model.config import ConfigItem
 from scheduler.model.errors import InUse, Invalid, NoRoom
-from scheduler.model.records import RULES
+from scheduler.model.records import PAST_USE, RULES
 from tests.coordinator.backup.ledgers import NOT_PLACED, SENT, backup_bytes, differences, opened, put_pool, stored
+from tests.support.jobs import soon
 from tests.support.rig import running_rig
 
 
@@ -160,6 +161,11 @@ async def test_a_step_that_lands_late_changes_nothing(rig, original, step):
     disturb_step(rig, step, lose)
     await restore(opened(original.backup), rig["r1"].backups.restores)
     await release_all(rig)
+
+    async def past_use_is_saved():
+        return not any(body["held"] for path, body in (await stored(rig)).items() if path.startswith(PAST_USE))
+
+    await soon(past_use_is_saved)
     before = await stored(rig)
     await late[0]()
     assert await stored(rig) == before

@@ -178,6 +178,7 @@ async def test_every_optional_field_of_a_reply_is_real(api):
     await call("POST", "/v1/requests/job/resize", {"resources": {"cpu": 2}}, 409)
 
     await submit("many", 409, count=99)
+    await submit("together", 409, 8, count=2, constraints=[{"type": "together", "by": "host"}])
     await submit("apart", 409, count=4, constraints=apart)
     await call("POST", "/v1/explain?host=w", request("apart", 5, count=3, constraints=apart))
     await submit("waiter", 202, 8, count=2, wait="forever")
