@@ -145,14 +145,14 @@ def tickets_are_not_counted(patch):
 
 
 def ticket_ends_on_time_alone(patch):
-    """A ticket that is in the way is dropped after a while, and its claim is left open."""
+    """A ticket is dropped after a while, whether or not the leader has seen what became of its claim."""
+    issue = Tickets._issue
 
-    async def wait(self, _ring, tenant):
-        await asyncio.sleep(0.002)  # With a longer time it takes many more seeds to meet a slow enough commit.
-        for issued in [each for each in self._issued.values() if each.ticket.tenant == tenant]:
-            self._end(issued)
+    def issue_briefly(self, ticket, *rest):
+        asyncio.get_running_loop().call_later(0.02, self.give_back, ticket)
+        return issue(self, ticket, *rest)
 
-    patch.setattr(Tickets, "wait", wait)
+    patch.setattr(Tickets, "_issue", issue_briefly)
 
 
 def batch_is_not_validated(patch):
