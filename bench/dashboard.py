@@ -9,7 +9,7 @@ open together with the first three.
 
 Viewers make the pages' calls at the pages' pace, without a browser to compete for the cores.
 
-tests/integration/test_dashboard.py checks them against what Chromium sends.
+tests/integration/dashboard checks them against what Chromium sends.
 """
 
 import argparse
@@ -42,7 +42,12 @@ class Page(NamedTuple):
 
 
 def pages(host: str) -> dict[str, Page]:
-    of_host = (f"dashboard/hosts/{host}", f"v1/hosts/{host}/instances?limit=200", f"v1/state?hosts={host}")
+    of_host = (
+        f"dashboard/hosts/{host}",
+        f"dashboard/hosts/{host}/expected",
+        f"v1/hosts/{host}/instances?limit=200",
+        f"v1/state?hosts={host}",
+    )
     return {
         "overview": Page("", ("dashboard/pulse", "dashboard/history?span=5m"), 2, 4),
         "hosts": Page("hosts?by=rack", ("dashboard/map?by=rack",), 2, 10),

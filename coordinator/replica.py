@@ -23,6 +23,7 @@ from coordinator.leader.cross_shard import CrossShardScheduler
 from coordinator.leader.garbage_collector import PASS_SECONDS, GarbageCollector
 from coordinator.leader.past_use import PastUseKeeper
 from coordinator.leader.quotas import Tickets
+from coordinator.leader.request_index import RequestIndex
 from coordinator.leader.state import LeaderState
 from coordinator.leader.tenant_reports import TenantReports
 from coordinator.leader.timer_controller import TimerController
@@ -105,6 +106,7 @@ class Replica:
         self.queue.planner.past = past = PastUses(tuning.usage_half_life_seconds)
         self._past_use = PastUseKeeper(context, leader, past)
         self.tenants = TenantReports(context, leader, past)
+        self.request_index = RequestIndex(context, leader)
         self.reports = QueueReports(context, leader, self.queue.planner)
         self.resizes = Resizes(context, leader, applier, self.queue)
         self.chain.wake = self.queue.wake

@@ -90,6 +90,11 @@ class PluginAnswer(Struct, frozen=True):
     hosts: list[str]
 
 
+class LastCall(Struct, frozen=True):
+    at: float
+    failure: str = ""
+
+
 class Post(Protocol):
     async def __call__(self, url: str, question: PluginQuestion) -> list[str]:
         """Raises `PluginFailed`."""
@@ -108,12 +113,24 @@ class Plugins:
         self.vet: Callable[[Policy], None] = lambda _policy: None
         self.honours: Callable[[str], bool] = lambda _pass: False
         """Whether this is the secret part of a `state_url` that is still good."""
+        self.last_calls: dict[str, LastCall] = {}
+        """How each plug-in last answered this replica."""
         self._context = context
         self._lines: WeakValueDictionary[tuple[str, int], ConcurrencyLimiter] = WeakValueDictionary()
         context.link.serve(CONSULT, self._call)
 
     async def ask(self, question: PluginQuestion) -> list[str]:
         """The hosts that it keeps, of those that it was given. Raises `PluginFailed`."""
+        now = self._context.world.wall_time
+        try:
+            kept = await self._ask(question)
+        except PluginFailed as failure:
+            self.last_calls[question.name] = LastCall(now(), failure.detail)
+            raise
+        self.last_calls[question.name] = LastCall(now())
+        return kept
+
+    async def _ask(self, question: PluginQuestion) -> list[str]:
         context = self._context
         peer = context.membership.ring.coordinator if question.policy.command else context.name
         seconds = question.policy.timeout

@@ -59,6 +59,7 @@ class Records(Struct, frozen=True):
 _OUTLOOKS = Method("queue_outlooks", Keys, Outlooks)
 _WAITERS = Method("queue_waiters", Window, WaiterPage)
 _ON_HOSTS = Method("on_hosts", Keys, Records)
+_RESERVING = Method("queue_reserving", Keys, Records)
 
 
 class QueueReports:
@@ -74,6 +75,7 @@ class QueueReports:
         context.link.serve(_OUTLOOKS, self._outlooks)
         context.link.serve(_WAITERS, self._waiters)
         context.link.serve(_ON_HOSTS, self._on_hosts)
+        context.link.serve(_RESERVING, self._reserving)
 
     async def outlooks(self, keys: list[str], seconds: float) -> dict[str, Outlook]:
         return (await self._ask(_OUTLOOKS, Keys(keys), seconds)).by_key
@@ -88,6 +90,10 @@ class QueueReports:
 
     async def on_host(self, name: str) -> list[RequestRecord]:
         return (await self._ask(_ON_HOSTS, Keys([name]))).records
+
+    async def reserving(self, host: str) -> list[RequestRecord]:
+        """The waiters for which room is kept on the host."""
+        return (await self._ask(_RESERVING, Keys([host]))).records
 
     async def _ask(self, method: Method[Q, A], question: Q, seconds: float = 0.0) -> A:
         context = self._context
@@ -165,6 +171,12 @@ class QueueReports:
         keys = [key for key in in_order if window.tenant in (None, waiters[key][0].spec.tenant)]
         page = keys[window.after : window.after + window.limit]
         return WaiterPage(await self._look(page), len(keys), len(keys) > window.after + len(page))
+
+    async def _reserving(self, asked: Keys) -> Records:
+        await self._leader.catch_up()
+        waiters, hosts = self._planner.room.waiters, set(asked.keys)
+        promised = ((key, promise) for key in waiters if (promise := self._planner.reservations.of(key)))
+        return Records([waiters[key][0] for key, promise in promised if hosts.intersection(promise.reservation.hosts)])
 
     async def _on_hosts(self, asked: Keys) -> Records:
         await self._leader.catch_up()

@@ -12,7 +12,7 @@ from coordinator.queue_signals import offer_room_of
 from ring.errors import GaveUp, RingMoved, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.tasks import settle
-from scheduler.model.errors import Conflicted, Unreadable
+from scheduler.model.errors import Changed, Conflicted, Unreadable
 from scheduler.model.jobs import SUCCEEDED
 from scheduler.model.records import Claim, live_request
 from scheduler.model.requests import RequestRecord
@@ -24,6 +24,7 @@ class _Call:
     key: str
     uid: str | None
     is_open: IsOpen
+    state: str | None
     fresh: bool = False
     in_doubt: bool = False
     doubted_uid: str | None = None
@@ -40,9 +41,9 @@ class Releases:
         self._releasing = False
         context.link.serve(calls.RELEASE_SHARED, self._release_shared)
 
-    async def release(self, key: str, uid: str | None, is_open: IsOpen) -> None:
-        """With a `uid`, only that holder of the id is touched."""
-        await self._context.persist(partial(self._release, _Call(key, uid, is_open)))
+    async def release(self, key: str, uid: str | None, is_open: IsOpen, state: str | None = None) -> None:
+        """With a `uid`, only that holder of the id is touched. With a `state`, any other raises `Changed`."""
+        await self._context.persist(partial(self._release, _Call(key, uid, is_open, state)))
 
     async def _release(self, call: _Call, ring: Ring) -> None:
         while True:
@@ -59,6 +60,10 @@ class Releases:
             if call.uid is not None and holder != call.uid:
                 if fresh:
                     return None
+                continue
+            if record and call.state not in (None, record.state):
+                if fresh:
+                    raise Changed(f"request {record.spec.id} is {record.state} now")
                 continue
             if call.in_doubt and holder not in (None, call.doubted_uid):
                 raise GaveUp("the id may have been released and used again since this call was sent")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from coordinator.backup import messages
-from ringyard.api.endpoints import CURSOR, PAGING, TENANT, Media, Parameter, Section, SelectorText, Takes
+from ringyard.api.endpoints import CURSOR, PAGING, TENANT, UID, Media, Parameter, Section, SelectorText, Takes
 from ringyard.api.replies import NoContent
 from ringyard.api.requests import STATE
 from ringyard.api.roles import Access
@@ -13,6 +13,7 @@ _RESOURCE = Parameter("resource", str, "By default each host's fullest.")
 _BY = Parameter("by", str, "The label to group by.")
 _WHERE = Parameter("where", SelectorText, "Only hosts with these labels.", "zone=a")
 _KNOWN = Parameter("known", str, "The stamps of layouts that the page has.")
+_FIND = Parameter("find", str, "A part of the id.")
 _CHECKSUM = "0" * 64
 
 
@@ -133,7 +134,24 @@ LIST_SUMMARIES = DASHBOARD.add(
     "list_summaries",
     "GET /dashboard/requests",
     Access.READ_REQUESTS,
-    "List requests without their instances",
+    "List requests, newest first, without their instances",
     dict[str, Any],
-    query=(*PAGING, STATE, TENANT),
+    query=(*PAGING, STATE, TENANT, _FIND),
+)
+RELEASE_AS_SEEN = DASHBOARD.add(
+    "release_as_seen",
+    "DELETE /dashboard/requests/{id}",
+    Access.WRITE_REQUESTS,
+    "Release or cancel a request, unless its state has changed",
+    NoContent,
+    query=(TENANT, UID, STATE),
+    conflicts=("changed",),
+)
+LIST_EXPECTED = DASHBOARD.add(
+    "list_expected",
+    "GET /dashboard/hosts/{name}/expected",
+    Access.READ_REQUESTS,
+    "List the moves to a host, and the waiters that have reserved it",
+    dict[str, Any],
+    query=(TENANT,),
 )

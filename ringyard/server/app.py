@@ -91,7 +91,7 @@ class FrontDoor:
     async def _observed(self, application: web.Application) -> AsyncIterator[None]:
         """Kept with the application, not in a global, since one process may run several replicas."""
         application[MONITOR] = monitor = Monitor(self._replica, self._admission)
-        application[AGGREGATOR], application[SHARED] = Aggregator(monitor), SharedAnswers()
+        application[AGGREGATOR], application[SHARED] = Aggregator(self._replica, monitor), SharedAnswers()
         tasks = Tasks()
         tasks.start(monitor.run())
         yield

@@ -20,6 +20,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from coordinator.calls import Done
+from coordinator.policy.plugins import LastCall
+from coordinator.replica import Replica
 from ring.errors import Unavailable, Unreachable
 from ring.link import Method
 from ringyard.server.metrics import monitor as history
@@ -59,6 +61,8 @@ class Heat(Struct, frozen=True):
     """Indices into `STATES`."""
     resources: list[str]
     labels: list[str]
+    old: bool = False
+    """The replica has lost the store, so this is what it last knew."""
 
 
 def heat_of(shard: str, table: HostTable, question: HeatQuestion) -> Heat:
@@ -104,6 +108,8 @@ class ReplicaStatus(Struct, frozen=True):
     state: str
     stock: Stock
     queue: QueueSize | None
+    moving: int = 0
+    plugins: dict[str, LastCall] = {}
 
 
 class Steps(Struct, frozen=True):
@@ -119,7 +125,8 @@ HEAT = Method("dashboard_heat", HeatQuestion, Heat)
 class Aggregator:
     """Gathers what the dashboard shows from the memory of all replicas."""
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, replica: Replica, monitor: Monitor) -> None:
+        self._replica = replica
         self._monitor = monitor
         self._context = context = monitor.context
         self._last_hosts: dict[str, int] = {}
@@ -136,12 +143,15 @@ class Aggregator:
             for name in ring.members
         }
         self._last_hosts = {name: status.stock.hosts for name, status in statuses.items()}
+        calls = [call for status in statuses.values() for call in status.plugins.items()]
         return {
             "now": self._context.world.wall_time(),
             "epoch": ring.epoch,
             "coordinator": ring.coordinator,
             "changes": changes,
             "queue": statuses[ring.coordinator].queue if ring.coordinator else None,
+            "moving": statuses[ring.coordinator].moving if ring.coordinator else 0,
+            "plugins": dict(sorted(calls, key=lambda call: call[1].at)),  # The latest of each stays.
             "replicas": [
                 {"name": name, "url": ring.members[name].url, "state": each.state, **msgspec.structs.asdict(each.stock)}
                 for name, each in statuses.items()
@@ -155,6 +165,8 @@ class Aggregator:
 
     async def heat_map(self, question: HeatQuestion) -> View:
         heats = await self._ask_all(HEAT, question)
+        # Beside a current answer, an old one may have hosts that have passed to another replica.
+        heats = {name: heat for name, heat in heats.items() if not heat.old} or heats
         hosts = len(self._context.shard.slice.table.hosts) * len(heats)
         return {
             "shards": [
@@ -162,6 +174,7 @@ class Aggregator:
                 for name, heat in heats.items()
             ],
             "missing": [name for name in self._context.membership.ring.members if name not in heats],
+            "old": any(heat.old for heat in heats.values()),
             "states": STATES,
             "resources": sorted({name for heat in heats.values() for name in heat.resources})[:_MOST_CHOICES],
             "labels": sorted({name for heat in heats.values() for name in heat.labels})[:_MOST_CHOICES],
@@ -185,16 +198,23 @@ class Aggregator:
     async def _status(self, _: Done) -> ReplicaStatus:
         context = self._context
         state = "serving" if context.shard.ready else "no store" if context.store.session is None else "loading"
-        return ReplicaStatus(state, stock_of(context.shard.slice.table), self._monitor.waiters.size())
+        return ReplicaStatus(
+            state,
+            stock_of(context.shard.slice.table),
+            self._monitor.waiters.size(),
+            self._replica.request_index.moving,
+            self._replica.chain.plugins.last_calls,
+        )
 
     async def _history(self, steps: Steps) -> bytes:
         return self._monitor.history.packed(steps.first, min(steps.count, history.STEPS))
 
     async def _heat(self, question: HeatQuestion) -> Heat:
         context = self._context
-        if not context.shard.ready:  # Its table may then have hosts that another replica shows too.
+        old = context.store.session is None
+        if not (context.shard.ready or old):  # Its table may then have hosts that another replica shows too.
             raise Unreachable(f"replica {context.name} has not loaded its hosts")
-        return heat_of(context.name, context.shard.slice.table, question)
+        return msgspec.structs.replace(heat_of(context.name, context.shard.slice.table, question), old=old)
 
 
 AGGREGATOR = web.AppKey("aggregator", Aggregator)

@@ -3,6 +3,7 @@
 The routes under /dashboard are the page's own, and may change with any release.
 """
 
+import contextlib
 import hashlib
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -12,15 +13,18 @@ from typing import NamedTuple
 
 from aiohttp import hdrs, web
 
+from coordinator.leader.request_index import RequestSearch
 from ringyard.api import internal
 from ringyard.api.requests import STATES
 from ringyard.api.roles import Access
 from ringyard.server.call import Call
 from ringyard.server.dashboard.aggregator import AGGREGATOR, SHARED, HeatQuestion
 from ringyard.server.replies import reply
+from ringyard.server.reservation_routes import reservations_view
 from ringyard.server.route import RouteTable
-from ringyard.server.views import View, host_view
+from ringyard.server.views import View, host_view, request_view
 from scheduler.model.amounts import WHOLE, to_numbers
+from scheduler.model.calendar import calendar_in
 from scheduler.model.errors import Invalid, NotFound
 from scheduler.model.names import shown
 from scheduler.model.requests import RequestRecord
@@ -96,6 +100,7 @@ async def session(call: Call) -> web.Response:
     return reply(
         {
             "replica": call.replica.context.name,
+            "urls": {name: member.url for name, member in call.replica.context.membership.ring.members.items()},
             "name": caller.name,
             "role": caller.role,
             "tenant": caller.tenant,
@@ -138,17 +143,56 @@ async def host(call: Call) -> web.Response:
         {"cell": cell, "share": (WHOLE - free_share) / WHOLE, "memory": memory, "memory_used": memory - free_memory}
         for cell, free_share, free_memory in zip(found.spec.device_cells, *found.free_devices(), strict=True)
     ]
-    return reply(host_view(found, call.replica.context.membership.ring) | {"devices": devices})
+    context = call.replica.context
+    calendar = calendar_in(context.shard.slice.config, context.world.wall_time())
+    return reply(host_view(found, context.membership.ring) | reservations_view(found, calendar) | {"devices": devices})
+
+
+@ROUTES.serve(internal.LIST_EXPECTED)
+async def expected(call: Call) -> web.Response:
+    """Of a tenant that the token may not see, an entry tells only that there is one."""
+    name, tenant, reports = call.name("name"), call.option("tenant"), call.replica.reports
+
+    def named(record: RequestRecord, more: View) -> View:
+        spec = record.spec
+        return {"id": spec.id, "tenant": spec.tenant, **more} if tenant in (None, spec.tenant) else {}
+
+    moves = [
+        named(record, move)
+        for record in await reports.on_host(name)
+        if record.moves
+        for move in request_view(record)["moves"]
+        if move["target"] == name
+    ]
+    return reply({"moves": moves, "waiters": [named(record, {}) for record in await reports.reserving(name)]})
 
 
 @ROUTES.serve(internal.LIST_SUMMARIES)
 async def requests(call: Call) -> web.Response:
-    """As GET /v1/requests, but without the instances, of which a page can have 50,000."""
-    state = call.http.query.get("state")
-    if state not in (None, *STATES):
-        raise Invalid(f"state: must be one of {', '.join(STATES)}")
-    found = await call.replica.reads.requests(*call.page, tenant=call.option("tenant"), state=state)
-    return reply({"items": [_summary(record) for record in found.items], "next": found.next})
+    """As GET /v1/requests, but newest first, and without the instances, of which a page can have 50,000."""
+    (cursor, limit), text = call.page, call.http.query.get("find", "")
+    if not text.isprintable():
+        raise Invalid("find: it has a character that no id has")
+    search = RequestSearch(limit, call.option("tenant"), call.choice("state", STATES), text, _place_of(cursor))
+    found = await call.replica.request_index.search(search)
+    following = f"{found.records[-1].submitted_at!r},{found.records[-1].spec.key}" if found.more else None
+    return reply({"items": [_summary(record) for record in found.records], "next": following, "total": found.total})
+
+
+@ROUTES.serve(internal.RELEASE_AS_SEEN)
+async def release(call: Call) -> web.Response:
+    await call.replica.releases.release(call.key, call.option("uid"), call.is_open, call.choice("state", STATES))
+    return web.Response(status=204)
+
+
+def _place_of(cursor: str | None) -> tuple[float, str] | None:
+    if not cursor:
+        return None
+    at, _, key = cursor.partition(",")
+    with contextlib.suppress(ValueError):
+        if key.isprintable():
+            return float(at), key
+    raise Invalid("cursor: use the `next` of an earlier page, unchanged")
 
 
 async def _shared(call: Call, work: Callable[[], Awaitable[View]]) -> web.Response:

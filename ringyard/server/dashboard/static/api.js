@@ -2,6 +2,10 @@
 
 const TOKEN = "ringyard.token";
 const CALL_MS = 45_000;
+const LONGEST_PAGE = 500;
+
+/** The other replicas' URLs by name, as they were when the tab signed in. */
+export const otherReplicas = new Map();
 
 export class Problem extends Error {
   /** `status` is 0 when no answer came. */
@@ -53,6 +57,18 @@ export async function call(method, target, query, body) {
 }
 
 export const get = (target, query) => call("GET", target, query);
+
+/** The items of every page of a list. */
+export async function getAll(target, query) {
+  const items = [];
+  let cursor = null;
+  do {
+    const page = await get(target, { ...query, cursor, limit: LONGEST_PAGE });
+    items.push(...page.items);
+    cursor = page.next;
+  } while (cursor);
+  return items;
+}
 
 /** Null for what does not exist, or is not for this token's eyes. */
 export async function getIfAny(target, query) {

@@ -1,9 +1,11 @@
 // A line chart over time. A null value is a gap.
 
 import { h, svg } from "./dom.js";
+import { moment } from "./format.js";
 import { hideTip, showTip } from "./overlays.js";
 
 const SIZE = 100;
+const LONGEST_UNDATED_SECONDS = 43_200;
 
 export const dot = (colour) => h("span.dot", { style: { "--colour": `var(--${colour})` } });
 export const key = (colour, text) => h("span.key", dot(colour), text);
@@ -13,7 +15,8 @@ export function chart(title, times, lines, format, leastTop) {
   const top = roundUp(Math.max(leastTop, ...lines.flatMap((line) => line.values.map((value) => value ?? 0))));
   const x = (index) => ((index / (times.length - 1)) * SIZE).toFixed(2);
   const y = (value) => (SIZE - (value / top) * SIZE).toFixed(2);
-  const clock = (index, timeStyle) => new Date(times[index] * 1000).toLocaleTimeString([], { timeStyle });
+  const dated = times.at(-1) - times[0] > LONGEST_UNDATED_SECONDS;
+  const clock = (index, timeStyle) => (dated ? moment(times[index] * 1000) : new Date(times[index] * 1000).toLocaleTimeString([], { timeStyle }));
 
   function drawn({ colour, values, filled }) {
     const runs = unbrokenRuns(values).map((run) => ({ run, d: run.map((at) => `${x(at)} ${y(values[at])}`).join("L") }));

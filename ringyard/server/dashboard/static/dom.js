@@ -37,16 +37,28 @@ function nodes(parts) {
     .map((part) => (part instanceof Node ? part : document.createTextNode(String(part))));
 }
 
-/** Give `parent` these children by changing those that it has, so that focus, selection and scrolling survive. */
+/**
+ * Give `parent` these children by changing those that it has, so that focus, selection and scrolling survive.
+ * An element with a `data-key` only ever stands for that key, so the focus stays with the thing that it was on.
+ */
 export function update(parent, ...children) {
-  const wanted = nodes(children);
-  const present = [...parent.childNodes];
-  wanted.forEach((node, index) => (index < present.length ? patch(present[index], node) : parent.append(node)));
-  for (const node of present.slice(wanted.length)) node.remove();
+  const kindOf = (node) => `${node.nodeName} ${node.dataset?.key}`;
+  const spare = Map.groupBy(parent.childNodes, kindOf);
+  const wanted = nodes(children).map((node) => {
+    const present = spare.get(kindOf(node))?.shift();
+    if (present) patch(present, node);
+    return present ?? node;
+  });
+  for (const node of [...spare.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  for (const node of wanted) {
+    // Moving an element takes its focus, so the others move around it.
+    if (node === next || node.contains(document.activeElement)) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
 }
 
 function patch(present, wanted) {
-  if (present.nodeName !== wanted.nodeName) return present.replaceWith(wanted);
   if (present.nodeType === Node.TEXT_NODE) {
     if (present.data !== wanted.data) present.data = wanted.data;
     return;

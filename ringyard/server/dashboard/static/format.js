@@ -6,7 +6,7 @@ const USUAL_RESOURCES = ["cpu", "memory", "disk", "gpu", "gpu_memory"];
 const SPANS = [["d", 86_400], ["h", 3600], ["m", 60], ["s", 1]];
 const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 3 });
 const ROUGH = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
-const SI_PREFIXES = [["T", 1e12], ["G", 1e9], ["M", 1e6]];
+const EXACT = new Intl.NumberFormat("en", { maximumSignificantDigits: 21 });
 
 export const naturalOrder = new Intl.Collator("en", { numeric: true }).compare;
 export const number = (value) => NUMBER.format(value);
@@ -15,10 +15,16 @@ export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ?
 export const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 
+/** A replica's text, with its codes in words and its backticks as quotation marks. */
+export function plain(text = "") {
+  const inWords = (list) => list.replace(/(\d+) by ([^\s,)]+)/g, (_, count, code) => `${count} ${cause(code, Number(count))}`);
+  return text.replace(/hosts (ruled out[^)]*)/g, (_, list) => inWords(list)).replace(/`([^`]*)`/g, "“$1”");
+}
+
 /** A detail may start with a name, whose case must stay. So only common words get a capital. */
 export function sentence(text) {
   const opening = /^(a|an|fits|host|it|its|no|not|only|replica|room|tenant|the|there|this|unknown) /;
-  return text.replace(opening, capitalised).replace(/([^.?])$/, "$1.");
+  return plain(text).replace(opening, capitalised).replace(/([^.?])$/, "$1.");
 }
 
 /** Any whole number of Mi from 16 is taken for a size, as in the command line. */
@@ -63,6 +69,8 @@ export function span(seconds) {
 }
 
 export const latency = (seconds) => (seconds >= 1 ? `${rough(seconds)} s` : `${rough(seconds * 1000)} ms`);
+export const moment = (at) => new Date(at).toLocaleString([], { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
+export const rate = (value) => `${rough(value)}/s`;
 export const secondsSince = (moment) => (Date.now() - new Date(moment)) / 1000;
 
 const spelled = (value) => (/^["']|[\s,()=!<>]/.test(value) ? `"${value.replace(/["\\]/g, "\\$&")}"` : value);
@@ -85,6 +93,8 @@ export function cause(code, hosts) {
     draining: "draining",
     lost: "lost",
     reserved: "reserved for a waiting request",
+    reservation: `kept by the reservation ${name}`,
+    exclusive: "in exclusive use, or not empty for it",
     numa: "without room in a NUMA cell",
     resource: `short of ${name}`,
     policy: `held back by the policy ${name}`,
@@ -94,10 +104,5 @@ export function cause(code, hosts) {
   return `${hosts === 1 ? "host" : "hosts"} ${entry(phrases, kind, `ruled out by ${code}`)}`;
 }
 
-/** A reading has no unit, so a large one is only shortened. */
-export function reading(value) {
-  if (typeof value !== "number") return String(value);
-  const [prefix, size] = SI_PREFIXES.find(([, size]) => Math.abs(value) >= size) ?? [];
-  if (prefix) return `${rough(value / size)} ${prefix}`;
-  return Math.abs(value) < 1 ? rough(value) : number(value);
-}
+/** With every digit, since rounding could take it across a gate's threshold. */
+export const reading = (value) => (typeof value === "number" ? EXACT.format(value) : String(value));

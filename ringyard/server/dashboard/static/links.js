@@ -7,7 +7,7 @@ export const href = (page, query) => withQuery(`#/${page}`, query);
 export const hostHref = (name) => href(path`hosts/${name}`);
 export const requestHref = ({ id, tenant }) => href(path`requests/${id}`, { tenant });
 export const hostLink = (name) => h("a", { href: hostHref(name) }, name);
-export const requestLink = (request) => h("a", { href: requestHref(request) }, request.id);
+export const requestLink = (request) => h("a", { href: requestHref(request), title: request.id }, request.id);
 
 export function address() {
   const [, page, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/s);

@@ -1,7 +1,7 @@
 // Keep a part of the page current, at a pace that the cluster does not feel.
 
 import { h, update } from "./dom.js";
-import { failure, notice } from "./parts.js";
+import { elsewhere, failure, notice } from "./parts.js";
 
 const REST_PER_CALL = 20; // A call that took 200 ms is followed by 4 s of rest.
 
@@ -52,5 +52,5 @@ export function live(signal, load, render, { failed = failure, ...pace } = {}) {
 }
 
 export function staleNotice(problem, shownAt) {
-  return notice("warn", `Not updated since ${shownAt.toLocaleTimeString()}`, `${problem.message}. Trying again.`);
+  return notice("warn", `Not updated since ${shownAt.toLocaleTimeString()}`, `${problem.message}. Trying again.`, elsewhere(problem));
 }

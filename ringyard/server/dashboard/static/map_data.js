@@ -1,6 +1,6 @@
 // The heat map's hosts, as columns. Names and groups come only when they change; use and state come every time.
 
-import { get } from "./api.js";
+import { get, Problem } from "./api.js";
 import { naturalOrder } from "./format.js";
 
 export const LACKS = 255;
@@ -23,6 +23,7 @@ export class HostColumns {
   async load({ resource, by, where }) {
     const known = [...this.#layouts.keys()].join(",");
     const answer = await get("dashboard/map", { resource, by: by === BY_REPLICA ? null : by, where, known });
+    if (!answer.shards.length) throw new Problem(503, { detail: "No replica has its hosts loaded" });
     const layouts = new Map(answer.shards.map(({ stamp, layout }) => [stamp, layout ?? this.#layouts.get(stamp)]));
     if ([...layouts.keys()].join(",") !== known || by !== this.by || !this.version) {
       this.#layouts = layouts;
@@ -51,12 +52,13 @@ export class HostColumns {
     this.version++;
   }
 
-  /** The hosts whose names have `text` in them, by group. Those without the label come last. */
-  groups(text) {
+  /** The hosts whose names have `text` in them, and that are in the `state` if one is given, by group. Those without the label come last. */
+  groups(text, state) {
     const wanted = text.trim().toLowerCase();
     const members = new Map();
     for (const host of this.order) {
       if (wanted && !this.names[host].toLowerCase().includes(wanted)) continue;
+      if (state && this.stateOf(host) !== state) continue;
       if (!members.has(this.groupOf[host])) members.set(this.groupOf[host], []);
       members.get(this.groupOf[host]).push(host);
     }

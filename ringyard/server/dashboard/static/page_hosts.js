@@ -10,23 +10,33 @@ import { noHosts } from "./page_overview.js";
 import { badge, bar, card, empty, failure, field, heading, notice, padded, select, table } from "./parts.js";
 
 const LISTED = 15;
+const TYPING_MS = 300;
+const STATES = ["ready", ...Object.keys(STATE_COLOURS)];
 const UNGROUPED = "(none)";
 const WIDE_GROUPS = ["zone", "topology.kubernetes.io/zone", "partition"];
 const MOST_HOSTS_BY_RACK = 2000;
 
 export function hostsPage({ signal, query }) {
-  const view = { resource: query.resource ?? "", by: query.by, where: query.where ?? "", name: query.name ?? "" };
+  const view = { resource: query.resource ?? "", by: query.by, where: query.where ?? "", name: query.name ?? "", state: query.state ?? "" };
   const hosts = new HostColumns();
   const map = new HeatMap(hosts, narrowTo, signal);
   const [trouble, nothing, legend, list] = [h("div.stack"), h("div"), h("div"), h("div.stack")];
   const [resourceChoice, groupChoice] = [h("div"), h("div")];
-  let groups = [], grouped = 0, shownAt = null;
+  let groups = [], grouped = 0, shownAt = null, typing = null;
+  let page = Math.max(0, Number.parseInt(query.page) || 0);
 
   function change(changes) {
     Object.assign(view, changes);
-    remember(changes);
-    if ("name" in changes && shownAt) draw(true);
-    else refreshAll();
+    page = 0;
+    remember({ ...changes, page: null });
+    clearTimeout(typing);
+    if (("name" in changes || "state" in changes) && shownAt) draw(true);
+    else typing = setTimeout(refreshAll, "where" in changes ? TYPING_MS : 0);
+  }
+
+  function turnTo(wanted) {
+    remember({ page: (page = wanted) || null });
+    draw(false);
   }
 
   function narrowTo({ value }) {
@@ -36,13 +46,13 @@ export function hostsPage({ signal, query }) {
   }
 
   function draw(regroup) {
-    if (regroup) map.show((groups = hosts.groups(view.name)));
+    if (regroup || view.state) map.show((groups = hosts.groups(view.name, view.state)));
     map.repaint();
     const count = sum(groups.map((group) => group.hosts.length));
-    const filtered = view.where || view.name;
+    const filtered = view.where || view.name || view.state;
     update(nothing, !count && (filtered ? empty("No host matches", "Try a shorter name, or fewer labels.") : noHosts()));
     update(legend, count > 0 && legendOf(count, hosts, map));
-    update(list, count > 0 && listOf(groups, count, hosts));
+    update(list, count > 0 && listOf(groups, count, hosts, Math.min(page, Math.ceil(count / LISTED) - 1), turnTo));
   }
 
   function drawChoices({ resources, labels }) {
@@ -59,24 +69,27 @@ export function hostsPage({ signal, query }) {
       if (view.by === undefined) {
         const usual = hosts.names.length > MOST_HOSTS_BY_RACK ? [...WIDE_GROUPS, "rack"] : ["rack", ...WIDE_GROUPS];
         view.by = usual.find((label) => answer.labels.includes(label)) ?? UNGROUPED;
+        if (!signal.aborted) remember({ by: view.by }); // Or a link to a filtered map would choose again, among fewer hosts.
         if (view.by !== UNGROUPED) return step();
       }
       shownAt = new Date();
       drawChoices(answer);
-      update(trouble, answer.missing.length > 0 &&
+      update(trouble,
+        answer.old && notice("warn", "This map is old", "The store cannot be reached, so this is what the replicas last knew."),
+        answer.missing.length > 0 &&
         notice("warn", "Some hosts are missing", `These replicas are silent, or still loading: ${answer.missing.join(", ")}.`));
       draw(grouped !== hosts.version);
       grouped = hosts.version;
       return answer.rest_seconds;
     } catch (problem) {
       if (problem.status === undefined) reportError(problem);
-      if (problem.status === 400) update(trouble, notice("bad", "The filter was not understood", sentence(problem.message)));
+      if (problem.status === 400) update(trouble, notice("bad", "The filter was not understood", sentence(problem.message), shownAt && " The map below is of the last one that was."));
       else update(trouble, shownAt ? staleNotice(problem, shownAt) : failure(problem));
     }
   }
 
-  const input = (name, placeholder, event) =>
-    h("input", { type: "search", value: view[name], placeholder, spellcheck: "false", [event]: ({ target }) => change({ [name]: target.value }) });
+  const input = (name, placeholder) =>
+    h("input", { type: "search", value: view[name], placeholder, spellcheck: "false", oninput: ({ target }) => change({ [name]: target.value }) });
   drawChoices({ resources: [], labels: [] });
   map.show([]);
   repeat(signal, step, { longestRest: 10 });
@@ -85,8 +98,9 @@ export function hostsPage({ signal, query }) {
     trouble,
     card(null,
       h("div.controls", padded(h("div.fields",
-        field("Name", input("name", "Any part of it", "oninput")),
-        field("Labels", input("where", "zone=a, !spot", "onchange")),
+        field("Name", input("name", "Any part of it")),
+        field("Labels", input("where", "zone=a, !spot")),
+        field("State", select([["", "Any"], ...STATES.map((each) => [each, each])], view.state, (state) => change({ state }))),
         resourceChoice, groupChoice))),
       map.element, nothing, legend),
     list,
@@ -104,21 +118,24 @@ function legendOf(count, hosts, map) {
 }
 
 /** Hosts that are out of service, then the fullest. Counting into ranks avoids sorting them all. */
-function listOf(groups, count, hosts) {
+function listOf(groups, count, hosts, page, turnTo) {
+  const [first, end] = [page * LISTED, Math.min((page + 1) * LISTED, count)];
   const ranks = [];
   for (const group of groups) {
     for (const host of group.hosts) {
       const use = hosts.use[host];
       const rank = (ranks[hosts.state[host] ? 0 : use === LACKS ? LACKS + 1 : LACKS - use] ??= []);
-      if (rank.length < LISTED) rank.push({ host, group });
+      if (rank.length < end) rank.push({ host, group, name: hosts.names[host] });
     }
   }
-  const note = count > LISTED && `${LISTED} of ${number(count)}: those out of service, then the fullest`;
-  return card(["Hosts in the map", note], table(ranks.flat().slice(0, LISTED), {
+  const note = count > LISTED && "Those out of service, then the fullest";
+  const turn = (text, wanted, disabled) => h("button", { type: "button", disabled, onclick: () => turnTo(wanted) }, text);
+  return card(["Hosts in the map", note], table(ranks.flat().slice(first, end), {
     Host: ({ host }) => hostLink(hosts.names[host]),
     State: ({ host }) => badge(hosts.stateOf(host)),
     Group: hosts.by && hosts.by !== BY_REPLICA && (({ group }) => group.title),
     Replica: ({ host }) => hosts.owners[host],
     "In use": ({ host }) => hosts.use[host] !== LACKS && h("div.share", bar(hosts.use[host] / 100, "accent"), `${hosts.use[host]}%`),
-  }));
+  }), count > LISTED && h("div.foot", `${number(first + 1)} to ${number(end)} of ${number(count)}`,
+    h("div.actions", turn("Previous", page - 1, !page), turn("Next", page + 1, end === count))));
 }

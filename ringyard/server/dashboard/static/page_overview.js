@@ -1,7 +1,7 @@
 import { get } from "./api.js";
 import { chart, key } from "./chart.js";
 import { h } from "./dom.js";
-import { counted, entry, latency, number, rough, span, sum } from "./format.js";
+import { counted, entry, latency, number, rate, span, sum } from "./format.js";
 import { href } from "./links.js";
 import { live } from "./live.js";
 import { card, command, empty, gauges, heading, padded, stat, tabs } from "./parts.js";
@@ -51,15 +51,16 @@ function totals(replicas) {
   return { capacity: added("capacity"), used: added("used"), states: added("states") };
 }
 
-function figures({ replicas, queue }, { lately }, states) {
+function figures({ replicas, queue, moving }, { lately }, states) {
   const unready = Object.entries(states).filter(([state, count]) => state !== "ready" && count);
   return h("div.stats",
     stat("Ready hosts", number(entry(states, "ready", 0)),
       unready.map(([state, count]) => `${number(count)} ${state}`).join(", ") || `on ${counted(replicas.length, "replica")}`, href("hosts")),
-    stat("Instances", number(sum(replicas.map((each) => each.instances))), "placed now", href("requests")),
+    stat("Instances", number(Math.max(0, sum(replicas.map((each) => each.instances)) - moving)),
+      moving ? `${number(moving)} of them moving` : "placed now", href("requests")),
     stat("Waiting", queue ? number(queue.depth) : "–",
       queue ? (queue.depth ? `the oldest for ${span(queue.oldest_seconds)}` : "the queue is empty") : "the coordinator is silent", href("queue")),
-    stat("Placed a second", rough(lately.placed), "over the last minute"),
+    stat("Requests placed", rate(lately.placed), "over the last minute"),
     stat("Median latency", lately.p50 == null ? "–" : latency(lately.p50),
       lately.p99 == null ? "no request in the last minute" : `99% within ${latency(lately.p99)}`));
 }
@@ -71,7 +72,7 @@ function chartCard(title, history, lines, format, leastTop) {
 
 function rateCard(history) {
   const lines = [["placed", "placed", "series-0"], ["refused", "refused", "bad-fill"], ["kicks", "kicks", "series-2"], ["escalations", "escalations", "series-1"]];
-  return chartCard("Requests a second", history, lines, rough, 1);
+  return chartCard("Requests a second", history, lines, rate, 1);
 }
 
 function latencyCard(history) {

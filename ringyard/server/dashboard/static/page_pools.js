@@ -1,6 +1,6 @@
 // Pools and quotas: both are amounts that many requests draw on.
 
-import { get } from "./api.js";
+import { get, path } from "./api.js";
 import { h } from "./dom.js";
 import { amounts, selector } from "./format.js";
 import { href } from "./links.js";
@@ -9,8 +9,8 @@ import { card, command, empty, gauges, heading, padded } from "./parts.js";
 
 const PAGE = 120;
 
-function tiles(signal, page, target, cursor, tile, nothing) {
-  return live(signal, () => get(target, { cursor, limit: PAGE }), ({ items, next }) => [
+function tiles(signal, page, load, cursor, tile, nothing) {
+  return live(signal, () => load({ cursor, limit: PAGE }), ({ items, next }) => [
     items.length ? h("div.tiles", items.map(tile)) : card(null, nothing()),
     h("div.actions",
       cursor && h("a.button", { href: href(page) }, "First page"),
@@ -31,11 +31,13 @@ export function poolsPage({ signal, query }) {
     example("v1/pools/net-a", { resources: { ip: 254 } }));
   return [
     heading("Pools", { about: "Resources that hosts share, such as addresses, volume space and licences." }),
-    tiles(signal, "pools", "v1/pools", query.cursor, tile, nothing),
+    tiles(signal, "pools", (page) => get("v1/pools", page), query.cursor, tile, nothing),
   ];
 }
 
-export function quotasPage({ signal, query }) {
+export function quotasPage({ signal, session, query }) {
+  // The list has only tenants that are described, and a token's own need not be.
+  const load = async (page) => (session.tenant ? { items: [await get(path`v1/tenants/${session.tenant}`)] } : get("v1/tenants", page));
   function tile({ name, quota, used = {}, weight }) {
     const uncapped = Object.fromEntries(Object.entries(used).filter(([resource, amount]) => amount && !Object.hasOwn(quota, resource)));
     return card([name, [weight && weight !== 1 && h("span", `weight ${weight}`), h("a", { href: href("requests", { tenant: name }) }, "Requests")]],
@@ -46,6 +48,6 @@ export function quotasPage({ signal, query }) {
     example("v1/tenants/research", { quota: { cpu: 100 } }));
   return [
     heading("Quotas", { about: "The most that each tenant's placed requests may hold together." }),
-    tiles(signal, "quotas", "v1/tenants", query.cursor, tile, nothing),
+    tiles(signal, "quotas", load, query.cursor, tile, nothing),
   ];
 }

@@ -3,7 +3,7 @@ import { h } from "./dom.js";
 import { capitalised, number, secondsSince, sentence, span } from "./format.js";
 import { href, requestLink } from "./links.js";
 import { live } from "./live.js";
-import { card, command, empty, heading, table } from "./parts.js";
+import { card, clipped, command, empty, heading, pager, table } from "./parts.js";
 import { asks, hindranceTitle, releaseButton } from "./request_parts.js";
 
 const PAGE = 100;
@@ -24,14 +24,12 @@ function listing({ items, next, total }, session, cursor) {
     table(items, {
       Place: (each) => each.position && number(each.position),
       Request: requestLink,
-      Tenant: (each) => each.tenant,
+      Tenant: (each) => clipped(each.tenant),
       "Priority#": (each) => each.priority ?? 0,
       "Waiting#": (each) => span(secondsSince(each.submitted_at)),
       Asks: (each) => asks(each.members),
       Why: (each) => h("div.why", h("b", capitalised(hindranceTitle(each.code))), each.detail && h("span.muted", sentence(each.detail))),
       "#": session.may_submit && ((each) => releaseButton(session, each)),
     }),
-    (next || cursor) && h("div.foot", `${number(total)} in all`, h("div.actions",
-      cursor && h("a.button", { href: href("queue") }, "First page"),
-      next && h("a.button", { href: href("queue", { cursor: next }) }, "Next page"))));
+    (next || cursor) && pager(`${number(total)} in all`, cursor && href("queue"), next && href("queue", { cursor: next })));
 }

@@ -1,19 +1,29 @@
 import { get, path } from "./api.js";
 import { h, update } from "./dom.js";
 import { helpCard, roomCard, wishesCard } from "./explanation.js";
-import { amounts, counted, number, secondsSince, selector, sentence, span } from "./format.js";
+import { amounts, counted, number, plain, secondsSince, selector, sentence, span } from "./format.js";
 import { hostLink, href } from "./links.js";
 import { live } from "./live.js";
 import { ago, badge, card, empty, facts, failure, heading, notice, padded, source, table } from "./parts.js";
 import { hindranceTitle, placementCard, reasonList, releaseButton, routeCard } from "./request_parts.js";
+import { topologyCard } from "./topology.js";
 
 const EXPLAIN_BUDGET = "3s";
 const MOST_ROWS = 200;
 const NOT_ASKED_FOR = ["instances", "route", "uid", "state", "submitted_at", "placed_at", "ended_at", "cause", "code", "detail", "reasons", "jobs", "moves", "position", "expected_start", "reserved"];
 
 export function requestPage({ signal, session, name, query: { tenant } }) {
-  const [explanation, rest] = [h("div.stack"), h("div.stack")];
-  let explained = null;
+  const [explanation, topology, rest] = [h("div.stack"), h("div.stack"), h("div.stack")];
+  let explained = null, located = null;
+
+  /** The hosts' labels are read once for each placement. */
+  async function locate(request) {
+    const placement = request.instances.map((each) => each.host).join();
+    if (placement === located) return;
+    located = placement;
+    const content = request.instances.length > 1 && await topologyCard(request).catch((problem) => card("Topology", padded(sentence(problem.message))));
+    if (located === placement) update(topology, content);
+  }
 
   /** An explanation takes many dry runs, so it is asked for once for each state and cause, and again only on demand. */
   async function explain(request) {
@@ -23,13 +33,14 @@ export function requestPage({ signal, session, name, query: { tenant } }) {
     if (!pending && !(request.state === "placed" && hasWishes(request))) return;
     const again = h("button.small", { type: "button", onclick: () => explain(request) }, "Ask again");
     const content = await get(path`v1/requests/${name}/explain`, { tenant, budget: EXPLAIN_BUDGET }).then(
-      (found) => (pending ? [helpCard(found, request.code, again), isSet(request) && roomCard(found, "Room for each member")] : wishesCard(found.wishes)),
+      (found) => (pending ? [helpCard(found, request.code, { aside: again, keepsId: true, replaces: request.uid }), isSet(request) && roomCard(found)] : wishesCard(found.wishes)),
       (problem) => card(["No explanation", again], padded(sentence(problem.message))));
     if (explained === occasion) update(explanation, content);
   }
 
   function render(request) {
     if (explained !== occasionOf(request)) explain(request);
+    locate(request);
     const asked = Object.fromEntries(Object.entries(request).filter(([field]) => !NOT_ASKED_FOR.includes(field)));
     update(rest, memberCard(request), card(null, source("The request as JSON", asked)));
     return [
@@ -48,15 +59,16 @@ export function requestPage({ signal, session, name, query: { tenant } }) {
   }
 
   function failed(problem) {
-    explained = null;
+    explained = located = null;
     update(explanation);
+    update(topology);
     update(rest);
     if (problem.status !== 404) return failure(problem);
     return card(null, empty(`There is no request ${name}`, "It was released, or belongs to another tenant. A refused request is never stored.",
       h("a.button", { href: href("requests") }, "All requests")));
   }
 
-  return [live(signal, () => get(path`v1/requests/${name}`, { tenant }), render, { failed }), explanation, rest];
+  return [live(signal, () => get(path`v1/requests/${name}`, { tenant }), render, { failed }), topology, explanation, rest];
 }
 
 const occasionOf = ({ uid, state, code }) => `${uid} ${state} ${code}`;
@@ -66,8 +78,11 @@ function hasWishes({ members, constraints = [] }) {
   return members.some((each) => each.prefer || each.image) || constraints.some((each) => each.soft);
 }
 
-function status({ state, cause, code, detail, reasons }) {
+function status(request) {
+  const { state, cause, code, reasons } = request;
   if (state === "pending") {
+    // For identical instances, the one figure is that of the suggestion below.
+    const detail = code === "no_room" && !isSet(request) && Object.keys(reasons ?? {}).length ? null : request.detail;
     return notice("warn", `Why it waits: ${hindranceTitle(code)}`, [cause, detail].map((text) => text && h("p", sentence(text))), reasonList(reasons));
   }
   return cause && notice(state === "succeeded" ? "good" : "warn", "Why it ended", sentence(cause));
@@ -98,7 +113,7 @@ function jobCard(jobs) {
   return jobs && card("Jobs", table(jobs.slice(0, MOST_ROWS), {
     Instance: (each) => `${each.member} ${each.index}`,
     Host: (each) => hostLink(each.host),
-    State: (each) => h("div.chips", badge(each.state), h("small.muted", each.detail)),
+    State: (each) => h("div.chips", badge(each.state), h("small.muted", plain(each.detail))),
     Started: (each) => ago(each.started_at),
     "Exit status#": (each) => each.exit_status,
   }));

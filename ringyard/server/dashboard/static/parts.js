@@ -1,11 +1,12 @@
 // The small pieces that pages are made of.
 
+import { otherReplicas } from "./api.js";
 import { h } from "./dom.js";
-import { amount, entry, inUsualOrder, percent, secondsSince, sentence, span } from "./format.js";
+import { amount, entry, inUsualOrder, moment, percent, secondsSince, sentence, span } from "./format.js";
 
 const MOST_NARROW_COLUMNS = 4; // On a phone, a wider table shows each row as a block.
 const TONES = {
-  good: ["ready", "placed", "fits", "open", "met", "serving", "running", "succeeded"],
+  good: ["ready", "placed", "fits", "open", "met", "serving", "running", "succeeded", "active", "answered"],
   warn: ["pending", "cordoned", "draining", "loading", "undecided", "exhausted"],
   bad: ["lost", "silent", "closed", "broken", "preempted", "no_room", "never_fits", "no store", "failed"],
 };
@@ -38,7 +39,7 @@ export function table(rows, columns) {
   const cells = (row) => entries.map(([name, cell]) => h("td", { class: kind(name), "data-title": title(name) }, [cell(row)]));
   return h("div.scroller", h("table", { class: entries.length > MOST_NARROW_COLUMNS && "wide" },
     h("thead", h("tr", entries.map(([name]) => h("th", { scope: "col", class: kind(name) }, title(name))))),
-    h("tbody", rows.map((row) => h("tr", cells(row))))));
+    h("tbody", rows.map((row) => h("tr", { "data-key": row.uid ?? row.name }, cells(row))))));
 }
 
 export function facts(values) {
@@ -50,10 +51,10 @@ export function bar(share, tone = share >= 1 ? "bad" : share >= 0.85 ? "warn" : 
   return h("span.bar", h("span", { class: tone, style: { width: `${Math.min(share, 1) * 100}%` } }));
 }
 
-export function gauge(resource, used, capacity, label = resource) {
+export function gauge(resource, used, capacity, label = resource, tone = undefined) {
   const share = capacity ? used / capacity : Number(used > 0);
   const figures = `${amount(resource, used, capacity)} of ${amount(resource, capacity)}`;
-  return h("div.gauge", h("span.name", label), h("span.muted", figures), h("b", percent(share)), bar(share));
+  return h("div.gauge", h("span.name", label), h("span.muted", figures), h("b", percent(share)), bar(share, tone));
 }
 
 export function gauges(used, capacity) {
@@ -65,9 +66,26 @@ export function stat(label, value, note, href) {
   return h(href ? "a.stat" : "div.stat", { href }, h("span.muted", label), h("b", value), h("small.muted", note));
 }
 
-export function ago(moment) {
-  const date = new Date(moment);
+export function ago(at) {
+  const date = new Date(at);
   return h("time", { datetime: date.toISOString(), title: date.toLocaleString() }, `${span(secondsSince(date))} ago`);
+}
+
+export const period = (start, end) => (end ? `${moment(start)} to ${moment(end)}` : `from ${moment(start)}`);
+
+/** A name that is cut short where it would push other columns off the screen. */
+export const clipped = (text) => h("span.clipped", { title: text }, text);
+
+/** The foot of a list, with links to those of its first and next pages that there are. */
+export function pager(note, first, next) {
+  return h("div.foot", note, h("div.actions",
+    first && h("a.button", { href: first }, "First page"), next && h("a.button", { href: next }, "Next page")));
+}
+
+/** Links to this page on the other replicas, if this one gave no answer. */
+export function elsewhere(problem) {
+  const links = [...otherReplicas].map(([name, url]) => [" ", h("a", { href: `${url}/${location.hash}` }, name)]);
+  return problem.status === 0 && links.length > 0 && h("p", "Open this page on another replica:", links);
 }
 
 export function empty(title, text, ...more) {
@@ -84,7 +102,7 @@ export function failure(problem) {
   const titles = { 0: "Cannot reach the cluster", 400: "Not understood", 403: "Not allowed", 404: "Not found" };
   const advice = problem.passing ? " This page keeps trying." : "";
   return card(null, h("div", { role: "alert" },
-    empty(titles[problem.status] ?? "The cluster could not answer", sentence(problem.message) + advice)));
+    empty(titles[problem.status] ?? "The cluster could not answer", sentence(problem.message) + advice, elsewhere(problem))));
 }
 
 export function field(label, control, hint) {

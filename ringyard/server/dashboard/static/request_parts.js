@@ -1,30 +1,46 @@
 // What several pages show of a request.
 
-import { call, path } from "./api.js";
+import { call, get, path } from "./api.js";
 import { h } from "./dom.js";
 import { amounts, cause, counted, entry, naturalOrder, number, sum } from "./format.js";
 import { hostLink } from "./links.js";
-import { action } from "./overlays.js";
+import { action, ask } from "./overlays.js";
 import { bar, card, padded, table } from "./parts.js";
 
 const MOST_ROWS = 200;
 
-/** The uid makes sure that only the request on show is released, not a later one with its id. */
-export function releaseButton(session, { id, tenant, uid, state }) {
-  const [label, consequence, done] = entry({
-    placed: ["Release", "Its room goes to other requests at once. This cannot be undone.", "Released"],
-    pending: ["Cancel", "It leaves the queue, and loses its place there.", "Cancelled"],
-  }, state, ["Delete", "It has ended. Its id can then be used again.", "Deleted"]);
-  async function release() {
-    await call("DELETE", path`v1/requests/${id}`, { tenant, uid });
+export const LIVE_STATES = ["placed", "pending"];
+
+/** Only the request on show is released, and only in the state on show. Otherwise the problem's code is `changed`. */
+export const releaseAsSeen = ({ id, tenant, uid, state }) => call("DELETE", path`dashboard/requests/${id}`, { tenant, uid, state });
+
+const releaseWords = (state) => entry({
+  placed: ["Release", "Its room goes to other requests at once. This cannot be undone.", "Released"],
+  pending: ["Cancel", "It leaves the queue, and loses its place there.", "Cancelled"],
+}, state, ["Delete", "It has ended. Its id can then be used again.", "Deleted"]);
+
+async function release(request, news) {
+  const { id, tenant, uid, state } = request;
+  const [label, consequence, done] = releaseWords(state);
+  if (!(await ask(`${label} ${id}?`, [news && h("p", h("b", news)), h("p", consequence)], label))) return null;
+  try {
+    await releaseAsSeen(request);
     return `${done} ${id}.`;
+  } catch (problem) {
+    if (problem.code !== "changed") throw problem;
+    const now = await get(path`v1/requests/${id}`, { tenant });
+    if (now.uid !== uid) throw problem;
+    return release(now, `It is no longer ${state}: it is ${now.state} now.`);
   }
-  return session.may_submit && action(label, release, { question: `${label} ${id}?`, consequence, danger: true });
+}
+
+export function releaseButton(session, request) {
+  return session.may_submit && action(releaseWords(request.state)[0], () => release(request));
 }
 
 export function asks(members) {
   if (members.length > 1) return `${counted(sum(members.map((each) => each.count)), "instance")} in ${members.length} members`;
-  return `${number(members[0].count)} × ${amounts(members[0].resources) || "nothing"}`;
+  return h("span.wrapped", `${number(members[0].count)} × ${amounts(members[0].resources) || "nothing"}`);
 }
 
 export function reasonList(reasons) {
@@ -75,6 +91,7 @@ export function hindranceTitle(code) {
     undecided: "the search ran out of time",
     quota: "over its quota",
     gate_closed: "a gate is closed",
+    dependency: "other requests must succeed first",
     policy_failed: "a plug-in has failed",
   }, code, code ?? "not tried yet");
 }

@@ -61,7 +61,7 @@ export function ringCard(pulse) {
         each.name === pulse.coordinator && badge("coordinator", "accent")),
       State: (each) => h("div.chips", state(each)),
       "Hosts#": (each) => h("a", { href: href("hosts", { by: "(replica)" }) }, number(each.hosts)),
-      "Instances#": (each) => each.state !== "silent" && number(each.instances),
+      "Bookings#": (each) => each.state !== "silent" && number(each.instances),
       "Fullest resource": (each) => {
         const [share, name] = fullest(each);
         return name && h("div.share", bar(share), h("span", percent(share)), h("span.muted", name));

@@ -1,4 +1,4 @@
-"""The page's files and its own calls. tests/integration/test_dashboard.py drives the page itself."""
+"""The page's files and its own calls. tests/integration/dashboard drives the page itself."""
 
 import base64
 import re

@@ -1,10 +1,7 @@
-"""The dashboard in Debian's Chromium, on real replicas. Any script error or breach of the policy fails a test."""
+"""A tour of the dashboard, on real replicas."""
 
-import os
 import re
-import shutil
 import subprocess
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -18,67 +15,13 @@ pytestmark = pytest.mark.integration
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
-class Tab:
-    def __init__(self, page):
-        self.page, self.errors, self.calls = page, [], []
-        page.on("pageerror", lambda error: self.errors.append(error))
-        page.on("request", lambda request: self.calls.append(request.url))
-        page.on("console", self._hear)
-
-    def _hear(self, message):
-        if message.type == "error" and not message.text.startswith("Failed to load resource"):
-            self.errors.append(message.text)
-
-    def open(self, url, address=""):
-        self.page.goto(f"{url}/#/{address}")
-
-    def shows(self, *texts, within="main"):
-        for text in texts:
-            self.page.locator(within).filter(has_text=text).first.wait_for()
-
-    def button(self, name, within="body"):
-        return self.page.locator(within).get_by_role("button", name=name, exact=True)
-
-    def confirm(self, name):
-        self.button(name).click()
-        self.button(name, "dialog").click()
-
-    def fill(self, **values):
-        for name, value in values.items():
-            self.page.fill(f"[name={name}]", value)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright  # Only `make test-integration` installs it.
-
-    program = shutil.which("chromium")
-    assert program, "run scripts/integration/dashboard.sh"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, chromium_sandbox=os.geteuid() != 0)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def tab(browser):
-    with browser.new_context(viewport={"width": 1360, "height": 860}) as context:
-        context.set_default_timeout(45_000)
-        yield (tab := Tab(context.new_page()))
-    assert tab.errors == []
-    assert {urlsplit(url).hostname for url in tab.calls} == {"127.0.0.1"}
-
-
-@pytest.fixture
-def url(cluster):
-    return cluster.urls[0]
-
-
 def test_an_empty_cluster_says_what_to_do_on_every_page_and_keys_reach_them(tab, url):
     tab.open(url)
     tab.shows("ringyard import", "coordinator")
     hints = {"h": "No hosts yet", "r": "No requests yet", "q": "Nothing waits", "p": "No pools", "u": "No quotas"}
-    for key, hint in (hints | {"g": "No gates", "n": "Plan first"}).items():
+    for key, hint in (
+        hints | {"g": "No gates", "c": "No reservations", "y": "History is off", "n": "Plan first"}
+    ).items():
         tab.page.keyboard.type(f"g{key}")
         tab.shows(hint)
     for address, hint in {"hosts/x": "There is no host x", "requests/x": "no request x", "x": "no such page"}.items():
@@ -144,8 +87,12 @@ def test_the_map_leads_to_a_host_that_can_be_cordoned_and_drained(tab, url, clus
     tab.shows("This host is cordoned")
     tab.confirm("Drain")
     tab.shows("job can move to", within="dialog")
+    assert "migrate.sh" not in tab.page.inner_text("dialog")
     tab.button("Close").click()
     tab.shows("This host is draining")
+    tab.button("Show the plan").click()
+    tab.shows("job can move to", within="dialog")
+    tab.button("Close").click()
     eventually(lambda: cluster.ok("GET", "/v1/hosts/h10")["state"] == "draining")
 
     tab.page.get_by_role("link", name="rack=k1").click()
@@ -211,6 +158,9 @@ def test_a_takeover_is_shown_as_it_happens_and_so_is_a_lost_connection(tab, star
     tab.shows("Takeover complete", f"{coordinator} left", "became the coordinator", "0 of 240")
     cluster.kill(watched)
     tab.shows("Not updated since", "on 2 replicas")
+    (survivor,) = cluster.live
+    tab.link(survivor).click()
+    tab.page.wait_for_url(f"{cluster.replicas[survivor].url}/**")
 
 
 def test_tokens_decide_what_is_shown_and_offered(tab, tmp_path):
@@ -224,7 +174,7 @@ def test_tokens_decide_what_is_shown_and_offered(tab, tmp_path):
 
     admin, reader = token("root", "--role=admin"), token("eyes", "--role=reader")
     submitter = token("team", "--role=submitter", "--tenant=mine")
-    with Cluster(tmp_path / "cluster", 1, flags={"tokens": str(tmp_path / "tokens")}, token=reader) as cluster:
+    with Cluster(tmp_path / "cluster", 2, flags={"tokens": str(tmp_path / "tokens")}, token=reader) as cluster:
         as_admin = {"headers": {"Authorization": f"Bearer {admin}"}}
         cluster.call("POST", "/v1/hosts", {"hosts": [host("h1")]}, **as_admin)
         for tenant in ("mine", "theirs"):
@@ -245,6 +195,8 @@ def test_tokens_decide_what_is_shown_and_offered(tab, tmp_path):
             tab.open(cluster.urls[0], "requests")
             tab.shows("Submitted", "mine-job")
             assert (tab.button("Release").count(), "theirs" in tab.page.inner_text("main")) == (releases, sees_theirs)
+            tab.open(cluster.urls[0], "quotas")
+            tab.shows("No quotas" if sees_theirs else "Without a cap: 1 cpu")
             tab.button("Sign out").click()
             tab.open(cluster.urls[0], "hosts/h1")
         assert not any(secret in url for url in tab.calls for secret in (admin, reader, submitter))
