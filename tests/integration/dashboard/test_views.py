@@ -133,7 +133,7 @@ def test_tenants_the_calendar_history_and_topology(tab, with_history):
     cluster.ok("PUT", "/v1/reservations/loan", {"where": "rack=k4", "tenants": ["speech"]})
 
     tab.open(url, "tenants")
-    tab.shows("24 of 16")
+    tab.shows("24 of 16", "26 of 24")
     assert tab.page.locator(".branch").all_inner_texts() == ["research", "speech", "vision"]
     tab.shows("8 cpu", within="[data-title=Borrows]")
     tab.open(url, "calendar")

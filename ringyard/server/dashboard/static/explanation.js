@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { entry, number, plain, sentence } from "./format.js";
 import { hostLink, href } from "./links.js";
-import { badge, card, padded, table } from "./parts.js";
+import { badge, card, padded, table, wrapped } from "./parts.js";
 import { hindranceTitle, reasonList } from "./request_parts.js";
 
 const MOST_MEMBERS = 12;
@@ -59,8 +59,8 @@ function suggestion({ text, request, uncordon }, { keepsId, replaces }) {
 
 export function wishesCard(wishes) {
   return wishes?.length > 0 && card("Wishes", table(wishes, {
-    Wish: (wish) => wish.text,
+    Wish: (wish) => wrapped(wish.text),
     Result: (wish) => badge(wish.met ? "met" : "broken"),
-    Detail: (wish) => plain(wish.detail),
+    Detail: (wish) => wrapped(plain(wish.detail)),
   }));
 }

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { amount, entry, inUsualOrder, plain, sentence, span, sum } from "./format.js";
 import { href } from "./links.js";
 import { live } from "./live.js";
-import { ago, badge, card, clipped, empty, failure, heading, notice, pager, period, table, tabs } from "./parts.js";
+import { ago, badge, card, clipped, empty, failure, heading, notice, pager, period, table, tabs, wrapped } from "./parts.js";
 import { hindranceTitle } from "./request_parts.js";
 
 const SPANS = { "1h": 3600, "1d": 86_400, "7d": 604_800, "30d": 2_592_000 };
@@ -72,7 +72,7 @@ function endedCard({ items, next }, cursor, link) {
       Request: (each) => clipped(each.id),
       Tenant: (each) => clipped(each.tenant),
       Outcome: (each) => h("div.chips", badge(each.outcome), h("small.muted", plain(each.cause))),
-      Waited: (each) => h("span.wrapped", waits(each)),
+      Waited: (each) => wrapped(waits(each)),
       "Ran#": ({ runs }) => runs.length > 0 && span(sum(runs.map((run) => Date.parse(run.ended_at) - Date.parse(run.placed_at))) / 1000),
       Ended: (each) => ago(each.ended_at),
     }) : empty("None", "No request ended in this span."),

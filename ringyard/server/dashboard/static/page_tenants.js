@@ -5,21 +5,29 @@ import { h } from "./dom.js";
 import { amounts, entry, naturalOrder, selector } from "./format.js";
 import { href } from "./links.js";
 import { live } from "./live.js";
-import { badge, card, command, empty, gauge, heading, table } from "./parts.js";
+import { badge, card, command, empty, gauge, heading, table, wrapped } from "./parts.js";
 
 export function tenantsPage({ signal, session }) {
-  const load = async () => (session.tenant ? [await get(path`v1/tenants/${session.tenant}`)] : getAll("v1/tenants"));
   return [
     heading("Tenants", { about: "A tenant's use counts those below it. What it borrows beyond its guarantee can be reclaimed if it is preemptible." }),
-    live(signal, load, tree, { seconds: 5 }),
+    live(signal, () => load(session), tree, { seconds: 5 }),
   ];
 }
 
-/** Depth first, with a row for each class. A parent that is not described, or not for this token's eyes, has only a name. */
-function rowsOf(tenants) {
+const read = (name) => get(path`v1/tenants/${name}`);
+
+/** A parent need not be described, and is then not in the list. */
+async function load(session) {
+  if (session.tenant) return [{ ...await read(session.tenant), parent: undefined }];
+  const tenants = await getAll("v1/tenants");
   const names = new Set(tenants.map((each) => each.name));
-  const implied = [...new Set(tenants.map((each) => each.parent))].filter((name) => name && !names.has(name));
-  const children = Map.groupBy([...tenants, ...implied.map((name) => ({ name }))], (each) => each.parent);
+  for (const name of new Set(tenants.map((each) => each.parent))) if (name && !names.has(name)) tenants.push(await read(name));
+  return tenants;
+}
+
+/** Depth first, with a row for each class. */
+function rowsOf(tenants) {
+  const children = Map.groupBy(tenants, (each) => each.parent);
   const below = (parent, depth) => (children.get(parent) ?? []).toSorted((a, b) => naturalOrder(a.name, b.name)).flatMap((each) =>
     [{ ...each, depth }, ...(each.classes ?? []).map((own) => ({ ...own, depth: depth + 1 })), ...below(each.name, depth + 1)]);
   return below(undefined, 0);
@@ -36,8 +44,8 @@ function tree(tenants) {
     "Use of its guarantee": ({ used, guarantee_in_force: guarantee = {} }) =>
       Object.keys(guarantee).map((name) => gauge(name, entry(used, name, 0), guarantee[name], name, "accent")),
     Borrows: ({ borrowed }) => borrowed && badge(amounts(borrowed), "warn"),
-    Uses: ({ used }) => h("span.wrapped", amounts(used)),
-    Quota: ({ quota }) => h("span.wrapped", amounts(quota)),
+    Uses: ({ used }) => wrapped(amounts(used)),
+    Quota: ({ quota }) => wrapped(amounts(quota)),
     "Weight#": ({ weight }) => weight,
   }));
 }

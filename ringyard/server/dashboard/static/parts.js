@@ -76,6 +76,9 @@ export const period = (start, end) => (end ? `${moment(start)} to ${moment(end)}
 /** A name that is cut short where it would push other columns off the screen. */
 export const clipped = (text) => h("span.clipped", { title: text }, text);
 
+/** A cell's text that may take several lines. */
+export const wrapped = (text) => text && h("span.wrapped", text);
+
 /** The foot of a list, with links to those of its first and next pages that there are. */
 export function pager(note, first, next) {
   return h("div.foot", note, h("div.actions",

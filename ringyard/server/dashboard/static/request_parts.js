@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { amounts, cause, counted, entry, naturalOrder, number, sum } from "./format.js";
 import { hostLink } from "./links.js";
 import { action, ask } from "./overlays.js";
-import { bar, card, padded, table } from "./parts.js";
+import { bar, card, padded, table, wrapped } from "./parts.js";
 
 const MOST_ROWS = 200;
 
@@ -40,7 +40,7 @@ export function releaseButton(session, request) {
 
 export function asks(members) {
   if (members.length > 1) return `${counted(sum(members.map((each) => each.count)), "instance")} in ${members.length} members`;
-  return h("span.wrapped", `${number(members[0].count)} × ${amounts(members[0].resources) || "nothing"}`);
+  return wrapped(`${number(members[0].count)} × ${amounts(members[0].resources) || "nothing"}`);
 }
 
 export function reasonList(reasons) {

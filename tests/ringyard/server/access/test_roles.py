@@ -31,14 +31,18 @@ LET_IN = {
     **only(READERS, "GET /metrics", "GET /v1/cluster", "GET /v1/hosts", "GET /v1/state", "POST /v1/state"),
     **only(READERS, *(f"GET /v1/{kind}{one}" for kind in ("pools", "policies", "profiles") for one in ("", "/{name}"))),
     **only({"reader", "admin"}, "GET /v1/probes", "GET /v1/probes/{name}", "GET /v1/cluster/health"),
-    **only(READERS, "GET /v1/identity"),
+    **only(READERS, "GET /v1/identity", "GET /v1/reservations", "GET /v1/reservations/{name}"),
     # Narrowed to the token's tenant.
     **only(READERS, "GET /v1/requests", "GET /dashboard/requests", "GET /v1/queue", "GET /v1/events"),
     **only(READERS, *(f"GET /v1/requests/{{id}}{part}" for part in ("", "/explain", "/log"))),
     **only(READERS, "GET /v1/hosts/{name}/instances", "GET /v1/tenants", "GET /v1/tenants/{name}"),
+    **only(
+        READERS, "GET /dashboard/hosts/{name}/expected", "GET /v1/history", "GET /v1/accounting", "GET /v1/misplaced"
+    ),
     **only(READERS, "GET /v1/usage", "GET /v1/profiles/{name}/usage"),
     **only(READERS, "POST /v1/plan", "POST /v1/explain", "POST /v1/capacity"),
     **only(SUBMITTERS, "POST /v1/requests", "POST /v1/batch", "DELETE /v1/requests/{id}"),
+    **only(SUBMITTERS, "DELETE /dashboard/requests/{id}", "PATCH /v1/requests/{id}"),
     **only(
         SUBMITTERS,
         *(f"POST /v1/requests/{{id}}/{verb}" for verb in ("renew", "resize", "move", "move/confirm", "move/abort")),
@@ -49,6 +53,7 @@ LET_IN = {
     **only(
         {"agent", "admin"},
         "PUT /v1/hosts/{name}",
+        "PATCH /v1/hosts/{name}",
         "PUT /v1/metrics/hosts/{name}",
         "POST /v1/hosts/{name}/heartbeat",
         "DELETE /v1/hosts/{name}/heartbeat",
