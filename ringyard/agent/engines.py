@@ -64,9 +64,10 @@ class Engine(Struct, frozen=True):
     ) -> list[str]:
         """It stays attached, so the container's output, signals and exit status are this command's.
 
+        The container is kept until `remove`, so that the engine can be asked how it ended.
         A `program` replaces the image's entry point and its arguments. `variables` is a `write_variables` file.
         """
-        options = [f"--name={container}", "--rm", "--security-opt=no-new-privileges", *_bounds(limits)]
+        options = [f"--name={container}", "--security-opt=no-new-privileges", *_bounds(limits)]
         if limits.cpus:
             options.append(f"--cpuset-cpus={_joined(limits.cpus)}")
         if limits.nodes:
@@ -89,8 +90,12 @@ class Engine(Struct, frozen=True):
     def stats(self, container: str) -> list[str]:
         return [self.name, "stats", "--no-stream", "--format", "{{.CPUPerc}};{{.MemUsage}}", container]
 
+    def inspect_end(self, container: str) -> list[str]:
+        """What it prints is for `was_out_of_memory`."""
+        return [self.name, "container", "inspect", "--format", "{{.State.OOMKilled}} {{.ID}}", container]
+
     def remove(self, container: str) -> list[str]:
-        return [self.name, "rm", "--force", container]
+        return [self.name, "rm", "--force", "--volumes", container]
 
 
 def write_variables(path: Path, environment: Mapping[str, str]) -> None:
@@ -120,6 +125,12 @@ def parse_stats(text: str) -> tuple[float, int] | None:
         return None
     factor = (1024 if match[4] else 1000) ** " KMGT".index(match[3].upper() or " ")
     return float(match[1]) / 100, int(float(match[2]) * factor)
+
+
+def was_out_of_memory(end: str, kernel_log: str) -> bool:
+    """Podman 4 misses such a kill, but the kernel logs the victim's cgroup, which is named after the container's id."""
+    killed, _, container_id = end.strip().partition(" ")
+    return killed == "true" or bool(container_id and re.search(rf"task_memcg=\S*{re.escape(container_id)}", kernel_log))
 
 
 def _bounds(limits: Limits) -> list[str]:

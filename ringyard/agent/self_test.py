@@ -5,6 +5,7 @@ that could not have run a sound job fails it. A test that takes too long proves 
 """
 
 import asyncio
+import contextlib
 import re
 import tarfile
 import time
@@ -103,6 +104,9 @@ class SelfTest:
         except ProgramFailed as failure:
             if _ABSENT_PROGRAM not in failure.output:
                 raise
+        finally:
+            with contextlib.suppress(SourceFailed):
+                await output_of(engine.remove(container), seconds=_SECONDS)
 
     async def _list_gpus(self) -> None:
         if (found := len(await find_gpus())) < (known := len(self._registration.hardware.gpus)):

@@ -74,6 +74,10 @@ class Children:
     def living(self) -> list[psutil.Process]:
         return psutil.Process().children(recursive=True)
 
+    def started(self) -> list[psutil.Process]:
+        """Those of `living` that `start` has started, without their descendants."""
+        return [psutil.Process(pid) for pid in self._started]
+
     def send(self, number: int) -> None:
         signal_all(self.living(), number)
 

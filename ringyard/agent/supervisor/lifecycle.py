@@ -36,7 +36,8 @@ from ringyard.inventory.services import expand
 from scheduler.model.errors import Invalid
 
 _TICK_SECONDS = 0.2
-_REMOVAL_SECONDS = 30.0
+_REMOVAL_SECONDS, _CLEANUP_SECONDS = 30.0, 5.0
+_MOST_KILLS = 5
 _SHOWN_CHARS = 100
 _SKIPPING = range(1, 255)
 _FAILED, _TIMED_OUT = 1, -signal.SIGKILL
@@ -226,11 +227,17 @@ class _Lifecycle:
         return code
 
     def _end_all(self) -> None:
-        for number, seconds in ((self._plan.stop_signal, self._plan.stop_seconds), *[(signal.SIGKILL, 1.0)] * 5):
-            self._children.send(number)
-            if self._until(lambda: not self._children.living(), seconds):
+        children, plan = self._children, self._plan
+        # The engine's command passes a signal on, and so does Podman's monitor: a container must get only one.
+        stoppable = children.started if plan.container else children.living
+        signal_all(stoppable(), plan.stop_signal)
+        if self._until(lambda: not stoppable(), plan.stop_seconds) and plan.container:
+            self._until(lambda: not children.living(), _CLEANUP_SECONDS)
+        for _ in range(_MOST_KILLS):
+            children.send(signal.SIGKILL)
+            if self._until(lambda: not children.living(), 1.0):
                 break
-        self._children.wait(0)
+        children.wait(0)
 
     def _until(self, test: Callable[[], bool], seconds: float = math.inf) -> bool:
         deadline = time.monotonic() + seconds

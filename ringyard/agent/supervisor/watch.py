@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from ringyard.agent.engines import Engine, parse_stats
+from ringyard.agent.engines import Engine, parse_stats, was_out_of_memory
 from ringyard.agent.job_folder import CANNOT_RUN, JobFolder, JobPlan, JobStep, Limits, Sample, load
 from ringyard.agent.supervisor.children import Children
 from ringyard.inventory.services import Restrictions
@@ -181,6 +181,7 @@ class UsageMeter:
 
 
 _FIRST_SECONDS, _COMMAND_SECONDS, _CONTAINER_SECONDS = 0.1, 1.0, 10.0
+_ANSWER_SECONDS = 30.0
 
 
 class JobWatch:
@@ -252,11 +253,20 @@ class ContainerWatch(JobWatch):
     """The engine holds the limits. Its answers take seconds, so they are asked for and collected later."""
 
     _asking: subprocess.Popen[bytes] | None = None
+    _updating: subprocess.Popen[bytes] | None = None
+    _must_update = False
+
+    def ran_out_of_memory(self) -> bool:
+        end = self._output_of(Engine(self._plan.engine).inspect_end(self._plan.container))
+        return was_out_of_memory(end, self._output_of(["dmesg"]))
 
     def _inspect(self, limits_changed: bool) -> float:
         engine, answer = Engine(self._plan.engine), self._folder.path / "stats"
-        if limits_changed:
-            self._ask(engine.update(self._plan.container, self._limits), None)
+        # An update fails while the image is still being pulled or built, so it is repeated.
+        self._must_update |= limits_changed or bool(self._updating and self._updating.returncode)
+        if self._must_update and (self._updating is None or self._updating.returncode is not None):
+            self._updating = self._ask(engine.update(self._plan.container, self._limits), subprocess.DEVNULL)
+            self._must_update = False
         if self._asking is None or self._asking.returncode is not None:
             self._collect()
             with answer.open("wb") as file:
@@ -270,7 +280,13 @@ class ContainerWatch(JobWatch):
         if self._asking and (used := parse_stats((self._folder.path / "stats").read_text(errors="replace"))):
             self.meter.record(*used)
 
-    def _ask(self, command: list[str], output: int | None) -> subprocess.Popen[bytes] | None:
+    def _ask(self, command: list[str], output: int) -> subprocess.Popen[bytes] | None:
         with contextlib.suppress(OSError):
             return self._children.start(JobStep(command[0], command), self._plan.environment, "/", output=output)
         return None
+
+    def _output_of(self, command: list[str]) -> str:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            done = subprocess.run(command, env=self._plan.environment, capture_output=True, timeout=_ANSWER_SECONDS)
+            return done.stdout.decode(errors="replace")
+        return ""

@@ -57,7 +57,7 @@ async def test_run_carries_the_grant_and_no_text_becomes_an_option(asked, tmp_pa
     assert (host["NanoCpus"], host["Memory"], host["MemorySwap"]) == (5 * 10**8, 2**30, 2**30)
     assert (host["CpusetCpus"], host["CpusetMems"], host["SecurityOpt"]) == ("0,1", "0", ["no-new-privileges"])
     assert [each["DeviceIDs"] for each in host["DeviceRequests"]] == [["GPU-a", "GPU-b"]]
-    assert (host["AutoRemove"], host["Privileged"], host["Binds"]) == (True, False, None)
+    assert (host["AutoRemove"], host["Privileged"], host["Binds"]) == (False, False, None)
 
 
 async def test_the_other_calls(asked, tmp_path):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ringyard.agent.engines import Engine, parse_images, parse_stats
+from ringyard.agent.engines import Engine, parse_images, parse_stats, was_out_of_memory
 from ringyard.agent.job_folder import Limits
 
 
@@ -18,6 +18,13 @@ from ringyard.agent.job_folder import Limits
 )
 def test_each_engines_figures(text, used):
     assert parse_stats(text) == used
+
+
+def test_an_out_of_memory_kill_is_known_from_the_engine_or_from_the_kernel():
+    group = "/machine.slice/libpod-b3366a6d.scope/container"
+    log = f"[63.07] oom-kill:constraint=CONSTRAINT_MEMCG,oom_memcg={group},task_memcg={group},task=dd,pid=1122,uid=0\n"
+    ends = ("true 0a1b\n", "false b3366a6d\n", "false 0a1b\n", "")
+    assert [was_out_of_memory(end, log) for end in ends] == [True, True, False, False]
 
 
 def test_images_go_by_the_names_that_people_write():

@@ -304,7 +304,7 @@ async def test_the_calls_that_an_engine_gets(door, client, working, program, tmp
     (variables,) = data.glob("jobs/*/variables")
     assert "DOCKER_HOST=x" in variables.read_text().splitlines() and variables.stat().st_mode & 0o077 == 0
     assert started == [
-        *("run", f"--name={name}", "--rm", "--security-opt=no-new-privileges"),
+        *("run", f"--name={name}", "--security-opt=no-new-privileges"),
         *("--cpus=0.5", "--memory=1073741824b", "--memory-swap=1073741824b", *options),
         *(f"--env-file={variables}", image, "a b"),
     ]
@@ -325,12 +325,26 @@ async def test_a_container_that_is_released_is_removed_and_had_no_gpu(door, clie
     await client.release("a")
 
     async def removed():
-        return "rm --force ringyard-" in (calls := (tmp_path / "calls").read_text()) and calls
+        return "rm --force --volumes ringyard-" in (calls := (tmp_path / "calls").read_text()) and calls
 
     calls = await soon(removed)
     (variables,) = (path.read_text() for path in data.glob("jobs/*/variables"))
     assert "NVIDIA_VISIBLE_DEVICES=void" in variables and "=all" not in variables
     assert " cuda -v\n" in calls and "--entrypoint" not in calls and "archive" not in calls
+
+
+async def test_a_resize_that_comes_before_its_container_exists_is_repeated(door, client, working, program, tmp_path):
+    stand_in = f"""cd {tmp_path}; case $1 in
+    run) echo $$ >> starts; while [ ! -e updated ]; do sleep 0.05; done ;;
+    update) echo noise; [ -e refused ] || {{ touch refused; exit 1; }}; echo $2 > updated ;;
+    esac"""
+    program("docker", stand_in)
+    await working(engines=("docker",))
+    await submit(door, "a", {"image": "slow"}, resources={"cpu": 0.5})
+    await started(tmp_path)
+    await client.resize("a", {"cpu": 0.25})
+    await in_state(door, "a", "succeeded")
+    assert ((tmp_path / "updated").read_text(), await log_of(client, "a")) == ("--cpus=0.25\n", "")
 
 
 async def test_commands_run_as_the_job_user(door, client, working, tmp_path):
