@@ -174,8 +174,8 @@ def prepare(settings: AgentSettings) -> None:
         raise Invalid("--listen: takes no token, so it must be a loopback address, such as 127.0.0.1:7390")
     if len(settings.engines) == 1 and not shutil.which(settings.engines[0]):
         raise Invalid(f"--engine: {settings.engines[0]} is not on PATH")
-    if (settings.job_user or settings.unit_users or settings.tenants or settings.cgroup) and not settings.work:
-        raise Invalid("--job-user, --unit-user, --tenant and --cgroup are for jobs; add --work")
+    if (settings.job_user or settings.unit_users or settings.tenants) and not settings.work:
+        raise Invalid("--job-user, --unit-user and --tenant are for jobs; add --work")
     if (settings.secrets or settings.health_check) and not settings.work:
         raise Invalid("--secrets and --health-check are for jobs; add --work")
     if (check := settings.health_check) and not (check.is_file() and os.access(check, os.X_OK)):
@@ -184,7 +184,7 @@ def prepare(settings: AgentSettings) -> None:
         _check_secrets(settings.secrets)
     if settings.work:
         _prepare_users(settings)
-    if settings.cgroup:
+    if settings.work and settings.cgroup:  # The shipped unit names one for every agent.
         _open_cgroup(settings.cgroup)
 
 
