@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # On every core, which pip does not do. Without it, each process that a test starts may compile all that it imports.
 COMPILE := -$(BIN)/python -m compileall -qq -j 0 -x /tests/
 
-.PHONY: run test test-deploy test-integration lint format bench chaos pins zookeeper postgresql
+.PHONY: run test test-deploy test-guest test-integration lint format bench chaos pins zookeeper postgresql
 
 run: $(VENV)/.installed
 	exec $(BIN)/ringyard up --demo $(UP)
@@ -19,6 +19,10 @@ test: zookeeper postgresql
 test-deploy: zookeeper
 	sh scripts/ensure-deploy-tools.sh $(BIN)/python
 	$(BIN)/python -m pytest -m deploy tests/deploy
+
+test-guest: $(VENV)/.installed-dev
+	sh scripts/build-guest.sh $(BIN)/python
+	$(BIN)/python -m pytest -m guest --timeout 3600 -vv tests/guest $(TESTS)
 
 test-integration: zookeeper
 	@$(COMPILE) ring scheduler coordinator ringyard chaos
