@@ -34,10 +34,10 @@ def unpack(number, name, folder):
 
 
 def as_far_as(now, then):
-    """`now` without the fields that were gained since. A selector's term is a list, and gains an empty last one."""
+    """`now` without the fields that were gained since. A record stored as a list gains empty ones at its end."""
     if isinstance(now, dict) and isinstance(then, dict):
         return {key: as_far_as(now[key], then[key]) for key in then if key in now}
-    if isinstance(now, list) and isinstance(then, list) and len(now) >= len(then) and now[len(then) :] in ([], [[]]):
+    if isinstance(now, list) and isinstance(then, list) and len(now) >= len(then) and not any(now[len(then) :]):
         return list(map(as_far_as, now, then))
     return now
 
