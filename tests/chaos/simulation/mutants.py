@@ -12,6 +12,7 @@ import pytest
 from msgspec import structs
 
 from chaos.simulation.run import simulate
+from chaos.workload.lifecycle import catalog
 from coordinator import calls
 from coordinator.commit import lifecycle
 from coordinator.events.service import Events
@@ -298,8 +299,17 @@ class Aim(NamedTuple):
     faults: list[str]
     lifecycle: tuple[str, ...] = ()
     kind: str | None = None
+    request: dict | None = None
+    """What the lifecycle workload submits every time, where its own draws are too rarely of that kind."""
+
+    def simulate(self, seed):
+        with pytest.MonkeyPatch.context() as patch:
+            if self.request:
+                patch.setattr(catalog, "draw_request", lambda *_: self.request)
+            return simulate(seed, self.faults, self.lifecycle)
 
 
+_GANG = {"count": 2, "resources": {"slot": 1}, "run": {"command": ["true"], "gang": True, "stop_timeout": 0}}
 MUTANTS = {
     no_version_check: Aim(["break-links"]),
     no_fence_on_refusals: Aim(["replace"]),
@@ -322,7 +332,7 @@ MUTANTS = {
     leader_ignores_the_calendar: Aim(["lose-reply"], ("queue", "calendar"), "broken-reservation"),
     window_evicts_nothing: Aim(["lose-reply"], ("preemption", "calendar"), "overdue"),
     any_end_counts_as_success: Aim(["lose-reply"], ("jobs",), "broken-constraint"),
-    rank_fails_alone: Aim(["lose-reply"], ("jobs",), "partial"),
+    rank_fails_alone: Aim(["lose-reply"], ("jobs",), "partial", _GANG),
     stream_resumes_at_the_tail: Aim(["kill"], ("events",), "broken-stream"),
 }
 QUICK = [*(each for each, aim in MUTANTS.items() if not aim.lifecycle), growth_is_not_checked, renewal_is_not_written]
@@ -336,7 +346,7 @@ def catches(mutant, seeds, *, aimed):
     for seed in seeds:
         with pytest.MonkeyPatch.context() as patch:
             mutant(patch)
-            run = simulate(seed, aim.faults, aim.lifecycle) if aimed else simulate(seed)
+            run = aim.simulate(seed) if aimed else simulate(seed)
         kinds = sorted({violation.kind.value for violation in run.judgement.violations})
         if aim.kind in kinds or (kinds and aim.kind is None):
             yield seed, kinds
@@ -346,7 +356,7 @@ def assert_caught(mutant):
     """By a seed that the unbroken product passes."""
     seed, _ = next(catches(mutant, range(1, MOST_SEEDS + 1), aimed=True), (None, None))
     assert seed, f"none of {MOST_SEEDS} seeds caught it"
-    run = simulate(seed, MUTANTS[mutant].faults, MUTANTS[mutant].lifecycle)
+    run = MUTANTS[mutant].simulate(seed)
     assert run.passed, run.cause
 
 
