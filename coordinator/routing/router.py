@@ -97,7 +97,8 @@ class Router:
         awaited = await _awaited_by(self._context, call.spec) if call.spec.after and not call.assume.ignore_id else ()
         if call.spec.needs_leader and not call.dry_run:
             await announce(self._context, call.spec)
-        if self._recent.expects(call.spec, self._context.world.now()) and (record := await self._direct(call, ring)):
+        queue_first = not awaited and self._recent.expects(call.spec, self._context.world.now())
+        if queue_first and (record := await self._direct(call, ring)):
             return Submitted(record, True)
         local = suits_a_shard(call.spec) and not call.assume.uncordoned
         # Kept over a new claim, so that meeting a tombstone costs no shard its turn.

@@ -45,6 +45,14 @@ async def test_a_request_takes_no_room_until_all_before_it_have_succeeded(door, 
     assert (await client.submit(JOB, after=["c"])).state == "placed"
 
 
+async def test_it_waits_for_its_dependency_just_after_a_like_request_was_queued(door, client, monkeypatch):
+    monkeypatch.setattr("coordinator.queue_signals._EXPECTED_SECONDS", 60)
+    await door.rig.add(worker("w"))
+    assert (await client.submit(JOB, id="a", where="host=absent", wait="1h")).state == "pending"
+    dependent = await client.submit(JOB, id="b", after=["a"], wait="1h")
+    assert (dependent.state, dependent.code) == ("pending", "dependency")
+
+
 @pytest.mark.parametrize(
     ("end", "words"), [("failed", "failed"), ("released", "was released"), ("expired", "is expired")]
 )
