@@ -27,8 +27,8 @@ from coordinator.leader.request_index import RequestIndex
 from coordinator.leader.state import LeaderState
 from coordinator.leader.tenant_reports import TenantReports
 from coordinator.leader.timer_controller import TimerController
+from coordinator.moves.controller import Moves
 from coordinator.moves.failure_detector import FailoverSettings
-from coordinator.moves.service import Moves
 from coordinator.policy.chain import Chain
 from coordinator.profiles.service import Profiles
 from coordinator.queue.order import STARVING_SECONDS, QueuePolicy

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from coordinator.moves.target_finder import with_companions
+from coordinator.moves.subrequest import with_companions
 from coordinator.moves.trial import MoveTrial
 from scheduler.model.groups import groups_in
 from scheduler.model.instances import Instance, held_grants

@@ -20,7 +20,8 @@ from msgspec import structs
 
 from coordinator.moves.groups import relocate_group, together_groups
 from coordinator.moves.plans import MovePlan, MoveStep, Stuck
-from coordinator.moves.target_finder import WISH, with_companions
+from coordinator.moves.subrequest import with_companions
+from coordinator.moves.target_finder import WISH
 from coordinator.moves.trial import (
     MoveTrial,
     Opening,

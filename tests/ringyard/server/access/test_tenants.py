@@ -68,7 +68,8 @@ async def test_no_route_shows_or_changes_another_tenants_work(door, has_own):
             assert reply.status != 500, (route, reply)
             assert "theirs" not in str(reply.body) and before[0]["uid"] not in str(reply.body), (route, reply)
             if "{id}" in route.path and not has_own:
-                assert reply.status in (204, 400, 404), (route, reply)
+                expected = (403,) if route.path.endswith("/fail") else (204, 400, 404)  # That one is an admin's.
+                assert reply.status in expected, (route, reply)
             if not has_own:
                 await ok(door, "DELETE", "/v1/requests/x", who=EXECUTOR)
     assert (await door.call("GET", "/v1/tenants/theirs", **EXECUTOR)).status == 403

@@ -2,6 +2,7 @@ import asyncio
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -91,8 +92,10 @@ async def test_a_full_replica_can_still_be_scraped_and_counts_what_it_sheds(door
     await scrape_until(door, "http_errors_total busy", 2)
 
 
-async def test_rules_panels_and_the_manual_name_only_what_is_exported_and_the_manual_all_of_it(door):
+async def test_rules_panels_and_the_manual_name_only_what_is_exported_and_the_manual_all_of_it(door, monkeypatch):
     await door.rig.add(host("h1"))
+    with_history = SimpleNamespace(status=SimpleNamespace(lag_seconds=0.0, error="", last_gap_at=0.0))
+    monkeypatch.setattr(door.rig.any, "history", with_history)
     exported = {re.sub(r"_(bucket|count|sum)$", "", name.split()[0]) for name in await scrape(door)}
 
     def named_in(path):
