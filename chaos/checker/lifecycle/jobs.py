@@ -76,6 +76,9 @@ def _gang(history: RequestHistory, pulls: list[_JobCall], reports: list[_JobCall
             yield violation(ViolationKind.PARTIAL, summary, pull)
         for report, _ in peers:
             is_stored = report.status == 204 and life.sure_from < report.invoked and report.completed < pull.invoked
-            if is_stored and report.body["state"] == "failed":
+            # An attempt's first end stands, and a later one is acknowledged as a repeat.
+            rivals = (each.call for each in peers if each.call.invoked < report.completed)
+            is_repeat = any(each.body == report.body | {"state": "succeeded"} for each in rivals)
+            if is_stored and report.body["state"] == "failed" and not is_repeat:
                 summary = f"a rank of {history.id} goes on, though another has failed"
                 yield violation(ViolationKind.PARTIAL, summary, report, pull)
