@@ -235,6 +235,7 @@ class SimulatedReplica:
     async def _shut_down(self) -> None:
         self._draining = True
         self.replica.events.close()
+        self.replica.moves.heartbeats.close()
         for _ in range(int(_DRAIN_SECONDS / _DRAIN_POLL_SECONDS)):
             if not self._clients:
                 break

@@ -66,6 +66,7 @@ class Heartbeats:
         self._storing: set[str] = set()
         """Hosts with a heartbeat on its way to the store. The table shows it already, but it may yet fail."""
         self._listening_under: tuple[int, int] | None = None
+        self._closed = False
         self._marking: asyncio.Task[None] | None = None
         self._alarmed_at = -pace.round_seconds
         context.link.serve(BEAT, self._hear)
@@ -91,10 +92,14 @@ class Heartbeats:
                 self._failure_detector.restart(graces, self._clock)
             self._listening_under = conditions
 
+    def close(self) -> None:
+        """For a replica that has begun to turn calls away, heartbeats among them: it takes no more hosts for lost."""
+        self._closed = True
+
     def _conditions(self) -> tuple[int, int] | None:
         """What must stay the same throughout a grace; None if a heartbeat might not get through now."""
         context, ring = self._context, self._context.membership.ring
-        if not context.shard.ready or self._slice.rules.restoring:
+        if self._closed or not context.shard.ready or self._slice.rules.restoring:
             return None
         return (ring.epoch, self._slice.rules.restores) if all(map(context.link.reaches, ring.members)) else None
 

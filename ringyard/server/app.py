@@ -83,6 +83,7 @@ class FrontDoor:
         """Turn new calls away, and give open ones time to end."""
         self._draining = True
         self._replica.events.close()
+        self._replica.moves.heartbeats.close()
         for _ in range(int(seconds / _DRAIN_POLL_SECONDS)):
             if not self._open_calls:
                 return
