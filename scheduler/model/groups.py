@@ -53,9 +53,11 @@ class GroupCounts:
     def add(self, host: str, value: str | None, change: Sides) -> None:
         """`value` is the host's label now. Instances that are there already are counted under it too."""
         former, (ours, others) = self.hosts.pop(host, (None, (0, 0)))
-        self._count(former, -ours, -others)
+        if former != value:
+            self._count(former, -ours, -others)
+            self._count(value, ours, others)
         ours, others = ours + change[0], others + change[1]
-        self._count(value, ours, others)
+        self._count(value, *change)
         if ours or others:
             self.hosts[host] = value, (ours, others)
 
@@ -64,14 +66,18 @@ class GroupCounts:
         copy.standing, copy.hosts = self.standing.copy(), dict(self.hosts)
         return copy
 
-    def _count(self, value: str | None, *change: int) -> None:
-        if value is None:
-            return
-        for counts, amount in zip((self.standing.ours, self.standing.others), change, strict=True):
-            if total := counts.get(value, 0) + amount:
-                counts[value] = total
-            else:
-                counts.pop(value, None)
+    def _count(self, value: str | None, ours: int, others: int) -> None:
+        if value is not None and ours:
+            _add(self.standing.ours, value, ours)
+        if value is not None and others:
+            _add(self.standing.others, value, others)
+
+
+def _add(counts: dict[str, int], value: str, amount: int) -> None:
+    if total := counts.get(value, 0) + amount:
+        counts[value] = total
+    else:
+        del counts[value]
 
 
 def groups_in(spec: RequestSpec) -> dict[str, Constraint]:
