@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from coordinator.moves import service
+from coordinator.moves import controller
 from scheduler.model.errors import NoRoom, NotFound
 from tests.coordinator.moves.harness import GRACE, QUICK, key, running_harness, soon
 from tests.support.rig import until
@@ -187,7 +187,7 @@ async def test_a_flapping_host_stays_lost_for_a_while_but_keeps_its_work(small):
 
 
 async def test_a_refused_request_is_tried_again_as_soon_as_room_comes(small, monkeypatch):
-    monkeypatch.setattr(service, "_MOST_ROUNDS_BETWEEN_TRIES", 10**9)
+    monkeypatch.setattr(controller, "_MOST_ROUNDS_BETWEEN_TRIES", 10**9)
     await small.hosts(a="1")
     await small.put("web", "a", reschedule=True)
     await small.lose("a")
@@ -225,14 +225,14 @@ async def test_a_request_that_cannot_be_judged_holds_up_no_other(small, monkeypa
     await small.hosts(a="1", b="2")
     await small.put("odd", "a", reschedule=True, priority=1)
     await small.put("sound", "a", reschedule=True)
-    relocate = service.relocate
+    relocate = controller.relocate
 
     async def failing(trial, moved, *rest):
         if moved == key("odd"):
             raise ArithmeticError
         return await relocate(trial, moved, *rest)
 
-    monkeypatch.setattr(service, "relocate", failing)
+    monkeypatch.setattr(controller, "relocate", failing)
     await small.lose("a")
     await soon(lambda: small.where("sound"), ["b"])
     assert await small.where("odd") == ["a"]

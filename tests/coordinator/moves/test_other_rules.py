@@ -7,7 +7,7 @@ import pytest
 
 from coordinator.job_calls import JobReport
 from coordinator.jobs.progress import job_key, with_reports
-from coordinator.moves import service
+from coordinator.moves import controller
 from coordinator.moves.plans import Hop
 from ringyard.api.decoding import convert
 from ringyard.api.policies import PolicyBody
@@ -98,7 +98,7 @@ async def test_a_refusal_says_what_binds_only_a_move(small):
 
 
 async def test_a_hung_plug_in_keeps_no_other_request_on_a_lost_host(small, monkeypatch):
-    monkeypatch.setattr(service, "_PLUGIN_SECONDS", 0.01)
+    monkeypatch.setattr(controller, "_PLUGIN_SECONDS", 0.01)
     await small.hosts(cpu=8, a="1", b="2")
     for id in (*(f"ci-{number}" for number in range(7)), "web"):
         await small.rig.submit(id, reschedule=True, prefer={"host": "a"})
