@@ -1,4 +1,4 @@
-"""Every figure of docs/packing.md: GPU allocation on Alibaba's lists, and hosts needed for Huawei-East-1."""
+"""Every figure of docs/internals/packing.md: GPU allocation on Alibaba's lists, and hosts needed for Huawei-East-1."""
 
 import argparse
 import csv

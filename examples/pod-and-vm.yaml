@@ -1,4 +1,4 @@
-# A test that needs a pod and a virtual machine. It gets both, or neither. docs/kubernetes.md says how each starts.
+# A test that needs a pod and a virtual machine. It gets both, or neither. docs/reference/kubernetes.md says how each starts.
 id: checkout-test
 wait: 30m
 max_runtime: 2h

@@ -3,7 +3,7 @@
 A host is lost after one grace of silence. After its first loss it is back with its next heartbeat. After each further
 one it must first be heard without a break for twice as long as the time before, starting with one grace.
 
-docs/moves.md lists the limits for users.
+docs/reference/moves.md lists the limits for users.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-# docs/kubernetes.md has the steps, and the Secret that these manifests need.
+# docs/reference/kubernetes.md has the steps, and the Secret that these manifests need.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: ringyard

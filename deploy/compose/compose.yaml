@@ -1,4 +1,4 @@
-# A whole cluster on one machine. RINGYARD_REPLICAS sets the number of replicas; docs/deploy.md has the steps.
+# A whole cluster on one machine. RINGYARD_REPLICAS sets the number of replicas; docs/reference/deploy.md has the steps.
 name: ringyard
 
 x-confined: &confined

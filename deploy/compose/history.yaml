@@ -1,4 +1,4 @@
-# Adds history to compose.yaml, with a PostgreSQL of its own. docs/history.md has the steps.
+# Adds history to compose.yaml, with a PostgreSQL of its own. docs/reference/history.md has the steps.
 services:
   postgresql:
     image: postgres:17

@@ -1,4 +1,4 @@
-# The cluster of ../kubernetes with history, in a PostgreSQL of its own. docs/history.md has the steps.
+# The cluster of ../kubernetes with history, in a PostgreSQL of its own. docs/reference/history.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: ringyard

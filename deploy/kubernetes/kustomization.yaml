@@ -1,4 +1,4 @@
-# docs/deploy.md has the steps, and the three Secrets that these manifests need.
+# docs/reference/deploy.md has the steps, and the three Secrets that these manifests need.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: ringyard

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Run one ZooKeeper node in the foreground. docs/deploy.md lists the settings.
+# Run one ZooKeeper node in the foreground. docs/reference/deploy.md lists the settings.
 set -eu
 
 fail() {

@@ -1,4 +1,4 @@
-"""Every size, count and depth that Ringyard accepts. docs/limits.md lists them for users."""
+"""Every size, count and depth that Ringyard accepts. docs/reference/limits.md lists them for users."""
 
 BODY_BYTES = 16 * 2**20
 JSON_DEPTH = 64

@@ -1,4 +1,4 @@
-"""The stored form of a policy, and the limits on policies and readings that docs/policies.md lists."""
+"""The stored form of a policy, and the limits on policies and readings that docs/reference/policies.md lists."""
 
 from typing import Literal
 

@@ -28,7 +28,7 @@ def manifests(folder: Path = DEPLOY / "kubernetes") -> dict[tuple[str, str], dic
 
 def documented_secrets(site: Site) -> dict[str, Path]:
     """The Secrets that the manual has an operator create, and what each is made from."""
-    manual = (CHECKOUT / "docs/deploy.md").read_text()
+    manual = (CHECKOUT / "docs/reference/deploy.md").read_text()
     commands = re.findall(r"^kubectl -n ringyard create secret generic (\S+) --from-file=(\S+)$", manual, re.MULTILINE)
     sources = {f"deploy/secrets/{each.name}": each for each in [*site.secrets.iterdir(), site.tokens]}
     return {name: sources[source] for name, source in commands}

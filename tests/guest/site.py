@@ -74,7 +74,7 @@ class Job:
 
 
 def start_agent(guest, **settings):
-    """As docs/agent.md says. An agent that already has these settings goes on."""
+    """As docs/reference/agent.md says. An agent that already has these settings goes on."""
     script = """
         cd /srv/checkout
         cat >/tmp/agent.env

@@ -1,4 +1,4 @@
-"""The systemd way of docs/deploy.md on one machine: a ZooKeeper node, three replicas and an agent, with TLS and tokens.
+"""The systemd way of docs/reference/deploy.md: ZooKeeper, three replicas and an agent, with TLS and tokens.
 
 The tests share the cluster, and run in this order.
 """

@@ -337,7 +337,7 @@ MUTANTS = {
 }
 QUICK = [*(each for each, aim in MUTANTS.items() if not aim.lifecycle), growth_is_not_checked, renewal_is_not_written]
 MOST_SEEDS = 200
-"""The bound that docs/simulation.md states."""
+"""The bound that docs/internals/simulation.md states."""
 
 
 def catches(mutant, seeds, *, aimed):

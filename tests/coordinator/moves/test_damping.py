@@ -1,4 +1,4 @@
-"""Probation and the brake, by the numbers that docs/moves.md gives."""
+"""Probation and the brake, by the numbers that docs/reference/moves.md gives."""
 
 from coordinator.moves.failure_detector import FailoverSettings, FailureDetector, Throttle
 

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[3]
-PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")])
 
 
 def blocks(page: Path, *languages: str) -> list[str]:

@@ -28,7 +28,7 @@ def test_its_commands_and_flags_exist(page):
 
 
 def test_commands_are_found_and_a_wrong_flag_is_noticed():
-    assert ["release", "train"] in ringyard_calls(REPOSITORY / "docs/getting-started.md")
+    assert ["release", "train"] in ringyard_calls(REPOSITORY / "docs/guides/getting-started.md")
     with pytest.raises(Exception, match="--cores"):
         parse(["submit", "--cores", "2"])
 
@@ -59,6 +59,6 @@ def test_the_references_are_whole():
     methods = [name for name, _ in inspect.getmembers(AsyncClient, inspect.isfunction) if not name.startswith("_")]
     flags = [parameter.opts[0] for parameter in ROOT.commands["serve"].params]
     assert unmentioned([page.name for page in PAGES if page.name != "README.md"], "README.md", r"[(/]{}\)") == []
-    assert unmentioned(ROOT.commands, "docs/cli.md", r"`{}\b") == []
-    assert unmentioned(methods, "docs/client.md", r"`{}\(") == []
-    assert unmentioned(flags, "docs/running.md", r"`{}`") == []
+    assert unmentioned(ROOT.commands, "docs/reference/cli.md", r"`{}\b") == []
+    assert unmentioned(methods, "docs/reference/client.md", r"`{}\(") == []
+    assert unmentioned(flags, "docs/reference/running.md", r"`{}`") == []

@@ -10,8 +10,8 @@ from ringyard.cli.main import run
 from tests.e2e.manual.pages import REPOSITORY, blocks, listed_commands, transcript
 from tests.support.up import running_up
 
-DOCS = REPOSITORY / "docs"
-TUTORIALS = ["getting-started.md", "requests.md", "operations.md"]
+DOCS = REPOSITORY / "docs/reference"
+TUTORIALS = ["../guides/getting-started.md", "requests.md", "operations.md"]
 
 
 @pytest.fixture
@@ -114,7 +114,9 @@ def test_the_readme_and_the_samples_in_other_languages_work(terminal, tmp_path, 
     typed = "".join(blocks(REPOSITORY / "README.md", "sh")).splitlines()
     here = [line for line in typed if line.startswith(("ringyard ", "curl ")) and " chaos " not in line]
     assert len(here) > 3
-    (tmp_path / "shop.yaml").write_text(blocks(REPOSITORY / "docs/requests.md", "yaml")[0].replace("shop", "other"))
+    (tmp_path / "shop.yaml").write_text(
+        blocks(REPOSITORY / "docs/reference/requests.md", "yaml")[0].replace("shop", "other")
+    )
     for line in [
         "ringyard import examples/inventory.yaml",
         "ringyard plan shop.yaml",
@@ -123,5 +125,5 @@ def test_the_readme_and_the_samples_in_other_languages_work(terminal, tmp_path, 
     ]:
         status, printed = terminal(line)
         assert status == 0 and '"code"' not in printed, (line, printed)
-    exec(on_port(blocks(REPOSITORY / "docs/client.md", "python")[0], terminal.port), {})
+    exec(on_port(blocks(REPOSITORY / "docs/reference/client.md", "python")[0], terminal.port), {})
     assert re.fullmatch(r"\[('[\w-]+', ){2}'[\w-]+'\]\n", capsys.readouterr().out)

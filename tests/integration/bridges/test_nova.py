@@ -17,7 +17,9 @@ from tests.integration.bridges.openstack_servers import CHECKOUT, ini
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 PLUGINS = "ringyard.bridges.openstack.nova"
 MANUAL = dict(
-    re.findall(r"^(enabled_filters|weight_classes) = (.*)", (CHECKOUT / "docs/openstack.md").read_text(), re.M)
+    re.findall(
+        r"^(enabled_filters|weight_classes) = (.*)", (CHECKOUT / "docs/reference/openstack.md").read_text(), re.M
+    )
 )
 COMPUTE = {"MEMORY_MB": 16384, "traits": ["OWNER_NOVA"]}
 

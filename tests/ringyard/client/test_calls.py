@@ -80,7 +80,7 @@ async def test_the_blocking_client_works_inside_a_running_loop(cluster, client):
 
 
 def test_the_example_in_the_manual_runs(cluster, capsys):
-    manual = (Path(__file__).parents[3] / "docs/client.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/client.md").read_text()
     example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
     exec(re.sub(r'"http://.*?"', repr(cluster.urls), example), {})
     assert capsys.readouterr().out == "['h1', 'h1', 'h1']\n"

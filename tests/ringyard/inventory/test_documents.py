@@ -28,7 +28,7 @@ def test_names_and_labels_stay_as_written(hosts_in, content, name):
 
 
 def test_the_example_in_the_manual_merges_its_anchors(hosts_in):
-    manual = (Path(__file__).parents[3] / "docs/inventory.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/inventory.md").read_text()
     _, second = hosts_in(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1], "hosts.yml")
     assert (second["name"], second["resources"]["cpu"], second["labels"]["firmware"]) == ("h2", 64, "1.10")
 

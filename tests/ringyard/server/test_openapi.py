@@ -91,7 +91,7 @@ def test_a_handler_takes_the_body_that_its_endpoint_declares():
 
 
 def test_the_reference_names_every_public_route_and_code():
-    text = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    text = (Path(__file__).parents[3] / "docs/reference/api.md").read_text()
     public = {
         f"{each.method} {each.path}" for section in SECTIONS if not section.internal for each in section.endpoints
     }

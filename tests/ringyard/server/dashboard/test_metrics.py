@@ -102,7 +102,9 @@ async def test_rules_panels_and_the_manual_name_only_what_is_exported_and_the_ma
         return set(re.findall(r"\bringyard_(\w+?)(?:_bucket)?\b", (ROOT / path).read_text()))
 
     assert named_in("deploy/monitoring/alerts.yml") | named_in("deploy/monitoring/grafana.json") <= exported
-    assert named_in("docs/observability.md") - {"process_"} == {name for name in exported if "process_" not in name}
+    assert named_in("docs/reference/observability.md") - {"process_"} == {
+        name for name in exported if "process_" not in name
+    }
 
 
 def test_replicas_in_one_process_count_apart_and_their_logs_follow_a_request(tmp_path):
