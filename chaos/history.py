@@ -82,11 +82,27 @@ class Phase(_Line, frozen=True):
     name: PhaseName
 
 
+class Finding(_Line, frozen=True):
+    """A violation that no reply shows: an error in a replica's log, or a real job that was killed or ran twice."""
+
+    at: int
+    kind: Literal["logged-error", "lost", "doubled"]
+    summary: str
+
+
+class Sample(_Line, frozen=True):
+    at: int
+    memory: dict[str, int]
+    """The resident bytes of each replica that is running."""
+    nodes: int | None = None
+    """ZooKeeper's node count, if it served."""
+
+
 class End(_Line, frozen=True):
     events: int
 
 
-Event = Operation | Fault | Ownership | Phase
+Event = Operation | Fault | Ownership | Phase | Finding | Sample
 E = TypeVar("E", bound=Event)
 
 _encode = msgspec.json.Encoder().encode

@@ -231,6 +231,7 @@ class ViolationKind(StrEnum):
     LEAK = "leak"
     NO_PROGRESS = "no-progress"
     UNEXPECTED_REPLY = "unexpected-reply"
+    LOGGED_ERROR = "logged-error"
 
 
 @dataclass(frozen=True)
@@ -239,10 +240,12 @@ class Violation:
     summary: str
     proof: tuple[Operation, ...]
     """The few operations that show it, in the order in which they began."""
+    found_at: int = 0
+    """For one that no operation shows."""
 
     @property
     def at(self) -> int:
-        return max(operation.completed for operation in self.proof)
+        return max((operation.completed for operation in self.proof), default=self.found_at)
 
 
 def violation(kind: ViolationKind, summary: str, *proof: Operation | None) -> Violation:

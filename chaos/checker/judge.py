@@ -4,12 +4,31 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from chaos.checker import lifecycle, reads, recorded, refusals, safety
-from chaos.checker.evidence import NEVER, Judgement, Violation, gather, is_dry_run, is_whole_list, split, target
+from chaos.checker.evidence import (
+    NEVER,
+    Judgement,
+    Violation,
+    ViolationKind,
+    gather,
+    is_dry_run,
+    is_whole_list,
+    split,
+    target,
+)
 from chaos.checker.inventory import InventoryModel
 from chaos.checker.placements import Lives, moments, trace
-from chaos.history import UNPLANNED_EXIT, Fault, History, Operation
+from chaos.history import UNPLANNED_EXIT, Fault, Finding, History, Operation
 
 _MOST_FALSE_REFUSALS = 100  # One leak can make every later refusal false, and each proof takes a search.
+_NEED_ALL_RULES = (
+    ViolationKind.FALSE_REFUSAL,
+    ViolationKind.LOST_WAKE_UP,
+    ViolationKind.NO_PROGRESS,
+    ViolationKind.OVERDUE,
+    ViolationKind.UNEXPECTED_REPLY,
+    ViolationKind.WRONGLY_EVICTED,
+)
+"""What a user's own config can rightly cause, since the checker knows only the workload's."""
 
 
 def check(history: History, *, least_placements: int = 10) -> Judgement:
@@ -29,6 +48,10 @@ def check(history: History, *, least_placements: int = 10) -> Judgement:
         doubts = [*_doubts(history, lives, least_placements), *of_lifecycle.doubts]
     except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
         return Judgement(doubts=[f"a call or reply has a shape that the checker does not know ({error!r})"])
+    found += (Violation(ViolationKind(each.kind), each.summary, (), each.at) for each in history.all(Finding))
+    if (rules := history.settings.get("other_rules")) and (unsure := [v for v in found if v.kind in _NEED_ALL_RULES]):
+        doubts.append(f"the cluster's own config ({rules}) may explain {len(unsure)} findings: {unsure[0].summary}")
+        found = [each for each in found if each.kind not in _NEED_ALL_RULES]
     return Judgement(sorted(found, key=lambda each: each.at), doubts)
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -23,11 +23,16 @@ _PROBE_SECONDS = 2.0
 class ReplicaProcess(Process):
     """One `ringyard serve` process."""
 
-    def __init__(self, name: str, port: int, flags: Mapping[str, str], log_path: Path) -> None:
-        """`flags` are those of `serve`, without their dashes. One with an empty value is a switch."""
+    def __init__(
+        self, name: str, port: int, flags: Mapping[str, str], log_path: Path, module: Sequence[str] = ("ringyard",)
+    ) -> None:
+        """`flags` are those of `serve`, without their dashes. One with an empty value is a switch.
+
+        `module` may name a wrapper around the command line, with its own arguments.
+        """
         flags = {"name": name, "listen": f"{LOOPBACK}:{port}", **flags}
         # -P keeps a `scheduler.py` or `ring/` in the working folder from shadowing our packages.
-        command = [sys.executable, "-P", "-m", "ringyard", "serve"]
+        command = [sys.executable, "-P", "-m", *module, "serve"]
         command += (f"--{flag}={value}" if value else f"--{flag}" for flag, value in flags.items())
         # Settings meant for some other replica, such as RINGYARD_ADVERTISE, must not reach this one.
         environment = {key: value for key, value in os.environ.items() if not key.startswith("RINGYARD_")}
