@@ -70,8 +70,8 @@ def test_the_examples_of_the_reference_pages_work(terminal, tmp_path):
     def do_listed(name, but=()):
         do(*(line for line in listed_commands(DOCS / name) if not any(part in line for part in but)))
 
-    def save(file, name, language):
-        (tmp_path / file).write_text(blocks(DOCS / name, language)[0])
+    def save(file, name, language, index=0):
+        (tmp_path / file).write_text(blocks(DOCS / name, language)[index])
         return tmp_path / file
 
     timed = ("Conflict: ", "  fits with")  # On a busy machine the budget may cut these short.
@@ -101,13 +101,13 @@ def test_the_examples_of_the_reference_pages_work(terminal, tmp_path):
     follow(terminal, transcript(DOCS / "usage.md"))
 
     save("chain.yaml", "policies.md", "yaml")
-    do_listed("policies.md")
+    do_listed("policies.md", but=("database.yaml", "probes --delete", " serve "))  # Those need other servers.
 
-    bundle = save("registry.yaml", "bundles.md", "yaml")
+    bundle = save("registry.yaml", "policies.md", "yaml", 1)
     bundle.write_text(bundle.read_text().replace("registry.internal:443", f"127.0.0.1:{terminal.port}"))
     (tmp_path / "earlier.yaml").write_text(bundle.read_text().replace("< 1", "< 2"))
     do("ringyard apply -f earlier.yaml")
-    follow(terminal, transcript(DOCS / "bundles.md"))
+    follow(terminal, transcript(DOCS / "policies.md"))
 
 
 def test_the_readme_and_the_samples_in_other_languages_work(terminal, tmp_path, capsys):
