@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 FIRST_FORMAT = 1
 FORMAT = 2
-"""The format that this release writes. It reads every earlier one. docs/reference/backup.md says how to raise it."""
+"""The format that this release writes. It reads every earlier one. To raise it, see docs/internals/controllers.md."""
 
 DECODE_ERRORS = (ValueError, TypeError, RecursionError, zlib.error)
 """What decoding a damaged record raises."""

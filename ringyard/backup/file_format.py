@@ -1,7 +1,7 @@
 """The backup file: its bytes, its contents, and how it is written and read.
 
-The file is a header, one zlib stream of records, and the SHA-256 of both (see docs/reference/backup.md). It is replaced
-whole or not at all, and read from a copy that nothing can change meanwhile.
+The file is a header, one zlib stream of records, and the SHA-256 of both (see docs/internals/controllers.md).
+It is replaced whole or not at all, and read from a copy that nothing can change meanwhile.
 
 Every format keeps the magic, the format number after it, and the checksum at the end, so that any release can tell a
 newer file from a damaged one.

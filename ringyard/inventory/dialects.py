@@ -1,4 +1,7 @@
-"""The tables that other tools export, known by their headers, and what their columns mean."""
+"""The tables that other tools export, known by their headers, and what their columns mean.
+
+To recognise another export, add it to `_DIALECTS`. A user's `--column` overrules these meanings.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,6 +1,6 @@
 """The matching problem: its inputs, its cost function, and the integer form that the search works on.
 
-Hosts and resources are positions in plain arrays. docs/reference/queue.md gives the cost function in words.
+Hosts and resources are positions in plain arrays. docs/internals/controllers.md gives the cost function in words.
 """
 
 from collections import Counter

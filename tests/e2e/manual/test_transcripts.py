@@ -101,7 +101,7 @@ def test_the_examples_of_the_reference_pages_work(terminal, tmp_path):
     follow(terminal, transcript(DOCS / "usage.md"))
 
     save("chain.yaml", "policies.md", "yaml")
-    do_listed("policies.md", but=("database.yaml", "probes --delete", " serve "))  # Those need other servers.
+    do_listed("policies.md")
 
     bundle = save("registry.yaml", "policies.md", "yaml", 1)
     bundle.write_text(bundle.read_text().replace("registry.internal:443", f"127.0.0.1:{terminal.port}"))
