@@ -4,6 +4,8 @@ Each epoch has a segment of its own, because ZooKeeper numbers children with 32 
 epoch, so a segment is complete once the next one exists.
 """
 
+from functools import lru_cache
+
 from msgspec import Struct
 
 from ring import codec
@@ -34,16 +36,12 @@ def append(epoch: int, entry: bytes) -> Create:
     return Create(f"{segment(epoch)}/e", entry, sequential=True)
 
 
-def _path(position: Position) -> str:
-    return f"{segment(position.epoch)}/e{position.sequence:010}"
-
-
 async def read_entries(store: Store, start: Position) -> tuple[list[tuple[Position, bytes]], Position]:
     """A page of entries from `start` on, and where to go on from. An empty page means there are no more yet."""
     while True:
         # In this order. Only before the entries does the next segment prove that a missing one is the end of this
         # one, and only after them does the floor prove that none was trimmed.
-        following, *nodes, root = await store.read([segment(start.epoch + 1), *_paths(start, _GLANCE), JOURNAL])
+        following, *nodes, root = await store.read(_glance_at(start))
         if all(nodes):
             rest = Position(start.epoch, start.sequence + _GLANCE)
             *more, root = await store.read([*_paths(rest, PAGE - _GLANCE), JOURNAL])
@@ -62,8 +60,14 @@ async def read_entries(store: Store, start: Position) -> tuple[list[tuple[Positi
         start = Position(start.epoch + 1)
 
 
+@lru_cache(maxsize=16)  # An idle reader asks for the same nodes again and again.
+def _glance_at(start: Position) -> tuple[str, ...]:
+    return segment(start.epoch + 1), *_paths(start, _GLANCE), JOURNAL
+
+
 def _paths(start: Position, count: int) -> list[str]:
-    return [_path(Position(start.epoch, start.sequence + step)) for step in range(count)]
+    prefix = f"{segment(start.epoch)}/e"
+    return [f"{prefix}{sequence:010}" for sequence in range(start.sequence, start.sequence + count)]
 
 
 async def head(store: Store) -> Position:
@@ -88,7 +92,7 @@ async def plan_trim(store: Store, keep_from: Position, most: int) -> list[Op]:
             return [moved, Delete(segment(floor.epoch), ANY_VERSION)]
         end = int(names[-1][1:]) + 1
     end = min(end, floor.sequence + most)
-    drops = [Delete(_path(Position(floor.epoch, number)), ANY_VERSION) for number in range(floor.sequence, end)]
+    drops = [Delete(path, ANY_VERSION) for path in _paths(floor, end - floor.sequence)]
     return [Put(JOURNAL, codec.encode(Position(floor.epoch, end)), version), *drops]
 
 

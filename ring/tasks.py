@@ -142,9 +142,10 @@ def settle(future: asyncio.Future[T], result: T | Exception) -> None:
 
 
 async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
+    if not event.is_set():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await event.wait()
 
 
 async def gather_all(works: Iterable[Awaitable[T]]) -> list[T]:

@@ -98,6 +98,7 @@ class Stream:
             self.reply = 200, {"events": self._events}
 
 
+@functools.lru_cache(maxsize=4096)
 def _match(method: str, path: str) -> tuple[Route, dict[str, str]]:
     parts = path.split("/")
     for route, template in _TEMPLATES:

@@ -9,7 +9,10 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context, ContextVar, copy_context
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
+
+from msgspec import Struct
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -66,13 +69,10 @@ class VirtualProcess:
             notify()
 
 
-class _Callback:
-    __slots__ = ("args", "context", "function")
-
-    def __init__(self, function: Callable[..., object] | None, args: tuple[object, ...], context: Context) -> None:
-        self.function = function
-        self.args = args
-        self.context = context
+class _Callback(Struct):
+    function: Callable[..., object] | None
+    args: tuple[object, ...]
+    context: Context
 
     def cancel(self) -> None:
         self.function = None
@@ -88,12 +88,12 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._timers: list[tuple[float, int, _Callback]] = []
         self._order = itertools.count()
         self._processes: dict[VirtualProcess, None] = {}
+        # These are called for every future, and need no frame of Python.
+        self.get_debug = bool  # type: ignore[method-assign]
+        self.create_future = partial(asyncio.Future, loop=self)  # type: ignore[method-assign]
 
     def time(self) -> float:
         return self.now
-
-    def get_debug(self) -> bool:
-        return False
 
     def call_soon(self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None) -> Any:
         handle = _Callback(callback, args, copy_context() if context is None else context)
@@ -110,7 +110,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def call_later(
         self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
     ) -> Any:
-        return self.call_at(self.now + delay, callback, *args, context=context)
+        handle = _Callback(callback, args, copy_context() if context is None else context)
+        heapq.heappush(self._timers, (self.now + delay, next(self._order), handle))
+        return handle
 
     def create_task(self, coro: Any, *, context: Context | None = None, **options: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(coro, loop=self, context=context, **options)

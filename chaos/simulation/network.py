@@ -43,8 +43,10 @@ class Wire:
         self._awaited = False
 
     def send(self, callback: Callable[..., object], *args: object, not_before: float = 0.0) -> None:
-        self._on_way.append((max(self._loop.time() + self._delay() + self.extra_seconds, not_before), callback, args))
-        self._await_next()
+        due = self._loop.time() + self._delay() + self.extra_seconds
+        self._on_way.append((due if due > not_before else not_before, callback, args))
+        if not self._awaited:
+            self._await_next()
 
     def block(self, blocked: bool) -> None:
         self._blocked = blocked
@@ -64,7 +66,8 @@ class Wire:
         if not self._blocked and self._held_until <= due:
             _, callback, args = self._on_way.popleft()
             callback(*args)
-        self._await_next()
+        if self._on_way:
+            self._await_next()
 
 
 class Countdown:

@@ -340,7 +340,9 @@ def _search(
     order = list(dict.fromkeys([*proposed, *sums.by_host_order()]))
     with snapshot.trial():
         steps = [partial(snapshot.credit, sums.victims[number]) for number in order]
-        count, grants = fewest_steps(snapshot, steps, lambda: place(snapshot, spec, policy_result, base_mask).grants)
+        count, grants = fewest_steps(
+            snapshot, steps, lambda: place(snapshot, spec, policy_result, base_mask, reasons=False).grants
+        )
     if not grants:
         return None
     used = set(hosts_of(grants))
@@ -352,7 +354,7 @@ def _search(
         for number in sorted(set(best) - needed, reverse=True):
             mark = snapshot.mark()
             snapshot.debit(sums.victims[number])
-            if place(snapshot, spec, policy_result, base_mask).grants:
+            if place(snapshot, spec, policy_result, base_mask, reasons=False).grants:
                 best.remove(number)
             else:
                 snapshot.undo(mark)

@@ -149,7 +149,7 @@ def first_start(
         return shares or any(each.host in row_of and usable[row_of[each.host]] for each in record.grants)
 
     def grants() -> tuple[Grant, ...]:
-        return place(snapshot, spec, policy_result, base_mask).grants
+        return place(snapshot, spec, policy_result, base_mask, reasons=False).grants
 
     bearing = sorted((pair for pair in ends if bears(pair[1])), key=lambda pair: pair[0])[:_MOST_STEPS]
     for _ in range(_MOST_WINDOWS):
@@ -197,7 +197,7 @@ def _once_emptied(
     spec = waiter.spec
 
     def grants() -> tuple[Grant, ...]:
-        return place(snapshot, spec, policy_result, base_mask).grants
+        return place(snapshot, spec, policy_result, base_mask, reasons=False).grants
 
     def empty(name: str) -> None:
         snapshot.set_usage(name, kept.get(name, IDLE))

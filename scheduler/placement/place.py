@@ -10,12 +10,13 @@ Invariant: `no_room` and `never_fits` are proofs, and a wish never causes a refu
 
 from collections.abc import Sequence
 
+import numpy as np
 from msgspec import Struct
 
 from scheduler.model.errors import GroupConflict, NeverFits, NoRoom, Refusal, Undecided
 from scheduler.model.requests import Grant, RequestSpec
 from scheduler.placement import fit, kernel
-from scheduler.placement.admission import with_admission
+from scheduler.placement.admission import admitted, with_admission
 from scheduler.placement.constraints import PlacementContext
 from scheduler.placement.fit import NO_MASK, FeasibilityMask, Tally
 from scheduler.placement.gangs import is_gang, place_gang
@@ -25,7 +26,7 @@ from scheduler.placement.problem_builder import ProblemBuilder
 from scheduler.placement.refusals import counted_refusal
 from scheduler.placement.small_sets import is_small, place_small
 from scheduler.placement.snapshot import NO_POLICIES, Snapshot
-from scheduler.placement.table import HostTable
+from scheduler.placement.table import HostTable, Mask
 from scheduler.plan.plan import Counted
 from scheduler.solver.problem import Impossible, OutOfTime, Runner, Solved, Verdict
 from scheduler.solver.stages import best_effort, quick
@@ -56,10 +57,12 @@ def place(
     policy_mask: PolicyMask | None = None,
     *,
     best: bool = False,
+    reasons: bool = True,
 ) -> PlacementResult:
     """Takes a few milliseconds at most. A shard gives the `policy_mask`, since it has its hosts' readings.
 
-    With `best`, a placement that may not meet the wishes as well as another is left to a `search`.
+    With `best`, a placement that may not meet the wishes as well as another is left to a `search`. Without
+    `reasons`, a request that counting rules out gets a kick, which costs far less than a refusal.
     """
     table, plain = snapshot.table, spec.plain
     allowed = None if base_mask is NO_MASK else base_mask.passing
@@ -68,6 +71,8 @@ def place(
     by_kernel = plain and (len(spec.members) == 1 or not policy_result.ranks)
     if by_kernel and (grants := kernel.plan(table, spec, allowed, policy_mask)):
         return PlacementResult(grants)
+    if not reasons and _too_few_slots(table, spec, allowed):
+        return _KICK
     try:
         if not plain and is_small(spec) and (grants := place_small(snapshot, spec, allowed, policy_mask)):
             return PlacementResult(grants, counted=_counted(snapshot, spec))
@@ -86,6 +91,15 @@ def place(
         [make_offer(table, spec, placement_context, None, base_mask, policy_mask)],
         best=best,
     )
+
+
+def _too_few_slots(table: HostTable, spec: RequestSpec, allowed: Mask | None) -> bool:
+    allowed = admitted(table, spec, allowed) if table.calendar and not spec.executes else allowed
+    for member in spec.members:
+        hosts = fit.fitting(table, member) if allowed is None else fit.fitting(table, member) & allowed
+        if np.count_nonzero(hosts) < member.count and fit.slots(table, member, hosts).sum() < member.count:
+            return True
+    return False
 
 
 def tallies(
