@@ -160,7 +160,7 @@ def queue_may_help(
 
 
 async def announce(context: Context, spec: RequestSpec) -> None:
-    """Before an attended request is stored, the rules must say that the coordinator has to look."""
+    """Before a request that needs the leader is stored, the rules must say that the coordinator has to look."""
 
     def decide(draft: Draft) -> None:
         if not draft.rules.expects(spec):

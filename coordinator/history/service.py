@@ -30,8 +30,9 @@ from ring.journal import Position
 from scheduler.model.errors import Unreadable
 from scheduler.model.records import Entry, Identity, live_request
 from scheduler.model.requests import RequestRecord
-from scheduler.plan.transitions import ReasonChange, Transition, stored_code, transition
+from scheduler.plan.transitions import ReasonChange, Transition, stored_code, transition, with_whole_hosts
 from scheduler.shard import decisions
+from scheduler.shard.slice import read_hosts
 
 if TYPE_CHECKING:  # SQLAlchemy is loaded only by a replica that keeps history.
     from coordinator.history.database import HistoryDatabase
@@ -232,7 +233,16 @@ class History:
             # A short page may be the end of a segment and not of the journal.
             if not page or (len(page) < journal.PAGE and position.epoch >= self._context.membership.ring.epoch):
                 break
-        return changes, position, missed
+        return (
+            [await self._in_full(each) if isinstance(each, Transition) else each for each in changes],
+            position,
+            missed,
+        )
+
+    async def _in_full(self, change: Transition) -> Transition:
+        if not change.alone:
+            return change
+        return with_whole_hosts(change, await read_hosts(self._context.store, list(change.alone)))
 
     async def _stored_requests(self) -> dict[str, Transition]:
         await self._identities.read()  # It waits for a restore that is under way.
@@ -241,7 +251,7 @@ class History:
             for _, node in nodes:
                 with contextlib.suppress(Unreadable, IndexError):  # The audit names a damaged record.
                     if record := live_request(node):
-                        stored[record.uid] = transition(None, record, now)
+                        stored[record.uid] = await self._in_full(transition(None, record, now))
         return stored
 
     async def _prune(self) -> bool:

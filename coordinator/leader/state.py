@@ -49,7 +49,7 @@ class LeaderState:
         """Each hears the epoch and the rules. All that landed before they took effect has been counted."""
         self._context = context
         self._aside = context.shard.slice.aside
-        self._cache_sync = self._new_mirror()
+        self._cache_sync = self._new_cache_sync()
         self._doubted: dict[str, None] = {}
         self.requests.observers += [self.timers.observe, lambda *change: self._cache_sync.observe(*change)]
         self._position: Position | None = None
@@ -169,12 +169,12 @@ class LeaderState:
         for caught_up in self.on_caught_up:
             caught_up(epoch, rules)
 
-    def _new_mirror(self) -> CacheSync:
+    def _new_cache_sync(self) -> CacheSync:
         return CacheSync(self._context.store, self.requests, self._aside)
 
     async def _load(self) -> Position:
         store, unseen = self._context.store, dict.fromkeys([*self.requests.nodes, *sorted(self.requests.unreadable)])
-        self._cache_sync = self._new_mirror()
+        self._cache_sync = self._new_cache_sync()
         self.requests.unread_hosts.update(self.requests.host_specs)
         head = await journal.head(store)
         for first in range(0, BUCKETS, _BUCKETS_PER_READ):
@@ -190,7 +190,7 @@ class LeaderState:
 
     async def _close(self) -> None:
         if self.open:
-            self._position, self._cache_sync = None, self._new_mirror()
+            self._position, self._cache_sync = None, self._new_cache_sync()
         for number, key in enumerate(list(self.requests.nodes), start=1):
             self.requests.put(key, None)
             if number % _PER_READ == 0:

@@ -20,7 +20,7 @@ class Due(NamedTuple):
 
 class TimerRule(NamedTuple):
     due: Callable[[RequestRecord], Due | None]
-    """Asked only of requests that are attended, or not placed."""
+    """Asked only of requests that need the leader, or are not placed."""
     change: Callable[[RequestRecord, float], RequestRecord | None]
     """From the record and the cluster's time. None removes the request."""
 

@@ -63,21 +63,21 @@ class FailureDetector:
     def restart(self, graces: dict[str, float], now: float) -> None:
         """Watch exactly these hosts, each with its whole grace before it."""
         self._by_host = {name: self._by_host.get(name) or _LastHeard(grace, now, now) for name, grace in graces.items()}
-        for name, pulse in self._by_host.items():
-            pulse.grace, pulse.silent_since = graces[name], now
+        for name, heard in self._by_host.items():
+            heard.grace, heard.silent_since = graces[name], now
 
     def forget(self, name: str) -> None:
         self._by_host.pop(name, None)
 
     def hear(self, name: str, grace: float, now: float) -> None:
-        pulse = self._by_host.get(name) or self._by_host.setdefault(name, _LastHeard(grace, now, now))
-        if pulse.steady_since is None or now - pulse.silent_since >= pulse.grace:
-            pulse.steady_since = now
-        pulse.grace, pulse.silent_since, pulse.heard_at = grace, now, now
+        heard = self._by_host.get(name) or self._by_host.setdefault(name, _LastHeard(grace, now, now))
+        if heard.steady_since is None or now - heard.silent_since >= heard.grace:
+            heard.steady_since = now
+        heard.grace, heard.silent_since, heard.heard_at = grace, now, now
 
     def is_silent(self, name: str, now: float) -> bool:
-        pulse = self._by_host.get(name)
-        return pulse is not None and now - pulse.silent_since >= pulse.grace
+        heard = self._by_host.get(name)
+        return heard is not None and now - heard.silent_since >= heard.grace
 
     def silent(self, now: float, part_of_grace: float = 1.0) -> list[str]:
         return [name for name, each in self._by_host.items() if now - each.silent_since >= each.grace * part_of_grace]
@@ -86,21 +86,21 @@ class FailureDetector:
         return [name for name, each in self._by_host.items() if now - each.heard_at >= self._pace.written_off_seconds]
 
     def note_loss(self, name: str, now: float) -> None:
-        if pulse := self._by_host.get(name):
-            forgiven = pulse.back_at is not None and now - pulse.back_at >= self._pace.flap_memory_seconds
-            pulse.losses = 1 if forgiven else pulse.losses + 1
+        if heard := self._by_host.get(name):
+            forgiven = heard.back_at is not None and now - heard.back_at >= self._pace.flap_memory_seconds
+            heard.losses = 1 if forgiven else heard.losses + 1
 
     def note_return(self, name: str, now: float) -> None:
-        if pulse := self._by_host.get(name):
-            pulse.back_at = now
+        if heard := self._by_host.get(name):
+            heard.back_at = now
 
     def may_return(self, name: str, now: float) -> bool:
         """For a lost host that has just been heard."""
-        pulse = self._by_host[name]
-        if pulse.losses < 2:
+        heard = self._by_host[name]
+        if heard.losses < 2:
             return True
-        probation = pulse.grace * 2 ** min(pulse.losses - 2, _MOST_DOUBLINGS)
-        steady_for = 0.0 if pulse.steady_since is None else now - pulse.steady_since
+        probation = heard.grace * 2 ** min(heard.losses - 2, _MOST_DOUBLINGS)
+        steady_for = 0.0 if heard.steady_since is None else now - heard.steady_since
         return bool(steady_for >= min(probation, self._pace.longest_probation_seconds))
 
 

@@ -6,7 +6,6 @@ its own can be evicted.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import cache
 
 from scheduler.model.amounts import PINNED_CPU, to_text
 from scheduler.model.config import Config
@@ -33,9 +32,14 @@ _NOTHING: Mapping[str, int] = {}
 
 def capacity_of(snapshot: Snapshot, tree: TenantTree) -> Capacity:
     """What the pools have, and the hosts that can take work. Of other hosts, only what is in use there counts."""
+    known: dict[str, int] = {}  # `functools.cache` takes longer to set up than most requests take to place.
 
-    @cache
     def capacity(counter: str) -> int:
+        if counter not in known:
+            known[counter] = add_up(counter)
+        return known[counter]
+
+    def add_up(counter: str) -> int:
         table, resource, where = snapshot.table, resource_of(counter), class_of(counter)
         total = 0 if where else sum(pool.spec.resources.get(resource, 0) for pool in snapshot.pools.values())
         if column := table.columns.get(resource):

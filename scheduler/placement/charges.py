@@ -26,6 +26,7 @@ from scheduler.model.tenants import (
 )
 from scheduler.placement import fit
 from scheduler.placement.accounts import Accounts
+from scheduler.placement.admission import with_admission
 from scheduler.placement.fit import NO_MASK, FeasibilityMask
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import HostTable, Mask
@@ -137,7 +138,10 @@ class Headroom:
             return others
         if not (barred := [hosts for hosts, _ in self._barred(table, spec, less, instances)]):
             return others
-        return replace(others, further=(*others.further, (QUOTA, ~np.any(barred, axis=0))))
+        allowed = ~np.any(barred, axis=0)
+        if (smallest := self._smallest_hosts(table, spec, others, allowed, less)) is not None:
+            allowed = smallest
+        return replace(others, further=(*others.further, (QUOTA, allowed)))
 
     def hide_excess(self, snapshot: Snapshot, spec: RequestSpec) -> bool:
         """Leave each class only as much free room as the tenant may have, for a request that it can take part of.
@@ -163,6 +167,29 @@ class Headroom:
                 amounts = usage.amounts | {resource: usage.amounts.get(resource, 0) + free.item(row) - kept}
                 snapshot.set_usage(table.names[row], structs.replace(usage, amounts=amounts))
         return hidden
+
+    def _smallest_hosts(
+        self,
+        table: HostTable,
+        spec: RequestSpec,
+        others: FeasibilityMask,
+        allowed: Mask,
+        less: Mapping[str, int] | None,
+    ) -> Mask | None:
+        """For exclusive instances that too few `allowed` hosts can take: a mix of sizes within the limits, if any."""
+        member = spec.members[0]
+        if len(spec.members) > 1 or not member.exclusive:
+            return None
+        free = fit.fitting(table, member, with_admission(others, table, spec, member))
+        if not np.count_nonzero(free & allowed) < member.count <= np.count_nonzero(free):
+            return None
+        rows, limited = np.flatnonzero(free), {resource_of(each) for each in _binding(self.accounts.tree, spec)}
+        sizes = [table.columns[resource].capacity[rows] for resource in sorted(limited & table.columns.keys())]
+        for size in sizes:
+            names = [table.names[row] for row in rows[np.lexsort([*sizes, size])[: member.count]].tolist()]
+            if not self.refusal(self.charge(table, spec, [Grant(name, 0, 1) for name in names]), less):
+                return table.mask_of(names)
+        return None
 
     def _bound(self, table: HostTable, spec: RequestSpec, *, least: bool) -> Amounts:
         tree, total = self.accounts.tree, dict[str, int]()

@@ -3,11 +3,15 @@
 They are committed with the plan, so the history learns of a request that is gone before anybody could read it.
 """
 
-from msgspec import Struct
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec import Struct, structs
 
 from ring import codec
 from scheduler.model.amounts import Amounts
 from scheduler.model.errors import NoRoom
+from scheduler.model.hosts import Host
 from scheduler.model.requests import PENDING, PLACED, RequestRecord
 from scheduler.plan.plan import Change, Plan
 
@@ -38,6 +42,8 @@ class Transition(Struct, frozen=True, array_like=True, gc=False, tag=0):
     cause: str = ""
     evicted_by: str = ""
     """That request's key."""
+    alone: dict[str, Amounts] = {}
+    """What it asked for on each host that it has to itself."""
 
 
 class ReasonChange(Struct, frozen=True, array_like=True, gc=False, tag=1):
@@ -87,7 +93,16 @@ def transition(old: RequestRecord | None, new: RequestRecord, now: float, evicte
         stored_code(new),
         new.cause,
         evicted_by,
+        _alone(new),
     )
+
+
+def with_whole_hosts(change: Transition, hosts: Mapping[str, Host]) -> Transition:
+    """An exclusive instance holds all of its host, which the writer of a transition may not have at hand."""
+    total = Counter(change.resources)
+    for name, asked in change.alone.items():
+        total.update(Counter(hosts[name].spec.capacity if name in hosts else {}) - Counter(asked))
+    return structs.replace(change, resources=dict(total), alone={})
 
 
 def start_of(record: RequestRecord) -> float:
@@ -108,7 +123,7 @@ def _release(old: RequestRecord, now: float) -> Transition:
 def _differs(old: RequestRecord, new: RequestRecord) -> bool:
     if (old.state, start_of(old), stored_code(old)) != (new.state, start_of(new), stored_code(new)):
         return True
-    return _booked(old) != _booked(new) or not set(new.hosts) <= set(old.hosts)
+    return (_booked(old), _alone(old)) != (_booked(new), _alone(new)) or not set(new.hosts) <= set(old.hosts)
 
 
 def _booked(record: RequestRecord) -> Amounts:
@@ -120,6 +135,11 @@ def _booked(record: RequestRecord) -> Amounts:
             for resource, amount in amounts.items():
                 total[resource] = total.get(resource, 0) + amount * grant.count
     return total
+
+
+def _alone(record: RequestRecord) -> dict[str, Amounts]:
+    members, grants = record.spec.members, record.unfinished if record.jobs else record.grants
+    return {each.host: members[each.member].resources for each in grants if members[each.member].exclusive}
 
 
 def _evictor(plan: Plan, change: Change) -> str:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from tests.support.cluster import host, request
 
 
@@ -95,6 +97,16 @@ def test_a_quota_counts_the_whole_host(cluster):
     assert alone("c", wait="1m").status == 202
     cluster.release("a", tenant="lab")
     assert cluster.ok("GET", "/v1/requests/c?tenant=lab&wait=20")["state"] == "placed"
+    cluster.ok("DELETE", "/v1/tenants/lab")
+
+
+@pytest.mark.parametrize("more", [{}, {"wait": "1m"}])
+def test_a_set_takes_a_mix_of_sizes_that_its_quota_allows(cluster, more):
+    cluster.add(host("small", 4), host("medium", 12), host("medium2", 12), host("large", 16), host("large2", 16))
+    cluster.ok("PUT", "/v1/tenants/lab", {"quota": {"cpu": 16}})
+    placed = cluster.submit("pair", count=2, tenant="lab", exclusive=True, **more)
+    assert sorted(name.rstrip("2") for name in hosts_of(placed)) == ["medium", "small"]
+    cluster.release("pair", tenant="lab")
     cluster.ok("DELETE", "/v1/tenants/lab")
 
 

@@ -166,3 +166,13 @@ async def test_what_is_older_than_the_retention_goes(tmp_path, database):
         await rig.release("old")
         await until(lambda: any("retention" in gap.cause for gap in gaps(database)))
     assert ended(database) == {}
+
+
+async def test_an_exclusive_instance_is_charged_its_whole_host(tmp_path, database):
+    async with running_rig(tmp_path, 1, history=HistorySettings(database)) as rig:
+        await rig.add(HOST | {"resources": {"cpu": 4, "disks": 2}})
+        await rig.submit("alone", 1, exclusive=True)
+        (stored,) = rig.any.context.shard.slice.table.hosts.values()
+        await rig.release("alone")
+        await until(lambda: "alone" in ended(database))
+    assert ended(database)["alone"].runs[0].resources == stored.spec.capacity
