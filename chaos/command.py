@@ -1,7 +1,7 @@
 """The command `ringyard chaos`, which joins the CLI through an entry point. It loads what it needs late."""
 
+import asyncio
 import secrets
-import shutil
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,6 +13,7 @@ from typer.core import TyperGroup
 from chaos.plan import SCENARIOS, make_plan
 from chaos.simulation import command as simulation
 from ringyard.cli import output
+from ringyard.cli.options import DEFAULT_TIMEOUT, settings_from
 from scheduler.model.amounts import parse_duration
 from scheduler.model.errors import Invalid
 
@@ -55,13 +56,29 @@ def run(
     min_faults: Annotated[
         int | None, typer.Option(min=1, help="Go on until this many have taken effect.", show_default="the scenario's")
     ] = None,
-    replicas: Annotated[int, typer.Option(min=1, max=16, help="How many replicas to start with.")] = 3,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, max=16, help="How many replicas to start with.", show_default="3")
+    ] = None,
     faults: Annotated[
         str | None, typer.Option(metavar="NAMES", help="Faults, joined by commas.", show_default="the scenario's")
     ] = None,
     zookeeper_nodes: Annotated[
         int | None,
-        typer.Option(metavar="1|3", help="ZooKeeper's size.", show_default="3 if a fault strikes it, else 1"),
+        typer.Option(
+            metavar="0|1|3",
+            help="ZooKeeper's size; 0 is the embedded store.",
+            show_default="3 if a fault strikes it, else 1",
+        ),
+    ] = None,
+    url: Annotated[
+        str | None,  # Never from RINGYARD_URL: a cluster is struck only if it is named here.
+        typer.Option(help="Use your own cluster, without hosts or requests: its replicas, joined by commas."),
+    ] = None,
+    fault_command: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COMMAND", help="With --url: a shell command that strikes and undoes a fault. Repeatable."
+        ),
     ] = None,
     rate: Annotated[float, typer.Option(help="The most plain calls a second, on average.")] = 50,
     out: Annotated[
@@ -71,7 +88,7 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Start ZooKeeper and replicas on this machine, drive a workload through faults, and judge the history.
+    """Drive a workload through faults, and judge the history. Without --url, it starts a cluster on this machine.
 
     Example: ringyard chaos run kill-coordinator --seed 7
     """
@@ -86,27 +103,33 @@ def run(
         min_faults=min_faults,
         nodes=zookeeper_nodes,
         faults=faults,
+        url=url,
+        commands=fault_command or (),
     )
 
     from chaos.history import FILE_NAME
     from chaos.lab import run as lab
+    from chaos.lab.staging import survey
+    from chaos.lab.testbed import remove_store
     from chaos.report import PAGE_NAME
-    from ringyard.local.cluster import ZOOKEEPER_FOLDER
     from ringyard.local.errors import LaunchFailed
 
+    before = None if url is None else asyncio.run(survey(settings_from(url, DEFAULT_TIMEOUT)))
     folder = _empty_folder(out or _RUNS_FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{scenario}-{seed}")
     console = _console()
     console.print(f"Running: {plan.command}")
     try:
-        history = lab.run(plan, folder, console)
+        problem = lab.run(plan, folder, console, before)
     except LaunchFailed as error:
         output.complain(error.detail)
         raise typer.Exit(EXIT_STATUS["unknown"]) from None
-    status = _judge(history, folder / PAGE_NAME)
+    status = _judge(_load(folder / FILE_NAME), folder / PAGE_NAME)
     output.say(f"History: {folder / FILE_NAME}")
+    if problem:
+        output.complain(problem)
+        status = status or EXIT_STATUS["unknown"]
     if status == EXIT_STATUS["valid"]:  # The store's files are large, and of use only for a post-mortem.
-        for data in (folder / ZOOKEEPER_FOLDER).glob("*/data"):
-            shutil.rmtree(data)
+        remove_store(folder)
     raise typer.Exit(status)
 
 
@@ -118,13 +141,10 @@ def check(
 
     Example: ringyard chaos check my-run --report report.html
     """
-    from chaos.history import FILE_NAME, NotAHistory, load
+    from chaos.history import FILE_NAME
 
     path = history / FILE_NAME if history.is_dir() else history
-    try:
-        loaded = load(path)
-    except NotAHistory as error:
-        raise Invalid(str(error)) from None
+    loaded = _load(path)
     if report and (report.is_dir() or not report.parent.is_dir() or (report.exists() and report.samefile(path))):
         raise Invalid(f"--report: {report} must be a file in a folder that exists, and not the history itself")
     raise typer.Exit(_judge(loaded, report))
@@ -136,6 +156,15 @@ def list_scenarios() -> None:
     Example: ringyard chaos list
     """
     output.print_table(("SCENARIO", "WHAT IT DOES"), [(name, each.about) for name, each in SCENARIOS.items()])
+
+
+def _load(path: Path) -> "History":
+    from chaos.history import NotAHistory, load
+
+    try:
+        return load(path)
+    except NotAHistory as error:
+        raise Invalid(str(error)) from None
 
 
 def _judge(history: "History", page: Path | None) -> int:

@@ -140,7 +140,7 @@ class Recorder:
         self.history = History(settings, damage="it has no end marker")
         self._clock = clock
         self._origin = clock()
-        self._last = 0
+        self._last = self._count = 0
         self._sink = sink
         self._write(Header(FORMAT, settings))
 
@@ -150,6 +150,7 @@ class Recorder:
 
     def add(self, event: Event) -> None:
         self.history.events.append(event)
+        self._count += 1
         self._write(event)
 
     def begin(self, phase: PhaseName) -> None:
@@ -157,7 +158,7 @@ class Recorder:
 
     def close(self) -> History:
         """Call it once no operation is in flight."""
-        self._write(End(len(self.history.events)))
+        self._write(End(self._count))
         self.history.damage = None
         return self.history
 

@@ -1,7 +1,8 @@
 """What a run with real processes is to do: the known faults and scenarios, and the checks on a user's choice."""
 
 import shlex
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from scheduler.model.errors import Invalid
@@ -24,7 +25,26 @@ NETWORK_FAULTS = {
     "delay": "delay a replica's traffic by up to 400 ms",
     "drop-commit": "drop a connection to ZooKeeper after a commit was sent",
 }
-FAULTS = PROCESS_FAULTS | NETWORK_FAULTS
+MACHINE_FAULTS = {
+    "clock-jump": "move one replica's wall clock by up to a day, and back",
+    "slow-replica": "stop a replica for most of each second, so that it stays in the ring",
+    "zookeeper-disk": "fill the disk under one ZooKeeper node, or all",
+    "history-outage": "make every write to the history's database hang and fail",
+}
+MIXED_FAULTS = PROCESS_FAULTS | NETWORK_FAULTS | MACHINE_FAULTS
+FAULTS = MIXED_FAULTS | {
+    "clock-jump-all": "move every replica's wall clock, so that the cluster's time follows",
+    "embedded-disk": "fill the disk under the embedded store",
+    "restore": "lose the store and restore a backup, while real agents run jobs",
+}
+RESTARTING_FAULTS = frozenset(
+    ("kill-shard", "kill-coordinator", "kill-all", "rolling-restart", "scale-up", "scale-down", "restore")
+)
+RULED_OUT = {
+    "clock-jump-all": ("calendar",),
+    "restore": ("events", "history", "heartbeats"),
+}
+"""The workload's features whose checks a fault would rightly fail. That is why such a fault is not in `mixed`."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +55,15 @@ class Scenario:
     min_faults: int = 1
     lifecycle_pace: float = 0.5
     """The calls on requests that wait and change, for each plain one."""
+    share_without_restarts: float = 0
+    """In this last share of the duration no replica is restarted, so that a leak has time to show."""
 
 
 SCENARIOS = {
-    "mixed": Scenario("every fault, for 90 seconds", tuple(FAULTS), 90),
-    "soak": Scenario("every fault, for 30 minutes and at least 200 faults", tuple(FAULTS), 1800, 200),
+    "mixed": Scenario("every fault that can be mixed, for 90 seconds", tuple(MIXED_FAULTS), 90),
+    "soak": Scenario(
+        "the same, for 30 minutes and at least 200 faults", tuple(MIXED_FAULTS), 1800, 200, share_without_restarts=1 / 3
+    ),
     "network": Scenario("every fault of the network, for 30 seconds", tuple(NETWORK_FAULTS), 30),
     "queue": Scenario(
         "mostly waiters, leases and moves, while the coordinator is killed or paused and commits are lost",
@@ -56,7 +80,9 @@ SCENARIOS = {
     **{name: Scenario(about, (name,)) for name, about in FAULTS.items()},
 }
 
-_NEED_PEERS = ("kill-coordinator", "cut-peers")
+_NEED_PEERS = ("kill-coordinator", "cut-peers", "clock-jump")
+_ON_THE_EMBEDDED_STORE = ("kill-all", "rolling-restart", "slow-replica", "history-outage", "clock-jump-all", "restore")
+_NEED_LINUX = ("zookeeper-disk", "embedded-disk")
 
 
 @dataclass(frozen=True)
@@ -67,15 +93,21 @@ class RunOptions:
     min_faults: int
     replicas: int
     zookeeper_nodes: int
+    """0 is the embedded store."""
     faults: tuple[str, ...]
     rate: float
+    url: str = ""
+    """Of the user's own cluster, whose `faults` are shell commands. Its size is the user's too."""
 
     @property
     def command(self) -> str:
         words = ["ringyard", "chaos", self.scenario, f"--seed={self.seed}", f"--duration={self.seconds:g}s"]
-        words += [f"--replicas={self.replicas}", f"--zookeeper-nodes={self.zookeeper_nodes}", f"--rate={self.rate:g}"]
+        words.append(f"--rate={self.rate:g}")
         if self.min_faults != SCENARIOS[self.scenario].min_faults:
             words.append(f"--min-faults={self.min_faults}")
+        if self.url:
+            return shlex.join([*words, f"--url={self.url}", *(f"--fault-command={each}" for each in self.faults)])
+        words += [f"--replicas={self.replicas}", f"--zookeeper-nodes={self.zookeeper_nodes}"]
         if self.faults != SCENARIOS[self.scenario].faults:
             words.append(f"--faults={','.join(self.faults)}")
         return shlex.join(words)
@@ -85,36 +117,69 @@ def make_plan(
     scenario: str,
     *,
     seed: int,
-    replicas: int,
     rate: float,
     seconds: float | None = None,
     min_faults: int | None = None,
+    replicas: int | None = None,
     nodes: int | None = None,
     faults: str | None = None,
+    url: str | None = None,
+    commands: Sequence[str] = (),
 ) -> RunOptions:
     """What is None is left to the scenario."""
     _require_known("scenario", [scenario], SCENARIOS)
-    chosen = SCENARIOS[scenario].faults
-    if faults is not None:
-        chosen = tuple(dict.fromkeys(name.strip() for name in faults.split(",")))
-        _require_known("fault", chosen, FAULTS)
-    if nodes not in (None, 1, 3):
-        raise Invalid("--zookeeper-nodes: must be 1 or 3")
     if seconds is not None and seconds < 1:
         raise Invalid("--duration: must be at least 1s")
     if not 1 <= rate <= 10_000:
         raise Invalid("--rate: must be between 1 and 10000 calls a second")
-    obstacles = dict.fromkeys(_NEED_PEERS if replicas == 1 else (), "at least 2 replicas")
-    if nodes == 1:
-        obstacles["zookeeper-leader"] = "--zookeeper-nodes 3"
+    seconds, min_faults = seconds or SCENARIOS[scenario].seconds, min_faults or SCENARIOS[scenario].min_faults
+    if url is None:
+        if commands:
+            raise Invalid("--fault-command: is for a cluster of your own; name that with --url")
+        return RunOptions(scenario, seed, seconds, min_faults, *_local_cluster(scenario, replicas, nodes, faults), rate)
+    if scenario in FAULTS or (replicas, nodes, faults) != (None, None, None):
+        raise Invalid(
+            "--url: the built-in faults, --replicas and --zookeeper-nodes are for a cluster that chaos starts"
+        )
+    if not commands or not all(map(str.strip, commands)):
+        raise Invalid("--url: give a --fault-command that strikes the cluster, such as 'sh examples/chaos/compose.sh'")
+    return RunOptions(scenario, seed, seconds, min_faults, 0, 0, tuple(commands), rate, url)
+
+
+def _local_cluster(
+    scenario: str, replicas: int | None, nodes: int | None, faults: str | None
+) -> tuple[int, int, tuple[str, ...]]:
+    """Its replicas, its ZooKeeper nodes, and the faults that it allows."""
+    chosen = SCENARIOS[scenario].faults
+    if faults is not None:
+        chosen = tuple(dict.fromkeys(name.strip() for name in faults.split(",")))
+        _require_known("fault", chosen, FAULTS)
+    if nodes not in (None, 0, 1, 3):
+        raise Invalid("--zookeeper-nodes: must be 1 or 3, or 0 for the embedded store")
+    if nodes is None:
+        nodes = 0 if "embedded-disk" in chosen else 3 if any(name.startswith("zookeeper-") for name in chosen) else 1
+    replicas = replicas or (3 if nodes else 1)
+    if not nodes and replicas > 1:
+        raise Invalid("--replicas: the embedded store serves one process, so it must be 1")
+    obstacles = {name: need for name in chosen if (need := _unmet_need(name, replicas, nodes))}
     possible = tuple(name for name in chosen if name not in obstacles)
     # A scenario makes do with the faults that its cluster allows; a fault that was asked for by name must be possible.
-    if possible != chosen and (faults is not None or not possible):
-        name = next(name for name in chosen if name in obstacles)
-        raise Invalid(f"the fault {name} needs {obstacles[name]}")
-    nodes = nodes or (3 if any(name.startswith("zookeeper-") for name in possible) else 1)
-    seconds, min_faults = seconds or SCENARIOS[scenario].seconds, min_faults or SCENARIOS[scenario].min_faults
-    return RunOptions(scenario, seed, seconds, min_faults, replicas, nodes, possible, rate)
+    if obstacles and (faults is not None or not possible):
+        name, need = next(iter(obstacles.items()))
+        raise Invalid(f"the fault {name} needs {need}")
+    return replicas, nodes, possible
+
+
+def _unmet_need(fault: str, replicas: int, nodes: int) -> str | None:
+    if fault in _NEED_LINUX and sys.platform != "linux":
+        return "Linux"
+    if fault == "embedded-disk":
+        return "--zookeeper-nodes 0" if nodes else None
+    if not nodes and fault not in _ON_THE_EMBEDDED_STORE:
+        return "ZooKeeper, not the embedded store"
+    if fault in _NEED_PEERS and replicas == 1:
+        return "at least 2 replicas"
+    return "--zookeeper-nodes 3" if fault == "zookeeper-leader" and nodes == 1 else None
 
 
 def _require_known(what: str, names: Iterable[str], known: Iterable[str]) -> None:

@@ -1,1 +1,1 @@
-"""Real processes on loopback, the proxy between them, and the faults that strike both."""
+"""Runs with real processes: a cluster on loopback behind a proxy, or the user's own; and the faults that strike it."""

@@ -1,17 +1,14 @@
-"""Faults on real processes: what each does, when it is aimed, and their schedule.
+"""Faults on real processes: what each does, and when it is aimed.
 
-Each fault strikes, undoes what it did, and says whether it took effect. They are drawn from the seed.
+Each fault strikes, undoes what it did, and says whether it took effect.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable
 from random import Random
-from typing import NamedTuple
 
-import msgspec
-
-from chaos.history import Fault, Recorder
+from chaos.lab import machine_faults
 from chaos.lab.proxy import (
     ZOOKEEPER,
     Connection,
@@ -24,8 +21,9 @@ from chaos.lab.proxy import (
     link_messages,
     settles_a_hold,
 )
-from chaos.lab.testbed import SESSION_SECONDS, Testbed, eventually
-from chaos.plan import NETWORK_FAULTS, RunOptions
+from chaos.lab.schedule import FaultOutcome
+from chaos.lab.target import eventually
+from chaos.lab.testbed import SESSION_SECONDS, Testbed
 from ringyard.local.process import Process
 
 _AIM_SECONDS = 8.0
@@ -98,12 +96,6 @@ def commit_sent(_connection: Connection, way: Way, frame: bytes) -> bool:
 
 
 _WAIT_SECONDS = 30.0
-
-
-class FaultOutcome(NamedTuple):
-    target: str
-    took_effect: bool
-    detail: str = ""
 
 
 async def kill_shard(bed: Testbed, random: Random) -> FaultOutcome:
@@ -263,49 +255,11 @@ STRIKES: dict[str, Callable[[Testbed, Random], Awaitable[FaultOutcome]]] = {
         cut_peers,
         delay,
         drop_commit,
+        machine_faults.clock_jump,
+        machine_faults.clock_jump_all,
+        machine_faults.slow_replica,
+        machine_faults.zookeeper_disk,
+        machine_faults.embedded_disk,
+        machine_faults.history_outage,
     )
 }
-
-
-_OVERLAP_CHANCE = 0.3
-_MISSES_IN_A_ROW = 5
-_RECOVERY_SECONDS = 60.0
-
-
-def rounds(kinds: Sequence[str], random: Random) -> Iterator[list[str]]:
-    """The faults that strike together. Each kind leads once before any leads again."""
-    while True:
-        for kind in random.sample(kinds, len(kinds)):
-            companions = [each for each in kinds if each in NETWORK_FAULTS and each != kind]
-            overlap = companions and random.random() < _OVERLAP_CHANCE
-            yield [kind, random.choice(companions)] if overlap else [kind]
-
-
-async def inflict(plan: RunOptions, bed: Testbed, recorder: Recorder, announce: Callable[[str], None]) -> None:
-    """Returns with every fault undone. On a slow machine it runs over, until enough faults have taken effect."""
-    loop, random = asyncio.get_running_loop(), Random(f"faults {plan.seed}")
-    deadline, wanted, misses = loop.time() + plan.seconds, plan.min_faults, 0
-
-    async def strike(kind: str, chance: Random) -> Fault:
-        started = recorder.now()
-        outcome = await STRIKES[kind](bed, chance)
-        return Fault(kind, outcome.target, started, recorder.now(), outcome.took_effect, outcome.detail)
-
-    await asyncio.sleep(min(3, plan.seconds / 4))  # The cluster fills up first.
-    for kinds in rounds(plan.faults, random):
-        announce(" and ".join(kinds))
-        async with asyncio.TaskGroup() as group:
-            strikes = [group.create_task(strike(kind, Random(random.getrandbits(64)))) for kind in kinds]
-        announce("recovering")
-        healed, recovered = recorder.now(), None
-        try:
-            recovered = recorder.now() if await eventually(bed.is_whole, _RECOVERY_SECONDS) else None
-        finally:
-            for each in strikes:
-                recorder.add(msgspec.structs.replace(each.result(), recovered=recovered, healed=healed))
-        announce("calm")
-        await asyncio.sleep(random.uniform(0.5, 2.5))
-        felt = [each.result().took_effect for each in strikes]
-        wanted, misses = wanted - sum(felt), 0 if any(felt) else misses + 1
-        if loop.time() > deadline and (wanted <= 0 or misses >= _MISSES_IN_A_ROW):
-            return

@@ -7,6 +7,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -14,12 +15,17 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from chaos.history import FILE_NAME, Fault, History, Operation, Recorder
-from chaos.lab.faults import inflict
+from chaos.history import FILE_NAME, Fault, Finding, History, Operation, Recorder
+from chaos.lab.faults import STRIKES
+from chaos.lab.restore import running_workers
+from chaos.lab.schedule import Strikes, inflict
+from chaos.lab.staging import LeftBehind, Survey, using_staging
+from chaos.lab.target import Target
 from chaos.lab.testbed import running_testbed
-from chaos.plan import SCENARIOS, RunOptions
+from chaos.plan import RULED_OUT, SCENARIOS, RunOptions
 from chaos.report.figures import Outcome, clock, outcome_of, recovery_seconds, subject_of
-from chaos.workload import Size, Workload
+from chaos.workload import LIFECYCLE_FEATURES, Size, Workload
+from ringyard.cli.output import printable
 
 _REFRESH_SECONDS = 0.25
 
@@ -31,9 +37,8 @@ class Display:
         self._plan = plan
         self._history = history
         self._console = console
-        self._activity = "starting ZooKeeper and the replicas"
+        self._activity = "waiting for the cluster"
         self._began: float | None = None
-        self._shown = 0
         self._outcomes: Counter[Outcome] = Counter()
 
     def begin(self) -> None:
@@ -58,12 +63,15 @@ class Display:
                 await asyncio.sleep(_REFRESH_SECONDS)
 
     def _catch_up(self) -> None:
-        for event in self._history.events[self._shown :]:
+        """Events that have been shown are dropped, or the collector's pauses would grow, and stall the proxy."""
+        for event in self._history.events:
             if isinstance(event, Operation):
                 self._outcomes[outcome_of(event)] += 1
             elif isinstance(event, Fault):
                 self._console.print(_line(event), style=None if event.took_effect else "dim")
-        self._shown = len(self._history.events)
+            elif isinstance(event, Finding):
+                self._console.print(printable(f"{clock(event.at):>7}  {event.kind:<16}  {event.summary}"), style="red")
+        self._history.events.clear()
 
 
 def _line(fault: Fault) -> str:
@@ -76,39 +84,76 @@ def _line(fault: Fault) -> str:
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run(plan: RunOptions, folder: Path, console: Console) -> History:
-    """A signal ends the run early, with its processes stopped and its history whole."""
+def run(plan: RunOptions, folder: Path, console: Console, before: Survey | None = None) -> str | None:
+    """Write the run's history into the folder. `before` is the user's own cluster, if it is to be that one.
+
+    A signal ends the run early, with its processes stopped and its history whole. Returns what could not be cleaned up.
+    """
+    settings = dataclasses.asdict(plan) | {"command": plan.command} | ({"other_rules": before.rules} if before else {})
     with (folder / FILE_NAME).open("wb") as sink:
-        recorder = Recorder({**dataclasses.asdict(plan), "command": plan.command}, time.monotonic, sink)
-        with contextlib.suppress(asyncio.CancelledError):
-            asyncio.run(_run(plan, folder, recorder, Display(plan, recorder.history, console)))
-        return recorder.close()
+        recorder = Recorder(settings, time.monotonic, sink)
+        try:
+            asyncio.run(_run(plan, folder, before, recorder, Display(plan, recorder.history, console)))
+        except asyncio.CancelledError:
+            pass
+        except LeftBehind as error:
+            return str(error)
+        except ExceptionGroup as errors:
+            raise _first_of(errors) from None
+        finally:
+            recorder.close()
+    return None
 
 
-async def _run(plan: RunOptions, folder: Path, recorder: Recorder, display: Display) -> None:
+def _first_of(error: Exception) -> Exception:
+    return _first_of(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
+
+
+async def _run(plan: RunOptions, folder: Path, before: Survey | None, recorder: Recorder, display: Display) -> None:
     _cancel_on_signals()
-    async with (
-        _beside(display.show()),
-        running_testbed(folder, plan.replicas, plan.zookeeper_nodes, recorder) as bed,
-        _beside(bed.watch_ownership()),
-    ):
+    cluster = _own_cluster(plan, folder, before, recorder) if before else _local_cluster(plan, folder, recorder)
+    async with _beside(display.show()), cluster as (target, strikes), _beside(target.watch_ownership()):
+        ruled_out = [feature for fault in strikes for feature in RULED_OUT.get(fault, ())]
+        ruled_out += ["history"] if before and not before.history_since else []
         size = Size(
-            hosts=max(12, 3 * plan.replicas),
+            hosts=max(12, 3 * target.size),
             clients=8,
-            seats=plan.replicas + 1,
+            seats=target.size + 1,
             rate=plan.rate,
+            lifecycle=tuple(feature for feature in LIFECYCLE_FEATURES if feature not in ruled_out),
             lifecycle_pace=SCENARIOS[plan.scenario].lifecycle_pace,
         )
-        async with contextlib.aclosing(Workload(bed, recorder, Random(f"workload {plan.seed}"), size)) as workload:
+        async with contextlib.aclosing(Workload(target, recorder, Random(f"workload {plan.seed}"), size)) as workload:
             if not await workload.set_up():
                 return
             display.begin()
             async with asyncio.TaskGroup() as group:
                 group.create_task(workload.drive())
-                await inflict(plan, bed, recorder, display.announce)
+                await inflict(plan, target, strikes, display.announce)
                 workload.stop()
             display.announce("reading the final state")
             await workload.finish()
+        display.announce("cleaning up")
+
+
+@contextlib.asynccontextmanager
+async def _local_cluster(plan: RunOptions, folder: Path, recorder: Recorder) -> AsyncIterator[tuple[Target, Strikes]]:
+    async with contextlib.AsyncExitStack() as stack:
+        bed = await stack.enter_async_context(running_testbed(folder, plan.replicas, plan.zookeeper_nodes, recorder))
+        await stack.enter_async_context(_beside(bed.monitor()))
+        strikes: Strikes = {name: partial(STRIKES[name], bed) for name in plan.faults if name != "restore"}
+        if "restore" in plan.faults:
+            strikes = {**strikes, "restore": (await stack.enter_async_context(running_workers(bed))).restore}
+        yield bed, strikes
+
+
+@contextlib.asynccontextmanager
+async def _own_cluster(
+    plan: RunOptions, folder: Path, before: Survey, recorder: Recorder
+) -> AsyncIterator[tuple[Target, Strikes]]:
+    async with using_staging(before, folder, recorder) as staging:
+        commands = enumerate(plan.faults, 1)
+        yield staging, {f"command-{number}": partial(staging.run_command, command) for number, command in commands}
 
 
 def _cancel_on_signals() -> None:

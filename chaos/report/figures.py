@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from chaos.checker import Judgement, Verdict
-from chaos.history import SECOND, Fault, History, Operation
+from chaos.history import SECOND, Fault, History, Operation, Sample
 from ringyard.cli.output import printable
 
 
@@ -97,6 +97,39 @@ def shown_seconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds:.1f} s"
 
 
+_SPANS = 6
+_LEVEL_GROWTH = 0.05
+LEVEL_COLUMNS = ("Peak in each sixth", *(f"{number}/{_SPANS}" for number in range(1, _SPANS + 1)), "Last sixth")
+
+
+@dataclass(frozen=True)
+class Level:
+    """Something that must not grow without end: a replica's memory, or ZooKeeper's node count."""
+
+    name: str
+    points: list[tuple[int, float]]
+    end: int
+
+    @property
+    def peaks(self) -> list[float | None]:
+        """In each of equal spans of the run."""
+        spans = ((self.end * number / _SPANS, self.end * (number + 1) / _SPANS) for number in range(_SPANS))
+        return [max((value for at, value in self.points if low < at <= high), default=None) for low, high in spans]
+
+    @property
+    def trend(self) -> str:
+        """The last peak against the highest before it."""
+        *earlier, last = self.peaks
+        if not (last and any(earlier)):
+            return "-"
+        growth = last / max(filter(None, earlier)) - 1
+        return f"{'level' if growth <= _LEVEL_GROWTH else 'growing'}, {growth:+.1%}"
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        return self.name, *("-" if peak is None else f"{peak:,.0f}" for peak in self.peaks), self.trend
+
+
 class Figures:
     def __init__(self, history: History) -> None:
         self.operations = history.all(Operation)
@@ -107,6 +140,17 @@ class Figures:
         self.end = max([SECOND, *ends])
         writes = (each for each in self.operations if outcome_of(each) in (Outcome.PLACED, Outcome.RELEASED))
         self._writes = sorted(each.completed for each in writes)
+        healed = history.phases().get("healed", self.end)
+        samples = [each for each in history.all(Sample) if each.at <= healed]
+        end = max([SECOND, *(each.at for each in samples)])
+        self.memory = [
+            Level(
+                f"{name}, MiB", [(each.at, each.memory[name] / 2**20) for each in samples if name in each.memory], end
+            )
+            for name in sorted({name for each in samples for name in each.memory})
+        ]
+        counts: list[tuple[int, float]] = [(each.at, each.nodes) for each in samples if each.nodes]
+        self.nodes = [Level("ZooKeeper's nodes", counts, end)] if counts else []
 
     def stall_seconds(self, fault: Fault) -> float:
         """The longest time without a placement or a release, from the fault's start to the first after recovery."""
@@ -126,6 +170,7 @@ class Figures:
 
 
 _VIOLATIONS_SHOWN = 3
+_LEAST_FOR_LEVELS = 300 * SECOND  # The journal is kept this long, so until then the store must grow.
 _STYLES = {Verdict.VALID: "bold green", Verdict.INVALID: "bold red", Verdict.UNKNOWN: "bold yellow"}
 
 
@@ -136,7 +181,10 @@ def summarize(history: History, judgement: Judgement, console: Console) -> None:
     figures = Figures(history)
     if figures.faults:
         say()
-        console.print(_fault_table(figures))
+        console.print(_table([title.replace(" ", "\n") for title in FAULT_COLUMNS], figures.fault_kinds()))
+    if figures.memory and figures.end >= _LEAST_FOR_LEVELS:
+        say()
+        console.print(_table(LEVEL_COLUMNS, figures.memory + figures.nodes))
     say()
     outcomes = ", ".join(f"{figures.outcomes[each]:,} {each}" for each in Outcome)
     say(f"{len(figures.operations):,} calls in {clock(figures.end, 0)}: {outcomes}")
@@ -158,11 +206,11 @@ def summarize(history: History, judgement: Judgement, console: Console) -> None:
         say(f"  {doubt}")
 
 
-def _fault_table(figures: Figures) -> Table:
+def _table(titles: Sequence[str], rows: Sequence[FaultKind | Level]) -> Table:
     table = Table(box=None, pad_edge=False)
-    table.add_column(FAULT_COLUMNS[0], no_wrap=True)
-    for title in FAULT_COLUMNS[1:]:
-        table.add_column(title.replace(" ", "\n"), justify="right")
-    for kind in figures.fault_kinds():
-        table.add_row(*(Text(printable(cell)) for cell in kind.cells))
+    table.add_column(titles[0], no_wrap=True)
+    for title in titles[1:]:
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row.cells))
     return table

@@ -12,9 +12,9 @@ from html import escape
 from importlib.resources import files
 
 from chaos.checker import Judgement, Verdict, Violation, ViolationKind
-from chaos.history import SECOND, History, Operation, Ownership
+from chaos.history import SECOND, History, Operation, Ownership, Sample
 from chaos.report import figures as words
-from chaos.report.figures import Figures, Outcome, clock, milliseconds, outcome_of, percentile, shown_seconds
+from chaos.report.figures import Figures, Level, Outcome, clock, milliseconds, outcome_of, percentile, shown_seconds
 
 
 class Markup(str):
@@ -46,10 +46,12 @@ _WIDTH, _LEFT, _RIGHT = 1100, 124, 16
 _TOP, _AXIS, _PLOT, _LANE = 8, 22, 130, 20
 _MOST_BARS, _MOST_TICKS = 180, 12
 _LATENCY_DECADES = ("1 ms", "10 ms", "100 ms", "1 s", "10 s")
+_SERIES = ("median", "placed", "tail", "refused", "in_doubt", "other")
+"""Styles that are borrowed for their colours."""
 
 
 class Charts:
-    """Four charts over one time axis: faults, throughput, latency and ownership."""
+    """Charts over one time axis: faults, throughput, latency, ownership, memory and the store's size."""
 
     def __init__(self, history: History, figures: Figures, violations: Sequence[Violation]) -> None:
         self._ownership = history.all(Ownership)
@@ -118,6 +120,14 @@ class Charts:
                     self._bar(each.at, end, top, height, style, f"epoch {each.epoch}: {name} owns {count} hosts")
                 )
         return self._chart("Hosts owned by each replica", max(1, len(names)) * lane, marks)
+
+    def levels(self, title: str, levels: Sequence[Level]) -> Markup:
+        ceiling = _round_up(max(value for level in levels for _, value in level.points) / 4, 1) * 4
+        marks: list[Content] = [_level(f"{ceiling * part // 4:,}", _height(part / 4)) for part in range(5)]
+        for level, style in zip(levels, itertools.cycle(_SERIES)):
+            points = " ".join(f"{self._x(at):.1f},{_height(value / ceiling):.1f}" for at, value in level.points)
+            marks.append(element("polyline", element("title", level.name), points=points, class_=f"line {style}"))
+        return self._chart(title, _PLOT, marks)
 
     def _x(self, moment: float) -> float:
         return _LEFT + (_WIDTH - _LEFT - _RIGHT) * moment / self._figures.end
@@ -190,6 +200,18 @@ _CHECKS = {
     ViolationKind.LEAK: "No capacity leaked",
     ViolationKind.NO_PROGRESS: "Progress after healing",
     ViolationKind.UNEXPECTED_REPLY: "No unexpected reply",
+    ViolationKind.LOGGED_ERROR: "No error in a replica's log",
+    ViolationKind.OVER_QUOTA: "No tenant past its quota",
+    ViolationKind.BROKEN_POLICY: "No policy broken",
+    ViolationKind.BROKEN_RESERVATION: "No reservation broken",
+    ViolationKind.WRONGLY_EVICTED: "No wrong eviction",
+    ViolationKind.ENDED_EARLY: "Nothing ended early",
+    ViolationKind.LOST_WAKE_UP: "No waiter forgotten",
+    ViolationKind.OVERDUE: "Nothing overdue",
+    ViolationKind.WRONGLY_LOST_HOST: "No live host taken for lost",
+    ViolationKind.BROKEN_STREAM: "No event missed or repeated",
+    ViolationKind.FAILED_AUDIT: "No difference in an audit",
+    ViolationKind.WRONG_HISTORY: "A true history of requests",
 }
 
 
@@ -198,15 +220,17 @@ def render(history: History, judgement: Judgement) -> str:
     style = Markup(files(__package__).joinpath("style.css").read_text(encoding="utf-8"))
     head = element("head", _HEAD, element("title", f"Ringyard chaos: {judgement.verdict}"), element("style", style))
     more = len(judgement.violations) - len(shown)
+    charts = Charts(history, figures, shown)
     content = [
         _banner(history, judgement),
         _tiles(figures),
         _section("Violations", map(_violation, shown), _note(f"And {more:,} later ones.") if more else "")
         if shown
         else "",
-        _section("Timeline", _charts(Charts(history, figures, shown))),
+        _section("Timeline", _charts(charts)),
+        _section("Memory and store", _levels(charts, figures)) if figures.memory else "",
         _section("Recovery", _recovery(figures)),
-        _section("Checks", _checks(judgement)),
+        _section("Checks", _checks(history, judgement)),
     ]
     return "<!doctype html>\n" + element("html", head, element("body", element("main", content)), lang="en")
 
@@ -251,7 +275,7 @@ def _violation(violation: Violation) -> Markup:
 
     title = element("h3", element("span", violation.kind, class_="kind"), violation.summary)
     table = _table(("Sent", "Ended", "Client", "Replica", "Call", "Reply"), map(row, violation.proof), "proof")
-    return element("article", title, table)
+    return element("article", title, table if violation.proof else "")
 
 
 def _charts(timeline: Charts) -> Iterator[Markup]:
@@ -261,8 +285,24 @@ def _charts(timeline: Charts) -> Iterator[Markup]:
         ("Latency", timeline.latency(), {"median": "median", "tail": "99th percentile"}),
         ("Hosts owned", timeline.ownership(), {"shard": "shard", "coordinator": "shard and coordinator"}),
     ):
-        keys = (element("span", element("i", class_=style), text) for style, text in legend.items())
-        yield element("figure", element("figcaption", element("b", title), keys), element("div", chart, class_="wide"))
+        yield _figure(title, chart, legend.items())
+
+
+def _levels(charts: Charts, figures: Figures) -> Iterator[Markup]:
+    for title, levels in ("Resident memory", figures.memory), ("ZooKeeper's node count", figures.nodes):
+        if levels:
+            legend = zip(itertools.cycle(_SERIES), (level.name for level in levels))
+            yield _figure(title, charts.levels(title, levels), legend)
+    yield _note(
+        "The last sixth is compared with the highest peak before it. "
+        "The store grows for the first five minutes, which is how long its journal is kept."
+    )
+    yield _table(words.LEVEL_COLUMNS, (level.cells for level in figures.memory + figures.nodes), "numbers")
+
+
+def _figure(title: str, chart: Markup, legend: Iterable[tuple[str, str]]) -> Markup:
+    keys = (element("span", element("i", class_=style), text) for style, text in legend)
+    return element("figure", element("figcaption", element("b", title), keys), element("div", chart, class_="wide"))
 
 
 def _recovery(figures: Figures) -> Iterator[Markup]:
@@ -287,14 +327,17 @@ def _recovery(figures: Figures) -> Iterator[Markup]:
     yield element("details", element("summary", "Each fault"), table, class_="all")
 
 
-def _checks(judgement: Judgement) -> Markup:
+def _checks(history: History, judgement: Judgement) -> Markup:
+    checks = {kind: _CHECKS.get(kind, f"No {kind}") for kind in ViolationKind}
+    if not history.all(Sample):  # Only a run that samples its replicas also has their logs in its history.
+        del checks[ViolationKind.LOGGED_ERROR]
     found = Counter(violation.kind for violation in judgement.violations)
     clean = "open" if judgement.doubts else "passed"
     items = (
         element("li", f"{text}: {found[kind]:,} found", class_="failed")
         if found[kind]
         else element("li", text, class_=clean)
-        for kind, text in _CHECKS.items()
+        for kind, text in checks.items()
     )
     return element("ul", items, class_="checks")
 

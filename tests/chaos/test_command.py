@@ -11,9 +11,10 @@ from random import Random
 import psutil
 import pytest
 
-from chaos.history import Fault, Operation, Ownership, load
-from chaos.lab.faults import STRIKES, rounds
-from chaos.plan import FAULTS, make_plan
+from chaos.history import Fault, Operation, Ownership, Sample, load
+from chaos.lab.faults import STRIKES
+from chaos.lab.schedule import rounds
+from chaos.plan import FAULTS, MACHINE_FAULTS, MIXED_FAULTS, make_plan
 from ringyard.cli.main import run
 from tests.support.processes import has_ended
 from tests.support.waiting import eventually
@@ -46,9 +47,30 @@ def test_a_real_cluster_survives_losing_its_coordinator_in_mid_reservation(tmp_p
     assert len({each.epoch for each in history.all(Ownership)}) > 1
     placed = [each.reply for each in history.all(Operation) if each.status == 201 and each.method == "POST"]
     assert {reply["route"]["coordinated"] for reply in placed} == {True, False}
-    assert "Every promise held" in (tmp_path / "report.html").read_text()
+    assert any(len(each.memory) == 3 and each.nodes for each in history.all(Sample))
+    assert all(text in (tmp_path / "report.html").read_text() for text in ("Every promise held", "Resident memory"))
     assert run(["chaos", "check", str(tmp_path)]) == 0
     assert "Verdict: valid" in capsys.readouterr().out
+
+
+@pytest.mark.integration
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("fault", [*MACHINE_FAULTS, "clock-jump-all", "embedded-disk", "restore"])
+def test_each_fault_of_a_machine_takes_effect_and_is_survived(tmp_path, fault):
+    with chaos(fault, "--seed=1", "--duration=8s", "--out", tmp_path) as process:
+        printed, _ = process.communicate()
+    assert process.returncode == 0, printed
+    assert {each.kind for each in load(tmp_path / "history.jsonl").all(Fault) if each.took_effect} == {fault}
+
+
+@pytest.mark.integration
+def test_an_error_in_a_replicas_log_fails_the_run(tmp_path):
+    with chaos("slow-replica", "--zookeeper-nodes=0", "--duration=5s", "--out", tmp_path) as process:
+        children_once_calls_flow(process, tmp_path)
+        with (tmp_path / "logs/r1.log").open("a") as log:
+            print("2026-01-01 00:00:00,000 ERROR a job failed", file=log)
+        printed, _ = process.communicate(timeout=200)
+    assert process.returncode == 1 and "Verdict: invalid (1 logged-error)" in printed, printed
 
 
 @pytest.mark.integration
@@ -72,6 +94,13 @@ def test_ctrl_c_leaves_no_process_and_a_history_that_cannot_pass(tmp_path):
         (["zookeeper-leader", "--zookeeper-nodes=1"], "needs --zookeeper-nodes 3"),
         (["--faults=pause,cut-peers", "--replicas=1"], "cut-peers needs at least 2 replicas"),
         (["--zookeeper-nodes=2"], "must be 1 or 3"),
+        (["embedded-disk", "--zookeeper-nodes=1"], "needs --zookeeper-nodes 0"),
+        (["--faults=embedded-disk,cut-zookeeper"], "cut-zookeeper needs ZooKeeper"),
+        (["--zookeeper-nodes=0", "--replicas=2"], "must be 1"),
+        (["--fault-command=true"], "name that with --url"),
+        (["--url=http://127.0.0.1:1"], "give a --fault-command"),
+        (["pause", "--url=http://127.0.0.1:1", "--fault-command=true"], "for a cluster that chaos starts"),
+        (["--url=ftp://127.0.0.1", "--fault-command=true"], "is not a replica's URL"),
         (["--duration=soon"], "--duration"),
         (["--duration=0"], "at least 1s"),
         (["--rate=nan"], "--rate"),
@@ -102,10 +131,10 @@ def test_checking_again_gives_a_status_for_each_verdict(script, tmp_path):
 
 def test_a_scenario_makes_do_with_a_small_cluster():
     plan = make_plan("mixed", seed=1, replicas=1, nodes=1, rate=50)
-    assert FAULTS.keys() - set(plan.faults) == {"kill-coordinator", "cut-peers", "zookeeper-leader"}
+    assert MIXED_FAULTS.keys() - set(plan.faults) == {"kill-coordinator", "cut-peers", "zookeeper-leader", "clock-jump"}
 
 
 def test_a_seed_gives_one_schedule_with_every_fault():
     first, second = (list(itertools.islice(rounds(list(FAULTS), Random(7)), len(FAULTS))) for _ in range(2))
     assert first == second
-    assert {kinds[0] for kinds in first} == STRIKES.keys()
+    assert {kinds[0] for kinds in first} == {*STRIKES, "restore"}

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 from rich.console import Console
 
 from chaos.checker import check
-from chaos.history import SECOND, Fault, History, Operation, Ownership
+from chaos.history import SECOND, Fault, Finding, History, Operation, Ownership, Sample
 from chaos.report import summarize
 from chaos.report.figures import Figures, clock
 from chaos.report.page import render
@@ -61,6 +61,23 @@ def test_a_stall_runs_to_the_first_write_after_recovery():
     fault = Fault("pause", "r1", 10 * SECOND, 13 * SECOND, True, recovered=15 * SECOND)
     (kind,) = Figures(History({}, [*writes, fault])).fault_kinds()
     assert kind.cells == ("pause", "1", "1", "2.0 s", "2.0 s", "6.0 s")
+
+
+def test_memory_that_keeps_growing_is_told_from_a_store_that_levels_off():
+    samples = [Sample(n * 100 * SECOND, {"r1": n * 100 * 2**20}, min(n, 2) * 1000) for n in range(1, 7)]
+    history, printed = History({}, [*samples, Fault("pause", "r1", 0, 600 * SECOND, True)]), io.StringIO()
+    summarize(history, check(history), Console(file=printed, width=100))
+    rows = [" ".join(line.split()) for line in printed.getvalue().splitlines()]
+    assert "r1, MiB 100 200 300 400 500 600 growing, +20.0%" in rows
+    assert "ZooKeeper's nodes 1,000 2,000 2,000 2,000 2,000 2,000 level, +0.0%" in rows
+    assert Page(history).tags.count("polyline") == 2
+
+
+def test_a_finding_makes_a_run_invalid(script):
+    history = script.whole_run().history
+    assert check(history).verdict == "valid"
+    history.events.append(Finding(1, "logged-error", AWKWARD))
+    assert check(history).verdict == "invalid" and AWKWARD in Page(history).text
 
 
 def test_a_time_rounds_into_the_next_minute():
