@@ -26,8 +26,11 @@ from ring.errors import Fault
 from ringyard import RingyardError
 from scheduler.model.limits import WAITERS
 
-_PARTS = ("speed", "secured", "history", "kinds", "kinds-at-scale", "neighbours", "near-full", "replicas", "scale")
-_FILLINGS: tuple[Filling, ...] = ("gangs", "singles")
+_PARTS = (
+    *("speed", "secured", "kinds", "kinds-at-scale", "kinds-on-replicas", "neighbours", "near-full"),
+    *("history", "history-pages", "replicas", "scale", "scale-singles"),
+)
+_FILLINGS: dict[str, Filling] = {"scale": "gangs", "scale-singles": "singles"}
 
 Step = tuple[str, Callable[[], dict[str, Any]]]
 
@@ -45,6 +48,7 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
         yield "secured", partial(measure_secured, hosts, requests)
     if "history" in parts:
         yield "history", partial(measure_history_rate, hosts, requests)
+    if "history-pages" in parts:
         yield "history pages", partial(measure_history_pages, 10 * options.large)
     kinds = partial(measure_kinds, requests=requests // 8, only=options.kind or ())
     if "kinds" in parts:
@@ -56,6 +60,7 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
     if "kinds-at-scale" in parts:
         yield from [] if "kinds" in parts else [("kinds", partial(kinds, hosts))]
         yield "kinds, 10 times the hosts", partial(kinds, 10 * hosts)
+    if "kinds-on-replicas" in parts:
         yield "kinds, 8 replicas", partial(kinds, hosts, replicas=8)
     if "neighbours" in parts:
         yield "neighbours", partial(measure_neighbours, hosts, min(WAITERS, 10 * hosts), max(requests / 2000, 2))
@@ -64,10 +69,9 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
     if "replicas" in parts:
         for count in (1, 3, 8):
             yield f"{count} replicas", partial(measure_replicas, hosts, count, requests // 2)
-    if "scale" in parts:
-        for filling in _FILLINGS:
-            yield f"small, {filling}", partial(measure_scale, options.large // 10, filling, requests)
-            yield f"large, {filling}", partial(measure_scale, options.large, filling, requests, options.large // 10)
+    for part, filling in _FILLINGS.items():
+        if part in parts:
+            yield f"large, {filling}", partial(measure_scale, options.large, filling, requests)
 
 
 def _run(name: str, step: Callable[[], dict[str, Any]]) -> dict[str, Any]:

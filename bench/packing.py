@@ -1,4 +1,4 @@
-"""Every figure of docs/internals/packing.md: GPU allocation on Alibaba's lists, and hosts needed for Huawei-East-1."""
+"""What `pack` achieves on traces: the GPUs allocated on Alibaba's lists, and the hosts needed for Huawei-East-1."""
 
 import argparse
 import csv
@@ -23,7 +23,7 @@ from scheduler.placement import fit
 from scheduler.placement.devices import grant_on
 from scheduler.placement.table import HostTable
 
-_SEEDS = range(42, 52)
+_FIRST_SEED = 42
 _DEMAND = 1.3
 _SHARDS = 3
 _SECONDS_APART = 0.001  # So that a digest is up to a hundred placements old.
@@ -36,23 +36,32 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds alibaba-gpu-2023/ and huawei-east-1/")
     parser.add_argument("--only", choices=["alibaba", "huawei"])
     parser.add_argument("--host", default="80,180", metavar="CORES,GIB", help="Huawei's hosts (default: %(default)s)")
+    parser.add_argument("--lists", nargs="+", metavar="NAME", help="only these of Alibaba's pod lists, such as default")
+    parser.add_argument("--seeds", type=int, default=10, metavar="N", help="orders of each pod list; default 10")
     options = parser.parse_args()
+    if options.seeds < 2:
+        parser.error("--seeds must be at least 2")
     met = True
     if options.only != "huawei":
-        met &= _alibaba(options.data / "alibaba-gpu-2023")
+        met &= _alibaba(
+            options.data / "alibaba-gpu-2023", options.lists, range(_FIRST_SEED, _FIRST_SEED + options.seeds)
+        )
     if options.only != "alibaba":
         met &= _huawei(options.data / "huawei-east-1", *map(int, options.host.split(",")))
     print("All targets are met." if met else "A target is missed.")
     sys.exit(0 if met else 1)
 
 
-def _alibaba(folder: Path) -> bool:
+def _alibaba(folder: Path, lists: list[str] | None, seeds: range) -> bool:
     published, met = _published(folder), True
+    known = sorted({name for name, _ in published}, key=lambda name: (name != "default", name))
+    if unknown := set(lists or ()) - set(known):
+        sys.exit(f"No pod list is named {min(unknown)}. The lists are {', '.join(known)}.")
     print("| pod list | strategy | shards | allocated | deviation | first refusal | earliest | published |")
-    for name in sorted({name for name, _ in published}, key=lambda name: (name != "default", name)):
+    for name in lists or known:
         files = [folder / "openb_node_list_gpu_node.csv", folder / f"openb_pod_list_{name}.csv.gz"]
         listed = read_workload("alibaba-gpu", files)
-        workloads, fgd = [_inflated(listed, Random(seed)) for seed in _SEEDS], published[name, "FGD"]
+        workloads, fgd = [_inflated(listed, Random(seed)) for seed in seeds], published[name, "FGD"]
         allocated, first_refusal = _row(f"{name} | pack", workloads, _SHARDS, POLICIES["pack"], fgd)
         met &= allocated >= fgd - _MARGIN
         if name == "default":

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Literal
 
 import psutil
@@ -21,8 +20,8 @@ _SINGLES_PER_STEP = 50_000
 _TURNS = 4
 
 
-def measure_scale(hosts: int, filling: Filling, requests: int, empty_hosts: int = 0) -> dict[str, float]:
-    """With `empty_hosts`, a request's cost is also measured on an empty cluster of that size."""
+def measure_scale(hosts: int, filling: Filling, requests: int) -> dict[str, float]:
+    """A request's cost is also measured on an empty cluster with a tenth of the hosts."""
     instances = hosts * _INSTANCES_PER_HOST
     with running_site(hosts) as site:
         epoch = site.client.get_cluster().epoch
@@ -33,8 +32,8 @@ def measure_scale(hosts: int, filling: Filling, requests: int, empty_hosts: int 
             site.place_in_batches([{"id": id, "resources": SMALL_RESOURCES} for id in ids])
             progress(f"  {first + len(ids):,} placed")
         turn = max(requests // _TURNS, 1)
-        with running_site(empty_hosts) if empty_hosts else nullcontext() as empty:
-            figures = _costs({"cpu_us": site} | ({"empty_cpu_us": empty} if empty else {}), turn)
+        with running_site(hosts // 10) as empty:
+            figures = _costs({"cpu_us": site, "empty_cpu_us": empty}, turn)
         figures |= {f"{kind}_page_ms": _page_ms(site, kind) for kind in ("hosts", "requests")}
         figures["backup_seconds"] = _seconds(lambda: _back_up(site))
         check_instances(site.client, instances, (_TURNS + 1) * turn)

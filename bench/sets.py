@@ -6,6 +6,7 @@ The two kinds take turns. Hosts have 64 cpu and 256Gi, 20 to a rack, in four zon
 
 import argparse
 import statistics
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 from bench import site
 from bench.load import LoadFailed, encode_call, send_all
+from bench.targets import Target
 from ringyard import Client
 from ringyard.local.cluster import LocalCluster
 
@@ -89,7 +91,10 @@ def main() -> None:
             for kind, times in measure(cluster, client, options.hosts, options.rounds).items()
         }
     print(f"{options.hosts:,} hosts, medians of {options.rounds}: plain {medians['plain'] * 1000:.1f} ms, ", end="")
-    print(f"set {medians['set'] * 1000:.1f} ms. Ratio: {medians['set'] / medians['plain']:.1f}")
+    print(f"set {medians['set'] * 1000:.1f} ms")
+    target = Target("time for the set, over a plain request's", medians["set"] / medians["plain"], 10, at_least=False)
+    print(target)
+    sys.exit(0 if target.met else 1)
 
 
 if __name__ == "__main__":
