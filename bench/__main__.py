@@ -20,15 +20,15 @@ from bench.replicas import measure_replicas
 from bench.scale import Filling, measure_scale
 from bench.secured import measure_secured
 from bench.site import CLIENTS, progress
-from bench.speed import measure_gangs, measure_speed
+from bench.speed import measure_gangs, measure_lanes, measure_speed
 from bench.targets import measure_peer, plot, targets
 from ring.errors import Fault
 from ringyard import RingyardError
 from scheduler.model.limits import WAITERS
 
 _PARTS = (
-    *("speed", "secured", "kinds", "kinds-at-scale", "kinds-on-replicas", "neighbours", "near-full"),
-    *("history", "history-pages", "replicas", "scale", "scale-singles"),
+    *("speed", "placement", "secured", "kinds", "kinds-at-scale", "kinds-on-replicas", "neighbours", "near-full"),
+    *("lanes", "history", "history-pages", "replicas", "scale", "scale-singles"),
 )
 _FILLINGS: dict[str, Filling] = {"scale": "gangs", "scale-singles": "singles"}
 
@@ -42,10 +42,12 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
         if options.kube:
             yield "kube-scheduler", partial(measure_peer, options.kube, hosts=hosts, requests=2000, clients=CLIENTS)
         yield "gangs", partial(measure_gangs, hosts, hosts // 5)
-        if options.placement:
-            yield "Placement", partial(measure_peer, options.placement, hosts=hosts, requests=200, clients=8)
+    if "placement" in parts and options.placement:
+        yield "Placement", partial(measure_peer, options.placement, hosts=hosts, requests=200, clients=8)
     if "secured" in parts:
         yield "secured", partial(measure_secured, hosts, requests)
+    if "lanes" in parts:
+        yield "lanes", partial(measure_lanes, hosts, requests)
     if "history" in parts:
         yield "history", partial(measure_history_rate, hosts, requests)
     if "history-pages" in parts:
@@ -107,6 +109,8 @@ def main() -> None:
     for script in (options.kube, options.placement):
         if script and not script.is_file():
             parser.error(f"{script} is not a file")
+    if "placement" in (options.only or ()) and not options.placement:
+        parser.error("the placement part needs --placement")
     if options.plot and not (options.kube and "speed" in (options.only or _PARTS)):
         parser.error("--plot needs --kube and the speed part")
     try:

@@ -1,11 +1,24 @@
 """Rates, latency and failover on a roomy cluster. A run counts only if the ledger recounts."""
 
+import statistics
 import time
 
 from bench.load import encode_call
-from bench.site import REQUEST_RESOURCES, SMALL_RESOURCES, Site, check_instances, recount, release_call, running_site
+from bench.site import (
+    REQUEST_RESOURCES,
+    SMALL_RESOURCES,
+    Site,
+    check_instances,
+    placing_calls,
+    recount,
+    release_call,
+    running_site,
+)
 
 _GANG = 1_000
+_LANE_TURNS, _WARM_UP_TURNS = 16, 4
+_LANE_HEADERS = {"quick": b"X-Any-Connection", "aiohttp": b"Proxy-Connection"}
+"""The quick lane leaves a call with the second header to aiohttp. The first keeps the calls of one size."""
 
 
 def measure_speed(hosts: int, requests: int) -> dict[str, float]:
@@ -27,6 +40,20 @@ def measure_speed(hosts: int, requests: int) -> dict[str, float]:
             "releases_per_second": releases.per_second,
             "failover_seconds": _failover(site),
         }
+
+
+def measure_lanes(hosts: int, requests: int) -> dict[str, float]:
+    """What the quick lane saves: one cluster gets the same calls through it and through aiohttp, in turns."""
+    size, costs = max(requests // _LANE_TURNS, 1), {lane: list[float]() for lane in _LANE_HEADERS}
+    with running_site(hosts) as site:
+        for _ in range(_WARM_UP_TURNS + _LANE_TURNS):
+            for lane, header in _LANE_HEADERS.items():
+                line = b"\r\n%b: keep-alive\r\n" % header
+                calls = [call.replace(b"\r\n", line, 1) for call in placing_calls(site.new_ids(size))]
+                costs[lane].append(site.send(calls, expect=201).server_microseconds(size))
+        check_instances(site.client, 0, size * sum(map(len, costs.values())))
+    quick, aiohttp = (statistics.mean(each[_WARM_UP_TURNS:]) for each in costs.values())
+    return {"quick_cpu_us": quick, "aiohttp_cpu_us": aiohttp, "aiohttp_over_quick": aiohttp / quick}
 
 
 def measure_gangs(hosts: int, gangs: int) -> dict[str, float]:
