@@ -12,7 +12,7 @@ const MOST_MEMBERS = 12;
 const REMEDIES = {
   no_room: ["Other requests are released, or hosts are added.", "hosts", "Hosts"],
   never_fits: ["A host that can hold it is added.", "hosts", "Hosts"],
-  quota: ["The tenant releases something, or its quota is raised.", "quotas", "Quotas"],
+  quota: ["The tenant releases something, or its quota or guarantee is raised.", "tenants", "Tenants"],
   gate_closed: ["The gate opens, when its reading allows.", "policies", "Gates"],
   policy_failed: ["The plug-in answers again.", "policies", "Policies"],
 };

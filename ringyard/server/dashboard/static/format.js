@@ -41,8 +41,9 @@ export function inUsualOrder(resources) {
   return [...new Set(resources)].sort((a, b) => rank(a) - rank(b) || naturalOrder(a, b));
 }
 
+/** A line may break only between two amounts. */
 export function amounts(values = {}) {
-  return inUsualOrder(Object.keys(values)).map((name) => `${amount(name, values[name])} ${name}`).join(", ");
+  return inUsualOrder(Object.keys(values)).map((name) => `${amount(name, values[name])} ${name}`.replaceAll(" ", "\u00a0")).join(", ");
 }
 
 /** A key that the cluster's users chose, and so may be "constructor". */

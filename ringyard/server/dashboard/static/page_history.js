@@ -50,7 +50,7 @@ function useCard({ times, step, accounts }, chosen, link) {
     .map((name) => ({ name, values: accounts.map((each) => entry(each.get(name), resource, 0) / step) }))
     .sort((a, b) => sum(b.values) - sum(a.values));
   const lines = tenants.slice(0, MOST_LINES).map((each, index) => ({ ...each, colour: `series-${index}` }));
-  const format = (value) => amount(resource, value);
+  const format = (value) => amount(resource, value < 100 ? Number(value.toPrecision(3)) : Math.round(value));
   return card([`Use of ${resource}`, tabs("Resource", resources.map((each) => [each, link({ resource: each }), each === resource]))],
     chart(`Use of ${resource}`, times, lines, format, 0.002),
     table([...lines, ...tenants.slice(MOST_LINES)], {

@@ -137,7 +137,7 @@ function devices(host, instances) {
     Cell: host.cells.length > 0 && (({ cell }) => cell),
     Booked: ({ share }) => h("div.share", bar(share, "accent"), percent(share)),
     "Held by": holders,
-    Memory: host.capacity.gpu_memory > 0 && ((each) => `${amount("memory", each.memory_used)} of ${amount("memory", each.memory)}`),
+    Memory: host.capacity.gpu_memory > 0 && (({ memory, memory_used: used }) => [used > 0 && `${amount("memory", used)} of `, amount("memory", memory)]),
   }));
 }
 

@@ -36,7 +36,7 @@ function gateCard(gates) {
 
 function health({ name, status, url, command }, calls) {
   if (status) return [badge(status.state), h("small.muted", plain(status.detail))];
-  if (!url && !command) return null;
+  if (!url && !command) return badge("active");
   const last = entry(calls, name);
   if (!last) return badge("not called yet");
   return [badge(last.failure ? "failed" : "answered"), h("small.muted", ago(last.at * 1000), last.failure && `: it ${plain(last.failure)}`)];

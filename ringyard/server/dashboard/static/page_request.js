@@ -13,16 +13,16 @@ const MOST_ROWS = 200;
 const NOT_ASKED_FOR = ["instances", "route", "uid", "state", "submitted_at", "placed_at", "ended_at", "cause", "code", "detail", "reasons", "jobs", "moves", "position", "expected_start", "reserved"];
 
 export function requestPage({ signal, session, name, query: { tenant } }) {
-  const [explanation, topology, rest] = [h("div.stack"), h("div.stack"), h("div.stack")];
+  const [topology, placement, explanation, rest] = Array.from({ length: 4 }, () => h("div.stack"));
   let explained = null, located = null;
 
   /** The hosts' labels are read once for each placement. */
   async function locate(request) {
-    const placement = request.instances.map((each) => each.host).join();
-    if (placement === located) return;
-    located = placement;
+    const hosts = request.instances.map((each) => each.host).join();
+    if (hosts === located) return;
+    located = hosts;
     const content = request.instances.length > 1 && await topologyCard(request).catch((problem) => card("Topology", padded(sentence(problem.message))));
-    if (located === placement) update(topology, content);
+    if (located === hosts) update(topology, content);
   }
 
   /** An explanation takes many dry runs, so it is asked for once for each state and cause, and again only on demand. */
@@ -42,6 +42,7 @@ export function requestPage({ signal, session, name, query: { tenant } }) {
     if (explained !== occasionOf(request)) explain(request);
     locate(request);
     const asked = Object.fromEntries(Object.entries(request).filter(([field]) => !NOT_ASKED_FOR.includes(field)));
+    update(placement, jobCard(request.jobs), placementCard(request.instances));
     update(rest, memberCard(request), card(null, source("The request as JSON", asked)));
     return [
       heading(request.id, {
@@ -52,23 +53,19 @@ export function requestPage({ signal, session, name, query: { tenant } }) {
       h("div.stack", status(request)),
       card(null, padded(summary(request))),
       request.state === "placed" && routeCard(request.route),
-      jobCard(request.jobs),
       moveCard(request.moves),
-      placementCard(request.instances),
     ];
   }
 
   function failed(problem) {
     explained = located = null;
-    update(explanation);
-    update(topology);
-    update(rest);
+    for (const part of [topology, placement, explanation, rest]) update(part);
     if (problem.status !== 404) return failure(problem);
     return card(null, empty(`There is no request ${name}`, "It was released, or belongs to another tenant. A refused request is never stored.",
       h("a.button", { href: href("requests") }, "All requests")));
   }
 
-  return [live(signal, () => get(path`v1/requests/${name}`, { tenant }), render, { failed }), topology, explanation, rest];
+  return [live(signal, () => get(path`v1/requests/${name}`, { tenant }), render, { failed }), topology, placement, explanation, rest];
 }
 
 const occasionOf = ({ uid, state, code }) => `${uid} ${state} ${code}`;

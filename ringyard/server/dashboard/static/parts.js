@@ -4,7 +4,7 @@ import { otherReplicas } from "./api.js";
 import { h } from "./dom.js";
 import { amount, entry, inUsualOrder, moment, percent, secondsSince, sentence, span } from "./format.js";
 
-const MOST_NARROW_COLUMNS = 4; // On a phone, a wider table shows each row as a block.
+const MOST_NARROW_COLUMNS = 3; // On a phone, a wider table shows each row as a block.
 const TONES = {
   good: ["ready", "placed", "fits", "open", "met", "serving", "running", "succeeded", "active", "answered"],
   warn: ["pending", "cordoned", "draining", "loading", "undecided", "exhausted"],

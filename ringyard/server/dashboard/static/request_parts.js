@@ -40,7 +40,7 @@ export function releaseButton(session, request) {
 
 export function asks(members) {
   if (members.length > 1) return `${counted(sum(members.map((each) => each.count)), "instance")} in ${members.length} members`;
-  return wrapped(`${number(members[0].count)} × ${amounts(members[0].resources) || "nothing"}`);
+  return wrapped(`${number(members[0].count)}\u00a0×\u00a0${amounts(members[0].resources) || "nothing"}`);
 }
 
 export function reasonList(reasons) {
@@ -53,8 +53,8 @@ export function reasonList(reasons) {
 export function routeCard({ shards, coordinated }, verb = "placed it") {
   const step = (tone, name, what) => h("li", h("div", { class: tone }, h("b", name), h("small.muted", what)));
   const steps = shards.map((shard, index) => {
-    if (index < shards.length - 1) return step("warn", shard, "no room: kicked on");
-    return coordinated ? step("warn", shard, "no room: escalated") : step("good", shard, verb);
+    if (index < shards.length - 1) return step("warn", shard, "passed it on");
+    return coordinated ? step("warn", shard, "passed it up") : step("good", shard, verb);
   });
   if (coordinated) steps.push(step("good", "Coordinator", `${verb}, with all shards in view`));
   return steps.length > 0 && card("Route", padded(h("ol.steps", step(null, "Submitted", "to any replica"), steps)));
@@ -89,7 +89,7 @@ export function hindranceTitle(code) {
     no_room: "no room",
     never_fits: "no host could ever hold it",
     undecided: "the search ran out of time",
-    quota: "over its quota",
+    quota: "its tenant may have no more",
     gate_closed: "a gate is closed",
     dependency: "other requests must succeed first",
     policy_failed: "a plug-in has failed",
