@@ -65,6 +65,7 @@ class Pull(Struct, frozen=True):
 class Work(Struct, frozen=True):
     version: str
     incarnation: str
+    as_of: float
     assignments: list[Assignment]
     log_reads: list[LogRead]
 

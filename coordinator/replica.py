@@ -17,7 +17,7 @@ from coordinator.events.service import Events
 from coordinator.explain import service as explain
 from coordinator.health import Health
 from coordinator.history.service import History, HistorySettings
-from coordinator.identity import Identities
+from coordinator.identity import Identities, restart_ops
 from coordinator.jobs.service import Jobs
 from coordinator.leader.cross_shard import CrossShardScheduler
 from coordinator.leader.garbage_collector import PASS_SECONDS, GarbageCollector
@@ -83,7 +83,7 @@ class Replica:
         world = replace(world, wall_time=clock.time)
         membership = Membership(store, world, name, url, skeleton(), tuning.name_wait_seconds, self._ring_changed)
         link, shard = Link(name, dial, tasks), Shard(store, membership, meter, clock.time)
-        self._clock_sync = ClockSync(clock, store, membership, link)
+        self._clock_sync = ClockSync(clock, store, membership, link, partial(restart_ops, store, world))
         reader, controllers = Reader(store, tasks), Controllers(name, world)
         self.context = context = Context(
             name, store, world, clock, tasks, membership, link, shard, reader, tuning.solve_seconds, meter, controllers

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,16 +34,20 @@ class Sample(Struct, frozen=True):
 
 _SAMPLE = Method("clock", bool, Sample)
 
+OnRestart = Callable[[float, float, int], Awaitable[list[Op]]]
+"""Given the last time that was stored, the new time and the epoch. Its writes land before any replica serves."""
+
 
 class ClockSync:
     """The loop that synchronises one replica's clock with the leader's."""
 
-    def __init__(self, clock: Clock, store: Store, membership: Membership, link: Link) -> None:
+    def __init__(self, clock: Clock, store: Store, membership: Membership, link: Link, on_restart: OnRestart) -> None:
         self.first_aligned = asyncio.Event()
         self._clock = clock
         self._store = store
         self._membership = membership
         self._link = link
+        self._on_restart = on_restart
         self._voters = 1
         """The most members seen at once, so that a lone survivor does not impose its wall clock."""
         self._warned = False
@@ -111,6 +116,8 @@ class ClockSync:
             shift = clock.error()
             wanted = record.stepped(record.time, clock.time() + shift)
         ops: list[Op] = [Check(RING, ring.epoch), put_or_create(CLOCK, codec.encode(wanted), version)]
+        if not clock.aligned:
+            ops += await self._on_restart(record.time, wanted.time, ring.epoch)
         if isinstance(await self._store.commit(ops), Committed):
             if clock.aligned and shift:
                 log.warning("the cluster's time moves by %+.0f s, to that of most replicas; nothing ends early", shift)

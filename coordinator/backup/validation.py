@@ -57,6 +57,8 @@ def check_ranges(record: object) -> None:
             check_ledger_id(id)
         check_numbers("key", [len(record.key)], least=32, most=32)
         check_numbers("saved_at", [record.saved_at], most=LAST_SECOND)
+        times = [time for each in record.outages for time in (each.saved_at, each.restored_at)]
+        check_numbers("outages", times, most=LAST_SECOND)
     elif isinstance(record, Reservation):
         starts = [each.starts_at for each in (record, *record.later) if each.starts_at != math.inf]
         check_numbers("starts_at", starts, most=LAST_SECOND)

@@ -5,10 +5,7 @@ host's token cannot book anything that the ledger did not give to that host.
 
 Quotas, policies and reservations are not asked: they decide what may start, and this has started.
 
-A receipt is a request's placement, encrypted under the ledger's key.
-
-After a restore they bring back what the backup lacks. A worker can neither read nor forge one, so a host's token
-cannot book anything that the ledger did not give to that host.
+A restart of every replica counts as a restore, from a backup as old as the clock's last stored time.
 """
 
 import contextlib
@@ -27,11 +24,11 @@ from coordinator.job_calls import JobReport, Recalled, Recovered
 from coordinator.jobs.progress import job_instances, job_key, with_reports
 from coordinator.leader.state import LeaderState
 from coordinator.queue_signals import nudge
-from ring import codec
+from ring import codec, journal
 from ring.hashring import Ring
 from scheduler.model.errors import Conflicted, NoFit
 from scheduler.model.jobs import FAILED, RUNNING, STOPPED
-from scheduler.model.records import Identity, live_request
+from scheduler.model.records import Entry, Identity, Outage, live_request
 from scheduler.model.requests import EXPIRED, RequestRecord
 from scheduler.model.restarts import restart_of, with_restarts
 from scheduler.plan.plan import Change, Plan
@@ -54,33 +51,34 @@ def receipt_for(record: RequestRecord, host: str, identity: Identity) -> bytes:
     return AESSIV(identity.key).encrypt(codec.encode(_Content(identity.incarnation, placement)), [host.encode()])
 
 
-def earlier_placement(receipt: bytes, host: str, identity: Identity) -> RequestRecord | None:
-    """None unless this ledger gave the receipt to this host before its last restore."""
+def earlier_placement(receipt: bytes, host: str, identity: Identity) -> tuple[RequestRecord, Outage] | None:
+    """With the outage that followed. None unless this ledger gave the receipt to this host before its last one."""
     try:
         content = codec.decode(AESSIV(identity.key).decrypt(receipt, [host.encode()]), _Content)
     except (InvalidTag, ValueError):
         return None
-    return content.record if content.incarnation != identity.incarnation else None
+    outage = identity.outage_after(content.incarnation, content.record.started_at)
+    return (content.record, outage) if outage and content.incarnation != identity.incarnation else None
 
 
 def basis(
-    stored: RequestRecord | None, placement: RequestRecord, report: JobReport, identity: Identity
+    stored: RequestRecord | None, placement: RequestRecord, report: JobReport, outage: Outage
 ) -> RequestRecord | None:
     """The record that the job belongs in: the stored one, or its receipt's. None if the ledger knows better."""
-    since_backup = placement.started_at > identity.saved_at - _WRITE_SECONDS
+    since_backup = placement.started_at > outage.saved_at - _WRITE_SECONDS
     if stored is None:
         return placement if since_backup else None
     if stored.uid != placement.uid:  # The id was used again, and the later holder wins.
-        return placement if stored.submitted_at < min(placement.submitted_at, identity.restored_at) else None
+        return placement if stored.submitted_at < min(placement.submitted_at, outage.restored_at) else None
     if stored.started_at == placement.started_at and (stored.grants or stored.jobs):
-        return _amended(stored, placement, report, identity)
-    if stored.started_at > identity.restored_at:  # The queue has placed it again.
+        return _amended(stored, placement, report, outage)
+    if stored.started_at > outage.restored_at:  # The queue has placed it again.
         return placement if since_backup and not stored.jobs else None
     return placement if since_backup and stored.started_at <= placement.started_at else None
 
 
 def _amended(
-    stored: RequestRecord, placement: RequestRecord, report: JobReport, identity: Identity
+    stored: RequestRecord, placement: RequestRecord, report: JobReport, outage: Outage
 ) -> RequestRecord | None:
     """The ledger has this placement, but the job may have moved, started again or been resized since the backup."""
     unfinished = {instance.key for instance in job_instances(stored)}
@@ -95,7 +93,7 @@ def _amended(
     if report.job not in keys:
         return None  # The ledger has a later start of it.
     left = [each for each in stored.jobs if job_key(stored, each.member, each.index, each.host) not in keys]
-    if any(each.started_at > identity.restored_at and each.detail != _STOPPED for each in left):
+    if any(each.started_at > outage.restored_at and each.detail != _STOPPED for each in left):
         return None  # It has begun elsewhere since the restore.
     return structs.replace(placement, jobs=tuple(each for each in stored.jobs if each not in left))
 
@@ -112,10 +110,10 @@ class Recovery:
 
     async def _recover(self, recalled: Recalled) -> Recovered:
         identity = await self._identities.read()
-        placement = earlier_placement(recalled.receipt, recalled.host, identity)
-        if placement is None or all(
-            instance.key != recalled.job for instance in job_instances(placement, recalled.host)
-        ):
+        if not (earlier := earlier_placement(recalled.receipt, recalled.host, identity)):
+            return Recovered(booked=False)
+        placement, outage = earlier
+        if all(instance.key != recalled.job for instance in job_instances(placement, recalled.host)):
             return Recovered(booked=False)
         if identity.incarnation != self._incarnation:
             self._incarnation, self._ends = identity.incarnation, {}
@@ -127,13 +125,16 @@ class Recovery:
             self._ends.setdefault(placement.uid, {})[report.job] = report
         while True:
             with contextlib.suppress(Conflicted):
-                return await self._enter(placement, report, identity)
+                return await self._enter(placement, report, outage, identity.first_epoch)
 
-    async def _enter(self, placement: RequestRecord, report: JobReport, identity: Identity) -> Recovered:
+    async def _enter(self, placement: RequestRecord, report: JobReport, outage: Outage, epoch: int) -> Recovered:
         node, claim = await self._context.look_up(report.request)
         stored, now = live_request(node), self._context.world.wall_time()
         released = node is not None and stored is None
-        record = None if released else basis(stored, placement, report, identity)
+        if released and report.state == RUNNING and placement.submitted_at > outage.saved_at - _WRITE_SECONDS:
+            # In an older copy of the store, the tombstone may be that of the id's former holder.
+            released = await _released_since(self._context, epoch, report.request)
+        record = None if released else basis(stored, placement, report, outage)
         # Work that was stopped has nothing to bring back; it must only not start again.
         if record is None or (report.detail == _STOPPED and record is not stored):
             return Recovered(booked=False)
@@ -145,11 +146,11 @@ class Recovery:
         new, _ = with_reports(record, [*self._ends.get(record.uid, {}).values(), report], now)
         if new != stored:
             await self._context.shard.submit(partial(_expect, new), None)
-            if reason := await self._write(ring, Change(report.request, claim, stored, new), identity):
+            if reason := await self._write(ring, Change(report.request, claim, stored, new), outage):
                 return Recovered(booked=False, reason=reason)
         return Recovered(booked=True)
 
-    async def _write(self, ring: Ring, change: Change, identity: Identity) -> str:
+    async def _write(self, ring: Ring, change: Change, outage: Outage) -> str:
         """Returns why it does not fit. Jobs that got its room after the restore, and have yet to begin, give way."""
         evictions: list[Change] = []
         candidates = None
@@ -158,7 +159,7 @@ class Recovery:
                 await self._applier.apply(ring, Plan([*evictions, change], adopts=True))
             except NoFit as error:
                 if candidates is None:
-                    candidates = list(await self._evictions(change, identity))
+                    candidates = list(await self._evictions(change, outage))
                 if not candidates:
                     return error.detail
                 evictions.append(candidates.pop())
@@ -167,7 +168,7 @@ class Recovery:
                     nudge(self._context, change.old.hosts)
                 return ""
 
-    async def _evictions(self, change: Change, identity: Identity) -> Sequence[Change]:
+    async def _evictions(self, change: Change, outage: Outage) -> Sequence[Change]:
         """The lowest priority comes last."""
         assert change.new
         await self._leader.catch_up()
@@ -176,7 +177,7 @@ class Recovery:
             record.spec.key: (record, claim)
             for host in change.new.hosts
             for record, claim in self._leader.requests.on_host(host)
-            if record.spec.executes and not record.jobs and record.started_at > identity.restored_at
+            if record.spec.executes and not record.jobs and record.started_at > outage.restored_at
         }
         neighbours.pop(change.key, None)
         ordered = sorted(neighbours.values(), key=lambda cached: -cached[0].spec.priority)
@@ -185,6 +186,21 @@ class Recovery:
             Change(record.spec.key, claim, record, record.evicted(cause, now, age(record.submitted_at)))
             for record, claim in ordered
         ]
+
+
+async def _released_since(context: Context, epoch: int, key: str) -> bool:
+    """Whether the key's tombstone was written in this epoch or a later one."""
+    position = journal.Position(epoch)
+    while True:
+        try:
+            page, position = await journal.read_entries(context.store, position)
+        except journal.Trimmed:  # Tombstones are deleted before their entries, so no older one is left.
+            return True
+        entries = [codec.decode(data, Entry) for _, data in page]
+        if any(key in entry.released or key in entry.buried for entry in entries):
+            return True
+        if not page or (len(page) < journal.PAGE and position.epoch >= context.membership.ring.epoch):
+            return False
 
 
 def _expect(record: RequestRecord, draft: Draft) -> None:

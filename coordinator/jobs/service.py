@@ -36,7 +36,9 @@ Q = TypeVar("Q")
 A = TypeVar("A")
 
 HOLD_SECONDS = 15.0
-"""How long workers get, after a restore, to tell of their jobs before any from the backup begins."""
+"""How long workers get, after an outage, to tell of their jobs before any from before it begins."""
+_RECENT_SECONDS = 600.0
+"""A coordinator that takes over within this time of an outage gives them that long again."""
 
 
 class JobDispatcher:
@@ -77,7 +79,8 @@ class JobDispatcher:
     def _work(self, host: str, identity: Identity) -> Work:
         now, requests = self._context.world.now(), self._leader.requests
         if identity.incarnation != self._incarnation:
-            self._incarnation, self._held_until = identity.incarnation, now + HOLD_SECONDS
+            is_recent = self._context.clock.elapsed(identity.restored_at) < _RECENT_SECONDS
+            self._incarnation, self._held_until = identity.incarnation, now + HOLD_SECONDS if is_recent else 0.0
             self._assignments.clear()
         elif 0 < self._held_until <= now:
             self._held_until = 0.0
@@ -91,7 +94,7 @@ class JobDispatcher:
         assignments.sort(key=lambda each: each.uid)
         reads = self._logs.reads_of(host)
         version = hashlib.sha256(msgspec.msgpack.encode([identity.incarnation, assignments, reads])).hexdigest()[:16]
-        return Work(version, identity.incarnation, assignments, reads)
+        return Work(version, identity.incarnation, self._context.world.wall_time(), assignments, reads)
 
     def _observe(self, key: str, old: RequestRecord | None, new: RequestRecord | None) -> None:
         self._assignments.pop(key, None)

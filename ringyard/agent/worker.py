@@ -18,7 +18,7 @@ from ringyard.agent.job_runner import JobClaim, JobRunner, new_attempt, report_h
 from ringyard.agent.kept_logs import KeptLogs
 from ringyard.agent.planning import JobPlanner, job_limits
 from ringyard.agent.programs import FailureLog
-from ringyard.agent.recovery import Recovery, keep_receipt
+from ringyard.agent.recovery import Recovery
 from ringyard.agent.registration import Registration
 from ringyard.agent.self_test import SelfTest
 from ringyard.agent.settings import AgentSettings
@@ -54,10 +54,10 @@ class Worker:
         self._wanted: dict[str, Job] = {}
         self._spared: set[str] = set()
         """Jobs that the ledger has yet to book again, so that `_wanted` is wrong about them."""
-        self._incarnation = ""
-        """Of the ledger that `_wanted` is from."""
-        self._receipts: dict[str, str] = {}
-        """As saved, for the jobs that have a job runner."""
+        self._work = Work(version="")
+        """The reply that `_wanted` is from."""
+        self._receipts: dict[str, tuple[str, bool]] = {}
+        """As saved, for the jobs that have a job runner, and whether the ledger had their claim."""
         self._ended_at: dict[str, float] = {}
         """When each job was seen through, for as long as `_wanted` may be older than that."""
         self._changed = asyncio.Event()
@@ -94,9 +94,10 @@ class Worker:
                 asked_at = time.monotonic()
                 work = await self._current_work(version)
                 version, self._wanted = work.version, {job.key: job for job in work.jobs}
-                self._incarnation, self._spared = work.incarnation, set(self._recovery.unbooked)
+                self._work, self._spared = work, set(self._recovery.unbooked)
                 self._ended_at = {key: at for key, at in self._ended_at.items() if at >= asked_at}
                 self._changed.set()
+                self._recovery.close_receipts(work)
                 for read in work.log_reads:
                     if read.id not in answered:
                         self._tasks.start(self._answer(read))
@@ -185,9 +186,10 @@ class Worker:
 
     def _keep_receipt(self, runner: JobRunner) -> None:
         job = self._wanted[runner.ticket.job.key]
-        if self._receipts.get(job.key) != job.receipt and runner.folder.path.exists():
-            keep_receipt(runner.folder, job, self._incarnation)
-            self._receipts[job.key] = job.receipt
+        state = job.receipt, bool(job.attempt)
+        if self._receipts.get(job.key) != state and runner.folder.path.exists():
+            self._recovery.keep_receipt(runner.folder, job, self._work)
+            self._receipts[job.key] = state
 
     def _take(self, job: Job) -> JobRunner:
         """The cluster can forget a job's end, in a restore or when a global unit's host comes back."""

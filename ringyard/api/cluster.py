@@ -1,6 +1,6 @@
 """The API of the cluster as a whole: health, replicas, the ledger's identity, events and metrics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -44,7 +44,9 @@ class LedgerIdentity(Document):
     ledger: str
     """A backup carries it, and a restore brings it back."""
     incarnation: str
-    """New after every restore."""
+    """New after every restore, and whenever all replicas have been down at once."""
+    complete_until: dict[str, float] = field(default_factory=dict)
+    """For earlier incarnations, in seconds since 1970: the ledger has all that they wrote until then."""
     accepted: tuple[str, ...] = ()
     """Other ledgers, whose workers and bridges may work under this one."""
 

@@ -162,6 +162,8 @@ class Work(Document):
     version: str
     """For `after`."""
     incarnation: str = ""
+    as_of: float = 0.0
+    """The cluster's time, in seconds since 1970."""
     jobs: tuple[Job, ...] = ()
     log_reads: tuple[LogRead, ...] = ()
 

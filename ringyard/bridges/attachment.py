@@ -13,7 +13,7 @@ class Memory(Struct, frozen=True):
     ledger: str = ""
     incarnation: str = ""
     spared: frozenset[str] = frozenset()
-    """Pods or consumers that a restored ledger lacked. They may have begun since its backup, so they stay."""
+    """Pods or consumers that a new incarnation lacked. It may be an older copy of the ledger, so they stay."""
 
 
 class Storage(Protocol):

@@ -45,5 +45,5 @@ class AsyncClient(RequestCalls, HostCalls, ConfigCalls, HistoryCalls, Reservatio
         return await self._change(cluster_api.ACCEPT_LEDGER, earlier)
 
     async def pin_ledger(self, identity: LedgerIdentity, /) -> None:
-        """From now on, calls fail with `other_ledger` once the ledger has been replaced or restored."""
+        """From now on, calls fail with `other_ledger` once the ledger has another incarnation."""
         self._transport.incarnation = identity.incarnation

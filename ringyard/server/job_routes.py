@@ -42,7 +42,8 @@ async def pull(call: Call) -> web.Response:
     pulling = call.replica.jobs.pull(host, after, seconds)
     work = await (_as_listener(call, pulling) if after and seconds else pulling)
     views = [_job_view(assignment, instance) for assignment in work.assignments for instance in assignment.instances]
-    return reply({"version": work.version, "incarnation": work.incarnation, "jobs": views, "log_reads": work.log_reads})
+    state = {"version": work.version, "incarnation": work.incarnation, "as_of": work.as_of}
+    return reply(state | {"jobs": views, "log_reads": work.log_reads})
 
 
 @ROUTES.serve(jobs_api.REPORT_JOB)

@@ -38,7 +38,10 @@ async def accept_ledger(call: Call) -> web.Response:
 def _identity_reply(identity: Identity) -> web.Response:
     return reply(
         json_of(cluster_api.LedgerIdentity)(
-            ledger=identity.id, incarnation=identity.incarnation, accepted=identity.accepted
+            ledger=identity.id,
+            incarnation=identity.incarnation,
+            complete_until={each.incarnation: each.saved_at for each in identity.outages},
+            accepted=identity.accepted,
         )
     )
 

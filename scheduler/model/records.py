@@ -72,19 +72,41 @@ class Reservation(Struct, frozen=True, omit_defaults=True):
         return not (hosts.isdisjoint(self.hosts) and set(pools_of(grants)).isdisjoint(self.pools))
 
 
+class Outage(Struct, frozen=True):
+    """A restore or a restart of every replica. The ledger may lack what happened between the two times."""
+
+    incarnation: str
+    """The one that it ended."""
+    saved_at: float
+    restored_at: float
+
+
 class Identity(Struct, frozen=True):
     """What tells this ledger from any other at the same address."""
 
     id: str
     incarnation: str
-    """New after every restore."""
+    """New after every outage."""
     key: bytes
     """Encrypts the receipts that workers keep."""
     accepted: tuple[str, ...] = ()
     """Other ledgers, whose workers and bridges may work under this one."""
     saved_at: float = 0.0
-    """When the backup began that it was last restored from, by the cluster's clock."""
-    restored_at: float = 0.0
+    """In a backup: when that began, by the cluster's clock."""
+    outages: tuple[Outage, ...] = ()
+    """The latest ones, oldest first."""
+    first_epoch: int = 0
+    """The first epoch of the ring in which this incarnation can have written."""
+
+    @property
+    def restored_at(self) -> float:
+        return self.outages[-1].restored_at if self.outages else 0.0
+
+    def outage_after(self, incarnation: str, stamp: float) -> Outage | None:
+        """The one that followed a stamp of an earlier incarnation, which may itself have been lost in it."""
+        known = (each for each in self.outages if each.incarnation == incarnation)
+        later = (each for each in self.outages if each.restored_at > stamp)
+        return next(chain(known, later, self.outages[-1:]), None)
 
 
 class Rules(Struct, frozen=True):

@@ -1,6 +1,7 @@
-"""A cluster whose ledger a test can back up, lose and restore, all at one URL."""
+"""A cluster whose ledger a test can back up, lose, restore, restart and put back from a copy, all at one URL."""
 
 import asyncio
+import shutil
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from ringyard.cli.main import run
@@ -17,8 +18,20 @@ class Losable:
         return getattr(self._door, name)
 
     async def lose(self):
-        await self._stack.aclose()
         self._stores += 1
+        await self.restart()
+
+    async def copy_files(self):
+        """As a snapshot of the disk would: the cluster goes on."""
+        shutil.copytree(self._folder / f"store{self._stores}", self._folder / "copy")
+
+    async def put_files_back(self):
+        self._stores += 1
+        shutil.copytree(self._folder / "copy", self._folder / f"store{self._stores}")
+        await self.restart()
+
+    async def restart(self):
+        await self._stack.aclose()
         opening = running_door(self._folder / f"store{self._stores}", port=self._door.port if self._door else 0)
         self._door = await self._stack.enter_async_context(opening)
 

@@ -3,10 +3,12 @@
 import pytest
 
 from coordinator.jobs import service
+from ring import clock_sync
 from tests.ringyard.agent.test_worker import ends, started, submit
 from tests.support.jobs import assert_audit_passes, get, in_state, soon
 from tests.support.losable import losable_door
 from tests.support.processes import has_ended
+from tests.support.rig import until
 
 pytestmark = pytest.mark.usefixtures("worker")
 
@@ -149,3 +151,58 @@ async def test_a_job_is_booked_again_on_a_host_that_the_backup_has_cordoned(door
     assert (await client.get_host("h1")).state == "cordoned" and await door.rig.cores_used() == 0.1
     assert not has_ended(process)
     await assert_audit_passes(door)
+
+
+async def test_an_older_copy_of_the_store_stops_no_job_and_runs_none_twice(
+    door, client, worker, start_agent, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(service, "HOLD_SECONDS", 1.0)
+    await client.submit(id="new", resources={"cpu": 0.1})
+    await client.release("new")  # The copy has this tombstone, and not the job that took the id next.
+    await client.put_policy("shut", {"gate": "site.open > 0"})
+    await client.submit(id="waiter", resources={"cpu": 0.1}, wait="1h", run={"shell": f"echo 1 >> {tmp_path}/ran"})
+    await door.copy_files()
+    await client.report({"open": 1}, ttl="1h")
+    await in_state(door, "waiter", "succeeded")
+    await submit(door, "new", lasting(tmp_path))
+    process, uid = await started(tmp_path), (await get(door, "new"))["uid"]
+
+    await worker()  # It is away while the ledger goes back, goes on, and is restarted once more.
+    await door.put_files_back()
+    await door.call("PUT", "/v1/metrics/site", {"values": {"open": 1}})
+    await in_state(door, "waiter", "placed")
+    await door.restart()
+    await start_agent(work=True)
+
+    async def booked():
+        return (await get(door, "new")).get("uid") == uid
+
+    await soon(booked)
+    await in_state(door, "waiter", "succeeded")
+    assert not has_ended(process) and (tmp_path / "ran").read_text() == "1\n"
+    await assert_audit_passes(door)
+    await client.release("new")
+    await ends(process)
+
+
+async def test_a_plain_restart_brings_back_nothing_that_was_released(
+    door, client, worker, start_agent, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(clock_sync, "_SAVE_SECONDS", 0.0)
+    await submit(door, "released", lasting(tmp_path))
+    process = await started(tmp_path)
+    await submit(door, "done", {"command": ["true"]})
+    await in_state(door, "done", "succeeded")
+    await submit(door, "kept", lasting(tmp_path))
+    kept = await started(tmp_path, 2)
+    await worker()
+    clock = door.rig.any.context.clock
+    away_since = clock.time()
+    await client.release("released")
+    await client.release("done")
+    await until(lambda: clock.record.time > away_since + clock_sync.SYNC_SECONDS)
+
+    await door.restart()
+    await start_agent(work=True)
+    await ends(process)
+    assert await door.rig.ids() == ["kept"] and not has_ended(kept)
