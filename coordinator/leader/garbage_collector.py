@@ -1,23 +1,26 @@
 """The garbage collector: it deletes old tombstones, then trims the journal that named them.
 
 Deleting a tombstone raises the sweep in the same transaction, which voids every claim made before it. So a slow copy
-of a request cannot take the missing tombstone for an unused id. All progress can be rebuilt from the journal.
+of a request cannot take the missing tombstone for an unused id.
+
+How far each recent pass has read is stored. Otherwise every new coordinator would start to count again, and the store
+would grow for as long as coordinators keep changing.
 """
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from coordinator.context import Context
 from ring import codec, journal
 from ring.errors import Fault
 from ring.journal import Position
-from ring.store import TRANSACTION_BYTES, Delete, Op, op_bytes
+from ring.membership import RING
+from ring.store import TRANSACTION_BYTES, Check, Delete, Op, Store, op_bytes, put_or_create
 from scheduler.model.errors import Conflicted
 from scheduler.model.records import TOMBSTONE, Entry, group_path, pool_path, request_path
 from scheduler.shard import decisions
@@ -25,12 +28,26 @@ from scheduler.shard.draft import Draft
 
 log = logging.getLogger(__name__)
 
+CLEANUP = "/cleanup"
 PASS_SECONDS = 30.0
 _PASSES_KEPT = 10
 _ENTRIES_KEPT = 100_000
 _DELETES_PER_TRANSACTION = 1_000
 _TOMBSTONES_PER_TRANSACTION = 5_000
 _SWEEP_BYTES = TRANSACTION_BYTES * 3 // 4
+
+
+class Passes(Struct, frozen=True):
+    """The latest passes of the garbage collector."""
+
+    ends: tuple[Position, ...] = ()
+    """Where each stopped reading the journal, oldest first. What the last one found has yet to be swept."""
+
+
+async def read_passes(store: Store) -> tuple[Passes, int | None]:
+    """With the record's version."""
+    (node,) = await store.read([CLEANUP])
+    return (codec.decode(node.data, Passes), node.version) if node else (Passes(), None)
 
 
 class GarbageCollector:
@@ -45,7 +62,6 @@ class GarbageCollector:
         self._read_to: Position | None = None
         self._seen: dict[str, int] = {}
         """Tombstones that the last pass found, with their versions."""
-        self._swept_to: deque[Position] = deque(maxlen=_PASSES_KEPT)
 
     async def run(self) -> None:
         while True:
@@ -60,11 +76,16 @@ class GarbageCollector:
                 log.info("%s: housekeeping put off: %s", self._context.name, fault.detail)
 
     async def tidy(self, epoch: int) -> None:
+        passes, version = await read_passes(self._store)
+        *_, before_last, last = Position(), Position(), *passes.ends
+        if self._read_to != last:  # The last pass was another process's.
+            self._seen = await self._find_tombstones(before_last, last)
         await self._sweep(epoch)
-        if self._read_to is not None:
-            self._swept_to.append(self._read_to)
-            await self._trim(epoch, self._read_to)
-        self._seen, self._read_to = await self._find_tombstones(self._read_to or await journal.oldest(self._store))
+        await self._trim(epoch, passes.ends)
+        end = await journal.head(self._store)
+        self._seen, self._read_to = await self._find_tombstones(last, end), end
+        record = codec.encode(Passes((*passes.ends, end)[-_PASSES_KEPT:]))
+        await self._store.commit([Check(RING, epoch), put_or_create(CLEANUP, record, version)])
 
     async def _sweep(self, epoch: int) -> None:
         """In few and large transactions, since each voids every claim."""
@@ -88,26 +109,27 @@ class GarbageCollector:
             batch.append(Delete(path, version))
         return batch
 
-    async def _find_tombstones(self, start: Position) -> tuple[dict[str, int], Position]:
+    async def _find_tombstones(self, start: Position, end: Position) -> dict[str, int]:
         found: dict[str, int] = {}
-        end = await journal.head(self._store)
+        start = max(start, await journal.oldest(self._store))
         while start < end:
             page, following = await journal.read_entries(self._store, start)
-            entries = [codec.decode(data, Entry) for _, data in page]
+            entries = [codec.decode(data, Entry) for position, data in page if position < end]
             paths = list(dict.fromkeys(path for entry in entries for path in _may_have_ended(entry)))
             for first in range(0, len(paths), _DELETES_PER_TRANSACTION):
                 found |= await self._tombstones(paths[first : first + _DELETES_PER_TRANSACTION])
             start = following if page else end
-        return found, start
+        return found
 
     async def _tombstones(self, paths: list[str]) -> dict[str, int]:
         nodes = zip(paths, await self._store.read(paths), strict=True)
         return {path: node.version for path, node in nodes if node and node.data == TOMBSTONE}
 
-    async def _trim(self, epoch: int, swept_to: Position) -> None:
-        by_age = self._swept_to[0] if len(self._swept_to) == _PASSES_KEPT else Position()
+    async def _trim(self, epoch: int, ends: tuple[Position, ...]) -> None:
+        by_age = ends[0] if len(ends) == _PASSES_KEPT else Position()
         if (needed := self.needed_from()) is not None:
             by_age = min(by_age, needed)
+        swept_to = max(ends, default=Position())
         by_count = Position(swept_to.epoch, swept_to.sequence - _ENTRIES_KEPT)
         keep_from = max(by_age, by_count) if by_count.sequence > 0 else by_age
         while ops := await journal.plan_trim(self._store, keep_from, _DELETES_PER_TRANSACTION):

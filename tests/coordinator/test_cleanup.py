@@ -60,3 +60,17 @@ def test_thousands_of_tombstones_cost_one_sweep_and_a_reused_id_is_spared():
         assert [bool(node) for node in await context.store.read([*map(request_path, keys[:3])])] == [False, True, False]
 
     VirtualLoop().run(scenario())
+
+
+def test_the_store_levels_off_though_no_coordinator_lasts_for_two_passes():
+    async def scenario():
+        cluster, replica = await one_replica(pass_seconds=3_600)
+        sizes = []
+        for turn in range(30):
+            for number in range(5):
+                await replica.releases.release(f"default+x{turn}-{number}", None, lambda: True)
+            await garbage_collector.GarbageCollector(replica.context).tidy(cluster.latest_ring().epoch)
+            sizes.append(await nodes_in(replica.context.store))
+        assert sizes[29] == sizes[24] < 2 * sizes[7]
+
+    VirtualLoop().run(scenario())

@@ -9,6 +9,7 @@ from coordinator.history import service
 from coordinator.history.database import HistoryDatabase
 from coordinator.history.messages import DatabaseFailed, Query
 from coordinator.history.service import HistorySettings
+from coordinator.leader.garbage_collector import read_passes
 from ring import codec, journal
 from ring.errors import Unavailable
 from scheduler.model.config import ConfigChange, Tenant
@@ -89,6 +90,7 @@ async def test_a_wait_is_counted_under_each_reason_in_turn(tmp_path, database):
         await rig.release("own")
         classes = rig.any.queue.planner.room.equivalence_classes
         await until(lambda: any(each.lacks_room for each in classes.values()))
+        await until(database.progress)
         serial = database.progress().serial
         await until(lambda: database.progress().serial > serial + 5)
         await rig.release("waiter")
@@ -115,9 +117,10 @@ async def test_an_outage_is_bridged_by_the_journal_or_shown_as_a_gap(tmp_path, d
         await rig.submit("comes")
         with pytest.raises(Unavailable):
             await rig.any.history.page(Query(), None, 1)
-        head, passes = await journal.head(rig.stores["r1"]), rig.any._garbage_collector._swept_to
-        await until(lambda: len(passes) == passes.maxlen and passes[0] >= head)
-        await asyncio.sleep(0.1)  # For the trim of that pass.
+        head = await journal.head(store := rig.stores["r1"])
+        while min((await read_passes(store))[0].ends, default=journal.Position()) < head:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)  # For the trim of the next pass.
         object.__setattr__(history, "bridged_seconds", 3600)
         connection.cut = False
         await until(lambda: "goes" in ended(database))
