@@ -34,7 +34,7 @@ class _RunByDefault(TyperGroup):
 def register(app: typer.Typer) -> None:
     group = typer.Typer(
         cls=_RunByDefault,
-        help="Break a cluster on purpose, and judge what its clients saw.\n\n"
+        help="Break a cluster on purpose, and check what its clients saw.\n\n"
         "`run` is the default. Exit status: 0 valid, 1 invalid, 2 bad usage or input, 3 unknown.\n\n"
         "Example: ringyard chaos run kill-shard",
     )
@@ -51,7 +51,8 @@ def run(
         int | None, typer.Option(min=0, help="Decides the faults and the workload.", show_default="random")
     ] = None,
     duration: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="How long faults strike.", show_default="the scenario's")
+        str | None,
+        typer.Option(metavar="DURATION", help="How long faults are injected.", show_default="the scenario's"),
     ] = None,
     min_faults: Annotated[
         int | None, typer.Option(min=1, help="Go on until this many have taken effect.", show_default="the scenario's")
@@ -67,17 +68,17 @@ def run(
         typer.Option(
             metavar="0|1|3",
             help="ZooKeeper's size; 0 is the embedded store.",
-            show_default="3 if a fault strikes it, else 1",
+            show_default="3 if a fault targets it, else 1",
         ),
     ] = None,
     url: Annotated[
-        str | None,  # Never from RINGYARD_URL: a cluster is struck only if it is named here.
+        str | None,  # Never from RINGYARD_URL: a cluster is used only if it is named here.
         typer.Option(help="Use your own cluster, without hosts or requests: its replicas, joined by commas."),
     ] = None,
     fault_command: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="COMMAND", help="With --url: a shell command that strikes and undoes a fault. Repeatable."
+            metavar="COMMAND", help="With --url: a shell command that injects and undoes a fault. Repeatable."
         ),
     ] = None,
     rate: Annotated[float, typer.Option(help="The most plain calls a second, on average.")] = 50,
@@ -88,7 +89,7 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Drive a workload through faults, and judge the history. Without --url, it starts a cluster on this machine.
+    """Drive a workload through faults, and check the history. Without --url, it starts a cluster on this machine.
 
     Example: ringyard chaos run kill-coordinator --seed 7
     """
@@ -109,12 +110,12 @@ def run(
 
     from chaos.history import FILE_NAME
     from chaos.lab import run as lab
-    from chaos.lab.staging import survey
+    from chaos.lab.staging import read_initial_state
     from chaos.lab.testbed import remove_store
     from chaos.report import PAGE_NAME
     from ringyard.local.errors import LaunchFailed
 
-    before = None if url is None else asyncio.run(survey(settings_from(url, DEFAULT_TIMEOUT)))
+    before = None if url is None else asyncio.run(read_initial_state(settings_from(url, DEFAULT_TIMEOUT)))
     folder = _empty_folder(out or _RUNS_FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{scenario}-{seed}")
     console = _console()
     console.print(f"Running: {plan.command}")
@@ -137,7 +138,7 @@ def check(
     history: Annotated[Path, typer.Argument(help="A saved history, or the folder of its run.")],
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the HTML report here.")] = None,
 ) -> None:
-    """Judge a saved history again.
+    """Check a saved history again.
 
     Example: ringyard chaos check my-run --report report.html
     """

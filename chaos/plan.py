@@ -26,14 +26,14 @@ NETWORK_FAULTS = {
     "drop-commit": "drop a connection to ZooKeeper after a commit was sent",
 }
 MACHINE_FAULTS = {
-    "clock-jump": "move one replica's wall clock by up to a day, and back",
+    "wrong-clock": "move one replica's wall clock by up to a day, and back",
     "slow-replica": "stop a replica for most of each second, so that it stays in the ring",
     "zookeeper-disk": "fill the disk under one ZooKeeper node, or all",
     "history-outage": "make every write to the history's database hang and fail",
 }
 MIXED_FAULTS = PROCESS_FAULTS | NETWORK_FAULTS | MACHINE_FAULTS
 FAULTS = MIXED_FAULTS | {
-    "clock-jump-all": "move every replica's wall clock, so that the cluster's time follows",
+    "jump-clocks": "move every replica's wall clock, so that the cluster's time follows",
     "embedded-disk": "fill the disk under the embedded store",
     "restore": "lose the store and restore a backup, while real agents run jobs",
 }
@@ -41,7 +41,7 @@ RESTARTING_FAULTS = frozenset(
     ("kill-shard", "kill-coordinator", "kill-all", "rolling-restart", "scale-up", "scale-down", "restore")
 )
 RULED_OUT = {
-    "clock-jump-all": ("calendar",),
+    "jump-clocks": ("calendar",),
     "restore": ("events", "history", "heartbeats"),
 }
 """The workload's features whose checks a fault would rightly fail. That is why such a fault is not in `mixed`."""
@@ -80,8 +80,8 @@ SCENARIOS = {
     **{name: Scenario(about, (name,)) for name, about in FAULTS.items()},
 }
 
-_NEED_PEERS = ("kill-coordinator", "cut-peers", "clock-jump")
-_ON_THE_EMBEDDED_STORE = ("kill-all", "rolling-restart", "slow-replica", "history-outage", "clock-jump-all", "restore")
+_NEED_PEERS = ("kill-coordinator", "cut-peers", "wrong-clock")
+_ON_THE_EMBEDDED_STORE = ("kill-all", "rolling-restart", "slow-replica", "history-outage", "jump-clocks", "restore")
 _NEED_LINUX = ("zookeeper-disk", "embedded-disk")
 
 
@@ -142,7 +142,7 @@ def make_plan(
             "--url: the built-in faults, --replicas and --zookeeper-nodes are for a cluster that chaos starts"
         )
     if not commands or not all(map(str.strip, commands)):
-        raise Invalid("--url: give a --fault-command that strikes the cluster, such as 'sh examples/chaos/compose.sh'")
+        raise Invalid("--url: give a --fault-command that injects a fault, such as 'sh examples/chaos/compose.sh'")
     return RunOptions(scenario, seed, seconds, min_faults, 0, 0, tuple(commands), rate, url)
 
 

@@ -232,6 +232,7 @@ class ViolationKind(StrEnum):
     NO_PROGRESS = "no-progress"
     UNEXPECTED_REPLY = "unexpected-reply"
     LOGGED_ERROR = "logged-error"
+    UNBOUNDED_GROWTH = "unbounded-growth"
 
 
 @dataclass(frozen=True)

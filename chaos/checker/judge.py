@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from chaos.checker import lifecycle, reads, recorded, refusals, safety
+from chaos.checker import growth, lifecycle, reads, recorded, refusals, safety
 from chaos.checker.evidence import (
     NEVER,
     Judgement,
@@ -49,6 +49,7 @@ def check(history: History, *, least_placements: int = 10) -> Judgement:
     except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
         return Judgement(doubts=[f"a call or reply has a shape that the checker does not know ({error!r})"])
     found += (Violation(ViolationKind(each.kind), each.summary, (), each.at) for each in history.all(Finding))
+    found += growth.check(history)
     if (rules := history.settings.get("other_rules")) and (unsure := [v for v in found if v.kind in _NEED_ALL_RULES]):
         doubts.append(f"the cluster's own config ({rules}) may explain {len(unsure)} findings: {unsure[0].summary}")
         found = [each for each in found if each.kind not in _NEED_ALL_RULES]
@@ -87,4 +88,7 @@ def _doubts(history: History, lives: Lives, least_placements: int) -> Iterator[s
         yield "no fault took effect"
     elif felt < wanted:
         yield f"only {felt} of the {wanted} faults that were asked for took effect"
+    for fault in history.all(Fault):
+        if fault.healed and not fault.recovered:
+            yield f"the cluster was not seen to recover from {fault.kind}"
     yield from (fault.detail for fault in history.all(Fault) if fault.kind == UNPLANNED_EXIT)

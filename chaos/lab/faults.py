@@ -1,6 +1,6 @@
-"""Faults on real processes: what each does, and when it is aimed.
+"""Faults on real processes: what each does, and what triggers it.
 
-Each fault strikes, undoes what it did, and says whether it took effect.
+Each function injects its fault, undoes it, and says whether it took effect.
 """
 
 import asyncio
@@ -12,8 +12,8 @@ from chaos.lab import machine_faults
 from chaos.lab.proxy import (
     ZOOKEEPER,
     Connection,
+    Direction,
     Proxy,
-    Way,
     asks_for_a_hold,
     call_number,
     commits_a_request,
@@ -26,26 +26,26 @@ from chaos.lab.target import eventually
 from chaos.lab.testbed import SESSION_SECONDS, Testbed
 from ringyard.local.process import Process
 
-_AIM_SECONDS = 8.0
+_TRIGGER_SECONDS = 8.0
 
-Trigger = Callable[[Connection, Way, bytes], bool]
+Trigger = Callable[[Connection, Direction, bytes], bool]
 
 
-async def strike(proxy: Proxy, trigger: Trigger, act: Callable[[Connection], object]) -> Connection | None:
+async def on_trigger(proxy: Proxy, trigger: Trigger, act: Callable[[Connection], object]) -> Connection | None:
     """Returns the connection on which the moment came, if it did."""
-    struck: list[Connection] = []
+    hit: list[Connection] = []
     done = asyncio.Event()
 
-    def tap(connection: Connection, way: Way, frame: bytes) -> None:
-        if not struck and trigger(connection, way, frame):
-            struck.append(connection)
+    def tap(connection: Connection, way: Direction, frame: bytes) -> None:
+        if not hit and trigger(connection, way, frame):
+            hit.append(connection)
             act(connection)
             done.set()
 
     with proxy.tap(tap), contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_AIM_SECONDS):
+        async with asyncio.timeout(_TRIGGER_SECONDS):
             await done.wait()
-    return struck[0] if struck else None
+    return hit[0] if hit else None
 
 
 class HoldGranted:
@@ -54,7 +54,7 @@ class HoldGranted:
     def __init__(self) -> None:
         self._asked: set[tuple[Connection, int]] = set()
 
-    def __call__(self, connection: Connection, way: Way, frame: bytes) -> bool:
+    def __call__(self, connection: Connection, way: Direction, frame: bytes) -> bool:
         if connection.callee == ZOOKEEPER:
             return False
         messages = link_messages(frame)
@@ -69,7 +69,7 @@ class CommitUnderHold:
         self._granted = HoldGranted()
         self._holder: str | None = None
 
-    def __call__(self, connection: Connection, way: Way, frame: bytes) -> bool:
+    def __call__(self, connection: Connection, way: Direction, frame: bytes) -> bool:
         if connection.callee == ZOOKEEPER:
             return way[0] == self._holder and commits_a_request(frame)
         if self._granted(connection, way, frame):
@@ -85,13 +85,13 @@ class CommitAnswered:
     def __init__(self) -> None:
         self._sent: set[tuple[Connection, bytes]] = set()
 
-    def __call__(self, connection: Connection, way: Way, frame: bytes) -> bool:
+    def __call__(self, connection: Connection, way: Direction, frame: bytes) -> bool:
         if way[1] == ZOOKEEPER and commits_a_request(frame):
             self._sent.add((connection, call_number(frame)))
         return way[0] == ZOOKEEPER and (connection, call_number(frame)) in self._sent
 
 
-def commit_sent(_connection: Connection, way: Way, frame: bytes) -> bool:
+def commit_sent(_connection: Connection, way: Direction, frame: bytes) -> bool:
     return way[1] == ZOOKEEPER and commits_a_request(frame)
 
 
@@ -105,11 +105,11 @@ async def kill_shard(bed: Testbed, random: Random) -> FaultOutcome:
 
 async def kill_coordinator(bed: Testbed, random: Random) -> FaultOutcome:
     trigger, moment = _mid_reservation(random)
-    struck = await strike(bed.proxy, trigger, lambda connection: bed.kill(bed.replica(connection.caller)))
-    if struck is None:
+    hit = await on_trigger(bed.proxy, trigger, lambda connection: bed.kill(bed.replica(connection.caller)))
+    if hit is None:
         return FaultOutcome(bed.ownership.coordinator, False, "no hold was seen")
-    await _kill_for_a_while(bed, random, bed.replica(struck.caller))
-    return FaultOutcome(struck.caller, True, moment)
+    await _kill_for_a_while(bed, random, bed.replica(hit.caller))
+    return FaultOutcome(hit.caller, True, moment)
 
 
 async def kill_all(bed: Testbed, random: Random) -> FaultOutcome:
@@ -119,9 +119,9 @@ async def kill_all(bed: Testbed, random: Random) -> FaultOutcome:
 async def pause(bed: Testbed, random: Random) -> FaultOutcome:
     name, detail = random.choice(bed.members), ""
     trigger, moment = _mid_reservation(random)
-    aimed = random.random() < 0.3 and len(bed.members) > 1
-    if aimed and (struck := await strike(bed.proxy, trigger, lambda each: bed.replica(each.caller).pause())):
-        name, detail = struck.caller, moment
+    triggered = random.random() < 0.3 and len(bed.members) > 1
+    if triggered and (hit := await on_trigger(bed.proxy, trigger, lambda each: bed.replica(each.caller).pause())):
+        name, detail = hit.caller, moment
     process = bed.replica(name)
     process.pause()
 
@@ -136,14 +136,14 @@ async def pause(bed: Testbed, random: Random) -> FaultOutcome:
         epoch = bed.ownership.epoch
         await asyncio.sleep(2 * SESSION_SECONDS)
         process.resume()
-        expired = await eventually(bed.is_whole, _WAIT_SECONDS) and bed.ownership.epoch > epoch
+        expired = await eventually(bed.is_healthy, _WAIT_SECONDS) and bed.ownership.epoch > epoch
     return FaultOutcome(name, expired, detail if expired else "its session was not seen to expire")
 
 
 async def rolling_restart(bed: Testbed, random: Random) -> FaultOutcome:
     names, restarted = random.sample(bed.members, len(bed.members)), True
     for name in names:
-        await eventually(bed.is_whole, _WAIT_SECONDS)
+        await eventually(bed.is_healthy, _WAIT_SECONDS)
         restarted &= await bed.terminate(bed.replica(name))
         bed.start(bed.replica(name))
     return FaultOutcome(", ".join(names), restarted)
@@ -155,7 +155,7 @@ async def scale_up(bed: Testbed, random: Random) -> FaultOutcome:
     name = await bed.add_replica()
 
     async def joined() -> bool:
-        return name in bed.ownership.hosts and await bed.is_whole()
+        return name in bed.ownership.hosts and await bed.is_healthy()
 
     return FaultOutcome(name, await eventually(joined, _WAIT_SECONDS), f"{len(bed.members)} in the ring now")
 
@@ -196,21 +196,21 @@ async def delay(bed: Testbed, random: Random) -> FaultOutcome:
     name, seconds = random.choice(bed.members), random.uniform(0.02, 0.4)
     others = [each for each in (*bed.members, ZOOKEEPER) if each != name]
     slow = random.sample(others, random.randint(1, len(others)))
-    with bed.proxy.hinder([way for other in slow for way in ((name, other), (other, name))], seconds) as impairment:
+    with bed.proxy.impair([way for other in slow for way in ((name, other), (other, name))], seconds) as impairment:
         await asyncio.sleep(random.uniform(1, 4))
     return FaultOutcome(name, impairment.frames > 0, f"{seconds * 1000:.0f} ms to and from {', '.join(slow)}")
 
 
 async def drop_commit(bed: Testbed, random: Random) -> FaultOutcome:
     answered = random.random() < 0.7
-    struck = await strike(bed.proxy, CommitAnswered() if answered else commit_sent, Connection.drop)
-    if struck is None:
+    hit = await on_trigger(bed.proxy, CommitAnswered() if answered else commit_sent, Connection.drop)
+    if hit is None:
         return FaultOutcome(ZOOKEEPER, False, "no commit was seen")
-    return FaultOutcome(struck.caller, True, "the answer was lost" if answered else "the commit itself was lost")
+    return FaultOutcome(hit.caller, True, "the answer was lost" if answered else "the commit itself was lost")
 
 
 async def _kill_for_a_while(bed: Testbed, random: Random, *processes: Process) -> bool:
-    """Sometimes for less than a session, so that a replica meets its own ghost."""
+    """Sometimes for less than a session, so that a replica starts while its old session still holds its name."""
     killed = bed.kill(*processes)
     await asyncio.sleep(random.uniform(0.1, 2) * SESSION_SECONDS)
     bed.start(*processes)
@@ -231,17 +231,17 @@ async def _remove_replica(bed: Testbed, random: Random) -> tuple[str, bool]:
 
 
 async def _cut(bed: Testbed, random: Random, name: str, others: list[str], shown: str) -> FaultOutcome:
-    outward: list[Way] = [(name, other) for other in others]
-    inward: list[Way] = [(other, name) for other in others]
+    outward: list[Direction] = [(name, other) for other in others]
+    inward: list[Direction] = [(other, name) for other in others]
     ways, how = random.choice([(outward + inward, "to and from"), (outward, "to"), (inward, "from")])
-    with bed.proxy.hinder(ways) as impairment:
+    with bed.proxy.impair(ways) as impairment:
         await asyncio.sleep(random.uniform(0.5, 3) * SESSION_SECONDS)
     return FaultOutcome(name, impairment.frames > 0, f"nothing {how} {shown}")
 
 
-STRIKES: dict[str, Callable[[Testbed, Random], Awaitable[FaultOutcome]]] = {
-    strike.__name__.replace("_", "-"): strike
-    for strike in (
+INJECTORS: dict[str, Callable[[Testbed, Random], Awaitable[FaultOutcome]]] = {
+    inject.__name__.replace("_", "-"): inject
+    for inject in (
         kill_shard,
         kill_coordinator,
         kill_all,
@@ -255,8 +255,8 @@ STRIKES: dict[str, Callable[[Testbed, Random], Awaitable[FaultOutcome]]] = {
         cut_peers,
         delay,
         drop_commit,
-        machine_faults.clock_jump,
-        machine_faults.clock_jump_all,
+        machine_faults.wrong_clock,
+        machine_faults.jump_clocks,
         machine_faults.slow_replica,
         machine_faults.zookeeper_disk,
         machine_faults.embedded_disk,

@@ -1,6 +1,6 @@
 """Faults of the machine under a process: its clock, its speed, its disk, and the history's database.
 
-Each counts as having taken effect only if the victim is seen to suffer.
+Each counts as having taken effect only if its symptom is seen.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ _LOG_ROOM_BYTES = 2**16
 _STORE_FAILED = "the embedded store has failed"
 
 
-async def clock_jump(bed: Testbed, random: Random) -> FaultOutcome:
+async def wrong_clock(bed: Testbed, random: Random) -> FaultOutcome:
     name, error = random.choice(bed.members), random.choice((-1, 1)) * 10 ** random.uniform(1, 5)
     logs = _tails(bed, [name])
     bed.set_clock(name, bed.clock_error + error)
@@ -31,7 +31,7 @@ async def clock_jump(bed: Testbed, random: Random) -> FaultOutcome:
     return FaultOutcome(name, noticed, f"{error:+,.0f} s and back")
 
 
-async def clock_jump_all(bed: Testbed, random: Random) -> FaultOutcome:
+async def jump_clocks(bed: Testbed, random: Random) -> FaultOutcome:
     """They end further ahead than they began, since after a lasting step back, work may rightly end late."""
     jumps, followed = (-(10 ** random.uniform(1, 5)), 10 ** random.uniform(1, 5)), True
     for jump in jumps:
@@ -77,7 +77,7 @@ async def zookeeper_disk(bed: Testbed, random: Random) -> FaultOutcome:
 
     with contextlib.ExitStack() as stack:
         for node in nodes:
-            bed.excuse(node)
+            bed.expect_exit(node)
             stack.enter_context(_file_size_limit(node, 0))
         stopped = await eventually(failed, _NOTICE_SECONDS)
         await asyncio.sleep(random.uniform(0.5, 2) * SESSION_SECONDS)
@@ -98,7 +98,7 @@ async def embedded_disk(bed: Testbed, random: Random) -> FaultOutcome:
         with _file_size_limit(process, process.log_path.stat().st_size + _LOG_ROOM_BYTES):
             failed = await eventually(says_why, _NOTICE_SECONDS)
             await asyncio.sleep(random.uniform(1, 5))
-        await eventually(bed.is_whole, _NOTICE_SECONDS)
+        await eventually(bed.is_healthy, _NOTICE_SECONDS)
     return FaultOutcome(name, failed, "it answered 503, with the cause" if failed else "")
 
 

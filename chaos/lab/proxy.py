@@ -86,14 +86,14 @@ _FRAMES_IN_TRANSIT = 256
 _POLL_SECONDS = 0.01
 _ENDED = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
 
-Way = tuple[str, str]
+Direction = tuple[str, str]
 """Who sends, and who receives."""
 Frames = AsyncIterator[tuple[bytes, bool]]
 
 
 @dataclass(eq=False)
 class Impairment:
-    ways: Collection[Way]
+    ways: Collection[Direction]
     delay: float | None = None
     """None is a cut."""
     frames: int = 0
@@ -111,7 +111,7 @@ class Connection:
             writer.transport.abort()
 
 
-Tap = Callable[[Connection, Way, bytes], None]
+Tap = Callable[[Connection, Direction, bytes], None]
 """Sees each frame just before it is passed on, which does not happen if the tap drops the connection."""
 
 
@@ -133,7 +133,7 @@ class Proxy:
         return await self._listen("", callee, port)
 
     @contextlib.contextmanager
-    def hinder(self, ways: Collection[Way], delay: float | None = None) -> Iterator[Impairment]:
+    def impair(self, ways: Collection[Direction], delay: float | None = None) -> Iterator[Impairment]:
         self._impairments.append(impairment := Impairment(ways, delay))
         try:
             yield impairment
@@ -182,7 +182,7 @@ class Proxy:
         finally:
             connection.drop()
 
-    async def _pump(self, connection: Connection, way: Way, frames: Frames, writer: asyncio.StreamWriter) -> None:
+    async def _pump(self, connection: Connection, way: Direction, frames: Frames, writer: asyncio.StreamWriter) -> None:
         loop = asyncio.get_running_loop()
         transit: asyncio.Queue[tuple[float, bytes, bool]] = asyncio.Queue(_FRAMES_IN_TRANSIT)
 
@@ -196,7 +196,7 @@ class Proxy:
             while True:
                 sent, frame, whole = await transit.get()
                 await self._hold_up(way, sent)
-                if not frame:  # The end of a stream is held up like any other news.
+                if not frame:  # The end of a stream is held up like its data.
                     return
                 for tap in tuple(self._taps) if whole else ():
                     tap(connection, way, frame)
@@ -210,7 +210,7 @@ class Proxy:
             intake.cancel()
             writer.close()
 
-    async def _hold_up(self, way: Way, sent: float) -> None:
+    async def _hold_up(self, way: Direction, sent: float) -> None:
         for impairment in [each for each in self._impairments if way in each.ways]:
             impairment.frames += 1
             if impairment.delay is not None:

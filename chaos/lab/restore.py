@@ -97,7 +97,7 @@ class Workers:
             return not unaware
 
         self._bed.lose_store()
-        await eventually(self._bed.is_whole, 2 * _WAIT_SECONDS)
+        await eventually(self._bed.is_healthy, 2 * _WAIT_SECONDS)
         return await eventually(noticed, _WAIT_SECONDS)
 
     async def _judge(self, id: str) -> None:

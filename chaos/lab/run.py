@@ -16,10 +16,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from chaos.history import FILE_NAME, Fault, Finding, History, Operation, Recorder
-from chaos.lab.faults import STRIKES
+from chaos.lab.faults import INJECTORS
 from chaos.lab.restore import running_workers
-from chaos.lab.schedule import Strikes, inflict
-from chaos.lab.staging import LeftBehind, Survey, using_staging
+from chaos.lab.schedule import Injectors, inject_faults
+from chaos.lab.staging import InitialState, LeftBehind, using_staging
 from chaos.lab.target import Target
 from chaos.lab.testbed import running_testbed
 from chaos.plan import RULED_OUT, SCENARIOS, RunOptions
@@ -84,7 +84,7 @@ def _line(fault: Fault) -> str:
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run(plan: RunOptions, folder: Path, console: Console, before: Survey | None = None) -> str | None:
+def run(plan: RunOptions, folder: Path, console: Console, before: InitialState | None = None) -> str | None:
     """Write the run's history into the folder. `before` is the user's own cluster, if it is to be that one.
 
     A signal ends the run early, with its processes stopped and its history whole. Returns what could not be cleaned up.
@@ -109,11 +109,13 @@ def _first_of(error: Exception) -> Exception:
     return _first_of(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
-async def _run(plan: RunOptions, folder: Path, before: Survey | None, recorder: Recorder, display: Display) -> None:
+async def _run(
+    plan: RunOptions, folder: Path, before: InitialState | None, recorder: Recorder, display: Display
+) -> None:
     _cancel_on_signals()
     cluster = _own_cluster(plan, folder, before, recorder) if before else _local_cluster(plan, folder, recorder)
-    async with _beside(display.show()), cluster as (target, strikes), _beside(target.watch_ownership()):
-        ruled_out = [feature for fault in strikes for feature in RULED_OUT.get(fault, ())]
+    async with _in_background(display.show()), cluster as (target, injectors), _in_background(target.watch_ownership()):
+        ruled_out = [feature for fault in injectors for feature in RULED_OUT.get(fault, ())]
         ruled_out += ["history"] if before and not before.history_since else []
         size = Size(
             hosts=max(12, 3 * target.size),
@@ -129,7 +131,7 @@ async def _run(plan: RunOptions, folder: Path, before: Survey | None, recorder: 
             display.begin()
             async with asyncio.TaskGroup() as group:
                 group.create_task(workload.drive())
-                await inflict(plan, target, strikes, display.announce)
+                await inject_faults(plan, target, injectors, display.announce)
                 workload.stop()
             display.announce("reading the final state")
             await workload.finish()
@@ -137,20 +139,20 @@ async def _run(plan: RunOptions, folder: Path, before: Survey | None, recorder: 
 
 
 @contextlib.asynccontextmanager
-async def _local_cluster(plan: RunOptions, folder: Path, recorder: Recorder) -> AsyncIterator[tuple[Target, Strikes]]:
+async def _local_cluster(plan: RunOptions, folder: Path, recorder: Recorder) -> AsyncIterator[tuple[Target, Injectors]]:
     async with contextlib.AsyncExitStack() as stack:
         bed = await stack.enter_async_context(running_testbed(folder, plan.replicas, plan.zookeeper_nodes, recorder))
-        await stack.enter_async_context(_beside(bed.monitor()))
-        strikes: Strikes = {name: partial(STRIKES[name], bed) for name in plan.faults if name != "restore"}
+        await stack.enter_async_context(_in_background(bed.monitor()))
+        injectors: Injectors = {name: partial(INJECTORS[name], bed) for name in plan.faults if name != "restore"}
         if "restore" in plan.faults:
-            strikes = {**strikes, "restore": (await stack.enter_async_context(running_workers(bed))).restore}
-        yield bed, strikes
+            injectors = {**injectors, "restore": (await stack.enter_async_context(running_workers(bed))).restore}
+        yield bed, injectors
 
 
 @contextlib.asynccontextmanager
 async def _own_cluster(
-    plan: RunOptions, folder: Path, before: Survey, recorder: Recorder
-) -> AsyncIterator[tuple[Target, Strikes]]:
+    plan: RunOptions, folder: Path, before: InitialState, recorder: Recorder
+) -> AsyncIterator[tuple[Target, Injectors]]:
     async with using_staging(before, folder, recorder) as staging:
         commands = enumerate(plan.faults, 1)
         yield staging, {f"command-{number}": partial(staging.run_command, command) for number, command in commands}
@@ -170,7 +172,7 @@ def _cancel_on_signals() -> None:
 
 
 @contextlib.asynccontextmanager
-async def _beside(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+async def _in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     task = asyncio.create_task(work)
     try:
         yield

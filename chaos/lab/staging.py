@@ -97,7 +97,7 @@ async def _list(transport: Transport, collection: str) -> list[Item]:
 
 
 @dataclass(frozen=True)
-class Survey:
+class InitialState:
     """A cluster as it was before the run."""
 
     settings: Settings
@@ -111,7 +111,7 @@ class Survey:
         return some_of(str(item) for item in self.items if item.collection in _RULES)
 
 
-async def survey(settings: Settings) -> Survey:
+async def read_initial_state(settings: Settings) -> InitialState:
     """Only reads. Raises `Invalid` for a cluster that is in use."""
     transport = Transport(settings)
     try:
@@ -124,7 +124,9 @@ async def survey(settings: Settings) -> Survey:
                 )
         items = [item for collection in _IN_ORDER_OF_REMOVAL for item in await _list(transport, collection)]
         replicas = (await transport.call("GET", "cluster")).unwrap()["replicas"]
-        return Survey(settings, [each["url"] for each in replicas], frozenset(items), await _history_time(transport))
+        return InitialState(
+            settings, [each["url"] for each in replicas], frozenset(items), await _history_time(transport)
+        )
     finally:
         await transport.close()
 
@@ -149,7 +151,7 @@ async def _history_time(transport: Transport) -> str | None:
 
 
 class Staging(Target):
-    def __init__(self, before: Survey, folder: Path, http: aiohttp.ClientSession, recorder: Recorder) -> None:
+    def __init__(self, before: InitialState, folder: Path, http: aiohttp.ClientSession, recorder: Recorder) -> None:
         super().__init__(http, recorder, len(before.replica_urls))
         self._urls = {f"url{number}": url for number, url in enumerate(before.settings.urls, 1)}
         self.members = list(self._urls)
@@ -166,7 +168,7 @@ class Staging(Target):
         url = URL(self._before.replica_urls[0])
         return f"{url.host_subcomponent}:{url.port}"
 
-    async def is_whole(self) -> bool:
+    async def is_healthy(self) -> bool:
         """Listing hosts needs every shard, so it fails while a dead one that no URL names is still in the ring."""
         listed = await self.probe(self.members[0], "/v1/hosts?limit=1000")
         return (
@@ -257,11 +259,11 @@ async def _uninterrupted(task: asyncio.Task[Any]) -> Any:
 
 
 @contextlib.asynccontextmanager
-async def using_staging(before: Survey, folder: Path, recorder: Recorder) -> AsyncIterator[Staging]:
+async def using_staging(before: InitialState, folder: Path, recorder: Recorder) -> AsyncIterator[Staging]:
     connector = partial(OwnerCheckingConnector, ServerOwner(), ssl=before.settings.tls or True)
     async with open_session(connector, before.settings.token) as http:
         staging = Staging(before, folder, http, recorder)
-        if not await eventually(staging.is_whole, _READY_SECONDS):
+        if not await eventually(staging.is_healthy, _READY_SECONDS):
             raise LaunchFailed("not every URL leads to a ready replica of one cluster; `ringyard doctor` says why")
         try:
             yield staging

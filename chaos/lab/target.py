@@ -69,7 +69,7 @@ class Target(ABC):
     def own_address(self) -> str: ...
 
     @abstractmethod
-    async def is_whole(self) -> bool:
+    async def is_healthy(self) -> bool:
         """Whether it has recovered from every fault."""
 
     def replicas(self) -> Sequence[str]:
@@ -111,11 +111,11 @@ class Target(ABC):
 
     async def watch_ownership(self) -> None:
         for turn in itertools.count():
-            if awake := self._awake():
-                await self._ring(awake[turn % len(awake)])
+            if members := self._not_paused():
+                await self._ring(members[turn % len(members)])
             await asyncio.sleep(_WATCH_SECONDS)
 
-    def _awake(self) -> Sequence[str]:
+    def _not_paused(self) -> Sequence[str]:
         return self.members
 
     async def _in_one_ring(self) -> bool:

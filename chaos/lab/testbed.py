@@ -57,7 +57,7 @@ class Testbed(Target):
         self._logs: list[LogTail] = []
         self._expected_errors: list[str] = []
         self._ports = PortClaims()
-        self._meant_to_run: list[Process] = []
+        self._expected_running: list[Process] = []
         self._calls_pass = asyncio.Event()
         self._calls_pass.set()
         self._holds = 0
@@ -69,7 +69,7 @@ class Testbed(Target):
         return f"{LOOPBACK}:{(self.zookeeper[0] if self.zookeeper else self._replicas['r1']).port}"
 
     def replicas(self) -> Sequence[str]:
-        return [name for name in self.members if self.replica(name) in self._meant_to_run] or self.members
+        return [name for name in self.members if self.replica(name) in self._expected_running] or self.members
 
     async def call(self, replica: str, method: str, path: str, body: Any) -> Reply | None:
         await self._calls_pass.wait()
@@ -110,13 +110,13 @@ class Testbed(Target):
     def start(self, *processes: Process) -> None:
         for process in processes:
             process.start()
-            self._meant_to_run.append(process)
+            self._expected_running.append(process)
 
-    def excuse(self, process: Process) -> None:
+    def expect_exit(self, process: Process) -> None:
         """From now until it is started again, its end is no surprise."""
-        if process not in self._meant_to_run:
+        if process not in self._expected_running:
             return
-        self._meant_to_run.remove(process)
+        self._expected_running.remove(process)
         if not process.running:
             now = self.recorder.now()
             self.recorder.add(Fault(UNPLANNED_EXIT, process.name, now, now, False, process.describe_exit()))
@@ -125,7 +125,7 @@ class Testbed(Target):
         """Returns whether all were running."""
         running = all(process.running for process in processes)
         for process in processes:
-            self.excuse(process)
+            self.expect_exit(process)
             process.kill()
         return running
 
@@ -134,7 +134,7 @@ class Testbed(Target):
             return not process.running
 
         running = process.running
-        self.excuse(process)
+        self.expect_exit(process)
         process.ask_to_stop()
         await eventually(ended, _STOP_SECONDS)
         process.kill()
@@ -148,9 +148,9 @@ class Testbed(Target):
         self.ownership = Ownership(0, -1, "", {})
         self.start(*processes)
 
-    async def is_whole(self) -> bool:
+    async def is_healthy(self) -> bool:
         """Whether every ZooKeeper node serves, and every member is ready, in one ring of exactly the members."""
-        for process in [each for each in self._meant_to_run if not each.running]:
+        for process in [each for each in self._expected_running if not each.running]:
             self.kill(process)
             self.start(process)
         agreed = await self._in_one_ring() and self.ownership.hosts.keys() == set(self.members)
@@ -183,17 +183,17 @@ class Testbed(Target):
         await self.await_start(self._zookeeper_serves, "ZooKeeper to serve")
         for _ in range(self.size):
             await self.add_replica()
-        await self.await_start(self.is_whole, "the replicas to form a ring")
+        await self.await_start(self.is_healthy, "the replicas to form a ring")
 
     async def await_start(self, reached: Callable[[], Awaitable[bool]], goal: str) -> None:
         async def started() -> bool:
-            for process in self._meant_to_run:
+            for process in self._expected_running:
                 if not process.running:
                     raise LaunchFailed(process.describe_exit())
             return await reached()
 
         if not await eventually(started, _START_SECONDS):
-            raise LaunchFailed(f"waited {_START_SECONDS:g} s in vain for {goal} (see {self.folder})")
+            raise LaunchFailed(f"waited {_START_SECONDS:g} s for {goal} (see {self.folder})")
 
     async def aclose(self) -> None:
         self.kill(*self._replicas.values(), *self.zookeeper)
@@ -218,7 +218,7 @@ class Testbed(Target):
     def _clock_file(self, name: str) -> Path:
         return self.folder / f".{name}.clock"
 
-    def _awake(self) -> Sequence[str]:
+    def _not_paused(self) -> Sequence[str]:
         return [name for name in self.members if not self.replica(name).paused]
 
     def _read_logs(self) -> None:

@@ -15,8 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from chaos.checker import Judgement, Verdict
-from chaos.history import SECOND, Fault, History, Operation, Sample
+from chaos.checker import Judgement, Verdict, growth
+from chaos.history import SECOND, Fault, History, Operation
 from ringyard.cli.output import printable
 
 
@@ -78,7 +78,7 @@ def call_of(operation: Operation) -> str:
 @dataclass(frozen=True)
 class FaultKind:
     name: str
-    struck: int
+    injected: int
     took_effect: int
     recoveries: list[float]
     stalls: list[float]
@@ -87,47 +87,33 @@ class FaultKind:
     def cells(self) -> tuple[str, ...]:
         recovery = (statistics.median(self.recoveries), max(self.recoveries)) if self.recoveries else (None, None)
         times = (*recovery, max(self.stalls, default=None))
-        return self.name, str(self.struck), str(self.took_effect), *map(shown_seconds, times)
+        return self.name, str(self.injected), str(self.took_effect), *map(shown_seconds, times)
 
 
-FAULT_COLUMNS = ("Fault", "Struck", "Took effect", "Median recovery", "Worst recovery", "Longest stall")
+FAULT_COLUMNS = ("Fault", "Injected", "Took effect", "Median recovery", "Worst recovery", "Longest stall")
 
 
 def shown_seconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds:.1f} s"
 
 
-_SPANS = 6
-_LEVEL_GROWTH = 0.05
-LEVEL_COLUMNS = ("Peak in each sixth", *(f"{number}/{_SPANS}" for number in range(1, _SPANS + 1)), "Last sixth")
+LEVEL_COLUMNS = (
+    "",
+    *(f"Peak in part {number}" for number in range(1, growth.SPANS + 1)),
+    "Growth",
+    "Limit",
+    "Result",
+)
 
 
-@dataclass(frozen=True)
-class Level:
-    """Something that must not grow without end: a replica's memory, or ZooKeeper's node count."""
+def _level_cells(level: growth.Level, judged: bool) -> tuple[str, ...]:
+    peaks = ("-" if peak is None else f"{peak:,.0f}" for peak in level.peaks)
+    result = "not judged" if not judged else "level" if level.is_level else "growing"
+    return level.name, *peaks, f"{level.growth:+.1%}", f"{level.tolerance:.0%}", result
 
-    name: str
-    points: list[tuple[int, float]]
-    end: int
 
-    @property
-    def peaks(self) -> list[float | None]:
-        """In each of equal spans of the run."""
-        spans = ((self.end * number / _SPANS, self.end * (number + 1) / _SPANS) for number in range(_SPANS))
-        return [max((value for at, value in self.points if low < at <= high), default=None) for low, high in spans]
-
-    @property
-    def trend(self) -> str:
-        """The last peak against the highest before it."""
-        *earlier, last = self.peaks
-        if not (last and any(earlier)):
-            return "-"
-        growth = last / max(filter(None, earlier)) - 1
-        return f"{'level' if growth <= _LEVEL_GROWTH else 'growing'}, {growth:+.1%}"
-
-    @property
-    def cells(self) -> tuple[str, ...]:
-        return self.name, *("-" if peak is None else f"{peak:,.0f}" for peak in self.peaks), self.trend
+Series = dict[str, list[tuple[int, float]]]
+"""Lines of a chart, by name."""
 
 
 class Figures:
@@ -140,17 +126,14 @@ class Figures:
         self.end = max([SECOND, *ends])
         writes = (each for each in self.operations if outcome_of(each) in (Outcome.PLACED, Outcome.RELEASED))
         self._writes = sorted(each.completed for each in writes)
-        healed = history.phases().get("healed", self.end)
-        samples = [each for each in history.all(Sample) if each.at <= healed]
-        end = max([SECOND, *(each.at for each in samples)])
-        self.memory = [
-            Level(
-                f"{name}, MiB", [(each.at, each.memory[name] / 2**20) for each in samples if name in each.memory], end
-            )
-            for name in sorted({name for each in samples for name in each.memory})
-        ]
-        counts: list[tuple[int, float]] = [(each.at, each.nodes) for each in samples if each.nodes]
-        self.nodes = [Level("ZooKeeper's nodes", counts, end)] if counts else []
+        self.memory: Series = {}
+        self.nodes: Series = {}
+        for sample in growth.samples_of(history):
+            for name, size in sample.memory.items():
+                self.memory.setdefault(name, []).append((sample.at, size / 2**20))
+            if sample.nodes:
+                self.nodes.setdefault("nodes", []).append((sample.at, sample.nodes))
+        self.levels = [_level_cells(level, growth.is_judged(history)) for level in growth.levels(history)]
 
     def stall_seconds(self, fault: Fault) -> float:
         """The longest time without a placement or a release, from the fault's start to the first after recovery."""
@@ -162,15 +145,16 @@ class Figures:
     def fault_kinds(self) -> list[FaultKind]:
         kinds = []
         for name in sorted({fault.kind for fault in self.faults}):
-            struck = [fault for fault in self.faults if fault.kind == name]
-            felt = [fault for fault in struck if fault.took_effect]
-            recoveries = [seconds for fault in felt if (seconds := recovery_seconds(fault)) is not None]
-            kinds.append(FaultKind(name, len(struck), len(felt), recoveries, list(map(self.stall_seconds, felt))))
+            injected = [fault for fault in self.faults if fault.kind == name]
+            effective = [fault for fault in injected if fault.took_effect]
+            recoveries = [seconds for fault in effective if (seconds := recovery_seconds(fault)) is not None]
+            kinds.append(
+                FaultKind(name, len(injected), len(effective), recoveries, list(map(self.stall_seconds, effective)))
+            )
         return kinds
 
 
 _VIOLATIONS_SHOWN = 3
-_LEAST_FOR_LEVELS = 300 * SECOND  # The journal is kept this long, so until then the store must grow.
 _STYLES = {Verdict.VALID: "bold green", Verdict.INVALID: "bold red", Verdict.UNKNOWN: "bold yellow"}
 
 
@@ -181,10 +165,11 @@ def summarize(history: History, judgement: Judgement, console: Console) -> None:
     figures = Figures(history)
     if figures.faults:
         say()
-        console.print(_table([title.replace(" ", "\n") for title in FAULT_COLUMNS], figures.fault_kinds()))
-    if figures.memory and figures.end >= _LEAST_FOR_LEVELS:
+        titles = [title.replace(" ", "\n") for title in FAULT_COLUMNS]
+        console.print(_table(titles, [kind.cells for kind in figures.fault_kinds()]))
+    if figures.levels and history.settings.get("scenario") == "soak":
         say()
-        console.print(_table(LEVEL_COLUMNS, figures.memory + figures.nodes))
+        console.print(_table(["", *(cells[0] for cells in figures.levels)], _transposed(figures.levels)))
     say()
     outcomes = ", ".join(f"{figures.outcomes[each]:,} {each}" for each in Outcome)
     say(f"{len(figures.operations):,} calls in {clock(figures.end, 0)}: {outcomes}")
@@ -206,11 +191,16 @@ def summarize(history: History, judgement: Judgement, console: Console) -> None:
         say(f"  {doubt}")
 
 
-def _table(titles: Sequence[str], rows: Sequence[FaultKind | Level]) -> Table:
+def _transposed(levels: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    """So that it fits a narrow terminal."""
+    return list(zip(LEVEL_COLUMNS, *levels, strict=True))[1:]
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column(titles[0], no_wrap=True)
     for title in titles[1:]:
         table.add_column(title, justify="right")
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row.cells))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return table

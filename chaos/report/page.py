@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
 
-from chaos.checker import Judgement, Verdict, Violation, ViolationKind
+from chaos.checker import Judgement, Verdict, Violation, ViolationKind, growth
 from chaos.history import SECOND, History, Operation, Ownership, Sample
 from chaos.report import figures as words
-from chaos.report.figures import Figures, Level, Outcome, clock, milliseconds, outcome_of, percentile, shown_seconds
+from chaos.report.figures import Figures, Outcome, Series, clock, milliseconds, outcome_of, percentile, shown_seconds
 
 
 class Markup(str):
@@ -121,12 +121,12 @@ class Charts:
                 )
         return self._chart("Hosts owned by each replica", max(1, len(names)) * lane, marks)
 
-    def levels(self, title: str, levels: Sequence[Level]) -> Markup:
-        ceiling = _round_up(max(value for level in levels for _, value in level.points) / 4, 1) * 4
+    def lines(self, title: str, series: Series) -> Markup:
+        ceiling = _round_up(max(value for points in series.values() for _, value in points) / 4, 1) * 4
         marks: list[Content] = [_level(f"{ceiling * part // 4:,}", _height(part / 4)) for part in range(5)]
-        for level, style in zip(levels, itertools.cycle(_SERIES)):
-            points = " ".join(f"{self._x(at):.1f},{_height(value / ceiling):.1f}" for at, value in level.points)
-            marks.append(element("polyline", element("title", level.name), points=points, class_=f"line {style}"))
+        for name, style in zip(sorted(series), itertools.cycle(_SERIES)):
+            points = " ".join(f"{self._x(at):.1f},{_height(value / ceiling):.1f}" for at, value in series[name])
+            marks.append(element("polyline", element("title", name), points=points, class_=f"line {style}"))
         return self._chart(title, _PLOT, marks)
 
     def _x(self, moment: float) -> float:
@@ -184,8 +184,8 @@ _HEAD = Markup(
     "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
 )
 _HEADLINES = {
-    Verdict.VALID: "Every promise held",
-    Verdict.INVALID: "A promise was broken",
+    Verdict.VALID: "No violation was found",
+    Verdict.INVALID: "The cluster broke a guarantee",
     Verdict.UNKNOWN: "This run proves nothing",
 }
 _CHECKS = {
@@ -201,6 +201,7 @@ _CHECKS = {
     ViolationKind.NO_PROGRESS: "Progress after healing",
     ViolationKind.UNEXPECTED_REPLY: "No unexpected reply",
     ViolationKind.LOGGED_ERROR: "No error in a replica's log",
+    ViolationKind.UNBOUNDED_GROWTH: "Memory and the store level off",
     ViolationKind.OVER_QUOTA: "No tenant past its quota",
     ViolationKind.BROKEN_POLICY: "No policy broken",
     ViolationKind.BROKEN_RESERVATION: "No reservation broken",
@@ -289,15 +290,14 @@ def _charts(timeline: Charts) -> Iterator[Markup]:
 
 
 def _levels(charts: Charts, figures: Figures) -> Iterator[Markup]:
-    for title, levels in ("Resident memory", figures.memory), ("ZooKeeper's node count", figures.nodes):
-        if levels:
-            legend = zip(itertools.cycle(_SERIES), (level.name for level in levels))
-            yield _figure(title, charts.levels(title, levels), legend)
+    for title, series in ("Resident memory in MiB", figures.memory), ("ZooKeeper's node count", figures.nodes):
+        if series:
+            yield _figure(title, charts.lines(title, series), zip(itertools.cycle(_SERIES), sorted(series)))
     yield _note(
-        "The last sixth is compared with the highest peak before it. "
-        "The store grows for the first five minutes, which is how long its journal is kept."
+        "The run is divided into six equal parts. The last peak of memory is compared with the first five parts, and "
+        f"that of the node count with the first four. Only a soak of {growth.LEAST_MINUTES} minutes or more is judged."
     )
-    yield _table(words.LEVEL_COLUMNS, (level.cells for level in figures.memory + figures.nodes), "numbers")
+    yield _table(words.LEVEL_COLUMNS, figures.levels, "numbers")
 
 
 def _figure(title: str, chart: Markup, legend: Iterable[tuple[str, str]]) -> Markup:
@@ -307,7 +307,7 @@ def _figure(title: str, chart: Markup, legend: Iterable[tuple[str, str]]) -> Mar
 
 def _recovery(figures: Figures) -> Iterator[Markup]:
     yield _note(
-        "Recovery runs from the end of a fault, and of any that struck with it, until every replica "
+        "Recovery runs from the end of a fault, and of any injected with it, until every replica "
         "is ready in one ring. "
         "A stall is the longest time, during a fault and its recovery, in which nothing was placed or released."
     )
@@ -331,6 +331,8 @@ def _checks(history: History, judgement: Judgement) -> Markup:
     checks = {kind: _CHECKS.get(kind, f"No {kind}") for kind in ViolationKind}
     if not history.all(Sample):  # Only a run that samples its replicas also has their logs in its history.
         del checks[ViolationKind.LOGGED_ERROR]
+    if not growth.is_judged(history):
+        del checks[ViolationKind.UNBOUNDED_GROWTH]
     found = Counter(violation.kind for violation in judgement.violations)
     clean = "open" if judgement.doubts else "passed"
     items = (

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from chaos.history import Fault, Operation, Ownership, Sample, load
-from chaos.lab.faults import STRIKES
+from chaos.lab.faults import INJECTORS
 from chaos.lab.schedule import rounds
 from chaos.plan import FAULTS, MACHINE_FAULTS, MIXED_FAULTS, make_plan
 from ringyard.cli.main import run
@@ -48,14 +48,14 @@ def test_a_real_cluster_survives_losing_its_coordinator_in_mid_reservation(tmp_p
     placed = [each.reply for each in history.all(Operation) if each.status == 201 and each.method == "POST"]
     assert {reply["route"]["coordinated"] for reply in placed} == {True, False}
     assert any(len(each.memory) == 3 and each.nodes for each in history.all(Sample))
-    assert all(text in (tmp_path / "report.html").read_text() for text in ("Every promise held", "Resident memory"))
+    assert all(text in (tmp_path / "report.html").read_text() for text in ("No violation was found", "Resident memory"))
     assert run(["chaos", "check", str(tmp_path)]) == 0
     assert "Verdict: valid" in capsys.readouterr().out
 
 
 @pytest.mark.integration
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("fault", [*MACHINE_FAULTS, "clock-jump-all", "embedded-disk", "restore"])
+@pytest.mark.parametrize("fault", [*MACHINE_FAULTS, "jump-clocks", "embedded-disk", "restore"])
 def test_each_fault_of_a_machine_takes_effect_and_is_survived(tmp_path, fault):
     with chaos(fault, "--seed=1", "--duration=8s", "--out", tmp_path) as process:
         printed, _ = process.communicate()
@@ -126,15 +126,20 @@ def test_checking_again_gives_a_status_for_each_verdict(script, tmp_path):
     path.write_bytes(script.history.to_bytes())
     assert run(["chaos", "check", str(path), "--report", str(path)]) == 2
     assert run(["chaos", "check", str(path), "--report", str(page)]) == 1
-    assert "A promise was broken" in page.read_text()
+    assert "The cluster broke a guarantee" in page.read_text()
 
 
 def test_a_scenario_makes_do_with_a_small_cluster():
     plan = make_plan("mixed", seed=1, replicas=1, nodes=1, rate=50)
-    assert MIXED_FAULTS.keys() - set(plan.faults) == {"kill-coordinator", "cut-peers", "zookeeper-leader", "clock-jump"}
+    assert MIXED_FAULTS.keys() - set(plan.faults) == {
+        "kill-coordinator",
+        "cut-peers",
+        "zookeeper-leader",
+        "wrong-clock",
+    }
 
 
 def test_a_seed_gives_one_schedule_with_every_fault():
     first, second = (list(itertools.islice(rounds(list(FAULTS), Random(7)), len(FAULTS))) for _ in range(2))
     assert first == second
-    assert {kinds[0] for kinds in first} == {*STRIKES, "restore"}
+    assert {kinds[0] for kinds in first} == {*INJECTORS, "restore"}

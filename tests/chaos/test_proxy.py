@@ -9,9 +9,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from chaos.lab import faults as aiming
+from chaos.lab import faults
 from chaos.lab.proxy import ZOOKEEPER, Connection, Proxy
-from chaos.lab.testbed import eventually
+from chaos.lab.target import eventually
 from coordinator.calls import HOLD
 from ring.errors import Unavailable
 from ring.link import MessageKind, pack_frame, unpack_frame
@@ -53,7 +53,7 @@ def hold(number, *, frees=False, hosts=1):
 
 async def test_a_cut_stalls_one_way_and_loses_nothing(proxy, link):
     socket, heard = link
-    with proxy.hinder([("r2", "r1")]) as cut, proxy.hinder([("r3", "r2")]) as other:
+    with proxy.impair([("r2", "r1")]) as cut, proxy.impair([("r3", "r2")]) as other:
         await socket.send_bytes(hold(1))
         assert await heard.get() == 1
         answer = asyncio.create_task(socket.receive_bytes())
@@ -68,7 +68,7 @@ async def test_a_cut_stalls_one_way_and_loses_nothing(proxy, link):
 async def test_a_delay_keeps_the_order(proxy, link):
     socket, heard = link
     began = asyncio.get_running_loop().time()
-    with proxy.hinder([("r1", "r2")], 0.2):
+    with proxy.impair([("r1", "r2")], 0.2):
         for number in range(3):
             await socket.send_bytes(hold(number))
         assert [await heard.get() for _ in range(3)] == [0, 1, 2]
@@ -76,19 +76,19 @@ async def test_a_delay_keeps_the_order(proxy, link):
 
 
 @pytest.mark.parametrize("hosts", [1, 100, 10_000])
-async def test_the_strike_comes_between_a_hold_being_granted_and_its_holder_knowing(proxy, link, hosts):
+async def test_the_trigger_fires_between_a_hold_being_granted_and_its_holder_knowing(proxy, link, hosts):
     socket, heard = link
-    strike = asyncio.create_task(aiming.strike(proxy, aiming.HoldGranted(), Connection.drop))
+    triggered = asyncio.create_task(faults.on_trigger(proxy, faults.HoldGranted(), Connection.drop))
     await socket.send_bytes(hold(1, frees=True))
     await socket.receive_bytes()
-    assert not strike.done()
+    assert not triggered.done()
     await socket.send_bytes(hold(2, hosts=hosts))
-    assert (await strike).caller == "r1"
+    assert (await triggered).caller == "r1"
     assert heard.qsize() == 2
     assert (await socket.receive()).type is not aiohttp.WSMsgType.BINARY
 
 
-@pytest.mark.parametrize(("trigger", "lands"), [(aiming.CommitAnswered(), True), (aiming.commit_sent, False)])
+@pytest.mark.parametrize(("trigger", "lands"), [(faults.CommitAnswered(), True), (faults.commit_sent, False)])
 async def test_a_dropped_commit_is_unknown_to_its_sender(proxy, zookeeper, trigger, lands):
     port = await proxy.to_zookeeper("r1", zookeeper.nodes[0].port)
     store = ZooKeeperStore(f"127.0.0.1:{port}", f"/{uuid.uuid4().hex}", 30)
@@ -100,9 +100,9 @@ async def test_a_dropped_commit_is_unknown_to_its_sender(proxy, zookeeper, trigg
     store.open(lambda: None)
     try:
         assert await eventually(connected, 30)
-        strike = asyncio.create_task(aiming.strike(proxy, trigger, Connection.drop))
+        triggered = asyncio.create_task(faults.on_trigger(proxy, trigger, Connection.drop))
         assert await store.commit([Create(REQUESTS, b"")]) == Unknown()
-        assert (await strike).callee == ZOOKEEPER
+        assert (await triggered).callee == ZOOKEEPER
         assert await eventually(connected, 30)
         assert (await store.read([REQUESTS]) != [None]) == lands
     finally:

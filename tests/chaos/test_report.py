@@ -1,10 +1,11 @@
 import io
 from html.parser import HTMLParser
 
+import pytest
 from rich.console import Console
 
 from chaos.checker import check
-from chaos.history import SECOND, Fault, Finding, History, Operation, Ownership, Sample
+from chaos.history import SECOND, Fault, Finding, History, Operation, Ownership, Phase, Sample
 from chaos.report import summarize
 from chaos.report.figures import Figures, clock
 from chaos.report.page import render
@@ -63,14 +64,38 @@ def test_a_stall_runs_to_the_first_write_after_recovery():
     assert kind.cells == ("pause", "1", "1", "2.0 s", "2.0 s", "6.0 s")
 
 
-def test_memory_that_keeps_growing_is_told_from_a_store_that_levels_off():
-    samples = [Sample(n * 100 * SECOND, {"r1": n * 100 * 2**20}, min(n, 2) * 1000) for n in range(1, 7)]
-    history, printed = History({}, [*samples, Fault("pause", "r1", 0, 600 * SECOND, True)]), io.StringIO()
-    summarize(history, check(history), Console(file=printed, width=100))
-    rows = [" ".join(line.split()) for line in printed.getvalue().splitlines()]
-    assert "r1, MiB 100 200 300 400 500 600 growing, +20.0%" in rows
-    assert "ZooKeeper's nodes 1,000 2,000 2,000 2,000 2,000 2,000 level, +0.0%" in rows
-    assert Page(history).tags.count("polyline") == 2
+def soak(script, memory, nodes, minutes=30):
+    history = script.whole_run().history
+    events = [each for each in history.events if not (isinstance(each, Phase) and each.name == "healed")]
+    spans = enumerate(zip(memory, nodes, strict=True), 1)
+    samples = [Sample(n * minutes * 10 * SECOND, {"r1": mib * 2**20, "r2": 1}, count) for n, (mib, count) in spans]
+    return History({"scenario": "soak"}, events + samples)
+
+
+LEVEL_MEMORY, LEVEL_NODES = (90, 95, 93, 95, 100, 102), (5000, 9000, 8000, 9000, 9500, 10_000)
+
+
+@pytest.mark.parametrize(
+    ("memory", "nodes", "growing"),
+    [
+        (LEVEL_MEMORY, LEVEL_NODES, []),
+        ((90, 95, 93, 95, 110, 125), LEVEL_NODES, ["The largest replica's MiB does not level off: it grew by 13.6%"]),
+        (LEVEL_MEMORY, range(5000, 23_000, 3000), ["ZooKeeper's node count does not level off: it grew by 42.9%"]),
+    ],
+)
+def test_a_soak_fails_if_memory_or_the_store_keeps_growing(script, memory, nodes, growing):
+    history, printed = soak(script, memory, nodes), io.StringIO()
+    judgement = check(history)
+    assert [each.summary.partition(",")[0] for each in judgement.violations] == growing
+    summarize(history, judgement, Console(file=printed, width=80))
+    (result,) = (line.split()[1:] for line in printed.getvalue().splitlines() if line.startswith("Result"))
+    assert sorted(result) == ["growing"] * len(growing) + ["level"] * (2 - len(growing))
+    assert Page(history).tags.count("polyline") == 3
+
+
+def test_a_short_soak_says_that_growth_was_not_judged(script):
+    history = soak(script, range(100, 700, 100), LEVEL_NODES, minutes=8)
+    assert not check(history).violations and "not judged" in Page(history).text
 
 
 def test_a_finding_makes_a_run_invalid(script):

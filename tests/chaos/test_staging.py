@@ -3,13 +3,17 @@
 import contextlib
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 import trustme
 
 from chaos.checker import check
-from chaos.history import Fault, Operation, load
+from chaos.history import Fault, Operation, Recorder, load
+from chaos.lab.schedule import FaultOutcome, inject_faults
+from chaos.plan import make_plan
+from chaos.simulation.loop import VirtualLoop
 from ringyard import Client, RingyardError
 from ringyard.api.roles import Role
 from ringyard.cli.main import run
@@ -152,6 +156,24 @@ def test_a_deployed_cluster_survives_the_users_kills_twice_over(tmp_path):
             assert contents(url) == before
 
 
+def test_faults_stop_once_the_cluster_does_not_recover_and_the_run_cannot_pass(script):
+    class Broken:
+        recorder = Recorder({}, time.monotonic)
+
+        async def is_healthy(self):
+            return False
+
+    async def kill(_random):
+        return FaultOutcome("r1", True)
+
+    plan = make_plan("mixed", seed=1, rate=50, seconds=3600)
+    VirtualLoop().run(inject_faults(plan, Broken(), {"kill": kill}, lambda _activity: None))
+    (fault,) = Broken.recorder.history.events
+    history = script.whole_run().history
+    history.events.append(fault)
+    assert check(history).doubts == ["the cluster was not seen to recover from kill"]
+
+
 def test_a_refusal_that_the_users_own_rules_may_explain_is_a_doubt(script):
     script.whole_run()
     script.call("POST", "/v1/requests", script.request("a"), 409, {"code": "gate_closed"})
@@ -173,7 +195,7 @@ def test_a_refusal_that_the_users_own_rules_may_explain_is_a_doubt(script):
         ("kubernetes", "ringyard-2", ["kubectl --context staging --namespace ringyard delete pod ringyard-2 --now"]),
     ],
 )
-def test_an_example_strikes_the_replica_that_it_is_given(tmp_path, example, replica, calls):
+def test_an_example_kills_the_replica_that_it_is_given(tmp_path, example, replica, calls):
     for tool in "ssh", "docker", "kubectl", "sleep":
         (tmp_path / tool).write_text("#!/bin/sh\n" + f'echo {tool} "$@"\n' * (tool != "sleep"))
         (tmp_path / tool).chmod(0o755)
