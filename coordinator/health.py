@@ -91,7 +91,7 @@ class Health:
         """Those that were deleted or written anew, perhaps through another replica."""
         noted = dict(self._records)
         for (path, record), node in zip(noted.items(), await self._context.store.read(list(noted)), strict=True):
-            if (node is None or node.version != record.version) and self._records.get(path) == record:
+            if (node.version if node else None) != record.version and self._records.get(path) == record:
                 del self._records[path]
 
     async def _announce(self) -> None:

@@ -16,12 +16,11 @@ from ring.link import Method
 from scheduler.model.amounts import Amounts
 from scheduler.model.config import Config
 from scheduler.model.errors import NoRoom, OverQuota, Refusal, Undecided
-from scheduler.model.records import Rules
+from scheduler.model.records import RESERVED, Rules
 from scheduler.model.requests import PENDING, RequestRecord, RequestSpec
 from scheduler.model.tenants import tenant_tree
 from scheduler.placement.charges import QUOTA
 from scheduler.shard.draft import Draft
-from scheduler.shard.reservations import RESERVED
 
 OFFER_SECONDS = 1.0
 

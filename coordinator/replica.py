@@ -115,7 +115,7 @@ class Replica:
             context, leader, applier, tickets, self.lifecycle, self.chain, self._solver, tuning.pace, self.queue
         )
         self.scaling = Scaling(context, leader, applier, chain, self.queue.planner, self._solver)
-        self.term_edits = TermEdits(context, self.lifecycle)
+        self.term_edits = TermEdits(context, self.applier)
         self.profiles = Profiles(context, leader)
         self.identities = Identities(context)
         self.jobs = Jobs(

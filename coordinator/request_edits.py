@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import Struct, structs
 
 from coordinator.commit.applier import Applier
-from coordinator.commit.lifecycle import Lifecycle, holder, require_placed
+from coordinator.commit.lifecycle import holder, require_placed
 from coordinator.context import Context
 from coordinator.jobs.progress import with_reports
 from coordinator.leader.state import LeaderState
@@ -15,13 +15,11 @@ from coordinator.policy.evaluation import permit_growth
 from coordinator.queue.planner import QueuePlanner
 from coordinator.queue.preemption import choose_victims
 from coordinator.queue_signals import Entered, announce, offer, offer_room_of
-from ring.errors import GaveUp, Unavailable, Unreachable
+from ring.errors import Unreachable
 from ring.hashring import Ring
 from ring.link import Method
-from scheduler.model.calendar import calendar_in
-from scheduler.model.edits import Terms, runs_longer, with_count, with_terms
+from scheduler.model.edits import Terms, with_count, with_terms
 from scheduler.model.errors import Conflicted, NoFit, NoRoom, OverQuota
-from scheduler.model.pools import pools_of
 from scheduler.model.records import live_request
 from scheduler.model.requests import RequestRecord, RequestSpec
 from scheduler.model.topology import check_segments
@@ -32,8 +30,6 @@ from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.resizing import BeingMoved, member_index
 from scheduler.placement.snapshot import Snapshot
 from scheduler.plan.plan import Change, Plan
-from scheduler.shard.reservations import RESERVED
-from scheduler.shard.slice import read_hosts
 from scheduler.solver.problem import Runner
 
 
@@ -65,16 +61,10 @@ class Scaling:
         context.link.serve(_SCALE, self._scale)
 
     async def scale(self, scale: Scale) -> RequestRecord:
-        async def attempt(ring: Ring) -> RequestRecord:
-            try:
-                sent = structs.replace(scale, epoch=ring.epoch)
-                return (await self._context.link.call(ring.coordinator, _SCALE, sent)).record
-            except Unreachable:
-                raise
-            except Unavailable as error:  # Were it sent again, the lost copy could land after a later change.
-                raise GaveUp(error.detail) from error
-
-        return await self._context.persist(attempt, self._context.set_seconds)
+        entered = await self._context.call_leader_once(
+            _SCALE, lambda epoch: structs.replace(scale, epoch=epoch), self._context.set_seconds
+        )
+        return entered.record
 
     async def _scale(self, scale: Scale) -> Entered:
         context = self._context
@@ -158,47 +148,40 @@ class Scaling:
 class TermEdits:
     """Changes a request's priority and time limits, on any replica."""
 
-    def __init__(self, context: Context, lifecycle: Lifecycle) -> None:
+    def __init__(self, context: Context, applier: Applier) -> None:
         self._context = context
-        self._lifecycle = lifecycle
+        self._applier = applier
 
     async def change(self, key: str, uid: str | None, terms: Terms) -> RequestRecord:
-        record = await self._lifecycle.amend(key, uid, lambda record: record)
-        while (new := with_terms(record, terms)) is not record:
-            await self._context.persist(partial(self._prepare, record, new))
-            record = await self._lifecycle.amend(key, record.uid, partial(_changed_if_as, record, terms))
-        await offer(self._context)
+        context = self._context
+
+        async def attempt(ring: Ring) -> RequestRecord:
+            nonlocal uid
+            while True:
+                node, claim = await context.look_up(key)
+                old = holder(key, uid, live_request(node))
+                uid, new = old.uid, with_terms(old, terms)
+                if new == old:
+                    return old
+                try:
+                    await self._applier.apply(ring, await self._plan(Change(key, claim, old, new)))
+                    return new
+                except (Conflicted, NoFit) as error:
+                    if "reasons" in error.facts:
+                        raise NoRoom(f"{error.detail}; the old limits stand", **error.facts) from None
+
+        record = await context.persist(attempt)
+        await offer(context)
         return record
 
-    async def _prepare(self, old: RequestRecord, new: RequestRecord, _ring: Ring) -> None:
-        """More time is more room, so it must pass what let the request start."""
-        if old.grants and runs_longer(old.spec, new.spec):
-            self._require_no_waiter_delayed(old, new)
-            await self._require_no_window_overlapped(old, new)
+    async def _plan(self, change: Change) -> Plan:
+        """More time is more room, so it must pass the policies, as it did to start."""
+        _, _, old, new = change
+        assert old and new
+        config = None
+        if change.extends:
+            config = self._context.shard.slice.rules.config  # Taken first: they may be replaced while they are asked.
             await permit_growth(self._context, old, new)
         if new.spec.needs_leader:
             await announce(self._context, new.spec)
-
-    def _require_no_waiter_delayed(self, old: RequestRecord, new: RequestRecord) -> None:
-        hosts, pools = set(old.hosts), set(pools_of(old.debits))
-        for each in self._context.shard.slice.rules.reservations:
-            backfills = not each.binds(structs.replace(old.spec, priority=new.spec.priority), old.started_at)
-            shared = hosts.intersection(each.hosts) or pools.intersection(each.pools)
-            if shared and backfills and each.binds(new.spec, new.started_at):
-                detail = "its room is reserved for a waiting request, which counts on its end; the old limits stand"
-                raise NoRoom(detail, reasons={RESERVED: len(shared)})
-
-    async def _require_no_window_overlapped(self, old: RequestRecord, new: RequestRecord) -> None:
-        context = self._context
-        if calendar := calendar_in(context.shard.slice.config, context.world.wall_time()):
-            already = {each.name for each in calendar.closed_to(old.spec, old.started_at)}
-            hosts = (await read_hosts(context.store, old.hosts)).values()
-            for each in calendar.closed_to(new.spec, new.started_at):
-                if each.name not in already and (closed := sum(each.window.covers(host.spec) for host in hosts)):
-                    detail = f"it would run into the reservation {each.name}; the old limits stand"
-                    raise NoRoom(detail, reasons={each.cause: closed})
-
-
-def _changed_if_as(seen: RequestRecord, terms: Terms, record: RequestRecord) -> RequestRecord:
-    """If it has started or moved since it was checked, it is left for another check."""
-    return with_terms(record, terms) if (record.spec, record.debits) == (seen.spec, seen.debits) else record
+        return Plan((change,), config)

@@ -11,15 +11,13 @@ from coordinator.leader.state import LeaderState
 from coordinator.policy.evaluation import permit_growth
 from coordinator.queue.service import Queue
 from coordinator.queue_signals import Entered, offer_room_of
-from ring.errors import GaveUp, Unavailable, Unreachable
-from ring.hashring import Ring
 from ring.link import Method
 from scheduler.model.amounts import Amounts
 from scheduler.model.booking import added, rebook
 from scheduler.model.calendar import calendar_in
 from scheduler.model.errors import Conflicted, NoFit, NoRoom
 from scheduler.model.hosts import HOST_LABEL, Host, Usage
-from scheduler.model.records import Reservation, live_request
+from scheduler.model.records import RESERVED, Reservation, live_request
 from scheduler.model.requests import Member, RequestRecord, RequestSpec
 from scheduler.model.selectors import Requirement
 from scheduler.placement.accounts import accounts_of
@@ -29,7 +27,6 @@ from scheduler.placement.resizing import member_index, resized, shortages
 from scheduler.placement.snapshot import NO_POLICIES
 from scheduler.plan.plan import Change, Plan, by_host_and_member
 from scheduler.plan.validate import check_calendar, growing
-from scheduler.shard.reservations import RESERVED
 from scheduler.shard.slice import read_hosts
 
 
@@ -55,16 +52,8 @@ class Resizes:
         context.link.serve(_RESIZE, self._resize)
 
     async def resize(self, resize: Resize) -> RequestRecord:
-        async def attempt(ring: Ring) -> RequestRecord:
-            try:
-                sent = structs.replace(resize, epoch=ring.epoch)
-                return (await self._context.link.call(ring.coordinator, _RESIZE, sent)).record
-            except Unreachable:
-                raise
-            except Unavailable as error:  # Were it sent again, the lost copy could land after a later resize.
-                raise GaveUp(error.detail) from error
-
-        return await self._context.persist(attempt)
+        entered = await self._context.call_leader_once(_RESIZE, lambda epoch: structs.replace(resize, epoch=epoch))
+        return entered.record
 
     async def _resize(self, resize: Resize) -> Entered:
         context, uid = self._context, resize.uid

@@ -9,8 +9,7 @@ from coordinator.calendar.windows import Proposal, decide, hosts_in, overlaps
 from coordinator.context import Context
 from coordinator.leader.state import LeaderState
 from coordinator.routing.edits import ConfigEdits
-from ring.errors import GaveUp, Unavailable, Unreachable
-from ring.hashring import Ring
+from ring.errors import Unreachable
 from ring.link import Method
 from scheduler.model.calendar import WINDOW, Calendar, Window
 from scheduler.model.config import ConfigChange
@@ -51,15 +50,7 @@ class Windows:
         context.link.serve(_COVERAGE, self._coverage)
 
     async def put(self, proposal: Proposal) -> Stored:
-        async def attempt(ring: Ring) -> Stored:
-            try:
-                return await self._context.link.call(ring.coordinator, _PUT, _Edit(ring.epoch, proposal))
-            except Unreachable:
-                raise
-            except Unavailable as error:  # Sent again, it could undo someone else's later edit.
-                raise GaveUp(error.detail) from error
-
-        return await self._context.persist(attempt)
+        return await self._context.call_leader_once(_PUT, lambda epoch: _Edit(epoch, proposal))
 
     async def coverage(self, window: Window) -> Coverage:
         context = self._context

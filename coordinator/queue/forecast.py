@@ -22,7 +22,7 @@ from scheduler.model.booking import added
 from scheduler.model.groups import groups_in
 from scheduler.model.hosts import Usage
 from scheduler.model.pools import Pool, pool_debits, pools_of
-from scheduler.model.records import Reservation
+from scheduler.model.records import RESERVED, Reservation
 from scheduler.model.requests import Grant, RequestRecord, RequestSpec, hosts_of
 from scheduler.placement import fit, kernel
 from scheduler.placement.fit import NO_MASK, FeasibilityMask
@@ -30,7 +30,6 @@ from scheduler.placement.place import place
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import HostTable, Mask
-from scheduler.shard.reservations import RESERVED
 
 _MOST_STEPS = 4_096  # Requests ended, or hosts emptied, in one forecast.
 _MOST_WINDOWS = 16
@@ -349,7 +348,7 @@ class FreedRoom:
     def helps_any(self, room: WaitingRoom) -> bool:
         return any(self._tempting(room))
 
-    def hopefuls(self, room: WaitingRoom) -> Iterator[EquivalenceClass]:
+    def candidates(self, room: WaitingRoom) -> Iterator[EquivalenceClass]:
         """The sleepers that it may help. One with several demand keys can come more than once."""
         for classes in self._tempting(room):
             yield from (eq_class for eq_class in classes if not eq_class.awake and self.may_help(eq_class))

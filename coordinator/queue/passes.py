@@ -5,30 +5,28 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 
 from coordinator.queue.forecast import Forecast, FreedHosts, FreedRoom
+from coordinator.queue.free_room import RoomFinder, binding_forecast
 from coordinator.queue.order import QueuePolicy, Rank, RankedMerge, StartOrder, backfill_rank
 from coordinator.queue.preemption import choose_victims
 from coordinator.queue.rematch import Start, has_choice, is_matchable, rematch
 from coordinator.queue.reservations import Reservations
 from coordinator.queue.reserving import Reserver, ReservingState
 from coordinator.queue.shares import Shares
-from coordinator.queue.waiters import LACKS_ROOM, EquivalenceClass
-from scheduler.model.booking import book
+from coordinator.queue.waiters import EquivalenceClass
 from scheduler.model.config import Config
-from scheduler.model.errors import NoFit, PlacementFailed, Refusal, TooLarge, Undecided
+from scheduler.model.errors import PlacementFailed, Refusal, Undecided
 from scheduler.model.requests import RequestRecord, RequestSpec, hosts_of
-from scheduler.placement.fit import NO_MASK, FeasibilityMask
+from scheduler.placement.fit import NO_MASK
 from scheduler.placement.gpu_hosts import gpu_hosts, needs_gpus
-from scheduler.placement.place import PlacementResult, place
+from scheduler.placement.place import PlacementResult
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import Mask
-from scheduler.shard.reservations import RESERVED
 
 _TRIES = 200  # Also where time stands still. What is left over goes into the next pass.
 _LEAST_TRIES = 2  # However late it is: the first blocked waiter, and one more.
-_HOPEFULS, _HOPEFULS_PER_START = 20, 4  # How far down the queue the matcher looks.
+_CANDIDATES, _CANDIDATES_PER_START = 20, 4  # How far down the queue the matcher looks.
 _EVALUATED_TOGETHER = 20
 
 
@@ -73,7 +71,7 @@ class Pass:
         self._now = now
         self._out = PassResult()
         self._is_late = is_late
-        self._tries = self._tried = self._polished = 0
+        self._tries = self._tried = self._matched = 0
         self._victims: list[RequestRecord] = []
         self._highest_victim = self._above = -math.inf
         self._started: dict[EquivalenceClass, int] = {}
@@ -124,8 +122,8 @@ class Pass:
             return each.awake or reserver.takes_followers or reserver.would_lead(each)
 
         starving_before = self._now - self._queue_policy.starving_seconds
-        line = StartOrder(self._room, self._shares, self._running.estimate, starving_before, counts, callers)
-        turns, blocked, backfilled_to = iter(line), set[EquivalenceClass](), math.inf
+        order = StartOrder(self._room, self._shares, self._running.estimate, starving_before, counts, callers)
+        turns, blocked, backfilled_to = iter(order), set[EquivalenceClass](), math.inf
         for eq_class, waiter in turns:
             priority = eq_class.spec.priority
             if eq_class in blocked or (reserver.held and not self._leads(reserver, eq_class)):
@@ -133,12 +131,12 @@ class Pass:
                 if waits and reserver.takes_followers and not eq_class.hopeless:
                     reserver.queue_follower(eq_class, waiter)
                 else:
-                    line.drop(eq_class)
+                    order.drop(eq_class)
                 continue
             held_back = eq_class.behind_reservation and (reserver.outdated or not former.of(waiter.spec.key))
             if not eq_class.awake and (held_back or freed.may_help(eq_class)):
                 if eq_class.ruled:  # It has to be evaluated again, and is left its room until then.
-                    self._polish(freed)
+                    self._match_starts(freed)
                 eq_class.wake()
             tried = eq_class.awake or (eq_class.lacks_room and self._shares.over_quota(waiter.spec))
             if (
@@ -155,7 +153,7 @@ class Pass:
                 for later, _ in () if eq_class.evaluated else itertools.islice(turns, _EVALUATED_TOGETHER):
                     if not later.awake and freed.may_help(later):
                         later.wake()
-                self._polish(freed)
+                self._match_starts(freed)
                 return False
             if tried and self._start_in_turn(eq_class, waiter):
                 reserver.outdated = True
@@ -165,11 +163,11 @@ class Pass:
                 continue
             if self._victims and (eq_class.lacks_room or eq_class.lacks_quota):
                 return False  # A forecast would count them as running.
-            self._polish(freed)
+            self._match_starts(freed)
             self._reserve(reserver, eq_class, waiter, tried=bool(tried))
             if first := reserver.held.first:
-                freed, self._fixed, self._polished = self._freed_room(first), len(self._out.starts), 0
-        self._polish(freed)
+                freed, self._fixed, self._matched = self._freed_room(first), len(self._out.starts), 0
+        self._match_starts(freed)
         return True
 
     def _leads(self, reserver: Reserver, eq_class: EquivalenceClass) -> bool:
@@ -237,7 +235,7 @@ class Pass:
     def _start_in_turn(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> bool:
         start = None
         with self._isolating(eq_class):
-            start = self._try(eq_class, waiter) or self._make_way(eq_class, waiter)
+            start = self._try(eq_class, waiter) or self._start_by_rematch(eq_class, waiter)
             start = start or self._evict(eq_class, waiter)
         if start:
             self._keep(start)
@@ -269,15 +267,8 @@ class Pass:
         """Book it in the snapshot, or put its equivalence class to sleep."""
         snapshot, spec = self._snapshot, waiter.spec
         self._tries, self._tried = self._tries + 1, self._tried + 1
-        bound = self._binding(spec)
-        if over := self._shares.over_quota(spec):
-            result, spare = PlacementResult(refusal=over), False
-        elif over := self._out.reservations.quota_refusal(spec, self._now):
-            result, spare = PlacementResult(refusal=over), True
-        else:
-            result, spare = self._find(eq_class, waiter, bound, NO_MASK)
-            if not self._shares.allows(spec, result.grants):
-                result, spare = self._find_within_quota(eq_class, waiter, bound)
+        finder = RoomFinder(snapshot, self._shares, self._out.reservations, spec, self._now)
+        (result, spare), binding = finder.find(eq_class), finder.binding
         if result.refusal:
             eq_class.sleep(result.refusal, behind_reservation=spare)
             self._out.refusals[eq_class] = result.refusal
@@ -285,62 +276,16 @@ class Pass:
                 self._out.open[eq_class] = result
             return None
         snapshot.book(spec, result.grants, 1)
-        allowed = bound.reservation_mask(snapshot.table).passing if bound else None
+        allowed = binding.reservation_mask(snapshot.table).passing if binding else None
         scarce = None if needs_gpus(spec) else gpu_hosts(snapshot.table)
         if scarce is not None and not (scarce & snapshot.table.mask_of(hosts_of(result.grants))).any():
             allowed = ~scarce if allowed is None else allowed & ~scarce  # So that the matcher keeps it off them too.
         return Start(eq_class, waiter, result, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec))
 
     def _binding(self, spec: RequestSpec) -> Forecast | None:
-        return self._out.reservations.but_for(partial(self._shares.outranks, spec)).binding(spec, self._now)
+        return binding_forecast(self._out.reservations, self._shares, spec, self._now)
 
-    def _find_within_quota(
-        self, eq_class: EquivalenceClass, waiter: RequestRecord, bound: Forecast | None
-    ) -> tuple[PlacementResult, bool]:
-        """On hosts that could take all of it; failing that, with as much of it in each class as is allowed there."""
-        snapshot, spec, headroom = self._snapshot, waiter.spec, self._shares.headroom(waiter.spec)
-        result, spare = self._find(eq_class, waiter, bound, self._shares.quota_mask(spec))
-        if result.grants and (over := headroom.refusal(self._shares.charge(spec, result.grants))):
-            result = PlacementResult(refusal=over)
-        with snapshot.trial():
-            if result.refusal and spec.instances > 1 and headroom.hide_excess(snapshot, spec):
-                mask = headroom.quota_mask(snapshot.table, spec, instances=1)
-                split, _ = self._find(eq_class, waiter, bound, mask)
-                if split.grants and self._shares.allows(spec, split.grants):
-                    return split, True
-        return result, spare
-
-    def _find(
-        self,
-        eq_class: EquivalenceClass,
-        waiter: RequestRecord,
-        bound: Forecast | None,
-        base_mask: FeasibilityMask,
-    ) -> tuple[PlacementResult, bool]:
-        """Also says whether the reserved hosts made a difference."""
-        snapshot, spec = self._snapshot, waiter.spec
-        searched, eq_class.searched = eq_class.searched, None
-        if searched and _still_fits(snapshot, spec, searched, bound):
-            return searched, True
-        if bound is None:
-            return place(snapshot, spec, eq_class.policy_result, base_mask), False
-        with snapshot.trial():
-            bound.hide_pools(snapshot)
-            elsewhere = place(
-                snapshot,
-                spec,
-                eq_class.policy_result,
-                bound.reservation_mask(snapshot.table, base_mask),
-            )
-            if elsewhere.refusal is None or elsewhere.refusal.code not in LACKS_ROOM:
-                return elsewhere, False
-            if spec.plain and len(spec.members) == 1 and RESERVED not in elsewhere.refusal.facts["reasons"]:
-                return elsewhere, False
-            bound.hide_hosts(snapshot)
-            spare = place(snapshot, spec, eq_class.policy_result, base_mask)
-        return spare if spare.grants or isinstance(spare.refusal, Undecided) else elsewhere, True
-
-    def _make_way(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
+    def _start_by_rematch(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         """Move the starts of this pass, if that makes room for one more."""
         movable = self._movable(self._out.starts[self._fixed :])
         if not (eq_class.lacks_room and is_matchable(eq_class) and _differ(eq_class, movable)):
@@ -352,8 +297,8 @@ class Pass:
         return start if rematch(self._snapshot, [*movable, start], self._now, all_or_none=True) else None
 
     def _unreserved(self, spec: RequestSpec) -> Mask | None:
-        bound = self._binding(spec)
-        return bound.reservation_mask(self._snapshot.table).passing if bound else None
+        binding = self._binding(spec)
+        return binding.reservation_mask(self._snapshot.table).passing if binding else None
 
     def _evict(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         snapshot, spec = self._snapshot, waiter.spec
@@ -361,11 +306,11 @@ class Pass:
             return None
         if eq_class.lacks_quota and self._out.reservations.quota_refusal(spec, self._now):
             return None
-        bound = self._binding(spec)
-        base_mask = bound.reservation_mask(snapshot.table) if bound else NO_MASK
+        binding = self._binding(spec)
+        base_mask = binding.reservation_mask(snapshot.table) if binding else NO_MASK
         with snapshot.trial():
-            if bound:
-                bound.hide_pools(snapshot)
+            if binding:
+                binding.hide_pools(snapshot)
             eviction = choose_victims(
                 snapshot,
                 self._shares,
@@ -390,34 +335,34 @@ class Pass:
 
     def _untried(self, freed: FreedRoom) -> Iterator[EquivalenceClass]:
         yield from (each for each in self._room.equivalence_classes.values() if each.awake)
-        yield from (each for each in freed.hopefuls(self._room) if each not in self._out.refusals)
+        yield from (each for each in freed.candidates(self._room) if each not in self._out.refusals)
 
-    def _hopefuls(self, classes: Iterable[EquivalenceClass], starts: int) -> list[Start]:
+    def _candidates(self, classes: Iterable[EquivalenceClass], starts: int) -> list[Start]:
         """Waiters to be matched together with so many that start."""
         fitting = (each for each in classes if each.evaluated and is_matchable(each))
         waiters = ((each, waiter) for each in fitting for waiter in itertools.islice(self._left(each), starts + 4))
-        most = _HOPEFULS + _HOPEFULS_PER_START * starts
+        most = _CANDIDATES + _CANDIDATES_PER_START * starts
         return [Start(each, waiter, required=False) for each, waiter in itertools.islice(waiters, most)]
 
-    def _rematch(self, movable: Sequence[Start], hopefuls: Sequence[Start]) -> bool:
+    def _rematch(self, movable: Sequence[Start], candidates: Sequence[Start]) -> bool:
         before = [each.result.grants for each in movable]
-        matched = rematch(self._snapshot, [*movable, *hopefuls], self._now)
+        matched = rematch(self._snapshot, [*movable, *candidates], self._now)
         for start, grants in zip(movable, before, strict=True):
             self._out.vacated += hosts_of(grants) if grants != start.result.grants else ()
         return matched
 
-    def _polish(self, freed: FreedRoom) -> None:
+    def _match_starts(self, freed: FreedRoom) -> None:
         """Choose the hosts of those that start in order so as to waste least, and leave the most to the others."""
         movable = self._movable(self._out.starts[self._fixed :])
-        if not movable or self._victims or len(movable) == self._polished or not has_choice(self._snapshot, movable):
+        if not movable or self._victims or len(movable) == self._matched or not has_choice(self._snapshot, movable):
             return
-        self._polished = len(movable)
-        hopefuls = self._hopefuls(_distinct(self._untried(freed)), len(movable))
-        for each in hopefuls:
+        self._matched = len(movable)
+        candidates = self._candidates(_distinct(self._untried(freed)), len(movable))
+        for each in candidates:
             each.allowed = self._unreserved(each.waiter.spec)
-        if _differ(movable[0].equivalence_class, (*movable, *hopefuls)):
-            self._rematch(movable, hopefuls)
-            for each in hopefuls:
+        if _differ(movable[0].equivalence_class, (*movable, *candidates)):
+            self._rematch(movable, candidates)
+            for each in candidates:
                 self._snapshot.book(each.waiter.spec, each.result.grants, -1)
 
     def _reconsider(self, former: Reservations, *, final: bool) -> list[str]:
@@ -451,7 +396,7 @@ class Pass:
         out, room, first, unevaluated = self._out, self._room, len(self._out.starts), 0
         freed = at_first = self._freed_room(out.reservations.first)
 
-        def is_hopeful(eq_class: EquivalenceClass) -> bool:
+        def may_start(eq_class: EquivalenceClass) -> bool:
             return (
                 not eq_class.awake
                 and freed.may_help(eq_class)
@@ -459,8 +404,8 @@ class Pass:
                 and self._has_more(eq_class)
             )
 
-        roll = room.by_length if self._queue_policy.shortest_first else room.by_age
-        sleepers = (filter(is_hopeful, classes) for classes in roll.values()) if freed.helps_any(room) else ()
+        classes_by = room.by_length if self._queue_policy.shortest_first else room.by_age
+        sleepers = (filter(may_start, classes) for classes in classes_by.values()) if freed.helps_any(room) else ()
         turns = RankedMerge(self._backfill_rank, sleepers)
         for eq_class in [
             each for each in (*room.equivalence_classes.values(), *callers) if each.awake and self._has_more(each)
@@ -518,14 +463,15 @@ class Pass:
         ]
         blocked = (each for each in out.refusals if each.lacks_room)
         others = (each for each in _distinct(itertools.chain(blocked, self._untried(freed))) if each not in leaders)
-        hopefuls = self._hopefuls((each for each in others if not self._shares.capped(each.spec.tenant)), len(movable))
-        for start in hopefuls:
+        uncapped = (each for each in others if not self._shares.capped(each.spec.tenant))
+        candidates = self._candidates(uncapped, len(movable))
+        for start in candidates:
             self._protect_followers(reserver, start.waiter.spec.priority)
-        for start in hopefuls:
+        for start in candidates:
             start.allowed = self._unreserved(start.waiter.spec)
-        if not (hopefuls and self._rematch(movable, hopefuls)):
+        if not (candidates and self._rematch(movable, candidates)):
             return
-        for start in hopefuls:
+        for start in candidates:
             if start.result.grants and all_were_tried:
                 if (
                     start.equivalence_class.ruled
@@ -556,15 +502,3 @@ def _distinct(classes: Iterable[EquivalenceClass]) -> Iterator[EquivalenceClass]
         if eq_class not in seen:
             seen.add(eq_class)
             yield eq_class
-
-
-def _still_fits(snapshot: Snapshot, spec: RequestSpec, result: PlacementResult, bound: Forecast | None) -> bool:
-    """As to hosts. Pools and rules are checked at the commit."""
-    with snapshot.trial():
-        if bound:
-            bound.hide_hosts(snapshot)
-        try:
-            book(snapshot.table.hosts, spec, result.grants)
-        except (NoFit, TooLarge):
-            return False
-    return True

@@ -17,11 +17,10 @@ from coordinator.queue.waiters import EquivalenceClass
 from scheduler.model import limits
 from scheduler.model.amounts import Amounts
 from scheduler.model.errors import OverQuota
-from scheduler.model.records import Reservation
+from scheduler.model.records import RESERVED, Reservation
 from scheduler.model.requests import PLACED, Grant, RequestRecord, RequestSpec
 from scheduler.placement.snapshot import Snapshot
 from scheduler.placement.table import HostTable, Mask
-from scheduler.shard.reservations import RESERVED
 
 _MOST_SHAPES = 4_096
 _MOST_PENALISED = 100

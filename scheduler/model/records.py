@@ -35,6 +35,10 @@ class Restoring(Struct, frozen=True):
     abandoned: bool = False
 
 
+RESERVED = "reserved"
+"""The cause that a refusal gives for room that is kept for a waiter."""
+
+
 class Reservation(Struct, frozen=True, omit_defaults=True):
     """Where a blocked waiter will start. Only the coordinator knows how much of that room is to spare."""
 

@@ -9,6 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 from ring import codec
 from ring.store import Op, put_or_create
 from scheduler.model.amounts import Amounts
+from scheduler.model.edits import runs_longer
 from scheduler.model.records import TOMBSTONE, Claim, Entry, Reservation, request_path
 from scheduler.model.requests import Constraint, Grant, RequestRecord
 
@@ -30,6 +31,12 @@ class Change(NamedTuple):
         old, new = self.old, self.new
         before, after = old.debits if old else (), new.debits if new else ()
         return before != after or bool(old and new and before and old.spec.members != new.spec.members)
+
+    @property
+    def extends(self) -> bool:
+        """Whether it lets placed work hold its room past the end that it had given."""
+        old, new = self.old, self.new
+        return bool(old and new and old.grants and new.grants and runs_longer(old.spec, new.spec))
 
     @property
     def arriving(self) -> tuple[Grant, ...]:
@@ -96,8 +103,9 @@ class Plan(Struct, frozen=True, gc=False):
 
     @property
     def booked(self) -> list[RequestRecord]:
-        """The records, old and new, whose room it gives back or takes."""
-        return [each for change in self.changes if change.rebooks for each in change[2:] if each and each.debits]
+        """The records, old and new, whose room it gives back, takes, or holds for longer."""
+        changes = (change for change in self.changes if change.rebooks or change.extends)
+        return [each for change in changes for each in (change.old, change.new) if each and each.debits]
 
 
 def by_host_and_member(grants: Sequence[Grant]) -> Counter[tuple[str, int]]:

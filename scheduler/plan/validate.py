@@ -6,10 +6,10 @@ leaves alone both reserved room and the hosts that the calendar keeps for others
 """
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from scheduler.model.amounts import Amounts
 from scheduler.model.booking import book, rebook, unbook
@@ -19,13 +19,13 @@ from scheduler.model.errors import Conflicted, GroupConflict, NeedsCoordinator, 
 from scheduler.model.groups import Group, GroupCounts, Sides, groups_in, rule_of, sides_by_host
 from scheduler.model.hosts import Host
 from scheduler.model.instances import arrived
-from scheduler.model.pools import Pool, book_pools, pool_debits
-from scheduler.model.records import Claim, Rules
+from scheduler.model.pools import Pool, book_pools, pool_debits, pools_of
+from scheduler.model.records import RESERVED, Claim, Rules
 from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec, request_key
 from scheduler.model.tenants import TenantTree, tenant_tree
 from scheduler.placement.charges import HostSpecs, held, specs_of
 from scheduler.plan.checker import is_whole, split_segments, violations
-from scheduler.plan.plan import Plan, by_host_and_member
+from scheduler.plan.plan import Change, Plan, by_host_and_member
 
 
 class View(Struct, frozen=True, gc=False):
@@ -65,6 +65,8 @@ def validate(plan: Plan, view: View) -> Effects:
     for change in plan.changes:
         check_claim(view.rules, change.claim)
         if not change.rebooks:
+            if change.extends:
+                _check_extension(plan, view, change)
             continue
         old = change.old if change.old and change.old.debits else None
         new = change.new if change.new and change.new.debits else None
@@ -92,12 +94,16 @@ def check_claim(rules: Rules, claim: Claim) -> None:
 
 
 def check_calendar(
-    calendar: Calendar, hosts: Mapping[str, Host], record: RequestRecord, taken: Sequence[Grant]
+    calendar: Calendar,
+    hosts: Mapping[str, Host],
+    record: RequestRecord,
+    taken: Sequence[Grant],
+    but: Container[str] = (),
 ) -> None:
     """Raises `NoFit`, with `reasons`, if a window keeps the request from taking this room."""
     names = {grant.host for grant in taken} & hosts.keys()
     for each in calendar.closed_to(record.spec, record.started_at):
-        if closed := [name for name in names if each.window.covers(hosts[name].spec)]:
+        if each.name not in but and (closed := [name for name in names if each.window.covers(hosts[name].spec)]):
             raise NoFit(f"the reservation {each.name} keeps host {min(closed)}", reasons={each.cause: len(closed)})
 
 
@@ -195,6 +201,24 @@ def _check_reservation(
     for name in after.keys() & reservation.pools:
         if any(amount > before.get(name, {}).get(resource, 0) for resource, amount in after[name].items()):
             raise NoFit(f"the pool {name} has been reserved")
+
+
+def _check_extension(plan: Plan, view: View, change: Change) -> None:
+    """Work that ended in time for a reservation or a window must still do so. Such a refusal has `reasons`."""
+    _, _, old, new = change
+    assert old and new
+    if plan.config != view.rules.config:
+        raise NoFit("a policy has changed")
+    hosts, pools = set(old.hosts), set(pools_of(old.debits))
+    shorter = structs.replace(old.spec, priority=new.spec.priority)
+    for each in view.rules.reservations:
+        shared = hosts.intersection(each.hosts) or pools.intersection(each.pools)
+        if shared and each.binds(new.spec, new.started_at) and not each.binds(shorter, old.started_at):
+            detail = "its room is reserved for a waiting request, which counts on its end"
+            raise NoFit(detail, reasons={RESERVED: len(shared)})
+    if view.calendar:
+        overlapped = {each.name for each in view.calendar.closed_to(old.spec, old.started_at)}
+        check_calendar(view.calendar, view.hosts, new, new.debits, but=overlapped)
 
 
 def _check_quota(plan: Plan, view: View) -> None:

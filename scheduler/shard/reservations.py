@@ -1,10 +1,8 @@
 """The reservation mask: the hosts that a reservation leaves to the requests that it binds."""
 
-from scheduler.model.records import Reservation
+from scheduler.model.records import RESERVED, Reservation
 from scheduler.placement.fit import NO_MASK, FeasibilityMask
 from scheduler.placement.table import HostTable
-
-RESERVED = "reserved"
 
 
 def reservation_mask(table: HostTable, reservation: Reservation | None) -> FeasibilityMask:

@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
-from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from ring import codec
 from ring.errors import Unavailable
@@ -51,21 +50,19 @@ T = TypeVar("T")
 _NOUNS = {HOSTS: "host", USAGE: "host", REQUESTS: "request", POOLS: "pool", GROUPS: "group", PROFILES: "profile"}
 _HOSTS_PER_READ = 500
 _BUCKETS_PER_READ = 32
+_READS = 20
 
 
 class UnreadableRecord(Struct, frozen=True):
     kind: str
     name: str
     detail: str
-    version: int
+    version: int | None
+    """None for one that is missing."""
 
     @property
     def subject(self) -> str:
         return f"{self.kind} {self.name}"
-
-
-class _TornRead(Unavailable):
-    """A host was edited between the read of its description and that of its usage."""
 
 
 class SetAside:
@@ -87,10 +84,10 @@ class SetAside:
             self.records.pop(path, None)
         return record
 
-    def note(self, path: str, node: Node, detail: str, name: str = "") -> None:
+    def note(self, path: str, node: Node | None, detail: str, name: str = "") -> None:
         """`name` is for a usage record, which goes by its host's."""
         noun = _NOUNS[path[: path.index("/", 1)]]
-        record = UnreadableRecord(noun, name or path.rpartition("/")[2], detail, node.version)
+        record = UnreadableRecord(noun, name or path.rpartition("/")[2], detail, node.version if node else None)
         if self.records.get(path) != record:
             log.warning("%s is set aside: %s", record.subject, detail)
         self.records[path] = record
@@ -158,26 +155,31 @@ async def host_names(store: Store) -> AsyncIterator[list[str]]:
         yield [name for names in await store.children(paths) for name in names]
 
 
-@retry(retry=retry_if_exception_type(_TornRead), stop=stop_after_attempt(20), reraise=True)
 async def _read_into(found: dict[str, Host], store: Store, names: Sequence[str], aside: SetAside) -> None:
-    paths, records, torn = {name: host_path(name) for name in names if name not in found}, [], None
-    for (name, path), node in zip(paths.items(), await store.read(list(paths.values())), strict=True):
-        if record := aside.decode(path, node, HostRecord):
-            records.append(record)
-        elif node:
-            found[name] = Host(HostRecord.placeholder(name, {}), Usage(), 0)
-    usage_paths = [usage_path(record.key) for record in records]
-    for record, path, node in zip(records, usage_paths, await store.read(usage_paths), strict=True):
-        name = record.spec.name
-        usage = aside.decode(path, node, Usage, name)
-        if node and usage is None:
-            found[name] = Host(HostRecord.placeholder(name, record.spec.labels), Usage(), 0)
-        elif node and usage and usage.revision == record.revision:
-            found[name] = Host(record, usage, node.version)
-        else:
-            torn = name
-    if torn:
-        raise _TornRead(f"the description and the usage of host {torn} do not match")
+    """A host that is edited between the read of its description and that of its usage is read again."""
+    torn: dict[str, HostRecord] = {}
+    for _ in range(_READS):
+        paths, records = [host_path(name) for name in names], []
+        for name, path, node in zip(names, paths, await store.read(paths), strict=True):
+            if record := aside.decode(path, node, HostRecord):
+                records.append(record)
+            elif node:
+                found[name] = Host(HostRecord.placeholder(name, {}), Usage(), 0)
+        paths, earlier, torn = [usage_path(record.key) for record in records], torn, {}
+        for record, path, node in zip(records, paths, await store.read(paths), strict=True):
+            name = record.spec.name
+            usage = aside.decode(path, node, Usage, name)
+            if node and usage and usage.revision == record.revision:
+                found[name] = Host(record, usage, node.version)
+            elif path in aside.records or earlier.get(name) == record:  # Nobody has edited it, so it is damaged.
+                if path not in aside.records:
+                    aside.note(path, node, "its usage record is missing, or is of another description", name)
+                found[name] = Host(HostRecord.placeholder(name, record.spec.labels), Usage(), 0)
+            else:
+                torn[name] = record
+        if not (names := list(torn)):
+            return
+    raise Unavailable(f"host {names[0]} keeps changing")
 
 
 PAUSE_SECONDS = 1.0

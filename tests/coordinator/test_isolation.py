@@ -10,13 +10,14 @@ from coordinator.backup.audit import audit
 from coordinator.backup.ledger_copy import LedgerCopy, fill
 from coordinator.backup.messages import Repair
 from coordinator.leader.timers import Due, TimerRule
-from coordinator.queue import passes
+from coordinator.queue import free_room
 from ring import codec
 from ring.errors import Fault, Unreachable
-from ring.store import ANY_VERSION, Create, Put
+from ring.store import ANY_VERSION, Create, Delete, Put
 from ringyard.doctor.asking import Reply, Visit
 from ringyard.doctor.checks import judge_replicas
 from scheduler.model.errors import InUse, NoRoom, Unreadable
+from scheduler.model.hosts import Usage
 from scheduler.model.pools import PoolSpec
 from scheduler.model.records import group_path, host_path, pool_path, profile_path, request_path, usage_path
 from tests.support.rig import until
@@ -85,8 +86,10 @@ async def test_a_waiter_that_raises_says_so_and_holds_nobody_up(rig, monkeypatch
     await rig.submit("first", 2)
     await rig.submit("cursed", 2, wait="1h", priority=5)
     await rig.submit("next", 1, wait="1h")
-    place = passes.place
-    monkeypatch.setattr(passes, "place", lambda s, spec, *rest: 1 / 0 if spec.id == "cursed" else place(s, spec, *rest))
+    place = free_room.place
+    monkeypatch.setattr(
+        free_room, "place", lambda s, spec, *rest: 1 / 0 if spec.id == "cursed" else place(s, spec, *rest)
+    )
     await rig.release("first")
     await reaches(rig, "next", "placed")
     replica = leader(rig)
@@ -136,14 +139,19 @@ async def test_a_waiter_that_is_damaged_while_it_waits_does_not_block_the_queue(
     await reaches(rig, "next", "placed")
 
 
-@pytest.mark.parametrize("part", ["description", "usage"])
+@pytest.mark.parametrize("part", ["description", "usage", "missing usage", "outdated usage"])
 async def test_an_unreadable_host_takes_nothing_until_it_is_described_again(rig, part):
     bad = await rig.add_on("r2", 3)
     for id in "xy":
         await rig.submit(id)
     key = (await rig.any.reads.host(bad)).record.key
     good = await rig.add_on("r3", 1)
-    await overwrite(rig, host_path(bad) if part == "description" else usage_path(key))
+    if part == "missing usage":
+        await rig.stores["r1"].commit([Delete(usage_path(key), ANY_VERSION)])
+    elif part == "outdated usage":
+        await overwrite(rig, usage_path(key), codec.encode(Usage(revision=7)))
+    else:
+        await overwrite(rig, host_path(bad) if part == "description" else usage_path(key))
     await restart(rig)
     assert [host.name for host in (await rig.any.reads.hosts(None, 10)).items] == [good]
     assert f"host {bad}" in await problems(rig)

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from coordinator.resizes import Resize
 from scheduler.model.config import TENANT, ConfigChange, Tenant
+from scheduler.model.edits import Terms
 from scheduler.model.errors import Conflicted, GateClosed, NoFit, NoRoom, OverQuota
 from scheduler.model.records import Claim, group_path
 from scheduler.model.requests import EXPIRED, Grant, Route
@@ -69,6 +70,25 @@ async def test_a_resize_does_not_land_under_a_replaced_policy(harness):
     with pytest.raises(GateClosed):
         await harness.rig.any.resizes.resize(Resize(key("web"), None, None, {"cpu": 2000}))
     assert await harness.used() == {"a": 1}
+
+
+async def test_more_time_does_not_land_under_a_replaced_policy(harness):
+    await harness.hosts(a="1")
+    await harness.rig.submit("web", max_runtime="10m")
+    before_the_commit(
+        harness, lambda: harness.rig.any.config.change([ConfigChange(POLICY, "shut", Policy(gate="false"))])
+    )
+    with pytest.raises(GateClosed):
+        await leader(harness).term_edits.change(key("web"), None, Terms(max_runtime=7200))
+
+
+async def test_more_time_does_not_land_in_room_that_was_reserved_meanwhile(harness):
+    await harness.hosts(a="1")
+    await harness.rig.submit("web", 2, max_runtime="10m")
+    before_the_commit(harness, lambda: reserve(harness, cpu=4))
+    with pytest.raises(NoRoom, match="reserved for a waiting request"):
+        await leader(harness).term_edits.change(key("web"), None, Terms(max_runtime=7200))
+    assert (await harness.rig.any.reads.request("default", "web")).spec.max_runtime == 600
 
 
 async def test_a_unit_does_not_land_in_reserved_room(harness):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from coordinator.queue import passes
+from coordinator.queue import free_room
 from tests.coordinator.queue.harness import QueueHarness
 
 
@@ -81,9 +81,9 @@ def test_only_waiters_whose_cause_may_have_gone_are_tried(harness, monkeypatch):
     harness.wait("huge", 100)
     harness.run("unrelated", on="plain")
     assert harness.settle() == []
-    tried, find = [], passes.place
+    tried, find = [], free_room.place
     monkeypatch.setattr(
-        passes, "place", lambda snapshot, spec, *rest: tried.append(spec.id) or find(snapshot, spec, *rest)
+        free_room, "place", lambda snapshot, spec, *rest: tried.append(spec.id) or find(snapshot, spec, *rest)
     )
     harness.release("unrelated")
     assert (harness.settle(), tried) == ([], [])
@@ -282,9 +282,9 @@ def test_a_release_is_not_tried_on_every_kind_of_waiter(harness, monkeypatch):
     for number in range(300):
         harness.wait(f"w{number}", duration=1 + number)
     harness.settle()
-    tried, find = [], passes.place
+    tried, find = [], free_room.place
     monkeypatch.setattr(
-        passes, "place", lambda snapshot, spec, *rest: tried.append(spec.id) or find(snapshot, spec, *rest)
+        free_room, "place", lambda snapshot, spec, *rest: tried.append(spec.id) or find(snapshot, spec, *rest)
     )
     assert one_at_a_time(harness, "x", 1) == [] and one_at_a_time(harness, "y", 1) == ["gang"]
     harness.release("gang")
