@@ -7,7 +7,8 @@ checkout=$(dirname "$0")/..
 cache=${RINGYARD_GUEST:-$HOME/.cache/ringyard-guest}
 root=$cache/root
 packages="systemd-sysv udev dbus linux-image-cloud-amd64 qemu-guest-agent curl iptables procps busybox-static
-    podman crun containernetworking-plugins docker.io zookeeper"
+    podman crun containernetworking-plugins docker.io zookeeper haproxy"
+compose_package=docker-compose=5.5.1 # From conda-forge. Debian 12 has only version 1, which cannot read the file.
 PATH=$PATH:/usr/sbin
 
 fail() {
@@ -58,8 +59,14 @@ services() {
     inside apt-get install --yes --no-install-recommends -o Dpkg::Options::=--force-confold $packages
     inside apt-get clean
     # The tests start what they need. The rest would only cost time.
-    inside systemctl disable docker.service docker.socket containerd.service
+    inside systemctl disable docker.service docker.socket containerd.service haproxy.service
     inside systemctl mask apt-daily.timer apt-daily-upgrade.timer podman-auto-update.timer podman-restart.service
+}
+
+compose() {
+    command -v micromamba >/dev/null || fail "install micromamba, which fetches $compose_package"
+    micromamba create --yes --quiet --prefix "$cache/conda" --override-channels --channel conda-forge "$compose_package"
+    install -D -t "$root/usr/local/lib/docker/cli-plugins" "$cache/conda/bin/docker-compose"
 }
 
 dependencies() {
@@ -78,13 +85,15 @@ mkdir -p "$cache"
 once debian bookworm
 once base_image python3
 once services "$packages"
+once compose "$compose_package"
 once dependencies "$(cat "$checkout/pyproject.toml" "$checkout/constraints.txt" | cksum)"
 
 # Here and not in the guest, where compiling takes ten times as long.
-rm -rf "$root/srv/checkout" "$cache/disk.img"
+rm -rf "$root/srv/checkout" "$root/srv/bytecode" "$cache/disk.img"
 mkdir "$root/srv/checkout"
 tar --create --directory "$checkout" --exclude __pycache__ --exclude deploy/secrets --exclude deploy/compose/.env \
     .dockerignore deploy $(sed -n 's/^!//p' "$checkout/.dockerignore") | tar --extract --directory "$root/srv/checkout"
 inside /opt/ringyard/bin/pip install --quiet --disable-pip-version-check --no-index --find-links /srv/wheels \
     --constraint /srv/checkout/constraints.txt /srv/checkout
+inside env PYTHONPYCACHEPREFIX=/srv/bytecode /opt/ringyard/bin/python - <"$checkout/tests/guest/bytecode.py"
 mkfs.ext4 -q -O ^has_journal -d "$root" "$cache/disk.img" 8G

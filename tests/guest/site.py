@@ -6,6 +6,8 @@ import uuid
 
 ENDED = ("succeeded", "failed")
 HOST = "guest"
+AUTHORITY = "/srv/checkout/deploy/secrets/ca.crt"
+MAKE_SECRETS = "cd /srv/checkout; rm -rf deploy/secrets; deploy/make-secrets.sh deploy/secrets"
 
 
 class Api:
@@ -32,6 +34,13 @@ class Api:
 
     def wait_until_ready(self):
         self.guest.eventually(lambda: self.attempt("GET", "/readyz")[0] == 200)
+
+    def wait_for_replicas(self, count):
+        self.guest.eventually(lambda: len(self.find("/v1/cluster").get("replicas", ())) == count)
+
+    def check_that_a_job_runs(self):
+        job = self.start({"command": ["echo", "hello"]})
+        assert (job.end()["state"], job.log()) == ("succeeded", "hello\n")
 
     def start(self, run, tenant="default", cpu=0.25, memory="64Mi"):
         document = {"id": uuid.uuid4().hex[:8], "tenant": tenant, "resources": {"cpu": cpu, "memory": memory}}

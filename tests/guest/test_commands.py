@@ -11,7 +11,7 @@ OWN_CGROUP = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
 
 @pytest.fixture(scope="module", autouse=True)
 def agent(guest, replica):
-    start_agent(guest, agent_engine="podman")
+    start_agent(guest, url=replica.url, agent_engine="podman")
     guest.eventually(lambda: replica.find(f"/v1/hosts/{HOST}"))
 
 

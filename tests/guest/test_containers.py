@@ -24,7 +24,7 @@ def engine(request, guest, replica):
         chroot . /bin/busybox --install -s /bin
         tar --create bin | {name} import --change 'CMD ["/bin/echo", "its own command"]' - {IMAGE}
     """)
-    start_agent(guest, agent_engine=name)
+    start_agent(guest, url=replica.url, agent_engine=name)
     guest.eventually(lambda: replica.find(f"/v1/hosts/{HOST}").get("labels", {}).get("ringyard/engine") == name)
     return name
 

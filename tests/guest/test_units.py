@@ -5,11 +5,10 @@ The tests share the cluster, and run in this order.
 
 import pytest
 
-from tests.guest.site import HOST, Api, start_agent
+from tests.guest.site import AUTHORITY, HOST, MAKE_SECRETS, Api, start_agent
 
 pytestmark = pytest.mark.guest
 
-AUTHORITY = "/srv/checkout/deploy/secrets/ca.crt"
 URLS = [f"https://localhost:{port}" for port in (7401, 7402, 7403, 7404)]
 TOKEN = "/opt/ringyard/bin/ringyard token create --tokens deploy/secrets/tokens"
 
@@ -41,12 +40,12 @@ INSTALL = """
 
 @pytest.fixture(scope="module")
 def api(guest):
-    guest.run("cd /srv/checkout; rm -f deploy/secrets/tokens; deploy/make-secrets.sh deploy/secrets")
+    guest.run(MAKE_SECRETS)
     admin = guest.run(f"cd /srv/checkout; {TOKEN} ops --role admin")
     agent = guest.run(f"cd /srv/checkout; {TOKEN} {HOST} --role agent --host {HOST}")
     guest.run(INSTALL)
     api = Api(guest, URLS[0], admin, AUTHORITY)
-    has_replicas(api, 3)
+    api.wait_for_replicas(3)
     start_agent(
         guest, url=",".join(URLS[:3]), ca=AUTHORITY, token=agent, agent_engine="none", agent_data="/var/lib/worker"
     )
@@ -55,17 +54,8 @@ def api(guest):
     guest.run("systemctl stop ringyard-agent; ringyard-scale 0; systemctl stop ringyard-zookeeper")
 
 
-def has_replicas(api, count):
-    api.guest.eventually(lambda: len(api.find("/v1/cluster").get("replicas", ())) == count)
-
-
-def a_job_runs(api):
-    job = api.start({"command": ["echo", "hello"]})
-    assert (job.end()["state"], job.log()) == ("succeeded", "hello\n")
-
-
 def test_the_units_start_and_a_job_runs(guest, api):
-    a_job_runs(api)
+    api.check_that_a_job_runs()
     assert Api(guest, api.url, "no-such-token", AUTHORITY).attempt("GET", "/v1/hosts")[0] == 401
     assert set(guest.run("systemctl show --value -p NRestarts 'ringyard@*' ringyard-zookeeper").split()) == {"0"}
 
@@ -80,18 +70,18 @@ def test_a_killed_replica_comes_back_and_its_work_goes_on(guest, api):
     guest.run(f"systemctl kill --signal KILL {unit}")
     guest.until(f"test $(systemctl show --value -p NRestarts {unit}) = 1")
     Api(guest, owner["url"], "no-such-token", AUTHORITY).wait_until_ready()
-    has_replicas(api, 3)
+    api.wait_for_replicas(3)
 
-    a_job_runs(api)
+    api.check_that_a_job_runs()
     assert (job.status()["state"], job.log()) == ("running", "started\n")
     job.release()
 
 
 def test_it_scales_to_four_and_a_replica_stops_cleanly(guest, api):
     guest.run("ringyard-scale 4")
-    has_replicas(api, 4)
-    a_job_runs(api)
+    api.wait_for_replicas(4)
+    api.check_that_a_job_runs()
 
     guest.run("ringyard-scale 3")
     assert guest.run("systemctl show --value -p Result ringyard@7404") == "success"
-    has_replicas(api, 3)
+    api.wait_for_replicas(3)
