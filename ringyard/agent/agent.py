@@ -182,10 +182,19 @@ def prepare(settings: AgentSettings) -> None:
         raise Invalid(f"--health-check: {check} is not a program")
     if settings.secrets:
         _check_secrets(settings.secrets)
+    if os.getuid() == 0:
+        _create_passable(settings.data)
     if settings.work:
         _prepare_users(settings)
     if settings.work and settings.cgroup:  # The shipped unit names one for every agent.
         _open_cgroup(settings.cgroup)
+
+
+def _create_passable(folder: Path) -> None:
+    """Create the data folder so that jobs, which run as other users, can reach their own folders in it."""
+    with contextlib.suppress(OSError):  # One that exists keeps its mode, and `lock_folder` reports any other failure.
+        folder.mkdir(parents=True)
+        folder.chmod(0o711)
 
 
 def _check_secrets(folder: Path) -> None:
@@ -206,7 +215,7 @@ def _prepare_users(settings: AgentSettings) -> None:
     if os.getuid() != 0:
         _hide_own_memory()
     elif closed := [each for each in (settings.data, *settings.data.parents) if _is_closed(each)]:
-        log.warning("jobs cannot reach their HOME, as %s is closed to other users; move --data", closed[0])
+        log.warning("jobs cannot reach their HOME through %s; give it `chmod o+x`, or move --data", closed[0])
     if settings.served:
         log.info("running only the jobs of the tenant %s; --tenant changes that", ", ".join(settings.served))
 

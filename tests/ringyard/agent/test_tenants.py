@@ -6,6 +6,7 @@ import pwd
 import pytest
 
 from ringyard.agent import accounts
+from ringyard.agent.agent import prepare
 from ringyard.agent.hardware import Hardware
 from ringyard.agent.job_folder import JobFolder, Limits
 from ringyard.agent.planning import JobPlanner
@@ -55,6 +56,12 @@ async def test_a_unit_gets_no_other_user_or_file_than_its_tenant_may_have(door, 
         await submit(door, f"u{number}", {"service": {"ExecStart": ["id"]} | settings}, tenant=tenant)
     for number, (tenant, _, words) in enumerate(cases):
         assert ("uid=" in await output(client, f"u{number}", tenant, words)) == (number == 0)
+
+
+@needs_root
+def test_a_root_agent_creates_a_data_folder_that_its_jobs_can_pass_through(tmp_path):
+    prepare(AgentSettings(name="h", data=tmp_path / "new"))
+    assert (tmp_path / "new").stat().st_mode & 0o777 == 0o711
 
 
 @needs_root
