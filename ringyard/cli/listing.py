@@ -192,7 +192,7 @@ def requests(
         list[str] | None,
         typer.Argument(metavar="[ID]...", help="Only these requests or arrays.", autocompletion=options.request_ids),
     ] = None,
-    state: Annotated[str | None, typer.Option(help="Only those pending, placed, expired or preempted.")] = None,
+    state: Annotated[str | None, typer.Option(help="Only those in this state, such as pending or placed.")] = None,
     tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
     group: Annotated[str | None, typer.Option(help="Only those with a constraint that names this group.")] = None,
     watch: Watch = False,
@@ -272,6 +272,7 @@ def _host_row(host: Host, resources: list[str]) -> list[str]:
     uses = (output.use_text(resource, host.used, host.capacity) for resource in resources)
     described = str(len(host.cells) or ""), output.labels_text(host.labels), output.some_of(host.images)
     state = host.state if host.resumes in (None, "ready") else f"{host.state},{host.resumes}"
+    state += ",exclusive" * host.exclusive
     return [host.name, state, host.owner or "", *uses, *described, _cordons_text(host), _reserved_text(host)]
 
 

@@ -73,7 +73,7 @@ class RequestFlags:
 
     @property
     def has_amounts(self) -> bool:
-        return bool(self._fields({}).keys() & {"resources", "shared", "profile"})
+        return bool(self._fields({}).keys() & {"resources", "shared", "profile", "exclusive"})
 
     def request(self, file: Path | None, **more: str | None) -> dict[str, Any]:
         """The file's request, if there is one, with these flags in place of its fields."""
@@ -232,6 +232,7 @@ def release(
         check_name(id, "ID")
     if tenant is not None:
         check_name(tenant, "--tenant")
+    absent = f"Tenant {tenant} has no request {{}}." if tenant else "Found no request {}; is --tenant missing?"
     report: dict[str, list[str]] = {"released": [], "absent": []}
     with connect(url, timeout) as client:
         for id in ids:
@@ -242,20 +243,20 @@ def release(
                 client.release(holder, tenant=tenant)
             report["released" if found else "absent"].append(id)
             if form is Format.TABLE:
-                output.say(f"Released {id}." if found else f"No request has the id {id}; nothing to release.")
+                output.say(f"Released {id}." if found else absent.format(id))
     if form is Format.JSON:
         output.print_json(report)
 
 
 @contextmanager
-def showing_problems(form: Format) -> Iterator[None]:
-    """A program gets the problem document; a person who is refused is told where to learn more."""
+def showing_problems(form: Format, *, explainable: bool = True) -> Iterator[None]:
+    """A program gets the problem document. A person who is refused is sent to `explain`, if it can take the request."""
     try:
         yield
     except ApiError as error:
         if form is Format.JSON:
             output.print_json(error.raw)
-        elif isinstance(error, Refused):
+        elif explainable and isinstance(error, Refused):
             error.add_note("`ringyard explain` with the same request says what would help")
         raise
 

@@ -26,7 +26,7 @@ def register(app: typer.Typer) -> None:
 
 
 def queue(
-    tenant: Tenant = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
     watch: Watch = False,
     url: Url = DEFAULT_URL,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -55,7 +55,7 @@ def renew(
 
     Example: ringyard renew build-17
     """
-    with connect(url, timeout) as client, showing_problems(form):
+    with connect(url, timeout) as client, showing_problems(form, explainable=False):
         renewed = client.renew(id, tenant=tenant)
     if form is Format.JSON:
         output.print_json(renewed.raw)
@@ -82,7 +82,7 @@ def resize(
     """
     amounts = amounts_of(resources)
     count = _count(amounts.pop("count")) if "count" in amounts else None
-    with connect(url, timeout) as client, showing_problems(form):
+    with connect(url, timeout) as client, showing_problems(form, explainable=False):
         resized = client.resize(id, amounts or None, count=count, member=member, tenant=tenant)
     if form is Format.JSON:
         output.print_json(resized.raw)
@@ -109,7 +109,7 @@ def update(
     fields: dict[str, Any] = {
         name: None if value == "none" else value for name, value in given.items() if value is not None
     }
-    with connect(url, timeout) as client, showing_problems(form):
+    with connect(url, timeout) as client, showing_problems(form, explainable=False):
         updated = client.update_request(id, tenant=tenant, **fields)
     if form is Format.JSON:
         output.print_json(updated.raw)

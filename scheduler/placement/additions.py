@@ -12,6 +12,7 @@ from scheduler.model.errors import Refusal
 from scheduler.model.requests import Constraint, Grant, RequestRecord, RequestSpec
 from scheduler.placement.constraints import ConstraintMasks, PlacementContext
 from scheduler.placement.policy_result import PolicyResult
+from scheduler.placement.refusals import causes_text
 from scheduler.placement.snapshot import Snapshot
 from scheduler.plan.plan import Counted
 
@@ -63,11 +64,10 @@ class Addition:
 
     def reworded(self, refusal: Refusal) -> Refusal:
         """A refusal of `spec`, in the terms of the whole request."""
-        detail, facts, reasons = refusal.detail, dict(refusal.facts), Counter[str]()
+        facts, reasons = dict(refusal.facts), Counter[str]()
         for cause, hosts in facts.get("reasons", {}).items():
-            own = cause.startswith(f"group:{_OWN}")
-            reasons[CONSTRAINT if own else cause] += hosts
-            detail = detail.replace(f"{hosts} by {cause}", f"{hosts} by its constraints", 1) if own else detail
+            reasons[CONSTRAINT if cause.startswith(f"group:{_OWN}") else cause] += hosts
+        detail = refusal.detail.replace(causes_text(facts.get("reasons", {})), causes_text(reasons))
         if (number := facts.pop("constraint", None)) in range(len(self._numbers)):
             facts["constraint"] = self._numbers[number]
         more = self.spec.instances

@@ -110,7 +110,8 @@ class ProblemBuilder:
 
     def undecided(self, seconds: float) -> Undecided:
         member, tally = tightest(self.spec, self.tallies)
-        cause = f"within {seconds:g} s the search neither found a placement nor proved that there is none"
+        search = f"within {seconds:g} s the search" if seconds else "a quick search"
+        cause = f"{search} neither found a placement nor proved that there is none"
         return Undecided(cause, reasons=tally.reasons, member=member.name)
 
     def _joined(self, name: str, kind: type = np.int64, padding: int = 0) -> NDArray[Any]:

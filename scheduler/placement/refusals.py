@@ -1,6 +1,6 @@
 """Refusals that follow from counting alone, in words that name the cause."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from scheduler.model.errors import NeverFits, NoRoom, Refusal
 from scheduler.model.requests import Member, RequestSpec
@@ -49,9 +49,11 @@ def _one(spec: RequestSpec, member: Member) -> str:
     return f"an instance{_of(spec, member)}" if spec.instances > 1 else "it"
 
 
+def causes_text(reasons: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} by {cause}" for cause, count in sorted(reasons.items(), key=lambda item: -item[1]))
+
+
 def ruled_out(tally: Tally, spec: RequestSpec, member: Member) -> str:
-    causes = ", ".join(
-        f"{count} by {cause}" for cause, count in sorted(tally.reasons.items(), key=lambda item: -item[1])
-    )
+    causes = causes_text(tally.reasons)
     whose = f" for {member.name}" if len(spec.members) > 1 else ""
     return f" (hosts ruled out{whose}: {causes})" if causes else ""

@@ -31,6 +31,25 @@ def test_hosts_are_imported_used_listed_and_freed(ringyard):
     assert json.loads(ringyard("requests", "-o", "json").out) == {"items": [], "next": None}
 
 
+def test_a_whole_host_needs_no_amounts_and_is_listed_as_taken(ringyard, cluster):
+    cluster.add(host("h1"))
+    assert ringyard("submit", "--exclusive").out.startswith("Placed")
+    assert ringyard("hosts").rows[1][:2] == ["h1", "ready,exclusive"]
+
+
+def test_a_release_that_finds_nothing_points_to_the_tenant(ringyard):
+    assert ringyard("release", "x").out == "Found no request x; is --tenant missing?\n"
+    assert ringyard("release", "x", "--tenant", "ci").out == "Tenant ci has no request x.\n"
+
+
+def test_a_refused_count_names_each_cause_once(ringyard, cluster, tmp_path):
+    cluster.add(*(host(f"h{n}", labels={"zone": zone}) for n, zone in enumerate("aab")))
+    rules = "[{type: together, by: zone}, {type: apart, by: host}]"
+    (file := tmp_path / "pair.yaml").write_text(f"id: pair\ncount: 2\nresources: {{cpu: 1}}\nconstraints: {rules}")
+    ringyard("submit", file)
+    assert ringyard("resize", "pair", "count=3").failed_with(1, "(hosts ruled out: 3 by constraint)\n")
+
+
 def test_status_marks_one_coordinator_among_the_replicas(ringyard, cluster):
     done = ringyard("status")
     assert [row[:2] for row in done.rows[2:]] == [[name, cluster.replicas[name].url] for name in cluster.live]
