@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # On every core, which pip does not do. Without it, each process that a test starts may compile all that it imports.
 COMPILE := -$(BIN)/python -m compileall -qq -j 0 -x /tests/
 
-.PHONY: run test test-deploy test-guest test-integration lint format bench chaos pins zookeeper postgresql
+.PHONY: run test test-deploy test-guest test-integration lint format docs bench chaos pins zookeeper postgresql
 
 run: $(VENV)/.installed
 	exec $(BIN)/ringyard up --demo $(UP)
@@ -38,6 +38,9 @@ lint: $(VENV)/.installed-dev
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.installed
+	$(BIN)/python scripts/write_reference.py
 
 bench: zookeeper
 	$(BIN)/python -m bench $(BENCH)

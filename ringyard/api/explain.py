@@ -17,12 +17,13 @@ class Wish:
     kind: str
     text: str
     met: bool
+    """True only if it holds for every instance, by the hosts' present labels and images."""
     detail: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Plan(Document):
-    """Where a request would go. It holds nothing."""
+    """Where a request would go. It holds nothing, and unlike a dry run it ignores whether the id is in use."""
 
     instances: tuple[Instance, ...]
     route: Route = field(default_factory=Route)
@@ -95,7 +96,9 @@ class Suggestion:
     """A change that a dry run confirmed: uncordon these hosts, if any, then submit `request`."""
 
     kind: str
+    """`count`, `resources`, `shared`, `uncordon`, `constraint`, `where`, `exclusive`, `cells`, `member`, `several`."""
     text: str
+    """For people, so its wording may change. It says if the change fits only by evicting."""
     request: Annotated[dict[str, Any], like("RequestSpec")]
     uncordon: tuple[str, ...] = ()
 
@@ -127,6 +130,7 @@ class Capacity(Document):
     exact: bool
     at_most: Nullable[int] = None
     limited_by: Nullable[str] = None
+    """A cause as in `reasons`; `constraints` if more would fit without them; `packing` if the room is fragmented."""
     detail: str = ""
     members: tuple[MemberRoom, ...] = ()
     cut_short: bool = False

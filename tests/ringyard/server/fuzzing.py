@@ -1,6 +1,15 @@
 """Run schemathesis against a replica. It loads this module too, for the hooks.
 
 Whatever it makes up, a policy or a probe can name only the mock, and no program that exists.
+
+Some of its checks cannot apply:
+- `positive_data_acceptance`: rules between fields, units of amounts, selectors and CEL are beyond JSON Schema.
+- `negative_data_rejection`, for a batch's entries and a bundle that deletes: a bad entry is refused in `results`, and
+  deleting reads only names.
+- `use_after_free` and `ensure_resource_availability`: any name is a tenant, a release is repeatable, and a dry run
+  leaves nothing to read.
+- `missing_required_header` and `object_level_authorization`: no route needs a header but the token, and the tests in
+  `access` try every route across tenants.
 """
 
 import asyncio

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from contextlib import closing
-from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
@@ -12,9 +11,7 @@ from openapi_spec_validator import OpenAPIV31SpecValidator
 from coordinator.history.database import HistoryDatabase
 from coordinator.history.service import HistorySettings
 from ringyard.api.hosts import PUT_HOST, PoolBody
-from ringyard.api.openapi import ENDPOINTS, SECTIONS
-from ringyard.api.replies import CODES
-from ringyard.api.requests import RequestBody
+from ringyard.api.openapi import ENDPOINTS
 from ringyard.server.route import RouteTable
 from ringyard.server.routes import ROUTES
 from tests.ringyard.server.contract import Contract
@@ -88,15 +85,6 @@ def test_a_handler_takes_the_body_that_its_endpoint_declares():
 
     with pytest.raises(TypeError, match="does not take a PoolBody"):
         RouteTable().add(PUT_HOST, handler)
-
-
-def test_the_reference_names_every_public_route_and_code():
-    text = (Path(__file__).parents[3] / "docs/reference/api.md").read_text()
-    public = {
-        f"{each.method} {each.path}" for section in SECTIONS if not section.internal for each in section.endpoints
-    }
-    assert set(re.findall(r"`((?:GET|PUT|POST|PATCH|DELETE) /[^`?]*)", text)) == public
-    assert [name for name in (*CODES, *RequestBody.__struct_fields__) if f"`{name}`" not in text] == []
 
 
 async def test_every_example_works(api):
