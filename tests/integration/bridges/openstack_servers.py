@@ -1,4 +1,4 @@
-"""A real Keystone and Placement on loopback, each on SQLite."""
+"""A real Keystone, Placement and Nova API on loopback, each on SQLite."""
 
 import getpass
 import json
@@ -7,7 +7,7 @@ import secrets
 import subprocess
 import sys
 import uuid
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from keystoneauth1 import adapter, exceptions, identity, session
@@ -89,6 +89,34 @@ class OpenStack:
         }
         return self._start(clouds.stem, command, environment)
 
+    @contextmanager
+    def nova_api(self, providers):
+        """Nova's API in the catalog, with a hypervisor for each provider, and one to a page."""
+        port = self._stack.enter_context(closing(PortClaims())).claim(1)
+        config = ini(
+            self.folder / "nova.conf",
+            DEFAULT={"transport_url": "fake:/", "service_down_time": 3600, "state_path": self.folder},
+            api={"max_limit": 1},
+            api_database={"connection": f"sqlite:///{self.folder}/nova_api.db"},
+            database={"connection": f"sqlite:///{self.folder}/nova.db"},
+            keystone_authtoken={"auth_type": "password", "interface": "public", **self.auth},
+            placement={"auth_type": "password", "valid_interfaces": "public", **self.auth},
+        )
+        python, nodes = tool("openstack", "python"), map("=".join, providers.items())
+        command = [python, "-P", Path(__file__).with_name("nova_database.py"), config, *nodes]
+        subprocess.run(command, env=_ENVIRONMENT, check=True, timeout=START_SECONDS)
+        files = f"{Path(python).parents[1]}/etc/nova/api-paste.ini;{config}"
+        environment = {"OS_NOVA_CONFIG_FILES": files, "OS_NOVA_DISABLE_EVENTLET_PATCHING": "true"}
+        nova = self._serve("nova", port, environment, module="osapi_compute")
+        service = self._register("compute", f"http://{LOOPBACK}:{port}/v2.1")
+        try:
+            api = adapter.Adapter(self._session, service_type="compute", default_microversion="2.53")
+            self._wait_for(lambda: api.get("/os-hypervisors"), nova)
+            yield api
+        finally:
+            self._session.delete(service)
+            stop_all([nova])
+
     def _start_placement(self, port):
         config = ini(
             self.folder / "placement.conf",
@@ -123,15 +151,21 @@ class OpenStack:
         self._wait_for(
             self._session.get_token, self._serve("keystone", port, {"OS_KEYSTONE_CONFIG_DIR": str(self.folder)})
         )
-        service = self._session.post(f"{url}/services", json={"service": {"type": "placement"}}).json()["service"]
-        endpoint = {"service_id": service["id"], "interface": "public", "url": placement_url, "region_id": "one"}
-        self._session.post(f"{url}/endpoints", json={"endpoint": endpoint})
-        self._session.invalidate()  # The catalog comes with the token.
+        self._register("placement", placement_url)
 
-    def _serve(self, name, port, environment):
+    def _register(self, kind, url):
+        """Return the URL of the catalog's new entry."""
+        keystone = self.auth["auth_url"]
+        service = self._session.post(f"{keystone}/services", json={"service": {"type": kind}}).json()["service"]
+        endpoint = {"service_id": service["id"], "interface": "public", "url": url, "region_id": "one"}
+        self._session.post(f"{keystone}/endpoints", json={"endpoint": endpoint})
+        self._session.invalidate()  # The catalog comes with the token.
+        return f"{keystone}/services/{service['id']}"
+
+    def _serve(self, name, port, environment, module="api"):
         flags = [f"--bind={LOOPBACK}:{port}", "--no-control-socket", "--timeout=0"]
         # The application would read gunicorn's arguments as its own.
-        program = f"import sys; sys.argv[1:] = []; from {name}.wsgi.api import application"
+        program = f"import sys; sys.argv[1:] = []; from {name}.wsgi.{module} import application"
         (self.folder / f"serve_{name}.py").write_text(program)
         command = [tool("openstack", "gunicorn"), *flags, f"--chdir={self.folder}", f"serve_{name}:application"]
         return self._start(name, command, environment)

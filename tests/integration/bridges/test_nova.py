@@ -192,6 +192,21 @@ def test_server_groups_and_failed_builds_steer_the_claim(cloud, client, provider
     assert charged(client) == {"n4": 1, "n8": 2, "n10": 1, "n12": 1, "n16": 1}
 
 
+def test_a_node_is_cordoned_while_nova_calls_its_service_down(cloud, cluster, client, running):
+    providers = {name: cloud.add_provider(name, VCPU=8, **COMPUTE) for name in ("first", "second")}
+
+    def states():
+        return {host.name.removesuffix("@openstack"): host.state for host in client.list_hosts()}
+
+    with cloud.nova_api(providers) as nova:
+        running(cloud.start_bridge(cluster.urls))
+        soon(lambda: states() == {"first": "ready", "second": "ready"})
+        (service,) = nova.get("/os-services?host=second").json()["services"]
+        for is_down, state in ((True, "cordoned"), (False, "ready")):
+            nova.put(f"/os-services/{service['id']}", json={"forced_down": is_down})
+            soon(lambda state=state: states() == {"first": "ready", "second": state})
+
+
 def test_the_manual_keeps_novas_default_filters():
     program = "from nova.conf import CONF; print(','.join(CONF.filter_scheduler.enabled_filters))"
     defaults = subprocess.check_output([tool("openstack", "python"), "-P", "-c", program], text=True).strip()
