@@ -1,6 +1,7 @@
 """What the bridges' processes share: their log, their back-off, and how they stop."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Callable, Coroutine, Sequence
@@ -14,6 +15,7 @@ from ring.backoff import Backoff
 log = logging.getLogger("ringyard.bridge")
 
 _BACKOFF, _JITTER = Backoff(0.5, 15.0), Random()
+_YOUNG_OBJECTS = 20_000  # At Python's default of 700, the collector runs many times in one pass.
 
 
 class PlatformError(Exception):
@@ -66,6 +68,8 @@ def run_until_stopped(bridge: Coroutine[Any, Any, None]) -> None:
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
     log.setLevel(logging.INFO)
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     uvloop.run(main())
 
 

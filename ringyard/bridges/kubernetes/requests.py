@@ -222,7 +222,7 @@ def needs_layout(pods: Sequence[Pod], cluster: ClusterCache) -> bool:
     """Whether a group has rules that constraints cannot state, as they involve volumes or the pods outside it."""
     spreads = ((spread, pod) for pod in pods for spread in pod.spec.topology_spread_constraints if spread.hard)
     return any(claim_names(pod) or cluster.nominated_node(pod) for pod in pods) or any(
-        spread.min_domains > 1 or rules.spread_counts(spread, pod, cluster)[0].any() for spread, pod in spreads
+        spread.min_domains > 1 or rules.spread_counts(spread, pod, cluster).any() for spread, pod in spreads
     )
 
 

@@ -162,15 +162,20 @@ def without_evicting(pod: Pod, cluster: ClusterCache) -> Iterator[Expression]:
             yield Expression(NODE_NAME, "NotIn", tuple(full))
 
 
-def spread_counts(spread: Spread, pod: Pod, cluster: ClusterCache) -> tuple[Counts, Mask]:
-    """The pods that the constraint counts on each node, and the nodes that it is about."""
+def _scope(spread: Spread, pod: Pod, cluster: ClusterCache) -> tuple[NodeCondition, ...]:
+    """The conditions that a node meets if the constraint is about it."""
     alike = [each for each in pod.spec.topology_spread_constraints if each.hard == spread.hard]
     conditions: list[NodeCondition] = [Expression(each.topology_key, "Exists") for each in alike]
     if spread.node_affinity_policy != "Ignore":
         conditions += (rule.expression for rule in _node_rules(pod))
     if spread.node_taints_policy == "Honor":
         conditions.append(tolerable(pod, cluster, TAINTS))
-    eligible, namespace = cluster.table.matching(conditions), pod.metadata.namespace
+    return tuple(conditions)
+
+
+def spread_counts(spread: Spread, pod: Pod, cluster: ClusterCache) -> Counts:
+    """The pods that the constraint counts on each node."""
+    namespace = pod.metadata.namespace
 
     def is_counted(other: Pod) -> bool:
         stays = other.metadata.namespace == namespace and not other.metadata.deletion_timestamp
@@ -179,14 +184,14 @@ def spread_counts(spread: Spread, pod: Pod, cluster: ClusterCache) -> tuple[Coun
     own_values = [(key, pod.metadata.labels.get(key)) for key in spread.match_label_keys]
     key = ("spread", namespace, msgspec.json.encode(spread.label_selector), *own_values)
     tally = cluster.table.tally(key, spread.label_selector, is_counted, cluster.find(IN_NAMESPACE, namespace))
-    return tally * eligible, eligible
+    return tally * cluster.table.matching(_scope(spread, pod, cluster))
 
 
 def level(spread: Spread, pod: Pod, cluster: ClusterCache) -> Expression:
     """Keep off the domains where one more pod would break the skew."""
     table, key = cluster.table, spread.topology_key
-    tally, eligible = spread_counts(spread, pod, cluster)
-    sums, present = table.by_domain(key, tally), table.by_domain(key, eligible) > 0
+    sums = table.by_domain(key, spread_counts(spread, pod, cluster))
+    present = table.domains_meeting(key, _scope(spread, pod, cluster))
     least = sums[present].min() if present.sum() >= max(spread.min_domains, 1) else 0
     full = sums > least + spread.max_skew - counts(spread, pod, pod)
     is_long = full.sum() > max(_MOST_EXCLUDED, present.sum() / 2)

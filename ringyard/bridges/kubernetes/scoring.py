@@ -13,7 +13,7 @@ from ringyard.bridges.kubernetes import rules
 from ringyard.bridges.kubernetes.cluster import FORBIDDING, IN_NAMESPACE, ClusterCache, HeldTerm, preferred_terms
 from ringyard.bridges.kubernetes.nodes import GPU, SOFT_TAINTS, expressions_of, host_ports, means, tolerated
 from ringyard.bridges.kubernetes.objects import HOSTNAME, ZONE, Affinity, Expression, Pod, Selector, label_keys
-from ringyard.bridges.kubernetes.table import Mask, Numbers
+from ringyard.bridges.kubernetes.table import Counts, Mask, Numbers
 
 _TAINT_WEIGHT, _AFFINITY_WEIGHT, _SPREAD_WEIGHT = 3, 2, 2
 _MOST_SUGGESTED = 32
@@ -62,13 +62,15 @@ class Ranking:
         if (node := cluster.nominated_node(pod)) in table.rows and feasible[table.rows[node]]:
             return [node]
         rows = np.flatnonzero(feasible)
-        for score in self._scores(pod, feasible, pack):
-            rows = rows[score[rows] >= score[rows].max()]
-        load = self._load(pod)[rows] * (-1 if pack else 1)
+        for scores in self._scores(pod, feasible, pack):
+            score = scores[rows]
+            rows = rows[score >= score.max()]
+        load = self._load(pod, rows) * (-1 if pack else 1)
         first = rows[load.argmin()]
         for key in _topology_keys(pod, cluster, pack) - {HOSTNAME}:
             codes = table.domains(key).codes
-            load, rows = load[codes[rows] == codes[first]], rows[codes[rows] == codes[first]]
+            is_beside_first = codes[rows] == codes[first]
+            load, rows = load[is_beside_first], rows[is_beside_first]
         most = 1 if pack else min(max(len(rows) // self._pods, 1), _MOST_SUGGESTED)
         rows = rows[np.argsort(load, kind="stable")[:most]]
         self._unsuggested[rows] = pack
@@ -87,10 +89,11 @@ class Ranking:
             yield table.size(GPU) < 1
         yield self._unsuggested
 
-    def _load(self, pod: Pod) -> Numbers:
+    def _load(self, pod: Pod, rows: Counts) -> Numbers:
         table = self._table
         resources = [GPU] if GPU in self._cluster.demands[pod.uid] else ["cpu", "memory"]
-        return np.asarray(np.add.reduce([table.used(name) / np.maximum(table.size(name), 1) for name in resources]))
+        shares = [table.used(name)[rows] / np.maximum(table.size(name)[rows], 1) for name in resources]
+        return np.asarray(np.add.reduce(shares))
 
 
 def _wished(pod: Pod, feasible: Mask, cluster: ClusterCache) -> Numbers:
@@ -138,7 +141,7 @@ def _evenness(pod: Pod, feasible: Mask, cluster: ClusterCache) -> Numbers:
     if not scored.any():
         return crowding
     for spread in soft:
-        key, (tally, _) = spread.topology_key, rules.spread_counts(spread, pod, cluster)
+        key, tally = spread.topology_key, rules.spread_counts(spread, pod, cluster)
         domains = np.count_nonzero(table.by_domain(key, scored))
         crowding += table.around(key, tally) * math.log(domains + 2) + spread.max_skew - 1
     least, most = crowding[scored].min(), crowding[scored].max()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ Counts = NDArray[np.intp]
 Numbers = NDArray[np.float64]
 
 _MOST_TALLIES = 1000
+_MOST_MASKS = 256
 _ROUNDING = 1e-6
 
 
@@ -35,6 +37,7 @@ class NodeTable:
         self.rows = {name: row for row, name in enumerate(self.names)}
         self._machines, self._in_use = [machines[name] for name in self.names], in_use
         self._domains: dict[str, Domains] = {}
+        self._masks: dict[Hashable, Mask] = {}
         self._sizes: dict[str, Numbers] = {}
         self._used: dict[str, Numbers] = {}
         self._tallies: dict[Hashable, Counts] = {}
@@ -52,7 +55,7 @@ class NodeTable:
     def matching(self, conditions: Iterable[NodeCondition]) -> Mask:
         mask = np.ones(len(self.names), bool)
         for condition in conditions:
-            mask &= self._holding(condition)
+            mask &= self._cached(condition, partial(self._holding, condition))
         return mask
 
     def values_on(self, key: str, nodes: Mask) -> tuple[str, ...]:
@@ -62,9 +65,14 @@ class NodeTable:
     def by_domain(self, key: str, counts: Counts | Mask) -> Numbers:
         """The sum for each value of the label, by its code."""
         values, _, codes = self.domains(key)
-        sums = np.bincount(codes, counts, len(values)).astype(float)
+        rows = counts.astype(bool).nonzero()[0]  # A selector's pods are on few of the nodes.
+        sums = np.bincount(codes[rows], counts[rows], len(values)).astype(float)
         sums[0] = 0
         return sums
+
+    def domains_meeting(self, key: str, conditions: tuple[NodeCondition, ...]) -> Mask:
+        """For each value of the label, by its code, whether one of its nodes meets the conditions."""
+        return self._cached((key, conditions), lambda: self.by_domain(key, self.matching(conditions)) > 0)
 
     def around(self, key: str, counts: Counts | Mask) -> Numbers:
         """For each node, the sum over its domain."""
@@ -113,6 +121,14 @@ class NodeTable:
             for counts, tally in self._tallies_by_label.get(label, ()):
                 if counts(pod):
                     tally[row] += sign
+
+    def _cached(self, key: Hashable, compute: Callable[[], Mask]) -> Mask:
+        """A mask that depends only on the nodes' labels. Replicas ask for the same ones."""
+        if (mask := self._masks.get(key)) is None:
+            if len(self._masks) >= _MOST_MASKS:
+                self._masks.clear()
+            mask = self._masks[key] = compute()
+        return mask
 
     def _holding(self, condition: NodeCondition) -> Mask:
         if isinstance(condition, AnyOf):
