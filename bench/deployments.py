@@ -1,9 +1,10 @@
 """How fast the Kubernetes bridge binds Deployments with spread and with anti-affinity, beside kube-scheduler.
 
 Both use one API server, with Kubernetes' controllers. For each kind of rule, the controllers make all the pods while
-the scheduler is paused, so that the rate is its own. A pod counts when a watch sees it bound. The
-bindings are then checked against the rule. kube-scheduler is unthrottled; the bridge has 3 replicas on ZooKeeper.
-CPU times are per pod: the scheduler's or the bridge's, plus the replicas' and ZooKeeper's.
+the scheduler is paused, so that the rate is its own. The time runs from its resumption until a watch has seen the last
+pod bound, and the bindings are then checked against the rule. Neither is given time to finish writing its events.
+kube-scheduler is unthrottled; the bridge has 3 replicas on ZooKeeper. CPU times are per pod: of the scheduler or the
+bridge, of Ringyard's replicas with ZooKeeper, and of the API server with etcd.
 Needs `sh scripts/integration/bridges.sh PYTHON`.
 """
 
@@ -11,6 +12,7 @@ import argparse
 import asyncio
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -79,14 +81,14 @@ async def measure(
     async with asyncio.timeout(START_SECONDS):
         while await _replicas(plane, apps_path) < total:
             await asyncio.sleep(0.5)
+    parts = {"scheduler": processes[:1], "ringyard": processes[1:], "api_server": [plane.server, plane.etcd]}
+    before, began = _cpu_seconds(parts), time.monotonic()
     processes[0].resume()
-    before = _cpu_seconds(processes)
     await until(lambda: len(bound.keys() - {"first"}) >= total)
-    times = [at for name, at in bound.items() if name != "first"]
-    rate = (total - 1) / (max(times) - min(times))
-    own, *others = ((now - then) / total * 1000 for then, now in zip(before, _cpu_seconds(processes), strict=True))
+    rate = total / (max(bound.values()) - began)
+    costs = [f"{name}_cpu_ms={(now - before[name]) / total * 1000:<6.2f}" for name, now in _cpu_seconds(parts).items()]
     watching.cancel()
-    print(f"{scheduler:<18}{kind:<15}per_s={rate:<8.1f}cpu_ms={own:.2f}+{sum(others):.2f}", flush=True)
+    print(f"{scheduler:<18}{kind:<15}per_s={rate:<7.1f}", *costs, flush=True)
 
     check(kind, (await plane.send([("GET", pods, None)]))[0]["items"])
     for path in (f"{apps_path}/deployments", f"{apps_path}/replicasets", pods):
@@ -99,8 +101,8 @@ async def _replicas(plane: ControlPlane, apps_path: str) -> int:
     return sum(each["status"]["replicas"] for each in page["items"])
 
 
-def _cpu_seconds(processes: list[Process]) -> list[float]:
-    return [sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes]
+def _cpu_seconds(parts: dict[str, list[Process]]) -> dict[str, float]:
+    return {name: sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in part) for name, part in parts.items()}
 
 
 def main() -> int:
