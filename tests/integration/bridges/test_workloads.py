@@ -322,6 +322,13 @@ def test_a_group_of_high_priority_preempts_for_all_its_pods(site):
 
 
 @only_ours
+def test_the_replicas_of_a_group_pack(site):
+    site.nodes(*"abc", cpu=64)
+    site.run("Deployment", "train", site.pod("train", group=("train", 6)), replicas=6)
+    assert list(site.settled("train", 6).values()) == [6]
+
+
+@only_ours
 def test_a_group_gets_the_topology_that_it_asks_for(site):
     site.nodes("a", "b", block="1", rack="1")
     site.nodes("c", block="2", rack="2")
