@@ -2,9 +2,10 @@
 
 Both use one API server, with Kubernetes' controllers. For each kind of rule, the controllers make all the pods while
 the scheduler is paused, so that the rate is its own. The time runs from its resumption until a watch has seen the last
-pod bound, and the bindings are then checked against the rule. Neither is given time to finish writing its events.
-kube-scheduler is unthrottled; the bridge has 3 replicas on ZooKeeper. CPU times are per pod: of the scheduler or the
-bridge, of Ringyard's replicas with ZooKeeper, and of the API server with etcd.
+pod bound, and the bindings are then checked against the rule. The bridge lets its events lag behind its bindings and
+kube-scheduler does not, so a second rate runs until the last event is written.
+kube-scheduler is unthrottled; the bridge has 3 replicas on ZooKeeper. CPU times are per pod, with its event: of the
+scheduler or the bridge, of Ringyard's replicas with ZooKeeper, and of the API server with etcd.
 Needs `sh scripts/integration/bridges.sh PYTHON`.
 """
 
@@ -31,6 +32,7 @@ from ringyard.local.process import Process
 _ZONES = 3
 _ZONE, _HOST = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
 _KINDS = ("spread", "anti-affinity")
+_POLL_SECONDS, _QUIET_SECONDS = 0.25, 2.0
 
 
 def rules(kind: str, app: str) -> dict[str, Any]:
@@ -86,9 +88,10 @@ async def measure(
     processes[0].resume()
     await until(lambda: len(bound.keys() - {"first"}) >= total)
     rate = total / (max(bound.values()) - began)
+    with_events = total / (await _last_event(plane, namespace) - began)
     costs = [f"{name}_cpu_ms={(now - before[name]) / total * 1000:<6.2f}" for name, now in _cpu_seconds(parts).items()]
     watching.cancel()
-    print(f"{scheduler:<18}{kind:<15}per_s={rate:<7.1f}", *costs, flush=True)
+    print(f"{scheduler:<18}{kind:<15}per_s={rate:<7.1f} with_events={with_events:<7.1f}", *costs, flush=True)
 
     check(kind, (await plane.send([("GET", pods, None)]))[0]["items"])
     for path in (f"{apps_path}/deployments", f"{apps_path}/replicasets", pods):
@@ -99,6 +102,17 @@ async def measure(
 async def _replicas(plane: ControlPlane, apps_path: str) -> int:
     (page,) = await plane.send([("GET", f"{apps_path}/replicasets", None)])
     return sum(each["status"]["replicas"] for each in page["items"])
+
+
+async def _last_event(plane: ControlPlane, namespace: str) -> float:
+    """When the number of events stopped growing. Their final number is unknown, as kube-scheduler may drop some."""
+    count, changed = -1, time.monotonic()
+    while (now := time.monotonic()) < changed + _QUIET_SECONDS:
+        (page,) = await plane.send([("GET", f"/api/v1/namespaces/{namespace}/events?limit=1", None)])
+        if (found := page["metadata"].get("remainingItemCount", 0)) != count:
+            count, changed = found, now
+        await asyncio.sleep(_POLL_SECONDS)
+    return changed
 
 
 def _cpu_seconds(parts: dict[str, list[Process]]) -> dict[str, float]:
