@@ -183,6 +183,9 @@ class Staging(Target):
         reply = await super().call(replica, method, path, body)
         if collection in _CONFIG:
             return without_items(reply, lambda item: Item(collection, item["name"]) in self._before.items)
+        if (method, collection) == ("GET", "requests") and reply and reply[0] == 200:
+            for each in reply[1]["items"]:  # The workload can reason only about requests of its own.
+                self._check_is_added(Item(collection, each["id"], each["tenant"]))
         return reply
 
     def _guard(self, method: str, path: str, body: Any) -> None:
@@ -190,9 +193,13 @@ class Staging(Target):
         for item in items:
             if item in self._before.items:
                 raise Invalid(f"--url: the cluster has {item}, and the workload needs that name. It was not changed")
-            if not (creates or item in self.added):
-                raise Invalid(f"--url: somebody else has added {item} during the run. It was not changed")
+            if not creates:
+                self._check_is_added(item)
         self.added.update(items)
+
+    def _check_is_added(self, item: Item) -> None:
+        if item not in self.added:
+            raise Invalid(f"--url: somebody else has added {item} during the run. It was not changed")
 
     async def run_command(self, command: str, random: Random) -> FaultOutcome:
         """An interrupted run lets the command finish, since it may have a fault to undo."""
