@@ -1,14 +1,18 @@
 """Decide from a soak's samples whether the replicas' memory and ZooKeeper's node count level off."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from chaos.checker.evidence import Violation, ViolationKind
-from chaos.history import SECOND, History, Sample
+from chaos.checker.evidence import Violation, ViolationKind, is_background
+from chaos.history import SECOND, History, Operation, Sample
 
 SPANS = 6
 LEAST_MINUTES = 15
 """The journal is kept for five minutes or more, and the store must grow until it is first trimmed."""
+_MEMORY_TOLERANCE = 0.05
+_NODES_TOLERANCE = 0.25
+_NODES_BASELINE_SPANS = 4  # Against these, steady growth shows as up to 50%.
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,20 @@ def levels(history: History) -> list[Level]:
     samples = samples_of(history)
     # The largest, since a replica rightly grows when it becomes the coordinator.
     memory = [(each.at, max(each.memory.values()) / 2**20) for each in samples if each.memory]
-    # The journal's size follows the throughput, so this has a wide tolerance. Steady growth gives up to 50%.
     nodes = [(each.at, float(each.nodes)) for each in samples if each.nodes]
-    both = Level("The largest replica's MiB", memory, 5, 0.05), Level("ZooKeeper's node count", nodes, 4, 0.25)
-    return [level for level in both if level.points]
+    found = [Level("The largest replica's MiB", memory, SPANS - 1, _MEMORY_TOLERANCE)] if memory else []
+    if nodes:  # Most nodes are the journal's, which rightly grows with the rate of writes.
+        tolerance = (1 + _NODES_TOLERANCE) * _speed_up(history, nodes[-1][0]) - 1
+        found.append(Level("ZooKeeper's node count", nodes, _NODES_BASELINE_SPANS, tolerance))
+    return found
+
+
+def _speed_up(history: History, end: int) -> float:
+    """The writes in the busiest later span, as a multiple of those in the busiest of the baseline. At least 1."""
+    writes = (each for each in history.all(Operation) if each.status in (201, 202, 204) and not is_background(each))
+    counts = Counter(each.completed * SPANS // (end + 1) for each in writes)
+    baseline = max(counts[span] for span in range(_NODES_BASELINE_SPANS))
+    return max(baseline, *(counts[span] for span in range(SPANS))) / baseline if baseline else 1.0
 
 
 def is_judged(history: History) -> bool:

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
-from chaos.checker import check
+from chaos.checker import check, growth
 from chaos.history import SECOND, Fault, Finding, History, Operation, Ownership, Phase, Sample
 from chaos.report import summarize
 from chaos.report.figures import Figures, clock
@@ -91,6 +91,17 @@ def test_a_soak_fails_if_memory_or_the_store_keeps_growing(script, memory, nodes
     (result,) = (line.split()[1:] for line in printed.getvalue().splitlines() if line.startswith("Result"))
     assert sorted(result) == ["growing"] * len(growing) + ["level"] * (2 - len(growing))
     assert Page(history).tags.count("polyline") == 3
+
+
+def test_the_store_may_grow_with_the_rate_of_writes(script):
+    history = soak(script, LEVEL_MEMORY, (5000, 9000, 8000, 9000, 15_000, 16_000))
+    history.events = history.all(Sample)
+    for minute, writes in (12, 10), (27, 10), (28, 10):
+        assert list(growth.check(history))
+        history.events += [
+            Operation("c", "r1", 1, minute * 60 * SECOND, "DELETE", "/v1/requests/a", None, 204)
+        ] * writes
+    assert not list(growth.check(history))
 
 
 def test_a_short_soak_says_that_growth_was_not_judged(script):
