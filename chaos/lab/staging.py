@@ -84,13 +84,17 @@ def written_by(method: str, path: str, body: Any) -> tuple[list[Item], bool]:
     raise ValueError(f"it is not known what {method} {path} changes")
 
 
+def _listed(collection: str, document: dict[str, Any]) -> Item:
+    return Item(collection, document.get("id") or document["name"], document.get("tenant", ""))
+
+
 async def _list(transport: Transport, collection: str) -> list[Item]:
     if collection == "readings":
         return [Item(collection, name) for name in (await transport.call("GET", "state")).unwrap()["site"]]
     items, cursor = [], None
     while True:
         page = (await transport.call("GET", collection, query={"limit": 1000, "cursor": cursor})).unwrap()
-        items += [Item(collection, each.get("id") or each["name"], each.get("tenant", "")) for each in page["items"]]
+        items += [_listed(collection, each) for each in page["items"]]
         items += [Item(collection, name) for name in page.get("unreadable", ())]
         if (cursor := page["next"]) is None:
             return items
@@ -183,9 +187,9 @@ class Staging(Target):
         reply = await super().call(replica, method, path, body)
         if collection in _CONFIG:
             return without_items(reply, lambda item: Item(collection, item["name"]) in self._before.items)
-        if (method, collection) == ("GET", "requests") and reply and reply[0] == 200:
-            for each in reply[1]["items"]:  # The workload can reason only about requests of its own.
-                self._check_is_added(Item(collection, each["id"], each["tenant"]))
+        if method == "GET" and collection in ("requests", "hosts") and reply and reply[0] == 200:
+            for each in reply[1]["items"]:  # The workload can reason only about what it added.
+                self._check_is_added(_listed(collection, each))
         return reply
 
     def _guard(self, method: str, path: str, body: Any) -> None:

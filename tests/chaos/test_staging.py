@@ -136,6 +136,17 @@ def test_somebody_elses_request_is_not_released(url, unchanged, tmp_path):
 
 
 @pytest.mark.integration
+def test_somebody_elses_host_ends_the_run_and_is_kept(url, unchanged, tmp_path):
+    with chaos(*words(url, tmp_path, "true", "--duration=5s")) as process, Client(url) as client:
+        children_once_calls_flow(process, tmp_path)
+        client.put_host("mine", {"resources": {"cpu": 64}})
+        printed, _ = process.communicate(timeout=200)
+        assert [host.name for host in client.list_hosts()] == ["mine"]
+        client.delete_host("mine")
+    assert process.returncode == 2 and "somebody else has added hosts/mine" in printed, printed
+
+
+@pytest.mark.integration
 @pytest.mark.timeout(600)
 def test_a_deployed_cluster_survives_the_users_kills_twice_over(tmp_path):
     with LocalZooKeeper(tmp_path) as zookeeper, deployed(tmp_path, f"zk://{zookeeper.address}/r", 2) as (url, replicas):
