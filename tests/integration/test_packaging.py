@@ -48,6 +48,7 @@ def git_url(folder: Path) -> str:
 
 
 @pytest.mark.integration
+@pytest.mark.timeout(900)  # It downloads and installs every dependency.
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_installed_copy_places_a_gang_across_shards(source, environment, tmp_path, monkeypatch):
     for name in [name for name in os.environ if name == "PYTHONPATH" or name.startswith("GIT_")]:

@@ -138,6 +138,7 @@ def site(request, servers):
     yield site
     print(servers.bridge.log_tail())
     print(*(f"{each['involvedObject']['name']}: {each['message']}" for each in events_of(site)), sep="\n")
+    print({name: (each["status"]["phase"], each["spec"].get("nodeName")) for name, each in site.pods().items()})
     site.empty()
     assert servers.bridge.running and "does not allow" not in servers.bridge.log_tail()
 
