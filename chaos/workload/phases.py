@@ -23,7 +23,7 @@ from chaos.workload.clients import (
 )
 from chaos.workload.lifecycle import LifecycleWorkload
 
-_LAST_ID = "last-in-history"
+_LAST_ID = "last"
 _HISTORY_PAUSE_SECONDS = 0.5
 
 
@@ -101,9 +101,7 @@ class Workload:
             held = [{"tenant": each.tenant, "id": id} for each in self._holders for id in each.held]
             await self._operator.release_all([*listed, *held])
             if self._lifecycle:
-                await self._lifecycle.hear_out()
-            if "history" in self._size.lifecycle:
-                await self._list_history()
+                await self._await_the_records(self._lifecycle)
             self._recorder.begin("empty")
             await self._list()
             self._recorder.begin("done")
@@ -120,10 +118,16 @@ class Workload:
         await self._insist("POST", REQUESTS, self._operator.named(id, gang), replica)
         await self._insist("DELETE", f"{REQUESTS}/{id}", replica=replica)
 
-    async def _list_history(self) -> None:
-        """It is recorded in order, so it is whole once it has one more request. If it never is, the checker says so."""
+    async def _await_the_records(self, lifecycle: LifecycleWorkload) -> None:
+        """The stream and the history are kept in order, so each is whole once it has the run's last request."""
         await self._insist("POST", REQUESTS, self._operator.named(_LAST_ID, {"resources": {"seat": 1}}))
         await self._insist("DELETE", f"{REQUESTS}/{_LAST_ID}")
+        await lifecycle.hear_release_of(_LAST_ID)
+        if "history" in self._size.lifecycle:
+            await self._list_history()
+
+    async def _list_history(self) -> None:
+        """If the last request never shows, the checker says so."""
         for _ in range(int(self._size.recovery_seconds / _HISTORY_PAUSE_SECONDS)):
             await asyncio.sleep(_HISTORY_PAUSE_SECONDS)
             last = await self._insist("GET", f"/v1/history?id={_LAST_ID}")

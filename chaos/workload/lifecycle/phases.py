@@ -25,7 +25,6 @@ from chaos.workload.lifecycle.clients import (
 from ring.backoff import Backoff
 
 _BACKOFF = Backoff(0.5, 4.0)
-_LAST_ID = "last-event"
 _LAST_WINDOW = "/v1/reservations/last"
 
 
@@ -101,14 +100,9 @@ class LifecycleWorkload:
     async def audit(self) -> None:
         await self._operator.persist(self._auditor.audit)
 
-    async def hear_out(self) -> None:
-        """Let the follower reach the stream's end, which is one more release."""
+    async def hear_release_of(self, id: str) -> None:
         if "events" in self._size.lifecycle:
-            await self._operator.insist(
-                "POST", "/v1/requests", self._operator.named(_LAST_ID, {"resources": {"seat": 1}})
-            )
-            await self._operator.release_all([{"id": _LAST_ID, "tenant": "default"}])
-            await self._wait_until(lambda: self._follower.released == _LAST_ID)
+            await self._wait_until(lambda: self._follower.released == id)
 
     async def close(self) -> None:
         for task in self._background:
