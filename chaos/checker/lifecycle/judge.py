@@ -28,9 +28,10 @@ from chaos.checker.evidence import (
 from chaos.checker.inventory import InventoryModel, matches
 from chaos.checker.lifecycle import calendar, config_model, events
 from chaos.checker.lifecycle.config_model import SITE, bar_of, quota_of
+from chaos.checker.lifecycle.evictions import check_evictions
 from chaos.checker.lifecycle.histories import histories_of
 from chaos.checker.lifecycle.jobs import check_jobs
-from chaos.checker.lifecycle.requests import check_bookings, check_changes, check_endings
+from chaos.checker.lifecycle.requests import check_bookings, check_changes, check_expiries
 from chaos.checker.placements import Lives, trace
 from chaos.checker.reads import check_replies
 from chaos.history import AUDIT, SECOND, Operation, PhaseName
@@ -256,7 +257,8 @@ def check(operations: Sequence[Operation], plain: Lives, phases: dict[PhaseName,
         *lives.violations,
         *check_changes(histories, operations, inventory),
         *check_jobs(histories, operations),
-        *check_endings(histories, lives.phantoms, config),
+        *check_expiries(histories),
+        *check_evictions(histories, lives.phantoms, config),
         *calendar.check_calendar(histories, config),
         *check_bookings(histories, lives.phantoms, operations, inventory, config),
         *config_model.check_policies(histories, operations, config),

@@ -1,8 +1,8 @@
 """The checks on how requests change, end and add up.
 
-A request is whole, keeps its rules, and changes only as some call or one of its own terms explains. It loses its place
-only when one of its times is up or, if it is preemptible, to a higher priority or a reservation.
-What requests certainly held between two reads is within every capacity and quota, and the counters show it.
+A request is whole, keeps its rules, and changes only as some call or one of its own terms explains. It expires only
+when one of its times is up. What requests certainly held between two reads is within every capacity and quota, and
+the counters show it.
 """
 
 import bisect
@@ -14,10 +14,9 @@ from typing import Literal, NamedTuple
 from chaos.checker import safety
 from chaos.checker.evidence import NEVER, Violation, ViolationKind, target, violation
 from chaos.checker.inventory import Claims, InventoryModel, Key, Register, capacities, shown, thousandths
-from chaos.checker.lifecycle.calendar import may_have_evicted
 from chaos.checker.lifecycle.config_model import ConfigModel, quota_of
 from chaos.checker.lifecycle.histories import Look, RequestHistory, chain
-from chaos.checker.placements import ObservedPlacement, Phantom
+from chaos.checker.placements import Phantom
 from chaos.history import SECOND, Operation
 
 
@@ -131,48 +130,9 @@ def _jobs(history: RequestHistory, ends: list[tuple[Operation, int]]) -> Iterato
                     )
 
 
-def check_endings(
-    histories: Sequence[RequestHistory], phantoms: Sequence[Phantom], config: ConfigModel
-) -> Iterator[Violation]:
-    rivals: list[tuple[ObservedPlacement | Phantom, float]] = [
-        (each.life, _placed_for_good(each)) for each in histories
-    ]
-    rivals += [(each, each.end) for each in phantoms]
+def check_expiries(histories: Sequence[RequestHistory]) -> Iterator[Violation]:
     for history in histories:
-        yield from (
-            found for part in (_evictions(history, rivals, config), _expiries(history)) if (found := next(part, None))
-        )
-
-
-def _placed_for_good(history: RequestHistory) -> float:
-    """After this moment it can have evicted nobody."""
-    settled = (look for look in history.looks if look.state != "pending" and not history.request.get("preemptible"))
-    return next((look.call.completed for look in settled if "unit" not in history.request), history.life.end)
-
-
-def _evictions(
-    history: RequestHistory, rivals: list[tuple[ObservedPlacement | Phantom, float]], config: ConfigModel
-) -> Iterator[Violation]:
-    request, priority = history.request, history.request.get("priority", 0)
-    for before, look in history.steps():
-        lost_place = before and before.stint not in (None, look.stint) and "ended_at" not in look.view
-        preempted = look.state == "preempted" and not (before and before.state == "preempted")
-        if "unit" in request or not (lost_place or preempted):
-            continue
-        since, until = history.since(before), look.call.completed
-        if not request.get("preemptible"):
-            cause = "it is not preemptible"
-        elif not may_have_evicted(history, look, since, config) and not any(
-            each.request.get("priority", 0) > priority and each.start < until and since < last for each, last in rivals
-        ):
-            cause = f"nothing above its priority of {priority} can have been placed meanwhile"
-        elif preempted and request.get("wait") == "forever":
-            cause = "it should be waiting again"
-        else:
-            continue
-        yield violation(
-            ViolationKind.WRONGLY_EVICTED, f"{history.id} was evicted, but {cause}", before and before.call, look.call
-        )
+        yield from _expiries(history)
 
 
 def _expiries(history: RequestHistory) -> Iterator[Violation]:

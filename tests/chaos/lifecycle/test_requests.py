@@ -104,6 +104,25 @@ def test_a_request_that_stood_already_is_no_cause_for_an_eviction(script):
     assert script.found() == [("wrongly-evicted", placed, waiting)]
 
 
+@pytest.mark.parametrize("when", ["before", "before, without a reply", "meanwhile"])
+def test_a_resize_may_evict(script, when):
+    script.submit("b", 1, A, priority=2)
+    if when != "meanwhile":
+        script.act("b", "resize", GROW, *[A] * (when == "before"), size=3)
+    script.submit("a", 1, A, preemptible=True)
+    if when == "meanwhile":
+        script.act("b", "resize", {"resources": {"slot": 4}}, A, size=4)
+    script.look("a", state="preempted")
+    assert script.kinds() == ["wrongly-evicted"] * (when == "before")
+
+
+def test_an_instance_from_a_lost_host_may_evict(script):
+    script.submit("b", 4, B, priority=2, reschedule=True)
+    script.submit("a", 4, A, preemptible=True)
+    script.look("a", state="preempted")
+    assert script.kinds() == []
+
+
 @pytest.mark.parametrize("term", ["ttl", "max_runtime", "wait"])
 @pytest.mark.parametrize(("seconds", "kinds"), [(9, ["ended-early"]), (10, [])])
 def test_an_expiry(script, term, seconds, kinds):

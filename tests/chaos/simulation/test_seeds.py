@@ -8,7 +8,8 @@ from random import Random
 
 import pytest
 
-from chaos.history import Fault
+from chaos.checker.evidence import is_stream, is_submission
+from chaos.history import Fault, Operation
 from chaos.simulation.cluster import draw_conditions
 from chaos.simulation.faults import FAULTS
 from chaos.simulation.run import simulate
@@ -38,6 +39,16 @@ def test_a_seed_that_once_failed_passes(seed, fault):
 def test_a_fixed_seed_passes(seed):
     run = simulate(seed)
     assert run.passed, f"{run.cause}; see `ringyard chaos simulate {seed}`"
+
+
+def test_a_run_sends_nothing_after_the_request_that_the_stream_and_the_history_are_read_up_to():
+    run = simulate(5, ["lose-reply"], ("events", "history"))
+    assert run.passed, run.cause
+    operations = run.history.all(Operation)
+    last = [each.body["id"] for each in operations if is_submission(each)][-1]
+    heard = [event for each in filter(is_stream, operations) if each.status == 200 for event in each.reply["events"]]
+    assert ("released", last) in [(event["action"], event.get("name")) for event in heard]
+    assert any(each.path == f"/v1/history?id={last}" and each.reply.get("items") for each in operations)
 
 
 @pytest.mark.parametrize("kind", FAULTS)
