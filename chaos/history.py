@@ -15,6 +15,8 @@ FILE_NAME = "history.jsonl"
 SECOND = 1_000_000
 UNPLANNED_EXIT = "unplanned-exit"
 """The kind of fault that is recorded when a process ends by itself."""
+CLOCK_JUMP = "jump-clocks"
+"""The kind of fault that moves the cluster's time. From then on, the checker does not rely on the times in replies."""
 AUDIT = "AUDIT"
 """The method of an operation that stands for all the calls of one audit. Its reply has the `differences`."""
 

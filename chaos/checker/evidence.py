@@ -22,6 +22,9 @@ Document = dict[str, Any]
 
 NEVER = math.inf
 REFUSALS = ("no_room", "never_fits", "undecided", "quota", "gate_closed")
+ORDERED = "ordered"
+"""The resource of the requests whose order is judged."""
+_LIFECYCLE_RESOURCES = frozenset(("slot", "port", "guaranteed", ORDERED))
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,12 +178,13 @@ def split(operations: Sequence[Operation]) -> tuple[list[Operation], list[Operat
     """The plain half, and the lifecycle workload. A list is in both, each time with that half's items."""
     plain: list[Operation] = []
     lifecycle: list[Operation] = []
+    names = {each["name"] for operation in operations for each in _described(operation) if is_lifecycle(each)}
     for operation in operations:
         named = target(operation)
         if named.collection not in ("requests", "hosts", "pools"):
             lifecycle.append(operation)
         elif named.name or operation.method != "GET":
-            (lifecycle if _is_lifecycle_call(operation) else plain).append(operation)
+            (lifecycle if _is_lifecycle_call(operation, names) else plain).append(operation)
         elif operation.status == 200:
             for half in plain, lifecycle:
                 items = [each for each in operation.reply["items"] if is_lifecycle(each) == (half is lifecycle)]
@@ -191,15 +195,24 @@ def split(operations: Sequence[Operation]) -> tuple[list[Operation], list[Operat
 
 
 def is_lifecycle(document: Document) -> bool:
-    """For a request, a host or a pool."""
-    return bool(document.get("tenant", "default") != "default" or document.get("name", "").startswith("annex-"))
+    """A request is told by its tenant, and a host or a pool by its resources."""
+    if "name" not in document:
+        return bool(document.get("tenant", "default") != "default")
+    return not _LIFECYCLE_RESOURCES.isdisjoint(document.get("capacity") or document.get("resources", ()))
 
 
-def _is_lifecycle_call(operation: Operation) -> bool:
+def _described(operation: Operation) -> list[Document]:
+    """The hosts of an import, or the pool of a PUT."""
+    if operation.method == "PUT" and operation.path.startswith("/v1/pools/"):
+        return [operation.body | {"name": target(operation).name}]
+    return operation.body["hosts"] if (operation.method, operation.path) == ("POST", "/v1/hosts") else []
+
+
+def _is_lifecycle_call(operation: Operation, names: set[str]) -> bool:
     named = target(operation)
     if named.collection == "requests":
         return is_lifecycle(named.query if named.name else operation.body)
-    return is_lifecycle({"name": named.name}) if named.name else any(map(is_lifecycle, operation.body["hosts"]))
+    return named.name in names if named.name else any(map(is_lifecycle, _described(operation)))
 
 
 class Verdict(StrEnum):
@@ -218,6 +231,8 @@ class ViolationKind(StrEnum):
     OVER_QUOTA = "over-quota"
     BROKEN_POLICY = "broken-policy"
     BROKEN_RESERVATION = "broken-reservation"
+    BROKEN_GUARANTEE = "broken-guarantee"
+    OUT_OF_ORDER = "out-of-order"
     WRONGLY_EVICTED = "wrongly-evicted"
     ENDED_EARLY = "ended-early"
     LOST_WAKE_UP = "lost-wake-up"

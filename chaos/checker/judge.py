@@ -17,13 +17,15 @@ from chaos.checker.evidence import (
 )
 from chaos.checker.inventory import InventoryModel
 from chaos.checker.placements import Lives, moments, trace
-from chaos.history import UNPLANNED_EXIT, Fault, Finding, History, Operation
+from chaos.history import CLOCK_JUMP, UNPLANNED_EXIT, Fault, Finding, History, Operation
 
 _MOST_FALSE_REFUSALS = 100  # One leak can make every later refusal false, and each proof takes a search.
 _NEED_ALL_RULES = (
+    ViolationKind.BROKEN_GUARANTEE,
     ViolationKind.FALSE_REFUSAL,
     ViolationKind.LOST_WAKE_UP,
     ViolationKind.NO_PROGRESS,
+    ViolationKind.OUT_OF_ORDER,
     ViolationKind.OVERDUE,
     ViolationKind.UNEXPECTED_REPLY,
     ViolationKind.WRONGLY_EVICTED,
@@ -39,7 +41,8 @@ def check(history: History, *, least_placements: int = 10) -> Judgement:
         calls = [each for each in operations if not recorded.is_history_read(each)]
         plain, others = split(calls)
         lives = trace(gather(plain))
-        of_lifecycle = lifecycle.check(others, lives, phases)
+        first_jump = min((each.started for each in history.all(Fault) if each.kind == CLOCK_JUMP), default=NEVER)
+        of_lifecycle = lifecycle.check(others, lives, phases, first_jump)
         found = [*_violations(plain, lives), *of_lifecycle.violations]
         if history_reads := [*filter(recorded.is_history_read, operations)]:
             found += recorded.check(history_reads, calls)

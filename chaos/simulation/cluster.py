@@ -16,12 +16,12 @@ from urllib.parse import parse_qsl
 import msgspec
 from aiohttp import web
 
+from chaos.simulation.database import SimulatedDatabase
 from chaos.simulation.loop import VirtualProcess
 from chaos.simulation.network import Delay, LinkEnd, Network
 from chaos.simulation.store import Ensemble, Tree
 from chaos.workload import Reply
 from coordinator.events.entries import Cursor, Event, Filter, parse_cursor
-from coordinator.history.service import HistorySettings
 from coordinator.replica import Replica, Tuning
 from ring import codec, journal
 from ring.errors import Fault, Unavailable
@@ -123,7 +123,8 @@ class Conditions:
     solve_seconds: float = 0.01
     empty_store: bool = False
     """Whether the replicas race to lay out the store, which takes as long as half a run."""
-    history: HistorySettings | None = None
+    database: SimulatedDatabase | None = None
+    """For the history, if it is on."""
 
 
 def draw_conditions(random: Random) -> Conditions:
@@ -187,7 +188,9 @@ class SimulatedReplica:
         self.clock_error_seconds = 0.0
         loop = asyncio.get_running_loop()
         world = World(random, lambda: _FIRST_WALL_TIME + loop.time() + self.clock_error_seconds)
-        tuning = Tuning(history=conditions.history, gc_seconds=conditions.gc_seconds)
+        tuning = Tuning(
+            history=conditions.database.settings if conditions.database else None, gc_seconds=conditions.gc_seconds
+        )
         self.replica = Replica(name, name, self.store, self._dial, world, tuning, _Solver(conditions.solve_seconds))
         self.replica.context.link.serve(STATUSES, _no_probes)
         self.process.on_change.append(network.review)
@@ -289,6 +292,10 @@ class SimulatedCluster:
         self.network = Network(delay(conditions.link_delay_seconds), 1.5 * conditions.session_seconds)
         self.machines: dict[str, SimulatedReplica] = {}
         """The latest of each name, dead or alive."""
+        self.clock_error_seconds = 0.0
+        """Of every machine's wall clock but a wrong one."""
+        self.clocks_went_back = False
+        """At their last jump."""
         self._random = random
         self._client_delay = delay(conditions.client_delay_seconds)
 
@@ -296,6 +303,7 @@ class SimulatedCluster:
         name = name or f"r{len(self.machines) + 1}"
         random, find = Random(self._random.getrandbits(64)), self.machines.__getitem__
         self.machines[name] = SimulatedReplica(name, self.conditions, random, self.ensemble, self.network, find)
+        self.machines[name].clock_error_seconds = self.clock_error_seconds
         return self.machines[name]
 
     async def form(self) -> None:

@@ -10,11 +10,12 @@ from functools import partial
 from random import Random
 
 from chaos.checker.evidence import is_background, is_submission
-from chaos.history import Fault, History, Operation, Recorder
+from chaos.history import CLOCK_JUMP, Fault, History, Operation, Recorder
 from chaos.simulation.cluster import SimulatedCluster, SimulatedReplica
 from chaos.simulation.loop import VirtualProcess
 from chaos.simulation.network import Path
 from coordinator import calls
+from ring.clock import SYNC_SECONDS
 from ring.link import MessageKind, unpack_frame
 from ring.store import Check, Create, Node, Op, Put
 from scheduler.model.records import REQUESTS, USAGE, live_request
@@ -180,16 +181,69 @@ async def break_links(strike: Strike) -> bool:
 
 
 async def wrong_clock(strike: Strike) -> bool:
-    """Only ever a minority's: most clocks together would move the cluster's time, which the checker takes as steady."""
-    victim = strike.victim
+    """Only ever a minority's, so the cluster's time must not move."""
+    victim, cluster = strike.victim, strike.cluster
     alone = len(victim.replica.context.membership.ring.members) < 2 or not victim.replica.ready
-    if alone or any(machine.clock_error_seconds for machine in strike.cluster.alive):
+    if alone or _is_a_clock_wrong(cluster):
         return False
-    victim.clock_error_seconds = strike.random.choice((-1, 1)) * 10 ** strike.random.uniform(1, 5)
+    victim.clock_error_seconds += strike.random.choice((-1, 1)) * 10 ** strike.random.uniform(1, 5)
     await strike.last()
-    victim.clock_error_seconds = 0.0
+    victim.clock_error_seconds = cluster.clock_error_seconds
     return True
 
+
+def _is_a_clock_wrong(cluster: SimulatedCluster) -> bool:
+    return any(machine.clock_error_seconds != cluster.clock_error_seconds for machine in cluster.alive)
+
+
+async def jump_clocks(strike: Strike) -> bool:
+    """Every clock jumps, for good. A step back rightly delays what is due, so it is short, and the next is forward."""
+    cluster, random = strike.cluster, strike.random
+    if _is_a_clock_wrong(cluster):
+        return False
+    cluster.clocks_went_back = not cluster.clocks_went_back and random.random() < 0.5
+    cluster.clock_error_seconds += -random.uniform(3, 10) if cluster.clocks_went_back else 10 ** random.uniform(1, 5)
+    for machine in cluster.alive:
+        machine.clock_error_seconds = cluster.clock_error_seconds
+    await asyncio.sleep(2 * SYNC_SECONDS * random.random())
+    return True
+
+
+async def slow_replica(strike: Strike) -> bool:
+    """It runs only in short bursts, which come too often for its session or its links to end."""
+    process, session_seconds = strike.victim.process, strike.cluster.conditions.session_seconds
+    for _ in range(strike.random.randint(4, 12)):
+        if process.alive:
+            process.pause()
+            await asyncio.sleep(strike.random.uniform(0.05, 0.5) * session_seconds)
+            process.wake()
+            await asyncio.sleep(strike.random.uniform(0.001, 0.02))
+    return True
+
+
+async def fill_disk(strike: Strike) -> bool:
+    """The store still serves reads. It took effect if it refused a write."""
+    ensemble = strike.cluster.ensemble
+    if ensemble.full:
+        return False
+    refused = ensemble.refused_writes
+    ensemble.set_full(True)
+    await strike.last()
+    ensemble.set_full(False)
+    return ensemble.refused_writes > refused
+
+
+async def history_outage(strike: Strike) -> bool:
+    """At its longest, it outlasts the time for which the journal is otherwise kept."""
+    database, seconds = strike.cluster.conditions.database, strike.random.uniform(1, 7)
+    assert database
+    calls_before = database.calls_in_outages
+    database.go_down(seconds, hangs=strike.random.random() < 0.3)
+    await asyncio.sleep(seconds)
+    return database.calls_in_outages > calls_before
+
+
+HISTORY_OUTAGE = "history-outage"
 
 FAULTS: dict[str, Callable[[Strike], Awaitable[bool]]] = {
     "kill": kill,
@@ -209,6 +263,10 @@ FAULTS: dict[str, Callable[[Strike], Awaitable[bool]]] = {
     "delay": delay,
     "break-links": break_links,
     "wrong-clock": wrong_clock,
+    CLOCK_JUMP: jump_clocks,
+    "slow-replica": slow_replica,
+    "full-disk": fill_disk,
+    HISTORY_OUTAGE: history_outage,
 }
 BETWEEN_REPLICAS = frozenset(("cut-peers", "cut-peers-one-way", "delay", "break-links", "wrong-clock"))
 

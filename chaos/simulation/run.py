@@ -19,13 +19,15 @@ from random import Random
 from chaos.checker import Judgement, Verdict, check
 from chaos.history import Fault, History, Operation, Ownership, Recorder
 from chaos.simulation.cluster import SimulatedCluster, draw_conditions
-from chaos.simulation.faults import BETWEEN_REPLICAS, FAULTS, Nemesis, RunProgress
+from chaos.simulation.database import SimulatedDatabase
+from chaos.simulation.faults import BETWEEN_REPLICAS, FAULTS, HISTORY_OUTAGE, Nemesis, RunProgress
 from chaos.simulation.loop import LoopStuck, VirtualLoop
 from chaos.workload import FEATURES, LIFECYCLE_FEATURES, Size, Workload
 
 LEAST_PLACEMENTS = 10
 _ANSWERS = 55
 _PLAIN_CHANCE = 0.3
+_FEATURE_CHANCES = {"queue": 0.8, "order": 0.35, "guarantees": 0.35}
 _JOURNAL_GC_SECONDS = 30.0  # The journal is kept for ten passes, and no follower may fall behind it.
 _LONGEST_SECONDS = 60.0
 _LOOK_SECONDS = 0.25
@@ -55,12 +57,13 @@ class Run:
 
 
 def simulate(seed: int, faults: Sequence[str] = (), lifecycle: Sequence[str] | None = None) -> Run:
-    """Without `faults`, the seed chooses a few kinds; and without `lifecycle`, that half's features, which
-    may be none."""
-    features = _draw_lifecycle(Random(f"annex {seed}")) if lifecycle is None else tuple(lifecycle)
+    """Without `faults`, the seed chooses a few kinds. Without `lifecycle`, it chooses that workload's features."""
+    features = _draw_lifecycle(Random(f"lifecycle {seed}")) if lifecycle is None else tuple(lifecycle)
+    if HISTORY_OUTAGE in faults and "history" not in features:
+        features = (*features, "history")
     loop = VirtualLoop()
     recorder = Recorder(
-        {"mode": "simulation", "seed": seed, "faults": list(faults), "annex": list(features)}, loop.time
+        {"mode": "simulation", "seed": seed, "faults": list(faults), "lifecycle": list(features)}, loop.time
     )
     with _listening(loop) as log:
         try:
@@ -76,7 +79,7 @@ async def _run(random: Random, faults: Sequence[str], lifecycle: tuple[str, ...]
         return Random(random.getrandbits(64))
 
     conditions = draw_conditions(random)
-    kinds = faults or random.sample(list(FAULTS), random.randint(1, 5))
+    kinds = faults or _draw_faults(random, lifecycle)
     if conditions.replicas == 1:
         if BETWEEN_REPLICAS.issuperset(kinds):  # Or no fault could take effect.
             conditions = dataclasses.replace(conditions, replicas=2)
@@ -85,9 +88,7 @@ async def _run(random: Random, faults: Sequence[str], lifecycle: tuple[str, ...]
     if "events" in lifecycle:
         conditions = dataclasses.replace(conditions, gc_seconds=_JOURNAL_GC_SECONDS)
     if "history" in lifecycle:
-        from chaos.simulation.database import unreliable_history  # SQLAlchemy takes a while to load.
-
-        conditions = dataclasses.replace(conditions, history=unreliable_history(chance()))
+        conditions = dataclasses.replace(conditions, database=SimulatedDatabase(chance()))
     stretch = 5 if lifecycle else 1
     cluster = SimulatedCluster(conditions, chance())
     workload = Workload(cluster, recorder, chance(), _draw_size(random, lifecycle))
@@ -107,7 +108,12 @@ async def _run(random: Random, faults: Sequence[str], lifecycle: tuple[str, ...]
 def _draw_lifecycle(random: Random) -> tuple[str, ...]:
     if random.random() < _PLAIN_CHANCE:
         return ()
-    return tuple(feature for feature in LIFECYCLE_FEATURES if random.random() < (0.8 if feature == "queue" else 0.5))
+    return tuple(feature for feature in LIFECYCLE_FEATURES if random.random() < _FEATURE_CHANCES.get(feature, 0.5))
+
+
+def _draw_faults(random: Random, lifecycle: tuple[str, ...]) -> list[str]:
+    kinds = [kind for kind in FAULTS if kind != HISTORY_OUTAGE or "history" in lifecycle]
+    return random.sample(kinds, random.randint(1, 5))
 
 
 def _draw_size(random: Random, lifecycle: tuple[str, ...]) -> Size:

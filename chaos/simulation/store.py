@@ -131,6 +131,8 @@ class Ensemble:
         self.tree = tree or Tree()
         self.process = VirtualProcess("store")
         self.serving = True
+        self.full = False
+        self.refused_writes = 0
         self.stalled_until = 0.0
         self.clients: list[SimulatedStore] = []
         self.session_numbers = itertools.count(1)
@@ -153,6 +155,12 @@ class Ensemble:
         for client in self.clients:
             if not serving:
                 client.drop_connection()
+            client.review()
+
+    def set_full(self, full: bool) -> None:
+        """On a full disk, a write fails and drops its connection. No session begins or expires, as both are writes."""
+        self.full = full
+        for client in self.clients:
             client.review()
 
     def view_at(self, moment: float) -> int:
@@ -207,7 +215,7 @@ class SimulatedStore:
 
     async def close(self) -> None:
         self._on_change = None
-        if self._connection and self._process.alive and not self._mute:
+        if self._connection and self._process.alive and not (self._mute or self._ensemble.full):
             self._end_session()
         self.drop_connection(linger=0.0)  # What a killed process had sent still arrives.
 
@@ -265,7 +273,7 @@ class SimulatedStore:
         """Start or stop the two clocks that run on silence: the server's and the client's."""
         process, connection = self._process, self._connection
         heard = connection is not None and process.alive and not (process.paused or self._mute)
-        self._expiry.run_if(self._session is not None and self._ensemble.serving and not heard)
+        self._expiry.run_if(self._session is not None and self._ensemble.serving and not (heard or self._ensemble.full))
         self._giving_up.run_if(connection is not None and (self._mute or self._deaf))
 
     def fire_watches(self, index: int) -> None:
@@ -302,6 +310,10 @@ class SimulatedStore:
             connection.down.send(_answer, connection, reply, result)
 
     def _commit(self, ops: Sequence[Op], connection: _Connection) -> Outcome:
+        if self._ensemble.full:
+            self._ensemble.refused_writes += 1
+            self._lose(connection)
+            return Unknown()
         outcome = self._tree.commit(ops, connection.session)
         if connection is self._connection:
             self._catch_up(len(self._tree.log))
@@ -331,7 +343,7 @@ class SimulatedStore:
         ensemble = self._ensemble
         if self._on_change is None or not self._process.alive:
             return
-        if self._mute or self._deaf or not ensemble.serving:
+        if self._mute or self._deaf or not ensemble.serving or (ensemble.full and self._session is None):
             self._reconnect_soon()
             return
         if self._session is None:

@@ -11,7 +11,7 @@ FEATURES = ("gpus", "pools", "constraints", "groups", "cells", "exclusive")
 LIFECYCLE_FEATURES = (
     *("queue", "preemption", "quotas", "leases", "resizes", "moves", "heartbeats"),
     *("policies", "phases", "jobs", "units", "documents", "events", "audits", "calendar"),
-    "history",
+    *("history", "order", "guarantees"),
 )
 
 
@@ -37,7 +37,7 @@ class Size:
     """Without any, there is no lifecycle workload."""
     lifecycle_pace: float = 0.5
     """The lifecycle workload's own rate, as a multiple of `rate`. Heartbeats and the event stream come on top."""
-    bookers: int = 8
+    submitters: int = 8
     """The clients that submit the lifecycle workload's requests."""
     grace_seconds: float = 3.0
     """Of the hosts that send heartbeats. An outage shows something only if it lasts longer."""

@@ -303,7 +303,7 @@ class TenantClient(Holder):
         return self.named(id, catalog.draw_request(self.random, self.calls.size))
 
 
-class Sitter(Holder):
+class SeatClient(Holder):
     """Takes and frees the seat that it is named after, and asks every replica at once whether it noticed.
 
     It leaves the seat free until all have answered, so that one that wakes from a pause has no excuse to refuse.

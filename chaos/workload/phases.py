@@ -17,7 +17,7 @@ from chaos.workload.clients import (
     Editor,
     Holder,
     Operator,
-    Sitter,
+    SeatClient,
     Stalled,
     TenantClient,
 )
@@ -45,14 +45,14 @@ class Workload:
         self._insist = self._operator.insist
         self._holders: list[Holder] = [
             *(TenantClient(f"c{number}", calls, chance()) for number in range(size.clients)),
-            *(Sitter(seat, calls, chance()) for seat in catalog.seats(size)),
+            *(SeatClient(seat, calls, chance()) for seat in catalog.seats(size)),
         ]
         self._clients: list[Client] = [*self._holders, Editor("editor", calls, chance())]
         self._lifecycle = (
             LifecycleWorkload(calls.at_pace(size.lifecycle_pace), self._operator, chance) if size.lifecycle else None
         )
         if self._lifecycle:
-            self._holders += self._lifecycle.bookers
+            self._holders += self._lifecycle.submitters
             self._clients += self._lifecycle.clients
 
     async def set_up(self) -> bool:

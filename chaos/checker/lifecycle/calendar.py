@@ -6,6 +6,7 @@ from datetime import datetime
 from itertools import islice
 
 from chaos.checker.evidence import Document, Violation, ViolationKind, target, violation
+from chaos.checker.inventory import matches
 from chaos.checker.lifecycle.config_model import ConfigModel
 from chaos.checker.lifecycle.histories import CLOCK_SLACK, Look, RequestHistory
 from chaos.history import SECOND, Operation
@@ -23,9 +24,12 @@ def is_declined(operation: Operation) -> bool:
 
 def may_have_evicted(history: RequestHistory, look: Look, since: float, config: ConfigModel) -> bool:
     """Whether a reservation that does not admit it may have been under way between that moment and the look."""
-    latest = _latest_time(history, look)
+    request, latest = history.request, _latest_time(history, look) if history.has_steady_clock(look) else math.inf
     return any(
-        each and history.request["tenant"] not in each["tenants"] and _time(each, "start", -math.inf) <= latest
+        each
+        and request["tenant"] not in each["tenants"]
+        and any(matches(request.get("where"), {"host": host}) for host in each["where"]["host"])
+        and _time(each, "start", -math.inf) <= latest
         for register in config.documents["reservations"].values()
         for each in register.during(since, look.call.completed)
     )
@@ -39,6 +43,8 @@ def check_calendar(histories: Sequence[RequestHistory], config: ConfigModel) -> 
 def _check_arrivals(history: RequestHistory, config: ConfigModel) -> Iterator[Violation]:
     request = history.request
     for look, hosts, since in history.arrivals():
+        if not history.has_steady_clock(look):
+            return
         started = _time(look.view, "placed_at", _time(look.view, "submitted_at", 0))
         # It may begin before a reservation if it is evicted at the start, or has certainly ended by then.
         needs_until = started if request.get("preemptible") else started + request.get("max_runtime", math.inf)

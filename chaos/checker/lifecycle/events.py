@@ -99,8 +99,8 @@ def _check_complete(id: str, events: list[_Told], holders: list[ObservedPlacemen
     for life in holders:
         looks = chain([Look(*sighting) for sighting in life.sightings])
         # On each new host a unit has a new `placed_at`, but it stays placed.
-        spells = itertools.groupby(looks, lambda look: (look.state, "unit" in look.view or look.stint))
-        seen = [(state, next(same).call) for (state, _), same in spells]
+        runs = itertools.groupby(looks, lambda look: (look.state, "unit" in look.view or look.run))
+        seen = [(state, next(same).call) for (state, _), same in runs]
         for action, call in [*seen, *([("released", life.ended_by)] if life.ended_by else ())]:
             if not any(told.event["action"] == action for told in left):
                 yield _broken(f"the stream lacks that {id} was {action}", call, end.call)

@@ -13,6 +13,12 @@ from chaos.history import SECOND, Operation
 CLOCK_SLACK = 0.05 * SECOND  # Between the wall clock and the history's.
 
 
+def demand_of(request: Document) -> tuple[str, float]:
+    """The one resource that a request takes of a host, and how much of it: with phases, in the first."""
+    ((resource, amount),) = (request.get("resources") or request["phases"][0]["resources"]).items()
+    return resource, amount
+
+
 class Look(NamedTuple):
     """The request was like this at some moment during the call."""
 
@@ -24,8 +30,8 @@ class Look(NamedTuple):
         return str(self.view["state"])
 
     @property
-    def stint(self) -> str | None:
-        """Tells one placement of the request from the next, after an eviction. None if it is not placed."""
+    def run(self) -> str | None:
+        """Tells one run of the request from the next, after an eviction. None if it is not placed."""
         return self.view.get("placed_at", "at once") if self.state == "placed" else None
 
     @property
@@ -38,8 +44,8 @@ class Look(NamedTuple):
 
     @property
     def size(self) -> float:
-        """The slots that each instance books."""
-        return float(self.view["members"][0]["resources"]["slot"])
+        """What each instance books."""
+        return demand_of(self.view["members"][0])[1]
 
 
 def chain(looks: Sequence[Look]) -> list[Look]:
@@ -52,10 +58,12 @@ def chain(looks: Sequence[Look]) -> list[Look]:
 
 
 class RequestHistory:
-    def __init__(self, life: ObservedPlacement, actions: list[Operation]) -> None:
+    def __init__(self, life: ObservedPlacement, actions: list[Operation], first_jump: float) -> None:
         self.life = life
         self.request = life.request
         self.id: str = life.request["id"]
+        self.resource, self.size = demand_of(life.request)
+        self._first_jump = first_jump
         self.looks = [Look(*sighting) for sighting in life.sightings]
         uid = self.looks[0].view["uid"]
         self._actions = [each for each in actions if target(each).query["uid"] == uid]
@@ -77,8 +85,14 @@ class RequestHistory:
         named = (each for each in self._actions if each.path.partition("?")[0].endswith(f"/{name}"))
         return [each for each in named if each.invoked < end and (each.in_doubt or each.completed > start)]
 
+    def has_steady_clock(self, look: Look) -> bool:
+        """Whether the cluster's time had never jumped by then."""
+        return look.call.completed < self._first_jump
+
     def bounds(self, look: Look, field: str) -> tuple[float, float]:
         """The earliest and the latest that a time in a view can be, by the history's clock."""
+        if not self.has_steady_clock(look):
+            return self.life.start, look.call.completed
         submitted = look.view["submitted_at"]
         span = datetime.fromisoformat(look.view.get(field) or submitted) - datetime.fromisoformat(submitted)
         after = span.total_seconds() * SECOND
@@ -89,11 +103,11 @@ class RequestHistory:
         """The looks that show it on hosts that it was not on before; those hosts; and when they were not yet its."""
         for before, look in self.steps():
             new = {*look.hosts.values(), *(move["target"] for move in look.moves)}
-            if before and before.stint == look.stint:
+            if before and before.run == look.run:
                 new -= {*before.hosts.values(), *(move["target"] for move in before.moves)}
             if new:
                 yield look, new, self.since(before)
 
 
-def histories_of(lives: Lives, evidence: dict[str, Evidence]) -> list[RequestHistory]:
-    return [RequestHistory(life, evidence[life.request["id"]].actions) for life in lives.placements]
+def histories_of(lives: Lives, evidence: dict[str, Evidence], first_jump: float) -> list[RequestHistory]:
+    return [RequestHistory(life, evidence[life.request["id"]].actions, first_jump) for life in lives.placements]

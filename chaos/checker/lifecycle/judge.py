@@ -29,8 +29,10 @@ from chaos.checker.inventory import InventoryModel, matches
 from chaos.checker.lifecycle import calendar, config_model, events
 from chaos.checker.lifecycle.config_model import SITE, bar_of, quota_of
 from chaos.checker.lifecycle.evictions import check_evictions
-from chaos.checker.lifecycle.histories import histories_of
+from chaos.checker.lifecycle.guarantees import Guarantees
+from chaos.checker.lifecycle.histories import demand_of, histories_of
 from chaos.checker.lifecycle.jobs import check_jobs
+from chaos.checker.lifecycle.order import check_order
 from chaos.checker.lifecycle.requests import check_bookings, check_changes, check_expiries
 from chaos.checker.placements import Lives, trace
 from chaos.checker.reads import check_replies
@@ -117,6 +119,8 @@ class FinalState:
                 elif view.get("code") == "dependency":
                     if not any(each["id"] in view["after"] for each in self.requests):
                         yield Overdue(ViolationKind.LOST_WAKE_UP, f"{id} waits for a request that has ended or gone")
+                elif any(demand_of(member)[0] in each.get("guarantee", ()) for each in self._lists["tenants"]):
+                    yield from self._under_guarantees(view)
                 elif self._within_quota(view) and self._fits(view, member["count"], evicting="unit" not in view):
                     yield Overdue(ViolationKind.LOST_WAKE_UP, f"{id} stays pending, though it fits")
                 continue
@@ -134,6 +138,16 @@ class FinalState:
                 yield Overdue(
                     ViolationKind.OVERDUE, f"{id} stays on a host that it should leave, though it fits elsewhere"
                 )
+
+    def _under_guarantees(self, view: Document) -> Iterator[Overdue]:
+        """For a waiter. On one host, work that can be evicted always holds what a tenant lacks of its guarantee."""
+        tenant, (resource, size) = view["tenant"], demand_of(view["members"][0])
+        terms = next((each for each in self._lists["tenants"] if each["name"] == tenant), {})
+        if _held(self.requests)[tenant, resource] + size <= terms.get("guarantee", {}).get(resource, 0):
+            summary = f"{view['id']} stays pending, though it is within its tenant's guarantee"
+            yield Overdue(ViolationKind.BROKEN_GUARANTEE, summary)
+        elif view.get("preemptible") and self._fits(view, 1, evicting=False):
+            yield Overdue(ViolationKind.LOST_WAKE_UP, f"{view['id']} stays pending, though it fits")
 
     def _of_hosts(self) -> Iterator[Overdue]:
         for host in self._lifecycle("state"):
@@ -157,6 +171,8 @@ class FinalState:
         member, tenant = view["members"][0], view["tenant"]
         described = {each["name"]: each for each in self._lists["tenants"]}
         quota = quota_of(described.get(tenant), described.get)
+        if not quota:
+            return True
         # A waiter of its tenant that is not below it may have reserved the quota.
         ahead = (each for each in self.requests if each["tenant"] == tenant and each["state"] == "pending")
         rivals = [each["members"][0] for each in ahead if each.get("priority", 0) >= view.get("priority", 0)]
@@ -184,7 +200,8 @@ class FinalState:
             name = host["name"]
             allowed = matches(member.get("where"), host["labels"] | {"host": name}) and self._is_allowed(view, name)
             if allowed and host["state"] == "ready" and name not in reserved | taken:
-                room = (host["capacity"]["slot"] - held[name, "slot"]) // member["resources"]["slot"]
+                resource, size = demand_of(member)
+                room = int((host["capacity"].get(resource, 0) - held[name, resource]) // size)
                 count -= min(room, 1) if rules else room
         return count <= 0
 
@@ -213,11 +230,12 @@ def _held(requests: list[Document]) -> Counter[tuple[str, str]]:
     held = Counter[tuple[str, str]]()
     for view in requests:
         member = view["members"][0]
-        held[view["tenant"], "slot"] += member["resources"]["slot"] * len(view["instances"])
+        ((kind, size),) = member["resources"].items()
+        held[view["tenant"], kind] += size * len(view["instances"])
         for resource, amount in member.get("shared", {}).items():
             held[view["tenant"], resource] += amount * len(view["instances"])
         for host, _ in _hosted_instances(view):
-            held[host, "slot"] += member["resources"]["slot"]
+            held[host, kind] += size
         for _, resource, pool in {
             (each["index"], *item) for _, each in _hosted_instances(view) for item in each.get("pools", {}).items()
         }:
@@ -247,18 +265,21 @@ def check_overdue(operations: Sequence[Operation], phases: dict[PhaseName, int])
     return judgement
 
 
-def check(operations: Sequence[Operation], plain: Lives, phases: dict[PhaseName, int]) -> Judgement:
+def check(operations: Sequence[Operation], plain: Lives, phases: dict[PhaseName, int], first_jump: float) -> Judgement:
     """The event stream also tells of the `plain` requests."""
     evidence, inventory, config = gather(operations), InventoryModel(operations), config_model.ConfigModel(operations)
     lives = trace(evidence, fixed=False)
-    histories, unsettled = histories_of(lives, evidence), check_overdue(operations, phases)
+    histories, unsettled = histories_of(lives, evidence, first_jump), check_overdue(operations, phases)
+    guarantees = Guarantees(histories, lives.phantoms, config)
     streams = [each for each in operations if is_stream(each) and each.status == 200]
     found = [
         *lives.violations,
         *check_changes(histories, operations, inventory),
         *check_jobs(histories, operations),
         *check_expiries(histories),
-        *check_evictions(histories, lives.phantoms, config),
+        *check_evictions(histories, lives.phantoms, config, guarantees),
+        *guarantees.check_lending(inventory),
+        *check_order(histories, lives.phantoms, inventory),
         *calendar.check_calendar(histories, config),
         *check_bookings(histories, lives.phantoms, operations, inventory, config),
         *config_model.check_policies(histories, operations, config),

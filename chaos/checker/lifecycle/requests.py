@@ -59,7 +59,7 @@ def _order(history: RequestHistory) -> Iterator[Violation]:
         if "ended_at" in before.view and look.view.get("ended_at") != before.view["ended_at"]:
             summary = f"{history.id} is {look.state}, after it had ended as {before.state}"
             yield violation(ViolationKind.RESURRECTED, summary, before.call, look.call)
-        elif look.stint and look.stint == before.stint and (problem := _unexplained_move(history, before, look)):
+        elif look.run and look.run == before.run and (problem := _unexplained_move(history, before, look)):
             yield violation(ViolationKind.DOUBLED, f"{history.id} {problem}", before.call, look.call)
 
 
@@ -84,7 +84,7 @@ def _sizes(history: RequestHistory) -> Iterator[Violation]:
     if "phases" in history.request:
         yield from _phases(history)
         return
-    size = Register(history.request["resources"]["slot"])
+    size = Register(history.size)
     for resize in (resizes := history.actions("resize")):
         size.write(resize.body["resources"]["slot"], resize)
     for look in history.looks:
@@ -98,7 +98,7 @@ def _phases(history: RequestHistory) -> Iterator[Violation]:
     first = history.request["phases"][0]
     for look in history.looks:
         due = history.bounds(look, "placed_at")[0] + first["duration"] * SECOND
-        if look.stint and look.size < first["resources"]["slot"] and look.call.completed < due:
+        if look.run and look.size < first["resources"]["slot"] and look.call.completed < due:
             summary = f"{history.id} gave up the room of a phase that had not ended"
             yield violation(ViolationKind.ENDED_EARLY, summary, history.life.shown_by, look.call)
 
@@ -150,7 +150,7 @@ def _limits(history: RequestHistory, expired: Look) -> Iterator[tuple[float, Ope
     """The earliest moment at which each of its times can have been up, and the call that shows it."""
     request, life = history.request, history.life
     placed = history.bounds(expired, "placed_at")[0], life.shown_by
-    may_wait = request.get("preemptible") or "unit" in request or not any(look.stint for look in history.looks)
+    may_wait = request.get("preemptible") or "unit" in request or not any(look.run for look in history.looks)
     if may_wait and request.get("wait", "forever") != "forever":
         yield life.start + request["wait"] * SECOND, life.shown_by
     if "max_runtime" in request:
@@ -256,18 +256,18 @@ def _held(history: RequestHistory, one: Look, other: Look) -> Claims:
     """What it cannot have let go of between the two."""
     claims: Claims = Counter()
     request, window = history.request, (one.call.invoked, other.call.completed)
-    if not one.stint or one.stint != other.stint:
+    if not one.run or one.run != other.run:
         return claims
     resizes = (each.body["resources"]["slot"] for each in history.actions("resize", *window))
     size = thousandths(min(one.size, other.size, *resizes))
-    claims[Key("tenant", request["tenant"], "slot")] = size * len(other.hosts)
+    claims[Key("tenant", request["tenant"], history.resource)] = size * len(other.hosts)
     # It takes two changes of host to go away and come back.
     if "unit" in request or len(history.actions("confirm", *window)) + ("reschedule" in request) > 1:
         return claims
     stayed = [each for each in other.view["instances"] if one.hosts.get(each["index"]) == each["host"]]
     places = (*stayed, *(move | {"host": move["target"]} for move in other.moves if move in one.moves))
     for place in places:
-        claims[Key("host", place["host"], "slot")] += size
+        claims[Key("host", place["host"], history.resource)] += size
     for _, resource, pool in {(each["index"], *item) for each in places for item in each.get("pools", {}).items()}:
         claims[Key("pool", pool, resource)] += thousandths(request["shared"][resource])
     return claims

@@ -4,8 +4,8 @@ from random import Random
 
 from chaos.workload.catalog import Document, Size
 
-HOSTS = STEADY, FLAKY, *_ = ("annex-steady", "annex-flaky", "annex-2", "annex-3")
-POOL = "annex-ports"
+HOSTS = STEADY, FLAKY, *_ = ("steady", "flaky", "worker2", "worker3")
+POOL = "ports"
 FREE, CAPPED, RULED = "free", "capped", "ruled"
 QUOTAS = 4, 6
 PARENT = "division"

@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 from chaos.history import SECOND
 from tests.chaos.script import Script
 
-A, B = "annex-a", "annex-b"
+A, B = "worker-a", "worker-b"
 _TERMS = "priority", "preemptible", "reschedule", "wait", "ttl", "max_runtime"
 
 
 class LifecycleScript(Script):
-    """Adds two hosts of 4 slots. Its requests are the tenant t's."""
+    """Adds two hosts of 4 slots. Its requests are the tenant t's, unless they name another."""
 
     def __init__(self):
         super().__init__()
@@ -25,17 +25,17 @@ class LifecycleScript(Script):
     def wall_time(self):
         return datetime.fromtimestamp(self.now / SECOND, UTC).isoformat()
 
-    def submit(self, id, slots, *hosts, **fields):
+    def submit(self, id, size, *hosts, resource="slot", tenant="t", **fields):
         """Pending, unless it is given hosts."""
-        self._bodies[id] = self.request(id, resources={"slot": slots}, tenant="t", **fields)
+        self._bodies[id] = self.request(id, resources={resource: size}, tenant=tenant, **fields)
         self._submitted[id] = self.wall_time()
         return self.send(self._bodies[id], 201 if hosts else 202, self.shown(id, *hosts))
 
     def shown(self, id, *hosts, size=None, to=None, state=None, **more):
         body = self._bodies[id]
-        member = {"count": body.get("count", 1), "resources": {"slot": size or body["resources"]["slot"]}}
+        member = {"count": body.get("count", 1), "resources": {"slot": size} if size else body["resources"]}
         view = self.view(body) | {term: body[term] for term in _TERMS if term in body}
-        view |= {"tenant": "t", "submitted_at": self._submitted[id], "members": [member]}
+        view |= {"tenant": body["tenant"], "submitted_at": self._submitted[id], "members": [member]}
         view["instances"] = [{"member": "main", "index": index, "host": host} for index, host in enumerate(hosts)]
         view["state"] = state or ("placed" if hosts else "pending")
         if state:
@@ -45,7 +45,8 @@ class LifecycleScript(Script):
         return view | more
 
     def look(self, id, *hosts, **details):
-        return self.call("GET", f"/v1/requests/{id}?tenant=t", None, 200, self.shown(id, *hosts, **details))
+        view = self.shown(id, *hosts, **details)
+        return self.call("GET", f"/v1/requests/{id}?tenant={view['tenant']}", None, 200, view)
 
     def act(self, id, action, body, *hosts, **details):
         """Without hosts, it gets no reply."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from chaos.history import CLOCK_JUMP
 from tests.chaos.lifecycle.script import A, B
 
 HOP = {"moves": [{"index": 0, "target": B}]}
@@ -129,6 +130,17 @@ def test_an_expiry(script, term, seconds, kinds):
     script.submit("a", 1, *[A] * (term != "wait"), **{term: 10})
     script.wait(seconds)
     script.look("a", state="expired")
+    assert script.kinds() == kinds
+
+
+@pytest.mark.parametrize(("clocks_jump", "kinds"), [(False, ["ended-early"]), (True, [])])
+def test_the_times_in_replies_prove_nothing_once_the_clocks_have_jumped(script, clocks_jump, kinds):
+    script.submit("a", 1, A, ttl=10)
+    if clocks_jump:
+        script.fault(kind=CLOCK_JUMP)
+    seems_early = script.wall_time()
+    script.wait(10)
+    script.look("a", state="expired", ended_at=seems_early)
     assert script.kinds() == kinds
 
 

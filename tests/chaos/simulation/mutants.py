@@ -22,19 +22,24 @@ from coordinator.leader.quotas import Tickets
 from coordinator.leader.timers import Timers
 from coordinator.moves.failure_detector import FailureDetector
 from coordinator.policy.chain import Chain
-from coordinator.queue import passes
+from coordinator.queue import passes, preemption
 from coordinator.queue.forecast import FreedHosts
+from coordinator.queue.waiters import WaitingRoom
 from coordinator.routing.owner import HostOwner
 from coordinator.routing.router import Router
 from ring import codec, journal
+from ring.clock import ClockRecord
 from ring.errors import RingMoved, Unreachable
 from ring.membership import RING
 from ring.store import ANY_VERSION, Check, Committed, Conflict, Create, Delete, Put, Unknown
 from ring.writer import Writer
 from scheduler.model import booking
 from scheduler.model.hosts import Usage
-from scheduler.model.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry
+from scheduler.model.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry, Reservation
+from scheduler.model.tenants import TenantTree
 from scheduler.placement import fit
+from scheduler.placement.accounts import Accounts
+from scheduler.placement.guarantees import Exposure, exposure
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.plan import validate
 from scheduler.shard.draft import Draft
@@ -293,6 +298,57 @@ def rank_fails_alone(patch):
     patch.setattr(progress, "_after_failures", lambda record, _failures: record)
 
 
+def queue_ignores_priority(patch):
+    """Waiters are queued as if all had the same priority."""
+    add = WaitingRoom.add
+    patch.setattr(
+        WaitingRoom,
+        "add",
+        lambda self, each: add(self, structs.replace(each, spec=structs.replace(each.spec, priority=0))),
+    )
+
+
+def reservations_bind_nobody(patch):
+    """Whatever fits may take the room that the first waiter is waiting for."""
+    patch.setattr(Reservation, "binds", lambda *_: False)
+
+
+def guaranteed_room_is_given_away(patch):
+    """Work that is not preemptible may take room that is guaranteed to another tenant."""
+    patch.setattr(Accounts, "_unclaimed", lambda *_: None)
+
+
+def guarantee_does_not_protect(patch):
+    """A higher priority evicts the work of a tenant that is within its guarantee."""
+    patch.setattr(preemption, "exposure", lambda *args: max(exposure(*args), Exposure.BY_PRIORITY))
+
+
+def guarantee_is_not_reclaimed(patch):
+    """A request within its tenant's guarantee evicts only what its priority allows."""
+    patch.setattr(preemption, "exposure", lambda *args: min(exposure(*args), Exposure.BY_PRIORITY))
+
+
+def min_runtime_is_ignored(patch):
+    """Work may be evicted as soon as it has started."""
+    build = TenantTree.__init__
+
+    def without_min_runtimes(self, tenants):
+        build(self, {name: structs.replace(each, min_runtime=0.0) for name, each in tenants.items()})
+
+    patch.setattr(TenantTree, "__init__", without_min_runtimes)
+
+
+def clock_step_counts_as_time(patch):
+    """What a step forward skips counts towards every lease and every limit."""
+    stepped = ClockRecord.stepped
+    patch.setattr(ClockRecord, "stepped", lambda *args: structs.replace(stepped(*args), gaps=()))
+
+
+def journal_is_not_kept_for_the_history(patch):
+    """The journal is trimmed as usual while the history's database is down."""
+    patch.setattr(History, "needed_from", lambda _self: None)
+
+
 class Aim(NamedTuple):
     """What exposes a mutant soonest, and the violation that it must cause."""
 
@@ -333,6 +389,14 @@ MUTANTS = {
     window_evicts_nothing: Aim(["lose-reply"], ("preemption", "calendar"), "overdue"),
     any_end_counts_as_success: Aim(["lose-reply"], ("jobs",), "broken-constraint"),
     rank_fails_alone: Aim(["lose-reply"], ("jobs",), "partial", _GANG),
+    queue_ignores_priority: Aim(["lose-reply"], ("order",), "out-of-order"),
+    reservations_bind_nobody: Aim(["lose-reply"], ("order",), "out-of-order"),
+    guaranteed_room_is_given_away: Aim(["lose-reply"], ("guarantees",), "broken-guarantee"),
+    guarantee_does_not_protect: Aim(["lose-reply"], ("guarantees",), "wrongly-evicted"),
+    guarantee_is_not_reclaimed: Aim(["lose-reply"], ("guarantees",), "broken-guarantee"),
+    min_runtime_is_ignored: Aim(["lose-reply"], ("guarantees",), "wrongly-evicted"),
+    clock_step_counts_as_time: Aim(["jump-clocks"], ("leases", "queue"), "ended-early"),
+    journal_is_not_kept_for_the_history: Aim(["history-outage"], ("history",), "wrong-history"),
     stream_resumes_at_the_tail: Aim(["kill"], ("events",), "broken-stream"),
 }
 QUICK = [*(each for each, aim in MUTANTS.items() if not aim.lifecycle), growth_is_not_checked, renewal_is_not_written]
