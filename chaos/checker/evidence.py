@@ -115,7 +115,7 @@ class Evidence:
     """Reads and refusals that found nobody holding the id."""
     conflicts: list[Operation] = field(default_factory=list)
     actions: list[Operation] = field(default_factory=list)
-    """Renewals, resizes and stages of moves that took effect, or may have."""
+    """Renewals, resizes, edits and stages of moves that took effect, or may have."""
 
 
 def gather(operations: Sequence[Operation]) -> dict[str, Evidence]:
@@ -125,7 +125,7 @@ def gather(operations: Sequence[Operation]) -> dict[str, Evidence]:
         named = target(operation)
         if named.collection not in ("requests", "queue") or is_dry_run(operation):
             continue
-        if named.action:
+        if named.action or operation.method == "PATCH":
             _add_action(by_id[named.name], operation)
         elif operation.method == "POST":
             _add_submission(by_id[operation.body["id"]], operation)

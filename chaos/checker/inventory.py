@@ -46,6 +46,8 @@ class InventoryModel:
         self.hosts: dict[str, Register[Document | None]] = defaultdict(lambda: Register(None))
         self.pools: dict[str, Register[Document | None]] = defaultdict(lambda: Register(None))
         self.cordoned: dict[str, Register[bool]] = defaultdict(lambda: Register(False))
+        self.gpu_cordoned: dict[tuple[str, int], Register[bool]] = defaultdict(lambda: Register(False))
+        """By host and device."""
         self.labels: dict[str, dict[str, str]] = defaultdict(dict)
         self.reach: dict[str, Document] = defaultdict(dict)
         """By pool, its `where`."""
@@ -70,6 +72,9 @@ class InventoryModel:
             case "hosts", "DELETE", "":
                 self.hosts[named.name].write(None, operation)
                 self.cordoned[named.name].write(False, operation)
+            case "hosts", "POST", "cordon" | "uncordon" if operation.body:
+                for gpu in operation.body["gpus"]:
+                    self.gpu_cordoned[named.name, gpu].write(named.action == "cordon", operation)
             case "hosts", "POST", "cordon" | "drain" | "uncordon":
                 self.cordoned[named.name].write(named.action != "uncordon", operation)
             case "pools", "PUT", "":

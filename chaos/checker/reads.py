@@ -144,5 +144,5 @@ def check_progress(operations: Sequence[Operation], healed: int, gave_up: int | 
 def _may_be_absent(operation: Operation) -> bool:
     """What is deleted twice is not found the second time, and a request may have gone before it is acted on."""
     if operation.path.startswith("/v1/requests"):
-        return operation.method == "GET" or (operation.method == "POST" and not is_submission(operation))
+        return operation.method != "DELETE" and not is_submission(operation)
     return operation.method in ("GET", "DELETE") or operation.path.startswith("/v1/hosts/")

@@ -103,7 +103,11 @@ class _Search:
         """Each choice of devices, cells and pools on one host."""
         description = self._inventory.hosts[instance["host"]].during(*self._window)[0] or {}
         labels, shared = self._inventory.labels[instance["host"]], list(member.get("shared", {}))
-        devices = range(thousandths(description["resources"].get("gpu", 0)) // WHOLE)
+        devices = [
+            gpu
+            for gpu in range(thousandths(description["resources"].get("gpu", 0)) // WHOLE)
+            if not any(self._inventory.gpu_cordoned[instance["host"], gpu].during(*self._window))
+        ]
         pools = [pool for pool in self._inventory.pools if shared and matches(self._inventory.reach[pool], labels)]
         for gpus, cells, chosen in itertools.product(
             itertools.combinations(devices, math.ceil(member.get("resources", {}).get("gpu", 0))),

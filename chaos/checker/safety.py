@@ -111,6 +111,9 @@ def check_instances(
     for host in dict.fromkeys(instance["host"] for instance in instances):
         if not inventory.maybe_ready(host, start, end):
             problems.append(f"was put on {host}, which was cordoned or absent")
+    for host, gpu in ((each["host"], gpu) for each in instances for gpu in each.get("gpus", ())):
+        if all(inventory.gpu_cordoned[host, gpu].during(start, end)):
+            problems.append(f"was put on GPU {gpu} of {host}, which was cordoned")
     if problems:
         yield violation(ViolationKind.BROKEN_CONSTRAINT, f"{id} {problems[0]}", shown_by)
 

@@ -11,7 +11,7 @@ FEATURES = ("gpus", "pools", "constraints", "groups", "cells", "exclusive")
 LIFECYCLE_FEATURES = (
     *("queue", "preemption", "quotas", "leases", "resizes", "moves", "heartbeats"),
     *("policies", "phases", "jobs", "units", "documents", "events", "audits", "calendar"),
-    *("history", "order", "guarantees"),
+    *("history", "order", "guarantees", "scaling", "edits"),
 )
 
 

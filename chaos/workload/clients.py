@@ -359,3 +359,13 @@ class Editor(Client):
             await self.call("GET", path.removesuffix("/cordon").removesuffix("/uncordon"))
         await self.dawdle()
         return operation.code
+
+
+class GpuEditor(Client):
+    """Takes the first GPU of one host out of service, and puts it back."""
+
+    async def step(self) -> None:
+        for action, times in ("cordon", 4), ("uncordon", 2):
+            if not self.stopping:
+                await self.until_answered("POST", f"/v1/hosts/h1/{action}", {"gpus": [0]})
+                await self.dawdle(times)

@@ -15,6 +15,7 @@ from chaos.workload.clients import (
     Client,
     Cluster,
     Editor,
+    GpuEditor,
     Holder,
     Operator,
     SeatClient,
@@ -48,6 +49,8 @@ class Workload:
             *(SeatClient(seat, calls, chance()) for seat in catalog.seats(size)),
         ]
         self._clients: list[Client] = [*self._holders, Editor("editor", calls, chance())]
+        if "gpus" in size.features:
+            self._clients.append(GpuEditor("gpu-editor", calls, chance()))
         self._lifecycle = (
             LifecycleWorkload(calls.at_pace(size.lifecycle_pace), self._operator, chance) if size.lifecycle else None
         )

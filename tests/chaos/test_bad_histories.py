@@ -24,6 +24,20 @@ def test_overbooking_that_is_over_by_the_end(script, fields, hosts, details):
     assert script.found() == [("overbooked", first, second)]
 
 
+@pytest.mark.parametrize(("gpu", "is_broken"), [(0, True), (1, False)])
+def test_a_placement_on_a_cordoned_gpu(script, gpu, is_broken):
+    script.call("POST", "/v1/hosts/h1/cordon", {"gpus": [0]}, 200, {})
+    placed = script.place(script.request("a", resources={"gpu": 1}), "h1", gpus=[gpu])
+    assert script.found() == [("broken-constraint", placed)] * is_broken
+
+
+@pytest.mark.parametrize(("gpus", "is_false"), [(1, True), (2, False)])
+def test_a_cordoned_gpu_excuses_only_the_refusals_that_need_it(script, gpus, is_false):
+    script.call("POST", "/v1/hosts/h1/cordon", {"gpus": [0]}, 200, {})
+    refused = script.refuse(script.request("a", resources={"gpu": gpus}))
+    assert script.found() == [("false-refusal", refused)] * is_false
+
+
 @pytest.mark.parametrize("exclusive", ["a", "b", "ab"])
 def test_an_exclusive_instance_that_shares_its_host(script, exclusive):
     first, second = (script.place(script.request(id, exclusive=id in exclusive), "h1") for id in "ab")

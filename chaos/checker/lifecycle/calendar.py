@@ -47,7 +47,8 @@ def _check_arrivals(history: RequestHistory, config: ConfigModel) -> Iterator[Vi
             return
         started = _time(look.view, "placed_at", _time(look.view, "submitted_at", 0))
         # It may begin before a reservation if it is evicted at the start, or has certainly ended by then.
-        needs_until = started if request.get("preemptible") else started + request.get("max_runtime", math.inf)
+        shortest = min(history.values("max_runtime", since, look.call.completed, math.inf))
+        needs_until = started if request.get("preemptible") else started + shortest
         for name, register in config.documents["reservations"].items():
             stood = register.during(since, look.call.completed)
             for host in sorted(hosts):

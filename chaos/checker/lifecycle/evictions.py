@@ -23,13 +23,15 @@ class _Rival(NamedTuple):
     request: Document
     start: float
     end: float
+    priority: float
+    """The highest that it may have had."""
 
 
 def check_evictions(
     histories: Sequence[RequestHistory], phantoms: Sequence[Phantom], config: ConfigModel, guarantees: Guarantees
 ) -> Iterator[Violation]:
     rivals = [rival for history in histories for rival in _as_rival(history)]
-    rivals += [_Rival(each.request, each.start, each.end) for each in phantoms]
+    rivals += [_Rival(each.request, each.start, each.end, each.request.get("priority", 0)) for each in phantoms]
     for history in histories:
         yield from islice(_check_victim(history, rivals, config, guarantees), 1)
 
@@ -39,9 +41,9 @@ def _as_rival(history: RequestHistory) -> Iterator[_Rival]:
     request, life = history.request, history.life
     starts_once = not request.keys() & {"preemptible", "unit", "reschedule"}
     started = (look.call.completed for look in history.looks if starts_once and look.state != "pending")
-    yield _Rival(request, life.start, next(started, life.end))
-    for resize in history.actions("resize"):
-        yield _Rival(request, resize.invoked, life.end if resize.in_doubt else resize.completed)
+    resizes = ((each.invoked, life.end if each.in_doubt else each.completed) for each in history.actions("resize"))
+    for start, end in (life.start, next(started, life.end)), *resizes:
+        yield _Rival(request, start, end, max(history.values("priority", start, end, 0)))
 
 
 def _check_victim(
@@ -67,7 +69,9 @@ def _check_victim(
                 for each in meanwhile
                 if each.request is not request and demand_of(each.request)[0] == history.resource
             ]
-            objection = _too_soon(history, before, look, guarantees) or _no_right(history, others, until, guarantees)
+            objection = _too_soon(history, before, look, guarantees) or _no_right(
+                history, others, since, until, guarantees
+            )
         if objection:
             summary = f"{history.id} was evicted, but {objection}"
             yield violation(ViolationKind.WRONGLY_EVICTED, summary, before and before.call, look.call)
@@ -81,13 +85,15 @@ def _too_soon(history: RequestHistory, before: Look | None, look: Look, guarante
     return f"it had run for at most {ran:.2f} s of its min_runtime of {least:g} s" if least and ran < least else None
 
 
-def _no_right(history: RequestHistory, rivals: list[_Rival], until: float, guarantees: Guarantees) -> str | None:
+def _no_right(
+    history: RequestHistory, rivals: list[_Rival], since: float, until: float, guarantees: Guarantees
+) -> str | None:
     """A rival may have acted on how the tenants stood at any time since it was sent."""
-    tenant, priority = history.request["tenant"], history.request.get("priority", 0)
+    tenant, priority = history.request["tenant"], min(history.values("priority", since, until, 0))
     are_guarantees = history.resource in guarantees.resources
     objection = f"nothing above its priority of {priority} can have taken room meanwhile"
-    for request, start, _ in rivals:
-        is_higher = request.get("priority", 0) > priority
+    for request, start, _, highest in rivals:
+        is_higher = highest > priority
         if not are_guarantees or request["tenant"] == tenant:
             if is_higher:
                 return None

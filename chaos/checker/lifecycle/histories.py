@@ -2,11 +2,12 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from chaos.checker.evidence import NEVER, Document, Evidence, target
+from chaos.checker.inventory import Register
 from chaos.checker.placements import Lives, ObservedPlacement
 from chaos.history import SECOND, Operation
 
@@ -41,6 +42,10 @@ class Look(NamedTuple):
     @property
     def moves(self) -> list[Document]:
         return list(self.view.get("moves", ()))
+
+    @property
+    def instances_wanted(self) -> int:
+        return int(self.view["members"][0]["count"])
 
     @property
     def size(self) -> float:
@@ -81,9 +86,20 @@ class RequestHistory:
         return before.call.invoked if before else self.life.start
 
     def actions(self, name: str, start: float = 0, end: float = NEVER) -> list[Operation]:
-        """Those that may have taken effect between the two moments. One in doubt may at any later time."""
+        """Those that may have taken effect between the two moments."""
         named = (each for each in self._actions if each.path.partition("?")[0].endswith(f"/{name}"))
-        return [each for each in named if each.invoked < end and (each.in_doubt or each.completed > start)]
+        return _between(named, start, end)
+
+    def changes(self, field: str, start: float = 0, end: float = NEVER) -> list[Operation]:
+        """The resizes and edits that may have set one field between the two moments."""
+        return _between((each for each in self._actions if field in (each.body or ())), start, end)
+
+    def values(self, field: str, start: float, end: float, default: float) -> list[float]:
+        """All that a number of the request may have been between the two moments."""
+        value = Register(self.request.get(field, default))
+        for change in self.changes(field):
+            value.write(change.body[field], change)
+        return value.during(start, end)
 
     def has_steady_clock(self, look: Look) -> bool:
         """Whether the cluster's time had never jumped by then."""
@@ -107,6 +123,11 @@ class RequestHistory:
                 new -= {*before.hosts.values(), *(move["target"] for move in before.moves)}
             if new:
                 yield look, new, self.since(before)
+
+
+def _between(calls: Iterable[Operation], start: float, end: float) -> list[Operation]:
+    """A call in doubt may take effect at any later time."""
+    return [each for each in calls if each.invoked < end and (each.in_doubt or each.completed > start)]
 
 
 def histories_of(lives: Lives, evidence: dict[str, Evidence], first_jump: float) -> list[RequestHistory]:

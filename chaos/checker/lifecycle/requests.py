@@ -25,7 +25,13 @@ def check_changes(
 ) -> Iterator[Violation]:
     ends = _job_ends(operations)
     for history in histories:
-        parts = _shape(history, inventory), _order(history), _sizes(history), _jobs(history, ends[history.id])
+        parts = (
+            _shape(history, inventory),
+            _order(history),
+            _sizes(history),
+            _terms(history),
+            _jobs(history, ends[history.id]),
+        )
         yield from (found for part in parts if (found := next(part, None)))
 
 
@@ -39,7 +45,7 @@ def _shape(history: RequestHistory, inventory: InventoryModel) -> Iterator[Viola
             if instances or look.moves:
                 yield violation(ViolationKind.LEAK, f"{history.id} is {look.state}, and still has hosts", look.call)
             continue
-        if problem := safety.missing_parts(history.request, [*instances, *ended]):
+        if problem := safety.missing_parts(history.request | {"count": look.instances_wanted}, [*instances, *ended]):
             yield violation(ViolationKind.PARTIAL, f"{history.id} {problem}", look.call)
         targets = {move["index"]: move | {"host": move["target"]} for move in look.moves}
         for each in instances, [targets.get(instance["index"], instance) for instance in instances]:
@@ -67,10 +73,11 @@ def _unexplained_move(history: RequestHistory, before: Look, look: Look) -> str 
     if history.request.keys() & {"reschedule", "unit"}:
         return None
     window = before.call.invoked, look.call.completed
+    kept = min(history.values("count", *window, 1))
     confirms = history.actions("confirm", *window)
     confirmed = {(hop["index"], hop["target"]) for each in confirms for hop in each.body["moves"]}
     for index, host in look.hosts.items():
-        if host != before.hosts.get(index) and (index, host) not in confirmed:
+        if index < kept and host != before.hosts.get(index) and (index, host) not in confirmed:
             return f"is on {host}, though nobody confirmed a move there"
     if any(move not in before.moves for move in look.moves) and not history.actions("move", *window):
         return "has a move under way that nobody began"
@@ -85,13 +92,25 @@ def _sizes(history: RequestHistory) -> Iterator[Violation]:
         yield from _phases(history)
         return
     size = Register(history.size)
-    for resize in (resizes := history.actions("resize")):
+    for resize in (resizes := history.changes("resources")):
         size.write(resize.body["resources"]["slot"], resize)
     for look in history.looks:
         if look.size not in size.during(look.call.invoked, look.call.completed):
             last = [each for each in resizes if each.completed < look.call.invoked][-1:]
             summary = f"{history.id} has the size {look.size:g}, against the resizes before it"
             yield violation(ViolationKind.LOST, summary, *last, look.call)
+
+
+def _terms(history: RequestHistory) -> Iterator[Violation]:
+    for look in history.looks:
+        seen = look.view | {"count": look.instances_wanted}
+        for field, default in ("count", 1), ("priority", 0), ("max_runtime", NEVER):
+            if (value := seen.get(field, default)) not in history.values(
+                field, look.call.invoked, look.call.completed, default
+            ):
+                last = [each for each in history.changes(field) if each.completed < look.call.invoked][-1:]
+                summary = f"{history.id} has the {field} {value:g}, against the calls before it"
+                yield violation(ViolationKind.LOST, summary, *last, look.call)
 
 
 def _phases(history: RequestHistory) -> Iterator[Violation]:
@@ -153,8 +172,8 @@ def _limits(history: RequestHistory, expired: Look) -> Iterator[tuple[float, Ope
     may_wait = request.get("preemptible") or "unit" in request or not any(look.run for look in history.looks)
     if may_wait and request.get("wait", "forever") != "forever":
         yield life.start + request["wait"] * SECOND, life.shown_by
-    if "max_runtime" in request:
-        yield placed[0] + request["max_runtime"] * SECOND, life.shown_by
+    if "max_runtime" in expired.view:
+        yield placed[0] + expired.view["max_runtime"] * SECOND, life.shown_by
     if "ttl" in request:
         renewals = (each for each in history.actions("renew") if each.status == 200 and each.reply["state"] == "placed")
         since, proof = max([placed, *((each.invoked, each) for each in renewals)], key=lambda start: start[0])
@@ -258,13 +277,14 @@ def _held(history: RequestHistory, one: Look, other: Look) -> Claims:
     request, window = history.request, (one.call.invoked, other.call.completed)
     if not one.run or one.run != other.run:
         return claims
-    resizes = (each.body["resources"]["slot"] for each in history.actions("resize", *window))
+    resizes = (each.body["resources"]["slot"] for each in history.changes("resources", *window))
     size = thousandths(min(one.size, other.size, *resizes))
-    claims[Key("tenant", request["tenant"], history.resource)] = size * len(other.hosts)
+    kept = [each for each in other.view["instances"] if each["index"] < min(history.values("count", *window, 1))]
+    claims[Key("tenant", request["tenant"], history.resource)] = size * len(kept)
     # It takes two changes of host to go away and come back.
     if "unit" in request or len(history.actions("confirm", *window)) + ("reschedule" in request) > 1:
         return claims
-    stayed = [each for each in other.view["instances"] if one.hosts.get(each["index"]) == each["host"]]
+    stayed = [each for each in kept if one.hosts.get(each["index"]) == each["host"]]
     places = (*stayed, *(move | {"host": move["target"]} for move in other.moves if move in one.moves))
     for place in places:
         claims[Key("host", place["host"], history.resource)] += size

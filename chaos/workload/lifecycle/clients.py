@@ -36,7 +36,7 @@ def _hops(moves: list[Document]) -> Document:
 
 
 class Submitter(Holder):
-    """Submits under a few ids, watches them, and renews, resizes, moves and releases them."""
+    """Submits under a few ids, watches them, and renews, resizes, edits, moves and releases them."""
 
     usual_wait = 0.1, 0.3  # Its calls pass through the coordinator, and take longer.
 
@@ -55,6 +55,8 @@ class Submitter(Holder):
         elif (read := await self.call("GET", self.path(id, "wait=0.1" if chance < 0.35 else ""))).status == 200:
             if "ended_at" in read.reply:
                 await self.release(id)
+            elif "edits" in self.calls.size.lifecycle and "unit" not in read.reply and self.random.random() < 0.4:
+                await self._edit(read.reply)
             elif read.reply["state"] == "placed":
                 await self._change(self.held[id][0], read.reply)
 
@@ -81,9 +83,17 @@ class Submitter(Holder):
             claim = await self.call("POST", _action_path(view, "move"), {"source": source}, seconds=self.haste())
             if claim.status in (200, 201) and self.random.random() < 0.6:
                 await self._settle_move(claim.reply)
-        elif "resizes" in features and not body.keys() & {"phases", "run"}:
-            size = {"resources": {"slot": self.random.randint(1, 4)}}
-            await self.call("POST", _action_path(view, "resize"), size, seconds=self.haste())
+        elif not body.keys() & {"phases", "run"}:
+            number = self.random.randint(1, 4)
+            resizes = {"resizes": {"resources": {"slot": number}}, "scaling": {"count": number}}
+            if allowed := [resize for feature, resize in resizes.items() if feature in features]:
+                await self.call("POST", _action_path(view, "resize"), self.random.choice(allowed), seconds=self.haste())
+
+    async def _edit(self, view: Document) -> None:
+        edit = self.random.choice(
+            [{"priority": self.random.randint(0, 2)}] * 2 + [{"max_runtime": self.random.randint(1, 4)}]
+        )
+        await self.call("PATCH", self.path(view["id"], f"uid={view['uid']}"), edit, seconds=self.haste())
 
     async def _settle_move(self, view: Document) -> None:
         action = self.random.choice(("move/confirm", "move/confirm", "move/abort"))

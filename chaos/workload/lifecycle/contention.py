@@ -75,4 +75,7 @@ class GuaranteeSubmitter(Submitter):
         return request | terms | ({"wait": "forever"} if self.random.random() < 0.6 else {})
 
     async def _change(self, body: Document, view: Document) -> None:
-        """Its requests stay as they are."""
+        """Its requests keep their size and their host."""
+
+    async def _edit(self, view: Document) -> None:
+        """Its requests keep their priority, and have no time limit."""

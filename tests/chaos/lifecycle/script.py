@@ -31,9 +31,9 @@ class LifecycleScript(Script):
         self._submitted[id] = self.wall_time()
         return self.send(self._bodies[id], 201 if hosts else 202, self.shown(id, *hosts))
 
-    def shown(self, id, *hosts, size=None, to=None, state=None, **more):
+    def shown(self, id, *hosts, size=None, count=None, to=None, state=None, **more):
         body = self._bodies[id]
-        member = {"count": body.get("count", 1), "resources": {"slot": size} if size else body["resources"]}
+        member = {"count": count or body.get("count", 1), "resources": {"slot": size} if size else body["resources"]}
         view = self.view(body) | {term: body[term] for term in _TERMS if term in body}
         view |= {"tenant": body["tenant"], "submitted_at": self._submitted[id], "members": [member]}
         view["instances"] = [{"member": "main", "index": index, "host": host} for index, host in enumerate(hosts)]
@@ -53,6 +53,10 @@ class LifecycleScript(Script):
         view = self.shown(id, *hosts, **details)
         reply = (200, view) if hosts else ()
         return self.call("POST", f"/v1/requests/{id}/{action}?tenant=t&uid={view['uid']}", body, *reply)
+
+    def edit(self, id, body, *hosts):
+        view = self.shown(id, *hosts, **body)
+        return self.call("PATCH", f"/v1/requests/{id}?tenant=t&uid={view['uid']}", body, 200, view)
 
     def put(self, path, body, status=200):
         return self.call("PUT", f"/v1/{path}", body, status, {} if status else None)

@@ -181,6 +181,42 @@ def test_a_resize_that_is_undone(script):
     assert script.found() == [("lost", resize, read)]
 
 
+def test_a_scaling_that_is_undone(script):
+    script.submit("a", 1, A)
+    scaling, read = script.act("a", "resize", {"count": 2}, A, B, count=2), script.look("a", A)
+    assert script.found() == [("lost", scaling, read)]
+
+
+def test_an_added_instance_that_does_not_fit(script):
+    script.submit("a", 3, A)
+    script.act("a", "resize", {"count": 2}, A, A, count=2)
+    script.look("a", A, A, count=2)
+    assert script.kinds() == ["overbooked"]
+
+
+def test_an_instance_that_was_dropped_and_added_again_may_be_elsewhere(script):
+    script.submit("a", 1, A, A, count=2)
+    script.act("a", "resize", {"count": 1})
+    script.act("a", "resize", {"count": 2}, A, B)
+    assert script.found() == []
+
+
+@pytest.mark.parametrize("edit", [{"priority": 2}, {"max_runtime": 60}])
+def test_an_edit_that_is_undone(script, edit):
+    script.submit("a", 1, A)
+    edited, read = script.edit("a", edit, A), script.look("a", A)
+    assert script.found() == [("lost", edited, read)]
+
+
+@pytest.mark.parametrize(("priority", "kinds"), [(0, []), (2, ["wrongly-evicted"])])
+def test_an_eviction_goes_by_the_edited_priority(script, priority, kinds):
+    script.submit("a", 4, A, priority=2 - priority, preemptible=True)
+    script.edit("a", {"priority": priority}, A)
+    script.submit("b", 4, A, priority=1)
+    script.look("a", state="preempted", priority=priority)
+    assert script.kinds() == kinds
+
+
 @pytest.mark.parametrize(("host", "action"), [(B, "move/confirm"), (A, "move/abort")])
 @pytest.mark.parametrize("sent", [False, True])
 def test_a_move_ends_only_if_somebody_may_have_ended_it(script, host, action, sent):

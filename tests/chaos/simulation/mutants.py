@@ -25,6 +25,8 @@ from coordinator.policy.chain import Chain
 from coordinator.queue import passes, preemption
 from coordinator.queue.forecast import FreedHosts
 from coordinator.queue.waiters import WaitingRoom
+from coordinator.queue_signals import Entered
+from coordinator.request_edits import Scaling, TermEdits
 from coordinator.routing.owner import HostOwner
 from coordinator.routing.router import Router
 from ring import codec, journal
@@ -34,8 +36,9 @@ from ring.membership import RING
 from ring.store import ANY_VERSION, Check, Committed, Conflict, Create, Delete, Put, Unknown
 from ring.writer import Writer
 from scheduler.model import booking
-from scheduler.model.hosts import Usage
-from scheduler.model.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry, Reservation
+from scheduler.model.edits import with_count, with_terms
+from scheduler.model.hosts import HostRecord, Usage
+from scheduler.model.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry, Reservation, live_request
 from scheduler.model.tenants import TenantTree
 from scheduler.placement import fit
 from scheduler.placement.accounts import Accounts
@@ -349,6 +352,34 @@ def journal_is_not_kept_for_the_history(patch):
     patch.setattr(History, "needed_from", lambda _self: None)
 
 
+def edit_is_not_written(patch):
+    """A new priority or time limit is acknowledged, and the old one stays."""
+
+    async def change(self, key, uid, terms):
+        return with_terms(await self._lifecycle.amend(key, uid, lambda record: record), terms)
+
+    patch.setattr(TermEdits, "change", change)
+
+
+def scaling_is_not_written(patch):
+    """A lower count is acknowledged, and the instances stay."""
+    scale = Scaling._scale
+
+    async def only_upwards(self, call):
+        node, _ = await self._context.look_up(call.key)
+        record = live_request(node)
+        if record and record.grants and record.uid == call.uid and call.count < record.spec.instances:
+            return Entered(with_count(record, 0, call.count))
+        return await scale(self, call)
+
+    patch.setattr(Scaling, "_scale", only_upwards)
+
+
+def gpu_cordon_is_not_written(patch):
+    """A device's cordon is acknowledged, and it takes new work all the same."""
+    patch.setattr(HostRecord, "with_gpus", lambda self, *_: self)
+
+
 class Aim(NamedTuple):
     """What exposes a mutant soonest, and the violation that it must cause."""
 
@@ -376,6 +407,7 @@ MUTANTS = {
     ticket_ends_on_time_alone: Aim(["lose-reply"], ("quotas", "resizes"), "over-quota"),
     batch_is_not_validated: Aim(["delay"], kind="overbooked"),
     exclusive_use_is_not_booked: Aim(["lose-reply"], kind="overbooked"),
+    gpu_cordon_is_not_written: Aim(["lose-reply"], kind="broken-constraint"),
     release_wakes_nobody: Aim(["lose-reply"], ("queue",), "lost-wake-up"),
     eviction_ignores_priority: Aim(["lose-reply"], ("queue", "preemption"), "wrongly-evicted"),
     renewal_is_not_written: Aim(["lose-reply"], ("leases",), "ended-early"),
@@ -395,6 +427,8 @@ MUTANTS = {
     guarantee_does_not_protect: Aim(["lose-reply"], ("guarantees",), "wrongly-evicted"),
     guarantee_is_not_reclaimed: Aim(["lose-reply"], ("guarantees",), "broken-guarantee"),
     min_runtime_is_ignored: Aim(["lose-reply"], ("guarantees",), "wrongly-evicted"),
+    edit_is_not_written: Aim(["lose-reply"], ("edits",), "lost"),
+    scaling_is_not_written: Aim(["lose-reply"], ("scaling",), "lost"),
     clock_step_counts_as_time: Aim(["jump-clocks"], ("leases", "queue"), "ended-early"),
     journal_is_not_kept_for_the_history: Aim(["history-outage"], ("history",), "wrong-history"),
     stream_resumes_at_the_tail: Aim(["kill"], ("events",), "broken-stream"),
