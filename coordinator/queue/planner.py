@@ -18,6 +18,7 @@ from coordinator.queue.reservations import (
 from coordinator.queue.reserving import REFRESH_SECONDS
 from coordinator.queue.shares import Shares
 from coordinator.queue.waiters import EquivalenceClass, WaitingRoom, pending_reason_of
+from ring.clock import Gap
 from scheduler.model.amounts import Amounts
 from scheduler.model.config import Config
 from scheduler.model.errors import NeverFits, NoRoom, OverQuota, Refusal, Undecided
@@ -44,7 +45,10 @@ class QueuePlanner:
         queue_policy: QueuePolicy,
         is_ruled: Callable[[RequestSpec], bool] = lambda _spec: False,
         reserving: ReservationPolicy = DEFAULT_RESERVING,
+        gaps: Callable[[], Sequence[Gap]] = tuple,
     ) -> None:
+        self.gaps = gaps
+        """Gives what the steps of the cluster's clock have skipped."""
         self.room = WaitingRoom(is_ruled)
         self.running = RunningWork()
         self.past = PastUses()
@@ -165,7 +169,7 @@ class QueuePlanner:
         self._described = self._shared = self.stirred = False
 
     def shares(self, snapshot: Snapshot, used: Mapping[str, Amounts], config: Config, now: float) -> Shares:
-        return Shares(snapshot, used, config, partial(self.past.of, now=now))
+        return Shares(snapshot, used, config, partial(self.past.of, now=now), self.gaps())
 
     def _rouse_evictors(self, shares: Shares, now: float) -> None:
         """Wake the waiters that may evict more than they could, though no room has come free."""

@@ -40,7 +40,11 @@ def choose_victims(
     highest = math.inf if shares.may_reclaim(spec) else spec.priority
     candidates = preemptible.below(snapshot.table, highest, evicted)
     if tree.shelters:
-        until = candidates.field("started_at") + candidates.by_tenant(lambda name: tree.shelters.get(name, 0.0))
+        started = candidates.field("started_at")
+        until = started + candidates.by_tenant(lambda name: tree.shelters.get(name, 0.0))
+        for first, last in shares.gaps:  # What a step of the clock skipped is no run time.
+            skipped_from = np.maximum(started, first)
+            until = until + np.maximum(last - skipped_from, 0.0) * (until > skipped_from)
         shares.sheltered_until = until[until > now].min(initial=shares.sheltered_until)
         candidates = candidates.only(until <= now)
     if not len(candidates.entries):

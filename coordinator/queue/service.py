@@ -112,7 +112,7 @@ class Queue:
         reserving: ReservationPolicy,
     ) -> None:
         self.contenders: list[Contender] = []
-        self.planner = QueuePlanner(queue_policy, chain.applies, reserving)
+        self.planner = QueuePlanner(queue_policy, chain.applies, reserving, lambda: context.clock.record.gaps)
         self._round_context = RoundContext(context, leader, chain, self.planner, applier)
         self._context = context
         self._leader = leader

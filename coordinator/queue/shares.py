@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ring.clock import Gap
 from scheduler.model.amounts import PINNED_CPU, WHOLE, Amounts
 from scheduler.model.config import Config, tenant_in
 from scheduler.model.errors import OverQuota
@@ -26,8 +27,15 @@ class Shares:
     """Each tenant's use, with what one pass has changed."""
 
     def __init__(
-        self, snapshot: Snapshot, used: Mapping[str, Amounts], config: Config, past: PastUse = lambda _tenant: {}
+        self,
+        snapshot: Snapshot,
+        used: Mapping[str, Amounts],
+        config: Config,
+        past: PastUse = lambda _tenant: {},
+        gaps: Sequence[Gap] = (),
     ) -> None:
+        self.gaps = gaps
+        """Of the cluster's clock. They count towards no `min_runtime`."""
         self._snapshot = snapshot
         self._used = used
         self._config, self._tree = config, tenant_tree(config)

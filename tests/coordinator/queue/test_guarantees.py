@@ -178,6 +178,17 @@ def test_work_runs_its_minimum_and_is_evicted_without_another_event():
     assert harness.settle() == ["urgent"]
 
 
+def test_a_step_of_the_clock_does_not_count_towards_the_minimum():
+    harness = desk_of(1, slow={"min_runtime": "10m"})
+    harness.run("batch", tenant="slow", **SPOT)
+    harness.wait("urgent", priority=9)
+    gap = harness.now + 100, harness.now + 86_500
+    harness.planner.gaps, harness.now = lambda: [gap], gap[1] + 499
+    assert harness.settle() == []
+    harness.now += 2
+    assert harness.settle() == ["urgent"]
+
+
 def test_work_with_a_minimum_is_not_lent_reserved_room():
     harness = desk_of(2, slow={"min_runtime": "1h"})
     harness.run("short", duration="10m")
