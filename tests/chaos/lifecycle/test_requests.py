@@ -190,7 +190,8 @@ def test_a_scaling_that_is_undone(script):
 def test_an_added_instance_that_does_not_fit(script):
     script.submit("a", 3, A)
     script.act("a", "resize", {"count": 2}, A, A, count=2)
-    script.look("a", A, A, count=2)
+    for _ in range(2):
+        script.look("a", A, A, count=2)
     assert script.kinds() == ["overbooked"]
 
 
@@ -212,6 +213,7 @@ def test_an_edit_that_is_undone(script, edit):
 def test_an_eviction_goes_by_the_edited_priority(script, priority, kinds):
     script.submit("a", 4, A, priority=2 - priority, preemptible=True)
     script.edit("a", {"priority": priority}, A)
+    script.look("a", A, priority=priority)
     script.submit("b", 4, A, priority=1)
     script.look("a", state="preempted", priority=priority)
     assert script.kinds() == kinds
