@@ -195,6 +195,8 @@ _CHECKS = {
     ViolationKind.PARTIAL: "No request placed in part",
     ViolationKind.RESURRECTED: "No released request back again",
     ViolationKind.BROKEN_CONSTRAINT: "No hard constraint broken",
+    ViolationKind.BROKEN_GUARANTEE: "No guarantee broken",
+    ViolationKind.OUT_OF_ORDER: "No waiter passed out of turn",
     ViolationKind.STALE_READ: "No stale read",
     ViolationKind.FALSE_REFUSAL: "No refusal of what fitted",
     ViolationKind.LEAK: "No capacity leaked",
