@@ -30,15 +30,15 @@ from bench.site import Site, check_instances, placing_calls, progress, running_s
 from ring.errors import Fault
 from ringyard import RingyardError
 
-_REST_PER_CALL = 20
+_PAUSE_PER_CALL = 20
 _OPENER = build_opener(ProxyHandler({}))
 
 
 class Page(NamedTuple):
     address: str
     calls: tuple[str, ...]
-    rest_seconds: float
-    longest_rest_seconds: float = 30
+    interval_seconds: float
+    longest_interval_seconds: float = 30
 
 
 def pages(host: str) -> dict[str, Page]:
@@ -49,7 +49,7 @@ def pages(host: str) -> dict[str, Page]:
         f"v1/state?hosts={host}",
     )
     return {
-        "overview": Page("", ("dashboard/pulse", "dashboard/history?span=5m"), 2, 4),
+        "overview": Page("", ("dashboard/status", "dashboard/history?span=5m"), 2, 4),
         "hosts": Page("hosts?by=rack", ("dashboard/map?by=rack",), 2, 10),
         "requests": Page("requests", ("dashboard/requests?limit=100",), 3),
         "queue": Page("queue", ("v1/queue?limit=100",), 2),
@@ -71,7 +71,7 @@ class Tab:
             began = time.perf_counter()
             asked = max(map(self._call, self.page.calls))
             self.loads += 1
-            earned = min((time.perf_counter() - began) * _REST_PER_CALL, self.page.longest_rest_seconds)
+            earned = min((time.perf_counter() - began) * _PAUSE_PER_CALL, self.page.longest_interval_seconds)
             closed.wait(max(asked, earned))
 
     def _call(self, target: str) -> float:
@@ -80,10 +80,10 @@ class Tab:
             body = response.read()
         self.received_bytes += len(body)
         if not target.startswith("dashboard/map"):
-            return self.page.rest_seconds
+            return self.page.interval_seconds
         answer = json.loads(body)
         self.known = "&known=" + ",".join(shard["stamp"] for shard in answer["shards"])
-        return float(answer["rest_seconds"])
+        return float(answer["interval_seconds"])
 
 
 @contextmanager

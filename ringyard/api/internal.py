@@ -108,8 +108,8 @@ GET_ASSET = DASHBOARD.add(
 GET_SESSION = DASHBOARD.add(
     "get_session", "GET /dashboard/session", Access.READ_CLUSTER, "See what the token may do", dict[str, Any]
 )
-GET_PULSE = DASHBOARD.add(
-    "get_pulse", "GET /dashboard/pulse", Access.READ_CLUSTER, "Read each replica's state and stock", dict[str, Any]
+GET_STATUS = DASHBOARD.add(
+    "get_status", "GET /dashboard/status", Access.READ_CLUSTER, "Read each replica's state and totals", dict[str, Any]
 )
 GET_HISTORY = DASHBOARD.add(
     "get_history",

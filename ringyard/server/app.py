@@ -29,7 +29,7 @@ from scheduler.model.names import check_name, did_you_mean, shown
 log = logging.getLogger(__name__)
 
 _DRAIN_POLL_SECONDS = 0.01
-_WATCHING = ("/metrics", "/dashboard/session", "/dashboard/pulse", "/dashboard/history")
+_WATCHING = ("/metrics", "/dashboard/session", "/dashboard/status", "/dashboard/history")
 
 
 class FrontDoor:

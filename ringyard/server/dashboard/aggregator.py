@@ -25,14 +25,14 @@ from coordinator.replica import Replica
 from ring.errors import Unavailable, Unreachable
 from ring.link import Method
 from ringyard.server.metrics import monitor as history
-from ringyard.server.metrics.collector import STATES, Stock, state_codes, stock_of
+from ringyard.server.metrics.collector import STATES, HostTotals, state_codes, totals_of
 from ringyard.server.metrics.monitor import Monitor, QueueSize
 from ringyard.server.views import View
 from scheduler.model.hosts import HOST_LABEL
 from scheduler.model.selectors import Selector
 from scheduler.placement.table import HostTable, ResourceColumn
 
-LACKS = 255
+NO_RESOURCE = 255
 """In place of a percentage, for a host without the resource."""
 
 
@@ -92,21 +92,21 @@ def _highest_percent(columns: list[ResourceColumn], rows: int) -> NDArray[np.uin
         )
         np.maximum(highest, share, out=highest)
     percent = np.clip(np.rint(highest * 100), highest > 0, 100 - (highest < 1))
-    return np.where(highest < 0, LACKS, percent).astype(np.uint8)
+    return np.where(highest < 0, NO_RESOURCE, percent).astype(np.uint8)
 
 
 Q = TypeVar("Q")
 A = TypeVar("A")
 
 _ANSWER_SECONDS = 2.0
-_LEAST_REST_SECONDS = 2.0
-_REST_SECONDS_PER_HOST = 4e-5
+_LEAST_INTERVAL_SECONDS = 2.0
+_INTERVAL_SECONDS_PER_HOST = 4e-5
 _MOST_CHOICES = 200
 
 
 class ReplicaStatus(Struct, frozen=True):
     state: str
-    stock: Stock
+    totals: HostTotals
     queue: QueueSize | None
     moving: int = 0
     plugins: dict[str, LastCall] = {}
@@ -134,15 +134,15 @@ class Aggregator:
         context.link.serve(HISTORY, self._history)
         context.link.serve(HEAT, self._heat)
 
-    async def pulse(self) -> View:
+    async def status(self) -> View:
         self._monitor.look()
         ring, changes = self._context.membership.ring, list(self._monitor.changes)
         answers = await self._ask_all(STATUS, Done())
         statuses = {
-            name: answers.get(name) or ReplicaStatus("silent", Stock(self._last_hosts.get(name, 0)), None)
+            name: answers.get(name) or ReplicaStatus("silent", HostTotals(self._last_hosts.get(name, 0)), None)
             for name in ring.members
         }
-        self._last_hosts = {name: status.stock.hosts for name, status in statuses.items()}
+        self._last_hosts = {name: status.totals.hosts for name, status in statuses.items()}
         calls = [call for status in statuses.values() for call in status.plugins.items()]
         return {
             "now": self._context.world.wall_time(),
@@ -153,7 +153,12 @@ class Aggregator:
             "moving": statuses[ring.coordinator].moving if ring.coordinator else 0,
             "plugins": dict(sorted(calls, key=lambda call: call[1].at)),  # The latest of each stays.
             "replicas": [
-                {"name": name, "url": ring.members[name].url, "state": each.state, **msgspec.structs.asdict(each.stock)}
+                {
+                    "name": name,
+                    "url": ring.members[name].url,
+                    "state": each.state,
+                    **msgspec.structs.asdict(each.totals),
+                }
                 for name, each in statuses.items()
             ],
         }
@@ -178,7 +183,7 @@ class Aggregator:
             "states": STATES,
             "resources": sorted({name for heat in heats.values() for name in heat.resources})[:_MOST_CHOICES],
             "labels": sorted({name for heat in heats.values() for name in heat.labels})[:_MOST_CHOICES],
-            "rest_seconds": max(_LEAST_REST_SECONDS, hosts * _REST_SECONDS_PER_HOST),
+            "interval_seconds": max(_LEAST_INTERVAL_SECONDS, hosts * _INTERVAL_SECONDS_PER_HOST),
         }
 
     async def _ask_all(self, method: Method[Q, A], question: Q) -> dict[str, A]:
@@ -200,7 +205,7 @@ class Aggregator:
         state = "serving" if context.shard.ready else "no store" if context.store.session is None else "loading"
         return ReplicaStatus(
             state,
-            stock_of(context.shard.slice.table),
+            totals_of(context.shard.slice.table),
             self._monitor.waiters.size(),
             self._replica.request_index.moving,
             self._replica.chain.plugins.last_calls,

@@ -111,9 +111,9 @@ async def session(call: Call) -> web.Response:
     )
 
 
-@ROUTES.serve(internal.GET_PULSE)
-async def pulse(call: Call) -> web.Response:
-    return await _shared(call, call.http.app[AGGREGATOR].pulse)
+@ROUTES.serve(internal.GET_STATUS)
+async def status(call: Call) -> web.Response:
+    return await _shared(call, call.http.app[AGGREGATOR].status)
 
 
 @ROUTES.serve(internal.GET_HISTORY)

@@ -24,7 +24,7 @@ MOST_RESOURCES = 32
 _CODES = {state: code for code, state in enumerate(STATES)}
 
 
-class Stock(Struct, frozen=True):
+class HostTotals(Struct, frozen=True):
     """Amounts are as in replies: cores, bytes, counts."""
 
     hosts: int = 0
@@ -38,14 +38,14 @@ class Stock(Struct, frozen=True):
     largest: dict[str, float] = {}
 
 
-def stock_of(table: HostTable) -> Stock:
+def totals_of(table: HostTable) -> HostTotals:
     def plain(units: dict[str, float] | dict[str, int]) -> dict[str, float]:
         return {name: units[name] / units_per_whole(name) for name, _ in columns}
 
     columns = sorted(table.columns.items(), key=lambda each: (-each[1].hosts, each[0]))[:MOST_RESOURCES]
     digest = digest_of(table)
     by_state = np.bincount(state_codes(table)[table.present], minlength=len(STATES))
-    return Stock(
+    return HostTotals(
         hosts=digest.hosts,
         instances=int(table.instances.sum(where=table.present)),
         states=dict(zip(STATES, by_state.tolist(), strict=True)),
@@ -125,15 +125,15 @@ class ReplicaCollector(Collector):
     def _hosts(self) -> Iterator[Metric]:
         if not self._context.shard.ready:  # Its table may then have hosts that another replica reports too.
             return
-        stock = stock_of(self._context.shard.slice.table)
-        yield _gauge("hosts", "Hosts that this replica owns.", stock.states, "state")
-        yield _gauge("instances", "Instances on this replica's hosts.", stock.instances)
+        totals = totals_of(self._context.shard.slice.table)
+        yield _gauge("hosts", "Hosts that this replica owns.", totals.states, "state")
+        yield _gauge("instances", "Instances on this replica's hosts.", totals.instances)
         yield _gauge(
-            "capacity", "What this replica's hosts have, in cores, bytes or counts.", stock.capacity, "resource"
+            "capacity", "What this replica's hosts have, in cores, bytes or counts.", totals.capacity, "resource"
         )
-        yield _gauge("used", "What is booked on this replica's hosts.", stock.used, "resource")
-        yield _gauge("free", "What is free on this replica's ready hosts.", stock.free, "resource")
-        yield _gauge("largest_free", "The most that one instance can get on this replica.", stock.largest, "resource")
+        yield _gauge("used", "What is booked on this replica's hosts.", totals.used, "resource")
+        yield _gauge("free", "What is free on this replica's ready hosts.", totals.free, "resource")
+        yield _gauge("largest_free", "The most that one instance can get on this replica.", totals.largest, "resource")
 
     def _ring(self) -> Iterator[Metric]:
         context, ring = self._context, self._context.membership.ring

@@ -28,7 +28,7 @@ STEPS = 3600 // STEP_SECONDS
 _RATES = {"placed": "placement", "refused": "refusal", "kicks": "kick", "escalations": "escalation"}
 _COLUMNS = len(_RATES) + len(BOUNDS_SECONDS) + 1
 _MOST_POINTS = 180
-_LATELY_SECONDS = 60
+_MINUTE_SECONDS = 60
 _EDGES = np.array((0, *BOUNDS_SECONDS, BOUNDS_SECONDS[-1]))
 
 
@@ -69,11 +69,11 @@ def series(first: int, count: int, packed: Iterable[bytes]) -> dict[str, Any]:
             rows += np.frombuffer(each, "<u4").reshape(rows.shape)
     width = -(-count // _MOST_POINTS)
     points = rows[count % width :].reshape(-1, width, _COLUMNS).sum(axis=1)
-    lately = rows[-_LATELY_SECONDS // STEP_SECONDS :].sum(axis=0, keepdims=True)
+    last_minute = rows[-_MINUTE_SECONDS // STEP_SECONDS :].sum(axis=0, keepdims=True)
     return {
         "times": [step * STEP_SECONDS for step in range(first + count % width + width, first + count + 1, width)],
         **_figures(points, width * STEP_SECONDS),
-        "lately": {name: values[0] for name, values in _figures(lately, _LATELY_SECONDS).items()},
+        "last_minute": {name: values[0] for name, values in _figures(last_minute, _MINUTE_SECONDS).items()},
     }
 
 

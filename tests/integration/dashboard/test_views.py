@@ -90,7 +90,7 @@ def test_a_large_map_is_shared_filtered_and_paged_and_outlasts_the_store(tab, st
     tab.shows("1 host", "a7")
 
     cluster.zookeeper.kill()
-    eventually(lambda: {each["state"] for each in cluster.ok("GET", "/dashboard/pulse")["replicas"]} == {"no store"})
+    eventually(lambda: {each["state"] for each in cluster.ok("GET", "/dashboard/status")["replicas"]} == {"no store"})
     tab.page.goto("about:blank")
     tab.open(url, "hosts")
     tab.shows("This map is old", "2,100 hosts")

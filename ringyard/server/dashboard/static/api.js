@@ -16,7 +16,7 @@ export class Problem extends Error {
     this.document = document;
   }
 
-  get passing() {
+  get transient() {
     return this.status === 0 || this.status === 429 || this.status >= 500;
   }
 }
@@ -70,7 +70,7 @@ export async function getAll(target, query) {
   return items;
 }
 
-/** Null for what does not exist, or is not for this token's eyes. */
+/** Null for what does not exist, or what this token may not read. */
 export async function getIfAny(target, query) {
   try {
     return await get(target, query);

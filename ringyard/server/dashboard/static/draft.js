@@ -43,7 +43,7 @@ export function fieldsOf(text) {
   const listed = (entries) => entries.map((pair) => pair.join("=")).join(", ");
   return {
     id, tenant, count, wait, priority, strategy,
-    ...Object.fromEntries(PLAIN_RESOURCES.map((each) => [each, resources[each] ?? " "])), // A blank outlasts the address.
+    ...Object.fromEntries(PLAIN_RESOURCES.map((each) => [each, resources[each] ?? " "])), // The address keeps a space, but drops an empty value.
     resources: listed(Object.entries(resources).filter(([each]) => !PLAIN_RESOURCES.includes(each))),
     shared: listed(Object.entries(shared)),
     where: selector(where),

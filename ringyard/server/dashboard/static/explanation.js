@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { entry, number, plain, sentence } from "./format.js";
 import { hostLink, href } from "./links.js";
 import { badge, card, padded, table, wrapped } from "./parts.js";
-import { hindranceTitle, reasonList } from "./request_parts.js";
+import { causeTitle, reasonList } from "./request_parts.js";
 
 const MOST_MEMBERS = 12;
 
@@ -19,7 +19,7 @@ const REMEDIES = {
 
 /** For identical instances, the count that a dry run confirmed is the only figure: the others leave out what may be evicted. */
 export function whyNotCard(refusal, found) {
-  const title = `Why not: ${hindranceTitle(refusal.code)}`;
+  const title = `Why not: ${causeTitle(refusal.code)}`;
   const isSet = found.members.length > 1 || found.conflict?.constraints.length > 0;
   const counted = refusal.code === "no_room" && !isSet && found.suggestions.some((each) => each.kind === "count");
   return [

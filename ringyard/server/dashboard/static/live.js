@@ -1,37 +1,37 @@
-// Keep a part of the page current, at a pace that the cluster does not feel.
+// Polling: keep a part of the page current, and call less often while the calls are slow.
 
 import { h, update } from "./dom.js";
 import { elsewhere, failure, notice } from "./parts.js";
 
-const REST_PER_CALL = 20; // A call that took 200 ms is followed by 4 s of rest.
+const PAUSE_PER_CALL = 20; // A call that took 200 ms is followed by a pause of 4 s.
 
 /** Have everything on the page load again now. */
 export function refreshAll() {
   dispatchEvent(new Event("ringyard:changed"));
 }
 
-/** Run `step` again and again until `signal` aborts, but not while the tab is hidden. It may return its rest. */
-export async function repeat(signal, step, { seconds = 2, longestRest = 30 } = {}) {
+/** Run `step` again and again until `signal` aborts, but not while the tab is hidden. It may return the seconds to pause. */
+export async function repeat(signal, step, { seconds = 2, longestPause = 30 } = {}) {
   let wake = () => {};
   let woken = false;
-  const rouse = () => {
+  const loadNow = () => {
     woken = true;
     wake();
   };
-  addEventListener("ringyard:changed", rouse, { signal });
-  document.addEventListener("visibilitychange", rouse, { signal });
+  addEventListener("ringyard:changed", loadNow, { signal });
+  document.addEventListener("visibilitychange", loadNow, { signal });
   while (!signal.aborted) {
     woken = false;
     const began = performance.now();
     const asked = (document.hidden ? null : await step()) ?? seconds;
-    const rest = Math.max(asked * 1000, Math.min((performance.now() - began) * REST_PER_CALL, longestRest * 1000));
-    if (!woken) await new Promise((resolve) => setTimeout((wake = resolve), rest));
+    const pause = Math.max(asked * 1000, Math.min((performance.now() - began) * PAUSE_PER_CALL, longestPause * 1000));
+    if (!woken) await new Promise((resolve) => setTimeout((wake = resolve), pause));
   }
 }
 
-/** An element that shows `render(await load())`. Through a passing failure it keeps the last answer, and says so. */
-export function live(signal, load, render, { failed = failure, ...pace } = {}) {
-  const trouble = h("div.stack");
+/** An element that shows `render(await load())`. Through a transient failure it keeps the last answer, and says so. */
+export function live(signal, load, render, { failed = failure, ...timing } = {}) {
+  const notices = h("div.stack");
   const content = h("div.stack", h("div.skeleton", { role: "status", "aria-label": "Loading" }));
   let shownAt = null;
   repeat(signal, async () => {
@@ -39,16 +39,16 @@ export function live(signal, load, render, { failed = failure, ...pace } = {}) {
       const loaded = await load();
       if (signal.aborted) return;
       update(content, render(loaded));
-      update(trouble);
+      update(notices);
       shownAt = new Date();
     } catch (problem) {
       if (problem.status === undefined) reportError(problem);
-      if (!problem.passing) shownAt = null;
-      update(trouble, shownAt && staleNotice(problem, shownAt));
+      if (!problem.transient) shownAt = null;
+      update(notices, shownAt && staleNotice(problem, shownAt));
       if (!shownAt) update(content, failed(problem));
     }
-  }, pace);
-  return h("div.stack", trouble, content);
+  }, timing);
+  return h("div.stack", notices, content);
 }
 
 export function staleNotice(problem, shownAt) {

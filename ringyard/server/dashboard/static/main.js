@@ -76,7 +76,7 @@ async function start() {
       main.querySelector("input").focus();
     } else {
       show("Unavailable", () => failure(problem));
-      if (problem.passing) setTimeout(start, RETRY_MS);
+      if (problem.transient) setTimeout(start, RETRY_MS);
     }
   }
 }

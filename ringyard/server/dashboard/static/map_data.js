@@ -3,7 +3,7 @@
 import { get, Problem } from "./api.js";
 import { naturalOrder } from "./format.js";
 
-export const LACKS = 255;
+export const NO_RESOURCE = 255;
 export const BY_REPLICA = "(replica)";
 const DIGITS = 12;
 

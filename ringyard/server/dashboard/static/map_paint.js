@@ -1,7 +1,7 @@
 // Paint the visible part of the heat map.
 
 import { counted } from "./format.js";
-import { LACKS } from "./map_data.js";
+import { NO_RESOURCE } from "./map_data.js";
 import { cornerOf, TITLE_HEIGHT } from "./map_layout.js";
 
 export const HEAT_STEPS = 7;
@@ -46,7 +46,7 @@ const side = (pitch) => pitch - (pitch >= 24 ? 3 : pitch >= 10 ? 2 : pitch >= 4 
 
 function paintHost(pen, [x, y], pitch, use, stateColour, palette) {
   const size = side(pitch);
-  pen.fillStyle = stateColour || (use === LACKS ? palette.sunken : palette.heat[shade(use)]);
+  pen.fillStyle = stateColour || (use === NO_RESOURCE ? palette.sunken : palette.heat[shade(use)]);
   if (pitch < LEAST_ROUNDED_PITCH) pen.fillRect(x, y, size, size);
   else {
     pen.beginPath();
@@ -61,7 +61,7 @@ function paintHost(pen, [x, y], pitch, use, stateColour, palette) {
     pen.moveTo(x + size * 0.25, y + size * 0.75);
     pen.lineTo(x + size * 0.75, y + size * 0.25);
     pen.stroke();
-  } else if (use === LACKS) {
+  } else if (use === NO_RESOURCE) {
     pen.fillStyle = palette.edge;
     pen.fillRect(x + size / 2 - 1, y + size / 2 - 1, 2, 2);
   } else if (use && pitch >= LEAST_NUMBERED_PITCH) {
@@ -75,7 +75,7 @@ function paintHost(pen, [x, y], pitch, use, stateColour, palette) {
 export function meanUse(group, hosts) {
   let total = 0, count = 0;
   for (const host of group.hosts) {
-    if (hosts.use[host] !== LACKS) [total, count] = [total + hosts.use[host], count + 1];
+    if (hosts.use[host] !== NO_RESOURCE) [total, count] = [total + hosts.use[host], count + 1];
   }
   return count ? Math.round(total / count) : null;
 }

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { counted } from "./format.js";
 import { hostHref } from "./links.js";
-import { LACKS } from "./map_data.js";
+import { NO_RESOURCE } from "./map_data.js";
 import { cornerOf, fittingLayout, moved, placeAt, TITLE_HEIGHT } from "./map_layout.js";
 import { meanUse, paint } from "./map_paint.js";
 import { hideTip, showTip } from "./overlays.js";
@@ -86,7 +86,7 @@ export class HeatMap {
       return [group.title, counted(group.hosts.length, "host"), mean === null ? `no ${resource}` : `on average ${mean}% of ${resource} in use`];
     }
     const host = group.hosts[slot];
-    const use = hosts.use[host] === LACKS ? `has no ${hosts.resource || "resources"}` : `${hosts.use[host]}% of ${resource} in use`;
+    const use = hosts.use[host] === NO_RESOURCE ? `has no ${hosts.resource || "resources"}` : `${hosts.use[host]}% of ${resource} in use`;
     return [hosts.names[host], use, `${hosts.stateOf(host)}, owned by ${hosts.owners[host]}`];
   }
 

@@ -1,4 +1,4 @@
-// What floats above the page: questions, messages and the pointer's tip.
+// Overlays: dialogs, toasts and the tooltip.
 
 import { h, update } from "./dom.js";
 import { sentence } from "./format.js";

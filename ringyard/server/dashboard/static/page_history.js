@@ -7,7 +7,7 @@ import { amount, entry, inUsualOrder, plain, sentence, span, sum } from "./forma
 import { href } from "./links.js";
 import { live } from "./live.js";
 import { ago, badge, card, clipped, empty, failure, heading, notice, pager, period, table, tabs, wrapped } from "./parts.js";
-import { hindranceTitle } from "./request_parts.js";
+import { causeTitle } from "./request_parts.js";
 
 const SPANS = { "1h": 3600, "1d": 86_400, "7d": 604_800, "30d": 2_592_000 };
 const STEPS = 12, MOST_LINES = 6, PAGE = 50;
@@ -23,7 +23,7 @@ export function historyPage({ signal, query }) {
       trail: tenant && { href: link({ tenant: null }), text: "All tenants" },
       actions: tabs("Time span", Object.keys(SPANS).map((each) => [each, link({ span: each }), SPANS[each] === seconds])),
     }),
-    live(signal, () => meanUse(tenant, seconds), (use) => useCard(use, query.resource, link), { seconds: 60, longestRest: 600, failed }),
+    live(signal, () => meanUse(tenant, seconds), (use) => useCard(use, query.resource, link), { seconds: 60, longestPause: 600, failed }),
     live(signal, ended, (page) => [gaps(page.coverage), endedCard(page, cursor, link)], { seconds: 10, failed: (problem) => problem.status !== 404 && failure(problem) }),
   ];
 }
@@ -66,7 +66,7 @@ function gaps({ gaps: found }) {
 }
 
 function endedCard({ items, next }, cursor, link) {
-  const waits = ({ waited }) => Object.entries(waited).map(([code, seconds]) => `${span(seconds)} (${hindranceTitle(code)})`).join(", ");
+  const waits = ({ waited }) => Object.entries(waited).map(([code, seconds]) => `${span(seconds)} (${causeTitle(code)})`).join(", ");
   return card("Requests that have ended",
     items.length ? table(items, {
       Request: (each) => clipped(each.id),

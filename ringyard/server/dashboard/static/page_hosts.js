@@ -3,7 +3,7 @@ import { h, update } from "./dom.js";
 import { counted, inUsualOrder, naturalOrder, number, selector, sentence, sum } from "./format.js";
 import { hostLink, href, remember } from "./links.js";
 import { refreshAll, repeat, staleNotice } from "./live.js";
-import { BY_REPLICA, HostColumns, LACKS } from "./map_data.js";
+import { BY_REPLICA, HostColumns, NO_RESOURCE } from "./map_data.js";
 import { HEAT_STEPS, STATE_COLOURS } from "./map_paint.js";
 import { HeatMap } from "./map_view.js";
 import { noHosts } from "./page_overview.js";
@@ -20,7 +20,7 @@ export function hostsPage({ signal, query }) {
   const view = { resource: query.resource ?? "", by: query.by, where: query.where ?? "", name: query.name ?? "", state: query.state ?? "" };
   const hosts = new HostColumns();
   const map = new HeatMap(hosts, narrowTo, signal);
-  const [trouble, nothing, legend, list] = [h("div.stack"), h("div"), h("div"), h("div.stack")];
+  const [notices, nothing, legend, list] = [h("div.stack"), h("div"), h("div"), h("div.stack")];
   const [resourceChoice, groupChoice] = [h("div"), h("div")];
   let groups = [], grouped = 0, shownAt = null, typing = null;
   let page = Math.max(0, Number.parseInt(query.page) || 0);
@@ -74,17 +74,17 @@ export function hostsPage({ signal, query }) {
       }
       shownAt = new Date();
       drawChoices(answer);
-      update(trouble,
+      update(notices,
         answer.old && notice("warn", "This map is old", "The store cannot be reached, so this is what the replicas last knew."),
         answer.missing.length > 0 &&
         notice("warn", "Some hosts are missing", `These replicas are silent, or still loading: ${answer.missing.join(", ")}.`));
       draw(grouped !== hosts.version);
       grouped = hosts.version;
-      return answer.rest_seconds;
+      return answer.interval_seconds;
     } catch (problem) {
       if (problem.status === undefined) reportError(problem);
-      if (problem.status === 400) update(trouble, notice("bad", "The filter was not understood", sentence(problem.message), shownAt && " The map below is of the last one that was."));
-      else update(trouble, shownAt ? staleNotice(problem, shownAt) : failure(problem));
+      if (problem.status === 400) update(notices, notice("bad", "The filter was not understood", sentence(problem.message), shownAt && " The map below is of the last one that was."));
+      else update(notices, shownAt ? staleNotice(problem, shownAt) : failure(problem));
     }
   }
 
@@ -92,10 +92,10 @@ export function hostsPage({ signal, query }) {
     h("input", { type: "search", value: view[name], placeholder, spellcheck: "false", oninput: ({ target }) => change({ [name]: target.value }) });
   drawChoices({ resources: [], labels: [] });
   map.show([]);
-  repeat(signal, step, { longestRest: 10 });
+  repeat(signal, step, { longestPause: 10 });
   return [
     heading("Hosts"),
-    trouble,
+    notices,
     card(null,
       h("div.controls", padded(h("div.fields",
         field("Name", input("name", "Any part of it")),
@@ -124,7 +124,7 @@ function listOf(groups, count, hosts, page, turnTo) {
   for (const group of groups) {
     for (const host of group.hosts) {
       const use = hosts.use[host];
-      const rank = (ranks[hosts.state[host] ? 0 : use === LACKS ? LACKS + 1 : LACKS - use] ??= []);
+      const rank = (ranks[hosts.state[host] ? 0 : use === NO_RESOURCE ? NO_RESOURCE + 1 : NO_RESOURCE - use] ??= []);
       if (rank.length < end) rank.push({ host, group, name: hosts.names[host] });
     }
   }
@@ -135,7 +135,7 @@ function listOf(groups, count, hosts, page, turnTo) {
     State: ({ host }) => badge(hosts.stateOf(host)),
     Group: hosts.by && hosts.by !== BY_REPLICA && (({ group }) => group.title),
     Replica: ({ host }) => hosts.owners[host],
-    "In use": ({ host }) => hosts.use[host] !== LACKS && h("div.share", bar(hosts.use[host] / 100, "accent"), `${hosts.use[host]}%`),
+    "In use": ({ host }) => hosts.use[host] !== NO_RESOURCE && h("div.share", bar(hosts.use[host] / 100, "accent"), `${hosts.use[host]}%`),
   }), count > LISTED && h("div.foot", `${number(first + 1)} to ${number(end)} of ${number(count)}`,
     h("div.actions", turn("Previous", page - 1, !page), turn("Next", page + 1, end === count))));
 }

@@ -13,12 +13,12 @@ export function overviewPage({ signal, query }) {
   const chosen = SPANS.includes(query.span) ? query.span : SPANS[0];
   const choices = tabs("Time span", SPANS.map((each) => [each, href("", { span: each }), each === chosen]));
   async function load() {
-    const [pulse, history] = await Promise.all([get("dashboard/pulse"), get("dashboard/history", { span: chosen })]);
-    return { pulse, history };
+    const [status, history] = await Promise.all([get("dashboard/status"), get("dashboard/history", { span: chosen })]);
+    return { status, history };
   }
   return [
     heading("Overview", { actions: choices }),
-    live(signal, load, overview, { longestRest: 4 }),
+    live(signal, load, overview, { longestPause: 4 }),
   ];
 }
 
@@ -27,13 +27,13 @@ export function noHosts() {
     command(`ringyard import hosts.csv --url ${location.origin}`));
 }
 
-function overview({ pulse, history }) {
-  const { capacity, used, states } = totals(pulse.replicas);
+function overview({ status, history }) {
+  const { capacity, used, states } = totals(status.replicas);
   const hosts = sum(Object.values(states));
   return [
-    h("div.stack", ringNotices(pulse)),
-    figures(pulse, history, states),
-    ringCard(pulse),
+    h("div.stack", ringNotices(status)),
+    figures(status, history, states),
+    ringCard(status),
     h("div.columns", rateCard(history), latencyCard(history)),
     card(["Capacity in use", hosts > 0 && h("a", { href: href("hosts") }, "Heat map")],
       hosts ? padded(gauges(used, capacity)) : noHosts()),
@@ -51,7 +51,7 @@ function totals(replicas) {
   return { capacity: added("capacity"), used: added("used"), states: added("states") };
 }
 
-function figures({ replicas, queue, moving }, { lately }, states) {
+function figures({ replicas, queue, moving }, { last_minute: recent }, states) {
   const unready = Object.entries(states).filter(([state, count]) => state !== "ready" && count);
   return h("div.stats",
     stat("Ready hosts", number(entry(states, "ready", 0)),
@@ -60,9 +60,9 @@ function figures({ replicas, queue, moving }, { lately }, states) {
       moving ? `${number(moving)} of them moving` : "placed now", href("requests")),
     stat("Waiting", queue ? number(queue.depth) : "–",
       queue ? (queue.depth ? `the oldest for ${span(queue.oldest_seconds)}` : "the queue is empty") : "the coordinator is silent", href("queue")),
-    stat("Requests placed", rate(lately.placed), "over the last minute"),
-    stat("Median latency", lately.p50 == null ? "–" : latency(lately.p50),
-      lately.p99 == null ? "no request in the last minute" : `99% within ${latency(lately.p99)}`));
+    stat("Requests placed", rate(recent.placed), "over the last minute"),
+    stat("Median latency", recent.p50 == null ? "–" : latency(recent.p50),
+      recent.p99 == null ? "no request in the last minute" : `99% within ${latency(recent.p99)}`));
 }
 
 function chartCard(title, history, lines, format, leastTop) {

@@ -9,8 +9,8 @@ const KINDS = { filter: "filter", score: "score", gate: "gate", url: "plug-in", 
 
 export function policiesPage({ signal }) {
   async function load() {
-    const [policies, state, pulse] = await Promise.all([get("v1/policies", { limit: 1000 }), get("v1/state"), get("dashboard/pulse")]);
-    return { policies: policies.items.toSorted((a, b) => a.priority - b.priority), site: state.site, calls: pulse.plugins };
+    const [policies, state, status] = await Promise.all([get("v1/policies", { limit: 1000 }), get("v1/state"), get("dashboard/status")]);
+    return { policies: policies.items.toSorted((a, b) => a.priority - b.priority), site: state.site, calls: status.plugins };
   }
   return [
     heading("Policies", { about: "Gates hold requests back. Filters, scores and plug-ins choose among hosts, lowest priority first." }),

@@ -4,7 +4,7 @@ import { capitalised, number, secondsSince, sentence, span } from "./format.js";
 import { href, requestLink } from "./links.js";
 import { live } from "./live.js";
 import { card, clipped, command, empty, heading, pager, table } from "./parts.js";
-import { asks, hindranceTitle, releaseButton } from "./request_parts.js";
+import { asks, causeTitle, releaseButton } from "./request_parts.js";
 
 const PAGE = 100;
 
@@ -28,7 +28,7 @@ function listing({ items, next, total }, session, cursor) {
       "Priority#": (each) => each.priority ?? 0,
       "Waiting#": (each) => span(secondsSince(each.submitted_at)),
       Asks: (each) => asks(each.members),
-      Why: (each) => h("div.why", h("b", capitalised(hindranceTitle(each.code))), each.detail && h("span.muted", sentence(each.detail))),
+      Why: (each) => h("div.why", h("b", capitalised(causeTitle(each.code))), each.detail && h("span.muted", sentence(each.detail))),
       "#": session.may_submit && ((each) => releaseButton(session, each)),
     }),
     (next || cursor) && pager(`${number(total)} in all`, cursor && href("queue"), next && href("queue", { cursor: next })));

@@ -5,7 +5,7 @@ import { amounts, counted, number, plain, secondsSince, selector, sentence, span
 import { hostLink, href } from "./links.js";
 import { live } from "./live.js";
 import { ago, badge, card, empty, facts, failure, heading, notice, padded, source, table } from "./parts.js";
-import { hindranceTitle, placementCard, reasonList, releaseButton, routeCard } from "./request_parts.js";
+import { causeTitle, placementCard, reasonList, releaseButton, routeCard } from "./request_parts.js";
 import { topologyCard } from "./topology.js";
 
 const EXPLAIN_BUDGET = "3s";
@@ -13,7 +13,7 @@ const MOST_ROWS = 200;
 const NOT_ASKED_FOR = ["instances", "route", "uid", "state", "submitted_at", "placed_at", "ended_at", "cause", "code", "detail", "reasons", "jobs", "moves", "position", "expected_start", "reserved"];
 
 export function requestPage({ signal, session, name, query: { tenant } }) {
-  const [topology, placement, explanation, rest] = Array.from({ length: 4 }, () => h("div.stack"));
+  const [topology, placement, explanation, details] = Array.from({ length: 4 }, () => h("div.stack"));
   let explained = null, located = null;
 
   /** The hosts' labels are read once for each placement. */
@@ -27,7 +27,7 @@ export function requestPage({ signal, session, name, query: { tenant } }) {
 
   /** An explanation takes many dry runs, so it is asked for once for each state and cause, and again only on demand. */
   async function explain(request) {
-    const occasion = (explained = occasionOf(request));
+    const key = (explained = explanationKey(request));
     const pending = request.state === "pending";
     update(explanation, pending && h("div.skeleton"));
     if (!pending && !(request.state === "placed" && hasWishes(request))) return;
@@ -35,15 +35,15 @@ export function requestPage({ signal, session, name, query: { tenant } }) {
     const content = await get(path`v1/requests/${name}/explain`, { tenant, budget: EXPLAIN_BUDGET }).then(
       (found) => (pending ? [helpCard(found, request.code, { aside: again, keepsId: true, replaces: request.uid }), isSet(request) && roomCard(found)] : wishesCard(found.wishes)),
       (problem) => card(["No explanation", again], padded(sentence(problem.message))));
-    if (explained === occasion) update(explanation, content);
+    if (explained === key) update(explanation, content);
   }
 
   function render(request) {
-    if (explained !== occasionOf(request)) explain(request);
+    if (explained !== explanationKey(request)) explain(request);
     locate(request);
     const asked = Object.fromEntries(Object.entries(request).filter(([field]) => !NOT_ASKED_FOR.includes(field)));
     update(placement, jobCard(request.jobs), placementCard(request.instances));
-    update(rest, memberCard(request), card(null, source("The request as JSON", asked)));
+    update(details, memberCard(request), card(null, source("The request as JSON", asked)));
     return [
       heading(request.id, {
         trail: request.state === "pending" ? { href: href("queue"), text: "Queue" } : { href: href("requests"), text: "Requests" },
@@ -59,16 +59,16 @@ export function requestPage({ signal, session, name, query: { tenant } }) {
 
   function failed(problem) {
     explained = located = null;
-    for (const part of [topology, placement, explanation, rest]) update(part);
+    for (const part of [topology, placement, explanation, details]) update(part);
     if (problem.status !== 404) return failure(problem);
     return card(null, empty(`There is no request ${name}`, "It was released, or belongs to another tenant. A refused request is never stored.",
       h("a.button", { href: href("requests") }, "All requests")));
   }
 
-  return [live(signal, () => get(path`v1/requests/${name}`, { tenant }), render, { failed }), topology, placement, explanation, rest];
+  return [live(signal, () => get(path`v1/requests/${name}`, { tenant }), render, { failed }), topology, placement, explanation, details];
 }
 
-const occasionOf = ({ uid, state, code }) => `${uid} ${state} ${code}`;
+const explanationKey = ({ uid, state, code }) => `${uid} ${state} ${code}`;
 const isSet = ({ members, constraints }) => members.length > 1 || Boolean(constraints);
 
 function hasWishes({ members, constraints = [] }) {
@@ -80,7 +80,7 @@ function status(request) {
   if (state === "pending") {
     // For identical instances, the one figure is that of the suggestion below.
     const detail = code === "no_room" && !isSet(request) && Object.keys(reasons ?? {}).length ? null : request.detail;
-    return notice("warn", `Why it waits: ${hindranceTitle(code)}`, [cause, detail].map((text) => text && h("p", sentence(text))), reasonList(reasons));
+    return notice("warn", `Why it waits: ${causeTitle(code)}`, [cause, detail].map((text) => text && h("p", sentence(text))), reasonList(reasons));
   }
   return cause && notice(state === "succeeded" ? "good" : "warn", "Why it ended", sentence(cause));
 }

@@ -69,7 +69,7 @@ export function submitPage({ signal, session, query }) {
 }
 
 function refusal(problem) {
-  const title = problem.passing ? "No answer; it is safe to send this again" : problem.status === 409 ? "Refused" : "Not accepted";
+  const title = problem.transient ? "No answer; it is safe to send this again" : problem.status === 409 ? "Refused" : "Not accepted";
   return [notice("bad", title, sentence(problem.message), reasonList(problem.document?.reasons))];
 }
 

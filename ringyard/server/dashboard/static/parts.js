@@ -103,7 +103,7 @@ export function notice(tone, title, ...content) {
 
 export function failure(problem) {
   const titles = { 0: "Cannot reach the cluster", 400: "Not understood", 403: "Not allowed", 404: "Not found" };
-  const advice = problem.passing ? " This page keeps trying." : "";
+  const advice = problem.transient ? " This page keeps trying." : "";
   return card(null, h("div", { role: "alert" },
     empty(titles[problem.status] ?? "The cluster could not answer", sentence(problem.message) + advice, elsewhere(problem))));
 }

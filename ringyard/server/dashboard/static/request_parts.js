@@ -84,7 +84,7 @@ export function placementCard(instances, title = "Placement") {
     sorted.length > MOST_ROWS && h("div.foot", `The first ${MOST_ROWS} of ${number(sorted.length)} rows.`));
 }
 
-export function hindranceTitle(code) {
+export function causeTitle(code) {
   return entry({
     no_room: "no room",
     never_fits: "no host could ever hold it",

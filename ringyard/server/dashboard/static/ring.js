@@ -24,7 +24,7 @@ function figure(replicas) {
     const share = hosts ? replica.hosts / hosts : 1 / replicas.length;
     const length = Math.max(share * 100 - (replicas.length > 1 ? GAP : 0), 0);
     const arc = (kind, part) => svg(`circle.${kind}`, { r: RADIUS, pathLength: 100, "stroke-width": THICKNESS, transform: "rotate(-90)",
-      class: replica.state !== "serving" && "troubled", "stroke-dasharray": `${part} ${100 - part}`, "stroke-dashoffset": -start * 100 });
+      class: replica.state !== "serving" && "degraded", "stroke-dasharray": `${part} ${100 - part}`, "stroke-dashoffset": -start * 100 });
     const angle = (start + share / 2) * 2 * Math.PI, reach = RADIUS + THICKNESS;
     const slice = svg("g", { style: { "--colour": `var(--${replica.colour})` } },
       svg("title", `${replica.name}: ${counted(replica.hosts, "host")}`),
@@ -42,8 +42,8 @@ function state(replica) {
   if (replica.state !== "serving") return badge(replica.state);
   if (!replica.hosts) return badge("no hosts");
   if (!entry(replica.states, "ready", 0)) return [badge("exhausted"), h("small.muted", "no ready host")];
-  const spent = inUsualOrder(Object.keys(replica.largest)).filter((name) => replica.capacity[name] && !replica.largest[name]);
-  return spent.length ? [badge("exhausted"), h("small.muted", `for ${spent.join(", ")}`)] : badge("serving");
+  const exhausted = inUsualOrder(Object.keys(replica.largest)).filter((name) => replica.capacity[name] && !replica.largest[name]);
+  return exhausted.length ? [badge("exhausted"), h("small.muted", `for ${exhausted.join(", ")}`)] : badge("serving");
 }
 
 function largest(replica) {
@@ -51,14 +51,14 @@ function largest(replica) {
   return h("span.muted", names.map((name) => `${amount(name, replica.largest[name])} ${name}`).join(", "));
 }
 
-export function ringCard(pulse) {
-  const replicas = pulse.replicas.map((each, index) =>
+export function ringCard(status) {
+  const replicas = status.replicas.map((each, index) =>
     ({ ...each, colour: each.state === "silent" ? "bad-fill" : `series-${index % COLOURS}` }));
-  const change = pulse.changes.at(-1);
-  return card(["Ring", `epoch ${pulse.epoch}`],
+  const change = status.changes.at(-1);
+  return card(["Ring", `epoch ${status.epoch}`],
     h("div.ring-card", figure(replicas), table(replicas, {
       Replica: (each) => h("div.chips", h("span.key", { title: each.url }, dot(each.colour), h("b", each.name)),
-        each.name === pulse.coordinator && badge("coordinator", "accent")),
+        each.name === status.coordinator && badge("coordinator", "accent")),
       State: (each) => h("div.chips", state(each)),
       "Hosts#": (each) => h("a", { href: href("hosts", { by: "(replica)" }) }, number(each.hosts)),
       "Bookings#": (each) => each.state !== "silent" && number(each.instances),
@@ -81,10 +81,10 @@ function changeText({ epoch, joined, left, coordinator }) {
 }
 
 /** A takeover, stage by stage. */
-export function ringNotices(pulse) {
-  const named = (wanted) => pulse.replicas.filter((each) => each.state === wanted).map((each) => each.name).join(", ");
+export function ringNotices(status) {
+  const named = (wanted) => status.replicas.filter((each) => each.state === wanted).map((each) => each.name).join(", ");
   const [silent, cutOff, loading] = ["silent", "no store", "loading"].map(named);
-  const departure = pulse.changes.findLast((each) => each.left.length && pulse.now - each.at < RECENT_SECONDS);
+  const departure = status.changes.findLast((each) => each.left.length && status.now - each.at < RECENT_SECONDS);
   return [
     cutOff && notice("bad", `No connection to the store: ${cutOff}`, "Nothing can be placed or released there until it is back."),
     silent && notice("bad", `No answer from ${silent}`, "Its hosts pass to the other replicas when its session ends. Until then the totals leave them out."),

@@ -27,7 +27,7 @@ def only(roles, *routes):
 LET_IN = {
     **only(EVERYONE, "GET /healthz", "GET /readyz", "GET /", "GET /assets/{file}", "GET /openapi.json"),
     # What there is, and the rules that a tenant's requests are held to.
-    **only(READERS, *(f"GET /dashboard/{name}" for name in ("session", "pulse", "history", "map", "hosts/{name}"))),
+    **only(READERS, *(f"GET /dashboard/{name}" for name in ("session", "status", "history", "map", "hosts/{name}"))),
     **only(READERS, "GET /metrics", "GET /v1/cluster", "GET /v1/hosts", "GET /v1/state", "POST /v1/state"),
     **only(READERS, *(f"GET /v1/{kind}{one}" for kind in ("pools", "policies", "profiles") for one in ("", "/{name}"))),
     **only({"reader", "admin"}, "GET /v1/probes", "GET /v1/probes/{name}", "GET /v1/cluster/health"),

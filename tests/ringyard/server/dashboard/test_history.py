@@ -22,7 +22,7 @@ def test_replicas_are_added_before_percentiles_are_taken():
     assert found["placed"] == [20, 0, 1]
     assert found["p50"] == [pytest.approx(0.003 + 0.002 * 50 / 90, abs=1e-6), None, 0.004]
     assert found["p99"][0] == 0.95
-    assert found["lately"]["placed"] == 1.75
+    assert found["last_minute"]["placed"] == 1.75
 
 
 def test_an_hour_is_thinned_without_losing_counts_and_older_steps_do_not_return():

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from ringyard.server.dashboard.aggregator import LACKS
+from ringyard.server.dashboard.aggregator import NO_RESOURCE
 from tests.support.cluster import host, request
 
 
@@ -53,7 +53,7 @@ async def test_the_map_tells_idle_full_and_absent_from_nearly_so(door):
         "bare": (None, 25, "ready"),
     }
     assert (await heat(door, "where=!rack"))[1] == {"bare": (None, 75, "ready")}
-    assert (await heat(door, "resource=gpu&where=rack=f"))[1] == {"full": (None, LACKS, "ready")}
+    assert (await heat(door, "resource=gpu&where=rack=f"))[1] == {"full": (None, NO_RESOURCE, "ready")}
     assert (await heat(door, "where=rack=none&by=unknown"))[1] == {}
 
 
@@ -85,8 +85,8 @@ async def test_a_member_that_does_not_answer_is_shown_as_silent_and_the_rest_sti
     door.rig.start("r2")  # It has no front door, and so answers none of the dashboard's calls.
     await door.rig.settle()
     await door.rig.add_on("r1", 8)
-    pulse = (await door.call("GET", "/dashboard/pulse")).body
-    assert [(each["state"], each["capacity"]) for each in pulse["replicas"]] == [
+    status = (await door.call("GET", "/dashboard/status")).body
+    assert [(each["state"], each["capacity"]) for each in status["replicas"]] == [
         ("serving", {"cpu": 8}),
         ("silent", {}),
     ]
