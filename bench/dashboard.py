@@ -1,14 +1,10 @@
 """The dashboard benchmark: the rate that a cluster keeps while simulated viewers watch it.
 
 Two like clusters get rounds of placements, in the order closed, open, open, closed, so that drift cancels. Nobody ever
-looks at the first. On the second, the overview, the heat map by rack and the list of requests are all watched at once,
-each from its first call on.
-
-The other pages make the coordinator follow every request for the next ten minutes. So they are measured last, all
-open together with the first three.
+looks at the first. On the second, the chosen pages are all open at once, and their first calls count too. By default
+they are the six that cost most. Nothing waits on either cluster, so only the pages make a coordinator read requests.
 
 Viewers make the pages' calls at the pages' pace, without a browser to compete for the cores.
-
 tests/integration/dashboard checks them against what Chromium sends.
 """
 
@@ -22,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, build_opener
 
 from bench.load import LoadFailed
@@ -41,7 +37,7 @@ class Page(NamedTuple):
     longest_interval_seconds: float = 30
 
 
-def pages(host: str) -> dict[str, Page]:
+def pages(host: str, request: str) -> dict[str, Page]:
     of_host = (
         f"dashboard/hosts/{host}",
         f"dashboard/hosts/{host}/expected",
@@ -54,6 +50,11 @@ def pages(host: str) -> dict[str, Page]:
         "requests": Page("requests", ("dashboard/requests?limit=100",), 3),
         "queue": Page("queue", ("v1/queue?limit=100",), 2),
         "quotas": Page("quotas", ("v1/tenants?limit=120",), 3),
+        "request": Page(f"requests/{request}", (f"v1/requests/{request}",), 2),
+        "pools": Page("pools", ("v1/pools?limit=120",), 3),
+        "tenants": Page("tenants", ("v1/tenants?limit=500",), 5),
+        "calendar": Page("calendar", ("v1/reservations?limit=500",), 10),
+        "policies": Page("policies", ("v1/policies?limit=1000", "v1/state", "dashboard/status"), 2),
         "host": Page(f"hosts/{host}", of_host, 3),
     }
 
@@ -71,11 +72,11 @@ class Tab:
             began = time.perf_counter()
             asked = max(map(self._call, self.page.calls))
             self.loads += 1
-            earned = min((time.perf_counter() - began) * _PAUSE_PER_CALL, self.page.longest_interval_seconds)
-            closed.wait(max(asked, earned))
+            backoff = min((time.perf_counter() - began) * _PAUSE_PER_CALL, self.page.longest_interval_seconds)
+            closed.wait(max(asked, backoff))
 
     def _call(self, target: str) -> float:
-        """Returns how long to rest at least."""
+        """Returns the least pause."""
         with _OPENER.open(f"{self.url}/{target}{self.known}", timeout=60) as response:
             body = response.read()
         self.received_bytes += len(body)
@@ -100,39 +101,36 @@ def watching(tabs: Sequence[Tab]) -> Iterator[None]:
 
 
 _HOSTS_IN_RACK = 40
-_FIRST_PAGES = ("overview", "hosts", "requests")
+_COSTLIEST = ("overview", "hosts", "host", "requests", "quotas", "policies")
 _LEAST_SHARE = 0.9
 
 
-def measure(hosts: int, requests: int, rounds: int) -> dict[str, dict[str, float]]:
+def measure(hosts: int, requests: int, rounds: int, names: Sequence[str]) -> dict[str, Any]:
     with running_site(0) as closed, running_site(0) as shown:
         for site in (closed, shown):
             site.client.put_hosts(
                 host | {"labels": {"rack": f"rack-{number // _HOSTS_IN_RACK}"}}
                 for number, host in enumerate(standard_hosts(hosts))
             )
+            site.client.put_tenant("lab", quota={"cpu": 100})  # Or the pages of tenants would have no use to ask for.
             site.place(site.new_ids(requests))
-        tabs = {name: Tab(shown.cluster.urls[0], page) for name, page in pages("n0").items()}
-        watched = {"open": [tabs[name] for name in _FIRST_PAGES], "every page": list(tabs.values())}
-        figures = {kind: _compare(closed, shown, kind, each, requests, rounds) for kind, each in watched.items()}
+        tabs = {name: Tab(shown.cluster.urls[0], pages("n0", "job-0")[name]) for name in names}
+        figures = _compare(closed, shown, list(tabs.values()), requests, rounds)
         for site in (closed, shown):
-            check_instances(site.client, 0, requests * (1 + 2 * rounds * len(watched)))
+            check_instances(site.client, 0, requests * (1 + 2 * rounds))
     return figures | {"kib_per_load": {name: tab.received_bytes / tab.loads / 1024 for name, tab in tabs.items()}}
 
 
-def _compare(closed: Site, shown: Site, kind: str, tabs: list[Tab], requests: int, rounds: int) -> dict[str, float]:
-    results: dict[str, list[tuple[float, float]]] = {"closed": [], kind: []}
-    for name in ["closed", kind, kind, "closed"] * rounds:
-        site, watched = (shown, tabs) if name == kind else (closed, [])
-        results[name].append(_round(site, name, watched, requests))
+def _compare(closed: Site, shown: Site, tabs: list[Tab], requests: int, rounds: int) -> dict[str, Any]:
+    results: dict[str, list[tuple[float, float]]] = {"closed": [], "open": []}
+    for kind in ["closed", "open", "open", "closed"] * rounds:
+        site, watched = (shown, tabs) if kind == "open" else (closed, [])
+        results[kind].append(_round(site, kind, watched, requests))
     figures: dict[str, float] = {}
-    for prefix, name in (("closed_", "closed"), ("", kind)):
-        rates, costs = zip(*results[name], strict=True)
-        figures |= {
-            f"{prefix}per_second": statistics.harmonic_mean(rates),
-            f"{prefix}server_us": statistics.mean(costs),
-        }
-    return figures | {"share": figures["per_second"] / figures["closed_per_second"]}
+    for kind, measured in results.items():
+        rates, costs = zip(*measured, strict=True)
+        figures |= {f"{kind}_per_second": statistics.harmonic_mean(rates), f"{kind}_server_us": statistics.mean(costs)}
+    return figures | {"share": figures["open_per_second"] / figures["closed_per_second"]}
 
 
 def _round(site: Site, kind: str, tabs: list[Tab], requests: int) -> tuple[float, float]:
@@ -147,18 +145,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--hosts", type=int, default=100_000)
     parser.add_argument("--requests", type=int, default=10_000, help="placements in a round")
-    parser.add_argument("--rounds", type=int, default=3, help="pairs of rounds of each kind")
+    parser.add_argument("--rounds", type=int, default=4, help="pairs of rounds of each kind")
+    parser.add_argument("--pages", dest="names", nargs="+", choices=list(pages("", "")), default=_COSTLIEST)
     method = vars(parser.parse_args())
-    if min(method.values()) <= 0:
+    if min(method["hosts"], method["requests"], method["rounds"]) <= 0:
         parser.error("every value must be above 0")
     try:
         figures = measure(**method)
     except (LoadFailed, Fault, RingyardError, OSError) as error:
         print(f"the run cannot be counted: {error}", file=sys.stderr)
         return 1
-    missed = [kind for kind in ("open", "every page") if figures[kind]["share"] < _LEAST_SHARE]
-    print(json.dumps({"method": method, **figures, f"below {_LEAST_SHARE:.0%}": missed}, indent=2))
-    return 1 if missed else 0
+    print(json.dumps({"method": method, **figures}, indent=2))
+    return 1 if figures["share"] < _LEAST_SHARE else 0
 
 
 if __name__ == "__main__":

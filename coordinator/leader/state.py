@@ -57,6 +57,8 @@ class LeaderState:
         self._asked = asyncio.Event()
         self._looking = asyncio.Lock()
         self._wanted_until = self._followed_at = 0.0
+        self._deciding_until = 0.0
+        """Until then it polls often. Readers alone do not need that, as each of them catches up."""
         self._epoch = self._config = -1
         self._sweep = 0
 
@@ -72,7 +74,7 @@ class LeaderState:
 
     def follows(self, epoch: int, config: int) -> bool:
         """Whether it has caught up under this epoch and config. Asking keeps it open."""
-        self._wanted_until = self._context.world.now() + _KEEP_OPEN_SECONDS
+        self._wanted_until = self._deciding_until = self._context.world.now() + _KEEP_OPEN_SECONDS
         return self.open and (self._epoch, self._config) == (epoch, config)
 
     async def host_specs(self, hosts: Iterable[str]) -> HostSpecs:
@@ -88,13 +90,15 @@ class LeaderState:
         if key in self.requests.nodes or key in self.requests.unreadable:
             self._doubted[key] = None
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, *, read_only: bool = False) -> None:
         """Afterwards the request cache has every write that was acknowledged before the call.
 
         Raises only `Unreachable`.
         """
         self._callers.append(caller := asyncio.get_running_loop().create_future())
         self._wanted_until = self._context.world.now() + _KEEP_OPEN_SECONDS
+        if not read_only:
+            self._deciding_until = self._wanted_until
         self._asked.set()
         await caller
 
@@ -119,8 +123,10 @@ class LeaderState:
                 yield snapshot
 
     async def run(self) -> None:
+        context = self._context
         while True:
-            await wait_at_most(self._asked, _POLL_SECONDS if self.open else _IDLE_POLL_SECONDS)
+            decides = context.shard.slice.rules.needs_leader or context.world.now() < self._deciding_until
+            await wait_at_most(self._asked, _POLL_SECONDS if self.open and decides else _IDLE_POLL_SECONDS)
             self._asked.clear()
             callers, self._callers = self._callers, []
             failure: Unreachable | None = Unreachable("the coordinator failed; `ringyard doctor` shows the error")

@@ -53,7 +53,7 @@ class TenantReports:
         return answer.by_tenant
 
     async def _serve(self, asked: _Names) -> _Standings:
-        await self._leader.catch_up()
+        await self._leader.catch_up(read_only=True)
         tree, capacities = tenant_tree(self._context.shard.slice.config), {}
         if tree.guaranteed:  # Nothing else needs the hosts.
             async with self._leader.snapshot(fresh=False) as snapshot:

@@ -173,11 +173,11 @@ class QueueReports:
         return WaiterPage(await self._look(page), len(keys), len(keys) > window.after + len(page))
 
     async def _reserving(self, asked: Keys) -> Records:
-        await self._leader.catch_up()
+        await self._leader.catch_up(read_only=True)
         waiters, hosts = self._planner.room.waiters, set(asked.keys)
         promised = ((key, promise) for key in waiters if (promise := self._planner.reservations.of(key)))
         return Records([waiters[key][0] for key, promise in promised if hosts.intersection(promise.reservation.hosts)])
 
     async def _on_hosts(self, asked: Keys) -> Records:
-        await self._leader.catch_up()
+        await self._leader.catch_up(read_only=True)
         return Records([cached.record for name in asked.keys for cached in self._leader.requests.on_host(name)])

@@ -4,6 +4,7 @@ import { h, update } from "./dom.js";
 import { elsewhere, failure, notice } from "./parts.js";
 
 const PAUSE_PER_CALL = 20; // A call that took 200 ms is followed by a pause of 4 s.
+const RETRY_SECONDS = 3;
 
 /** Have everything on the page load again now. */
 export function refreshAll() {
@@ -46,6 +47,7 @@ export function live(signal, load, render, { failed = failure, ...timing } = {})
       if (!problem.transient) shownAt = null;
       update(notices, shownAt && staleNotice(problem, shownAt));
       if (!shownAt) update(content, failed(problem));
+      if (problem.transient) return RETRY_SECONDS;
     }
   }, timing);
   return h("div.stack", notices, content);

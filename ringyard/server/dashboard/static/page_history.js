@@ -11,6 +11,7 @@ import { causeTitle } from "./request_parts.js";
 
 const SPANS = { "1h": 3600, "1d": 86_400, "7d": 604_800, "30d": 2_592_000 };
 const STEPS = 12, MOST_LINES = 6, PAGE = 50;
+const LONGEST_PAUSE = 600; // Each step of the chart makes the database sum every request that ran in it.
 
 export function historyPage({ signal, query }) {
   const { tenant, cursor } = query;
@@ -23,7 +24,7 @@ export function historyPage({ signal, query }) {
       trail: tenant && { href: link({ tenant: null }), text: "All tenants" },
       actions: tabs("Time span", Object.keys(SPANS).map((each) => [each, link({ span: each }), SPANS[each] === seconds])),
     }),
-    live(signal, () => meanUse(tenant, seconds), (use) => useCard(use, query.resource, link), { seconds: 60, longestPause: 600, failed }),
+    live(signal, () => meanUse(tenant, seconds), (use) => useCard(use, query.resource, link), { seconds: Math.min(seconds / 60, LONGEST_PAUSE), longestPause: LONGEST_PAUSE, failed }),
     live(signal, ended, (page) => [gaps(page.coverage), endedCard(page, cursor, link)], { seconds: 10, failed: (problem) => problem.status !== 404 && failure(problem) }),
   ];
 }

@@ -1,7 +1,9 @@
 """The page's files and its own calls. tests/integration/dashboard drives the page itself."""
 
 import base64
+import itertools
 import re
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
@@ -110,3 +112,33 @@ async def test_a_waiter_is_told_what_would_help(door):
     found = (await door.call("GET", "/v1/requests/x/explain")).body
     assert (found["outcome"], found["instances"]) == ("pending", [])
     assert "1 of 2 fit" in [each["text"].replace("fits", "fit") for each in found["suggestions"]]
+
+
+async def test_requests_are_listed_newest_first_with_a_true_total_under_every_filter(door):
+    await door.rig.add(host("h1", 8))
+    clock, stored = door.rig.any.context.clock, []
+    for number in range(14):
+        if number % 4 == 0:
+            clock.align(clock.record, 1.0)  # Some share a second, and some do not.
+        tenant = "ab"[number % 2]
+        record = (await door.rig.submit(f"Job-{number}", tenant=tenant, wait="1h")).record
+        stored.insert(0, {"id": record.spec.id, "tenant": tenant, "state": record.state})
+    await door.call("GET", "/dashboard/requests")
+    await door.call("DELETE", f"/v1/requests/{stored.pop(0)['id']}?tenant=b")
+
+    for tenant, state, text in itertools.product(("", "a", "c"), ("", "placed", "pending"), ("", "job-1")):
+        wanted = [
+            each["id"]
+            for each in stored
+            if tenant in ("", each["tenant"]) and state in ("", each["state"]) and text in each["id"].lower()
+        ]
+        query, listed = {"tenant": tenant, "state": state, "find": text, "limit": 3}, []
+        while True:
+            given = urlencode({name: value for name, value in query.items() if value})
+            page = (await door.call("GET", f"/dashboard/requests?{given}")).body
+            assert page["total"] == len(wanted)
+            listed += [each["id"] for each in page["items"]]
+            if not page["next"]:
+                break
+            query["cursor"] = page["next"]
+        assert listed == wanted
