@@ -13,6 +13,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.integration
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+CODE = re.compile(r"`|[a-z]_[a-z]")
 
 
 def test_an_empty_cluster_says_what_to_do_on_every_page_and_keys_reach_them(tab, url):
@@ -64,8 +65,11 @@ def test_a_waiter_says_why_and_is_seen_to_start(tab, url, cluster):
     cluster.ok("POST", "/v1/hosts/h2/cordon")
     assert cluster.submit("train", 4, count=2, wait="1h").status == 202
     tab.open(url, "queue")
+    tab.shows("No room")
+    assert not CODE.search(tab.text)
     tab.page.get_by_role("link", name="train").click()
     tab.shows("Why it waits: no room", "host cordoned", "h2 is uncordoned")
+    assert not CODE.search(tab.text)
     cluster.ok("POST", "/v1/hosts/h2/uncordon")
     tab.shows("2 instances on 2 hosts")
     assert "Why it waits" not in tab.page.inner_text("main")
@@ -151,10 +155,18 @@ def test_a_takeover_is_shown_as_it_happens_and_so_is_a_lost_connection(tab, star
     cluster.add(*(host(f"h{number}") for number in range(30)))
     coordinator = cluster.ok("GET", "/v1/cluster")["coordinator"]
     watched = next(name for name in cluster.live if name != coordinator)
-    tab.open(cluster.replicas[watched].url)
+    url = cluster.replicas[watched].url
+    cluster.submit("job")
+    tab.open(url)
     tab.shows("on 3 replicas")
     cluster.kill(coordinator)
     tab.shows(f"No answer from {coordinator}")
+    tab.open(url, "hosts")
+    tab.shows("Some hosts are missing", coordinator)
+    tab.open(url, "requests")
+    tab.confirm("Release")  # The list comes from the next coordinator.
+    tab.shows("No requests yet")
+    tab.open(url)
     tab.shows("Takeover complete", f"{coordinator} left", "became the coordinator", "0 of 240")
     cluster.kill(watched)
     tab.shows("Not updated since", "on 2 replicas")
@@ -181,24 +193,27 @@ def test_tokens_decide_what_is_shown_and_offered(tab, tmp_path):
             cluster.call(
                 "POST", "/v1/requests", {"id": f"{tenant}-job", "tenant": tenant, "resources": {"cpu": 1}}, **as_admin
             )
-        tab.open(cluster.urls[0], "hosts/h1")
+        first, second = cluster.urls
+        tab.open(first, "hosts/h1")
         sign_in("wrong")
         tab.shows("That token was not accepted")
-        for secret, sees_theirs, releases, cordons in (
-            (reader, True, 0, 0),
-            (submitter, False, 1, 0),
-            (admin, True, 2, 1),
+        for url, secret, sees_theirs, releases, cordons in (
+            (first, reader, True, 0, 0),
+            (first, submitter, False, 1, 0),
+            (second, submitter, False, 1, 0),
+            (second, admin, True, 2, 1),
         ):
+            tab.open(url, "hosts/h1")
             sign_in(secret)
             tab.shows("Owned by", "mine-job")
             assert (tab.button("Cordon").count(), "theirs" in tab.page.inner_text("main")) == (cordons, sees_theirs)
-            tab.open(cluster.urls[0], "requests")
+            tab.open(url, "requests")
             tab.shows("Submitted", "mine-job")
             assert (tab.button("Release").count(), "theirs" in tab.page.inner_text("main")) == (releases, sees_theirs)
-            tab.open(cluster.urls[0], "quotas")
+            tab.open(url, "quotas")
             tab.shows("No quotas" if sees_theirs else "Without a cap: 1 cpu")
             tab.button("Sign out").click()
-            tab.open(cluster.urls[0], "hosts/h1")
+            tab.shows("Sign in")
         assert not any(secret in url for url in tab.calls for secret in (admin, reader, submitter))
 
 
@@ -208,12 +223,15 @@ def test_themes_and_a_narrow_window(tab, url, cluster):
 
     cluster.add(host(name := "h" * 200))
     cluster.submit("r" * 200)
+    cluster.submit("w" * 200, 8, wait="1h")
     tab.page.set_viewport_size({"width": 360, "height": 700})
     for address, text in {
         "": "Ring",
         "hosts": "1 host",
         f"hosts/{name}": "rrr",
         "requests": "rrr",
+        f"requests/{'r' * 200}": "What it asks for",
+        "queue": "www",
         "new": "Id",
     }.items():
         tab.open(url, address)
@@ -229,7 +247,8 @@ def test_themes_and_a_narrow_window(tab, url, cluster):
 
 def test_the_benchmark_makes_the_calls_that_the_pages_make(tab, url, cluster):
     cluster.add(host("h1", labels={"rack": "a"}))
-    for page in pages("h1").values():
+    cluster.submit("job")
+    for page in pages("h1", "job").values():
         tab.page.goto("about:blank")
         tab.calls.clear()
         tab.open(url, page.address)
