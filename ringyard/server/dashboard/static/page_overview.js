@@ -57,7 +57,7 @@ function figures({ replicas, queue, moving }, { last_minute: recent }, states) {
     stat("Ready hosts", number(entry(states, "ready", 0)),
       unready.map(([state, count]) => `${number(count)} ${state}`).join(", ") || `on ${counted(replicas.length, "replica")}`, href("hosts")),
     stat("Instances", number(Math.max(0, sum(replicas.map((each) => each.instances)) - moving)),
-      moving ? `${number(moving)} of them moving` : "placed now", href("requests")),
+      moving ? `${number(moving)} of them moving` : "booked on hosts", href("requests")),
     stat("Waiting", queue ? number(queue.depth) : "–",
       queue ? (queue.depth ? `the oldest for ${span(queue.oldest_seconds)}` : "the queue is empty") : "the coordinator is silent", href("queue")),
     stat("Requests placed", rate(recent.placed), "over the last minute"),

@@ -89,7 +89,7 @@ export function causeTitle(code) {
     no_room: "no room",
     never_fits: "no host could ever hold it",
     undecided: "the search ran out of time",
-    quota: "its tenant may have no more",
+    quota: "over its tenant's limit",
     gate_closed: "a gate is closed",
     dependency: "other requests must succeed first",
     policy_failed: "a plug-in has failed",
