@@ -12,6 +12,7 @@ import sys
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 
 from msgspec import Struct, structs
 
@@ -105,6 +106,13 @@ class JobRunner:
         """Whether it is on its way to its first step, with nothing to wait for."""
         waits = self.ticket.claimed and self.job.awaits_peers
         return not (waits or self.folder.started.exists() or self.folder.result.exists())
+
+    def update(self, job: Job) -> None:
+        """Take the cluster's latest description. A resize is saved, so that the next agent knows the room in use."""
+        self.job = job
+        if job.resources != self.ticket.job.resources:
+            self.ticket = structs.replace(self.ticket, job=replace(self.ticket.job, resources=job.resources))
+            save(self.folder.ticket, self.ticket)
 
     def set_limits(self, limits: Limits) -> None:
         self.limits = limits

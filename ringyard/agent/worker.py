@@ -9,7 +9,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
 
 from ring.tasks import Tasks, wait_at_most
 from ringyard import ApiError, AsyncClient, Host, Job, LogRead, Work
@@ -30,13 +29,6 @@ _STARTING_AT_ONCE = 2 * (os.cpu_count() or 1)
 """More supervisors would only slow each other down."""
 _JOBS_PULLED_PER_SECOND = 200
 """Each pull lists all of the host's jobs, so one with many pulls less often."""
-
-
-class _Stopping(NamedTuple):
-    """Until when a job that is being stopped holds back every new job, and until when those that need its room."""
-
-    holds_all: float
-    holds_room: float
 
 
 class Worker:
@@ -62,7 +54,8 @@ class Worker:
         """When each job was seen through, for as long as `_wanted` may be older than that."""
         self._changed = asyncio.Event()
         self._tasks = Tasks()
-        self._stopping: dict[str, _Stopping] = {}
+        self._stopping: dict[str, float] = {}
+        """Until when each job that is being stopped holds back all new ones. Then it holds only its own room."""
         self._starting: set[str] = set()
         self._untaken: set[str] = set()
         """Jobs whose folder could not be made, while the host is being tested."""
@@ -96,6 +89,7 @@ class Worker:
                 version, self._wanted = work.version, {job.key: job for job in work.jobs}
                 self._work, self._spared = work, set(self._recovery.unbooked)
                 self._ended_at = {key: at for key, at in self._ended_at.items() if at >= asked_at}
+                self._room = {}  # Other bookings may have changed too.
                 self._changed.set()
                 self._recovery.close_receipts(work)
                 for read in work.log_reads:
@@ -106,6 +100,7 @@ class Worker:
                     "stop_timeout" in each.job.run for key, each in self._runners.items() if key not in self._wanted
                 ):
                     self._room = _room_for_jobs(await self._client.get_host(self._settings.name), work.jobs)
+                    self._changed.set()
                 await asyncio.sleep(min(len(work.jobs) / _JOBS_PULLED_PER_SECOND, _RETRY_SECONDS))
                 continue
             await asyncio.sleep(_RETRY_SECONDS)
@@ -138,29 +133,44 @@ class Worker:
                 if key not in self._stopping:
                     seconds = runner.stop_seconds
                     briefly = seconds if "service" in runner.job.run else min(seconds, STOP_SECONDS)
-                    self._stopping[key] = _Stopping(now + briefly + KILL_SECONDS, now + seconds + KILL_SECONDS)
+                    self._stopping[key] = now + briefly + KILL_SECONDS
                 continue
-            runner.job = self._wanted[key]
+            if key not in self._stopping:  # One that was moved away and back still has its old devices.
+                runner.update(self._wanted[key])
             self._keep_receipt(runner)
-            if runner.limits and (runner.limits.cpu, runner.limits.memory) != job_limits(runner.job):
-                runner.set_limits(self._limits(runner.job))
-        if self._recovery.owes_room or any(each.holds_all > now for each in self._stopping.values()):
-            return  # Their memory, ports and devices may be the very ones that a new job was given.
-        slow = [self._runners[key].job for key, each in self._stopping.items() if each.holds_room > now]
+        # The memory, ports and devices of a job that is stopping may be the very ones that another was given.
+        holds_all = any(until > now for until in self._stopping.values())
+        slow = [self._runners[key].job for key in self._stopping if not self._runners[key].folder.result.exists()]
+        for key, runner in self._runners.items():
+            if key in self._wanted and key not in self._spared:
+                self._follow_resize(runner, holds_all, slow)
+        if self._recovery.owes_room or holds_all:
+            return
         for key, job in self._wanted.items():
             if len(self._starting) >= _STARTING_AT_ONCE:
                 break
             is_new = key not in self._runners and key not in self._ended_at and key not in self._untaken
-            if is_new and not job.held and not (slow and self._needs_room_of(job, slow)):
+            if is_new and not job.held and not self._needs_room_of(job, slow):
                 self._begin(job)
 
+    def _follow_resize(self, runner: JobRunner, holds_all: bool, slow: list[Job]) -> None:
+        """A job that grows waits for its room as a new one does."""
+        cpu, memory = job_limits(runner.job)
+        if (old := runner.limits) is None or (old.cpu, old.memory) == (cpu, memory):
+            return
+        grows = 0 < old.cpu < cpu or 0 < old.memory < memory
+        if not (grows and (holds_all or self._needs_room_of(runner.job, slow))):
+            runner.set_limits(self._limits(runner.job))
+
     def _needs_room_of(self, job: Job, stopping: list[Job]) -> bool:
-        """Or follows one of them, whose checkpoint it may want."""
+        """Whether it needs what a stopping job holds, or follows one, whose checkpoint it may want."""
+        if not stopping:
+            return False
         for other in stopping:
             is_same_request = (other.tenant, other.request) == (job.tenant, job.request)
             if is_same_request or set(job.gpus) & set(other.gpus) or set(job.cells) & set(other.cells):
                 return True
-        used = _total([job, *(runner.job for runner in self._runners.values())])
+        used = _total([job, *(runner.job for key, runner in self._runners.items() if key != job.key)])
         return any(round(used[name] - self._room.get(name, 0), 3) > 0 for name in job.resources)
 
     def _begin(self, job: Job) -> None:

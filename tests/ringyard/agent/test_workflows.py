@@ -1,13 +1,13 @@
 """Retries, secrets, files, slow stops, kept logs and broken hosts, on real workers."""
 
 import base64
-import os
 import shutil
 
 import pytest
 
 from ringyard import ApiError
-from ringyard.agent import worker
+from ringyard.agent import job_runner, worker
+from ringyard.agent.job_folder import Limits, load
 from tests.support.jobs import get, in_state, log_of, logged, soon, submit
 
 FLAKY = {"shell": "echo try $RINGYARD_ATTEMPT; test $RINGYARD_ATTEMPT = 1", "retries": 3}
@@ -61,22 +61,63 @@ async def test_files_are_in_a_commands_folder_a_builds_context_and_a_container(d
         assert await log_of(client, id) == "é\n"
 
 
-async def test_a_job_keeps_its_room_while_it_stops_and_no_more_than_that(door, client, working, tmp_path, monkeypatch):
+@pytest.fixture
+def checkpointing(tmp_path, monkeypatch):
+    """A `run` that stops only once `go` exists, and then leaves `saved`. It holds back no job for time alone."""
     monkeypatch.setattr(worker, "STOP_SECONDS", -worker.KILL_SECONDS)
-    await working()
-    whole = {"resources": {"cpu": len(os.sched_getaffinity(0))}}
     saving = f"until [ -e {tmp_path}/go ]; do sleep 0.05; done; touch {tmp_path}/saved; exit"
-    await submit(
-        door, "a", {"shell": f"trap '{saving}' TERM; echo up; sleep 600 & wait", "stop_timeout": "5m"}, **whole
-    )
+    return {"shell": f"trap '{saving}' TERM; echo up; sleep 600 & wait", "stop_timeout": "5m"}
+
+
+async def see_a_small_job_through(door):
+    """By its end, the worker has acted on all that came before it."""
+    await submit(door, "beside", {"command": ["true"]}, resources={"disk": "1Mi"})
+    await in_state(door, "beside", "succeeded")
+
+
+@pytest.mark.parametrize("resource", ["cpu", "memory", "gpu"])
+async def test_a_job_keeps_its_room_until_it_has_stopped_and_no_more_than_that(
+    door, client, working, program, tmp_path, monkeypatch, checkpointing, resource
+):
+    monkeypatch.setattr(job_runner.JobRunner, "stop_seconds", -worker.KILL_SECONDS)  # As if it had outlived SIGKILL.
+    program("nvidia-smi", "for n in 0 1; do echo $n, GPU-$n, 00000000:3$n:00.0, 16384, 0, 0; done")
+    await working()
+    # The other GPU stays free, so only the device's number shows that the two jobs collide.
+    held = {resource: 1 if resource == "gpu" else (await client.get_host("h1")).capacity[resource]}
+    await submit(door, "a", checkpointing, resources=held)
     await logged(client, "a", "up")
     await client.release("a")
-    await submit(door, "next", {"command": ["test", "-e", f"{tmp_path}/saved"]}, **whole)
-    await submit(door, "beside", {"command": ["true"]}, resources={"memory": "256Mi"})
-    await in_state(door, "beside", "succeeded")
+    await submit(door, "next", {"command": ["test", "-e", f"{tmp_path}/saved"]}, resources=held)
+    await see_a_small_job_through(door)
     assert "jobs" not in await get(door, "next")
     (tmp_path / "go").touch()
     await in_state(door, "next", "succeeded")
+
+
+async def test_no_job_grows_into_the_room_of_one_that_stops_even_under_a_new_agent(
+    door, client, working, tmp_path, data, checkpointing
+):
+    def limits():
+        return {load(path, Limits).memory for path in data.glob("jobs/*/limits")}
+
+    async def has_limit(memory):
+        return memory in limits()
+
+    stop = await working()
+    small, large = 2**28, int((await client.get_host("h1")).capacity["memory"]) // 2
+    for id, run in ("a", checkpointing), ("b", {"shell": "echo up; sleep 600"}):
+        await submit(door, id, run, resources={"memory": small})
+        await logged(client, id, "up")
+    await client.resize("a", {"memory": large})
+    await soon(lambda: has_limit(large))
+    await stop()
+    await client.release("a")
+    await client.resize("b", {"memory": large + small})
+    await working()
+    await see_a_small_job_through(door)
+    assert large + small not in limits()
+    (tmp_path / "go").touch()
+    await soon(lambda: has_limit(large + small))
 
 
 async def test_a_job_that_will_not_stop_is_killed_after_its_own_timeout(door, client, working, data):
