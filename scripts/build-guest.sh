@@ -7,7 +7,7 @@ checkout=$(dirname "$0")/..
 cache=${RINGYARD_GUEST:-$HOME/.cache/ringyard-guest}
 root=$cache/root
 packages="systemd-sysv udev dbus linux-image-cloud-amd64 qemu-guest-agent curl iptables procps busybox-static
-    podman crun containernetworking-plugins docker.io zookeeper haproxy"
+    podman crun containernetworking-plugins docker.io apparmor zookeeper haproxy"
 compose_package=docker-compose=5.5.1 # From conda-forge. Debian 12 has only version 1, which cannot read the file.
 PATH=$PATH:/usr/sbin
 
@@ -59,7 +59,7 @@ services() {
     inside apt-get install --yes --no-install-recommends -o Dpkg::Options::=--force-confold $packages
     inside apt-get clean
     # The tests start what they need. The rest would only cost time.
-    inside systemctl disable docker.service docker.socket containerd.service haproxy.service
+    inside systemctl disable apparmor.service docker.service docker.socket containerd.service haproxy.service
     inside systemctl mask apt-daily.timer apt-daily-upgrade.timer podman-auto-update.timer podman-restart.service
 }
 

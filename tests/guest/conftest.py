@@ -11,9 +11,11 @@ JOURNAL = "journalctl --lines 2000 | grep -v qemu-ga | tail -n 40 | cut -c 1-300
 BUILD_IMAGE = """
     systemctl start docker
     docker image inspect ringyard:0.1.0 && exit
-    tar --append --file /srv/python.tar --directory / ./srv/wheels ./srv/bytecode
-    docker import --change 'ENV PATH=/usr/bin PIP_NO_INDEX=1 PIP_FIND_LINKS=/srv/wheels' \
-        --change 'ENV PIP_COMPILE=0 PYTHONPYCACHEPREFIX=/srv/bytecode' /srv/python.tar python:3.11-slim
+    if ! docker image inspect python:3.11-slim; then
+        tar --append --file /srv/python.tar --directory / ./srv/wheels ./srv/bytecode
+        docker import --change 'ENV PATH=/usr/bin PIP_NO_INDEX=1 PIP_FIND_LINKS=/srv/wheels' \
+            --change 'ENV PIP_COMPILE=0 PYTHONPYCACHEPREFIX=/srv/bytecode' /srv/python.tar python:3.11-slim
+    fi
     cd /srv/checkout
     docker build -f deploy/Dockerfile -t ringyard:0.1.0 .
 """

@@ -76,6 +76,13 @@ def test_a_dockerfile_is_built_with_its_files_and_run(api):
     assert job.log().endswith("FROM THE CONTEXT\n")
 
 
+def test_a_missing_image_fails_the_job_with_its_name_and_cordons_nothing(api):
+    status = api.start({"image": "localhost/absent:1"}).end()
+
+    assert status["state"] == "failed" and "localhost/absent:1" in status["detail"], status
+    assert api.call("GET", f"/v1/hosts/{HOST}")["state"] == "ready"
+
+
 def test_a_job_prefers_the_host_that_has_its_image(api):
     worker = api.call("GET", f"/v1/hosts/{HOST}")
     other = {"resources": worker["resources"], "labels": worker["labels"], "images": ["localhost/other:1"]}
