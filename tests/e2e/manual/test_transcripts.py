@@ -35,11 +35,12 @@ def test_the_examples_of_the_reference_pages_work(terminal, tmp_path):
     do(f"ringyard adopt {save('work.csv', 'inventory.md', 'csv')}")
 
     (tmp_path / "more.csv").write_text("name,cpu,memory,label:gpu-model\nh[7-8],8,32Gi,a100\n")
+    (tmp_path / "on-h8.csv").write_text("id,host,cpu\nsmall,h8,1\n")
     (tmp_path / "migrate.sh").write_text("#!/bin/sh\n")
     (tmp_path / "migrate.sh").chmod(0o755)
     do("ringyard submit --id web --count 3 --cpu 1 --where 'host in (h1,h2,h7)' --prefer host=h1")
     claim, confirm, *others = listed_commands(DOCS / "moves.md")
-    do(claim, confirm, "ringyard import more.csv", "ringyard submit --cpu 1 --prefer host=h8")
+    do(claim, confirm, "ringyard import more.csv", "ringyard adopt on-h8.csv")
     do(*(line for line in others if "--admit" not in line))  # That takes a waiter for which moves make room.
 
     do_listed("queue.md")
