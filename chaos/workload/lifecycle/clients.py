@@ -23,7 +23,6 @@ from coordinator.backup.ledger_copy import LedgerCopy, fill
 from coordinator.backup.messages import LedgerCatchUp, LedgerChanges, LedgerPage, LedgerStart
 from ring.errors import Fault, Unavailable
 
-_IDS = 3
 _HOP = "member", "index", "target"
 
 
@@ -39,9 +38,10 @@ class Submitter(Holder):
     """Submits under a few ids, watches them, and renews, resizes, edits, moves and releases them."""
 
     usual_wait = 0.1, 0.3  # Its calls pass through the coordinator, and take longer.
+    ids = 3
 
     async def step(self) -> None:
-        id, chance = f"{self.name}-{self.random.randrange(_IDS)}", self.random.random()
+        id, chance = f"{self.name}-{self.random.randrange(self.ids)}", self.random.random()
         if chance < 0.1:
             paths = LIST_REQUESTS, LIST_REQUESTS, LIST_HOSTS, "/v1/queue?limit=1000", "/v1/tenants?limit=1000"
             await self.call("GET", self.random.choice(paths))

@@ -11,10 +11,10 @@ from chaos.workload.clients import LIST_REQUESTS, Calls, Holder
 from chaos.workload.lifecycle.clients import Submitter
 
 ORDER_HOST: Document = {"name": "order-host", "resources": {ORDERED: 4}}
-GUARANTEE_HOST: Document = {"name": "guarantee-host", "resources": {"guaranteed": 9}}
+GUARANTEE_HOST: Document = {"name": "guarantee-host", "resources": {"guaranteed": 7}}
 GUARANTEES: dict[str, Document] = {
     "owner": {"guarantee": {"guaranteed": 4}},
-    "patient-owner": {"guarantee": {"guaranteed": 3}, "min_runtime": 1.5},
+    "patient-owner": {"guarantee": {"guaranteed": 1}, "min_runtime": 2},
 }
 BORROWER = "borrower"
 """It is guaranteed nothing."""
@@ -66,16 +66,23 @@ class Newcomer(Holder):
 
 
 class GuaranteeSubmitter(Submitter):
-    """Submits for one tenant, within its guarantee and beyond it."""
+    """Submits for one tenant, within its guarantee and beyond it.
+
+    The borrower mostly has the higher priority, so that only a guarantee can protect the others or get them room.
+    """
+
+    ids = 2
 
     def _draw(self) -> Document:
-        sizes = (1, 2, 2, 3) if self.tenant in GUARANTEES else (2, 3, 4)
-        request = _request(GUARANTEE_HOST, self.tenant, self.random.choice(sizes), self.random.randint(0, 2))
+        sizes, priorities = ((1, 2, 2, 3), (0, 0, 1)) if self.tenant in GUARANTEES else ((2, 3, 4, 5), (0, 2, 2))
+        request = _request(GUARANTEE_HOST, self.tenant, self.random.choice(sizes), self.random.choice(priorities))
         terms = {"preemptible": True} if self.random.random() < 0.75 else {}
         return request | terms | ({"wait": "forever"} if self.random.random() < 0.6 else {})
 
     async def _change(self, body: Document, view: Document) -> None:
-        """Its requests keep their size and their host."""
+        """Its requests keep their size and their host. If one has evicted others, it looks at them at once."""
+        if view.get("evicts"):
+            await self.call("GET", LIST_REQUESTS)
 
     async def _edit(self, view: Document) -> None:
         """Its requests keep their priority, and have no time limit."""
