@@ -36,7 +36,7 @@ from ring.membership import RING
 from ring.store import ANY_VERSION, Check, Committed, Conflict, Create, Delete, Put, Unknown
 from ring.writer import Writer
 from scheduler.model import booking
-from scheduler.model.edits import with_count, with_terms
+from scheduler.model.edits import Terms, with_count, with_terms
 from scheduler.model.hosts import HostRecord, Usage
 from scheduler.model.records import REQUESTS, RULES, TOMBSTONE, USAGE, Claim, Entry, Reservation, live_request
 from scheduler.model.tenants import TenantTree
@@ -354,9 +354,10 @@ def journal_is_not_kept_for_the_history(patch):
 
 def edit_is_not_written(patch):
     """A new priority or time limit is acknowledged, and the old one stays."""
+    write = TermEdits.change
 
     async def change(self, key, uid, terms):
-        return with_terms(await self._lifecycle.amend(key, uid, lambda record: record), terms)
+        return with_terms(await write(self, key, uid, Terms()), terms)
 
     patch.setattr(TermEdits, "change", change)
 
