@@ -37,10 +37,11 @@ Step = tuple[str, Callable[[], dict[str, Any]]]
 
 def _steps(options: argparse.Namespace) -> Iterator[Step]:
     hosts, requests, parts = options.hosts, options.requests, options.only or _PARTS
+    pods = max(requests // 10, 20)
     if "speed" in parts:
         yield "speed", partial(measure_speed, hosts, requests)
         if options.kube:
-            yield "kube-scheduler", partial(measure_peer, options.kube, hosts=hosts, requests=2000, clients=CLIENTS)
+            yield "kube-scheduler", partial(measure_peer, options.kube, hosts=hosts, requests=pods, clients=CLIENTS)
         yield "gangs", partial(measure_gangs, hosts, hosts // 5)
     if "placement" in parts and options.placement:
         yield "Placement", partial(measure_peer, options.placement, hosts=hosts, requests=200, clients=8)
@@ -57,7 +58,7 @@ def _steps(options: argparse.Namespace) -> Iterator[Step]:
         yield "kinds", partial(kinds, hosts)
         yield from [] if options.kind else [("queue kinds", partial(measure_queue_kinds, hosts, requests))]
         for apps in (50, 1) if options.kube else ():
-            sizes = {"hosts": hosts, "requests": 1000, "clients": CLIENTS, "apps": apps}
+            sizes = {"hosts": hosts, "requests": pods // 2, "clients": CLIENTS, "apps": apps}
             yield f"kube-scheduler, {apps} apps", partial(measure_peer, options.kube, "--kinds", **sizes)
     if "kinds-at-scale" in parts:
         yield from [] if "kinds" in parts else [("kinds", partial(kinds, hosts))]
