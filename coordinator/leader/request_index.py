@@ -47,9 +47,9 @@ class RequestIndex:
         leader.requests.observers.append(self._observe)
         context.link.serve(_SEARCH, self._search)
 
-    @property
-    def moving(self) -> int:
-        """How many instances hold room on two hosts. Only the leader knows."""
+    def count_moving(self) -> int:
+        """How many instances hold room on two hosts. Only the leader knows, once it has read the requests."""
+        self._leader.keep_open()
         return self._moving if self._leader.open else 0
 
     async def search(self, search: RequestSearch) -> RequestPage:

@@ -77,6 +77,12 @@ class LeaderState:
         self._wanted_until = self._deciding_until = self._context.world.now() + _KEEP_OPEN_SECONDS
         return self.open and (self._epoch, self._config) == (epoch, config)
 
+    def keep_open(self) -> None:
+        """For a reader that cannot wait. If it is closed, it opens soon."""
+        self._wanted_until = self._context.world.now() + _KEEP_OPEN_SECONDS
+        if not self.open and self._context.coordinates:
+            self._asked.set()
+
     async def host_specs(self, hosts: Iterable[str]) -> HostSpecs:
         """Good for these hosts. From now on the request cache follows their descriptions."""
         requests = self.requests

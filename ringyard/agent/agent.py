@@ -45,7 +45,7 @@ _FIRST_SAMPLE_SECONDS = 0.25
 
 
 class Agent:
-    """The agent's duties. Each has a loop of its own, so a slow script or tool delays no heartbeat."""
+    """The agent's main loops. Each activity has its own, so a slow script or tool delays no heartbeat."""
 
     def __init__(self, client: AsyncClient, settings: AgentSettings) -> None:
         self._client, self._settings = client, settings
@@ -62,13 +62,13 @@ class Agent:
                     await stack.enter_async_context(taking_pushes(settings.listen, self._report))
                 await registration.survey()
                 await self._first_registration()
-                duties = [self._describe(), *map(self._regularly, (self._beat, self._measure, self._consult))]
+                loops = [self._describe(), *map(self._regularly, (self._beat, self._measure, self._consult))]
                 if settings.work:
-                    duties.append(Worker(self._client, settings, registration, self._troubles).run())
+                    loops.append(Worker(self._client, settings, registration, self._troubles).run())
                 log.info("reporting as %s%s", settings.name, ", and taking jobs" if settings.work else "")
                 async with asyncio.TaskGroup() as group:
-                    for duty in duties:
-                        group.create_task(duty)
+                    for loop in loops:
+                        group.create_task(loop)
 
     async def _first_registration(self) -> None:
         pauses, fatal = Backoff(0.5, self._settings.interval_seconds).pauses(), None
@@ -92,10 +92,10 @@ class Agent:
                 await self._registration.survey()
                 await self._registration.register()
 
-    async def _regularly(self, duty: Callable[[], Awaitable[None]]) -> None:
+    async def _regularly(self, action: Callable[[], Awaitable[None]]) -> None:
         while True:
             began = time.monotonic()
-            await duty()
+            await action()
             await asyncio.sleep(max(began + self._settings.interval_seconds - time.monotonic(), 0))
 
     async def _beat(self) -> None:
@@ -182,12 +182,12 @@ def prepare(settings: AgentSettings) -> None:
         raise Invalid(f"--health-check: {check} is not a program")
     if settings.secrets:
         _check_secrets(settings.secrets)
-    if os.getuid() == 0:
-        _create_passable(settings.data)
     if settings.work:
         _prepare_users(settings)
     if settings.work and settings.cgroup:  # The shipped unit names one for every agent.
         _open_cgroup(settings.cgroup)
+    if os.getuid() == 0:
+        _create_passable(settings.data)
 
 
 def _create_passable(folder: Path) -> None:

@@ -112,7 +112,7 @@ class FailureLog:
             self._begin(_CLUSTER, "", f"{error}; trying on")
         except (RingyardError, SourceFailed, OSError) as error:
             self._begin(subject, str(error), f"{subject}: {error}")
-        except Exception as error:  # One duty's fault must not silence the heartbeat, or orphan the jobs.
+        except Exception as error:  # One loop's fault must not silence the heartbeat, or orphan the jobs.
             self._begin(subject, type(error).__name__, f"{subject}: unexpected {error!r}", error)
         else:
             for each in (subject, _CLUSTER) if calls_cluster else (subject,):

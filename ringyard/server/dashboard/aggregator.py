@@ -207,7 +207,7 @@ class Aggregator:
             state,
             totals_of(context.shard.slice.table),
             self._monitor.waiters.size(),
-            self._replica.request_index.moving,
+            self._replica.request_index.count_moving(),
             self._replica.chain.plugins.last_calls,
         )
 

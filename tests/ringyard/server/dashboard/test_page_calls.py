@@ -1,5 +1,6 @@
 """The page's files and its own calls. tests/integration/dashboard drives the page itself."""
 
+import asyncio
 import base64
 import itertools
 import re
@@ -10,6 +11,7 @@ import pytest
 
 from ringyard.server.dashboard.aggregator import NO_RESOURCE
 from tests.support.cluster import host, request
+from tests.support.rig import until
 
 
 async def heat(door, query=""):
@@ -93,6 +95,19 @@ async def test_a_member_that_does_not_answer_is_shown_as_silent_and_the_rest_sti
         ("silent", {}),
     ]
     assert (await door.call("GET", "/dashboard/map")).body["missing"] == ["r2"]
+
+
+async def test_a_move_is_counted_after_the_leader_has_dropped_its_requests(door, monkeypatch):
+    await door.rig.add(host("h1"), host("h2"))
+    await door.rig.submit("web")
+    with monkeypatch.context() as patch:
+        patch.setattr("coordinator.leader.state._KEEP_OPEN_SECONDS", 0.5)
+        moved = await door.call("POST", "/v1/requests/web/move", {"moves": [{"member": "main", "index": 0}]})
+        assert moved.status == 201
+        await until(lambda: not door.rig.any.leader.open)
+    async with asyncio.timeout(10):
+        while (await door.call("GET", "/dashboard/status")).body["moving"] != 1:
+            await asyncio.sleep(0.05)
 
 
 async def test_a_host_shows_each_device(door):
