@@ -61,6 +61,7 @@ class Round:
         """The arrivals that the pass decides, by key."""
         self._pending: list[tuple[Arrival, PendingReason]] = []
         self._config = -1
+        self._reservation_failed = False
 
     async def run(self) -> None:
         """An arrival that is left without an answer is for the next round."""
@@ -195,6 +196,7 @@ class Round:
         # With the starts, or after them. Before them, it would leave their room open to others.
         plans = [*starts, Plan((), reserves=reservation)] if reservation != before else starts
         faults = await self._apply(ring, plans)
+        self._reservation_failed = any(isinstance(fault, Unavailable) for fault in faults[len(starts) :])
         if reservation and not before:
             publish_rules(context)
         if starts:
@@ -209,7 +211,7 @@ class Round:
             return [Unavailable("a replica or the store is slow") for _ in plans]
 
     def _conclude(self, plans: Sequence[Plan], faults: Sequence[Fault | None]) -> None:
-        if any(faults):
+        if any(faults) or self._reservation_failed:
             self.failed = True
             self._round_context.planner.retract(self.outcome)
         for start, plan, fault in zip(self.outcome.starts, plans, faults, strict=True):
@@ -235,7 +237,8 @@ class Round:
                 if arrival.passed_over > _MOST_PASSED_OVER:
                     arrival.settle(NoFit("the queue has not come to it"))
             elif arrival.waits:
-                self._pending.append((arrival, eq_class.pending_reason or _NOT_YET_TRIED))
+                if not self._reservation_failed:  # Else a request sent after its answer could take its room.
+                    self._pending.append((arrival, eq_class.pending_reason or _NOT_YET_TRIED))
             elif eq_class in self.outcome.refusals and not self.failed:
                 refusal = self.outcome.refusals[eq_class]
                 arrival.settle(Fault(refusal.detail) if isinstance(refusal, PlacementFailed) else refusal)

@@ -6,6 +6,7 @@ import pytest
 from msgspec import structs
 
 from coordinator.resizes import Resize
+from ring.errors import Unavailable
 from scheduler.model.config import TENANT, ConfigChange, Tenant
 from scheduler.model.edits import Terms
 from scheduler.model.errors import Conflicted, GateClosed, NoFit, NoRoom, OverQuota
@@ -98,6 +99,25 @@ async def test_a_unit_does_not_land_in_reserved_room(harness):
     with pytest.raises(NoRoom, match="reserved"):
         await harness.rig.submit("unit", unit={})
     assert await harness.used() == {"a": 2}
+
+
+async def test_a_waiter_is_not_acknowledged_before_its_reservation_is_stored(harness):
+    await harness.hosts(a="1")
+    await harness.rig.submit("busy", 2, wait="1h")
+    applier, landed = leader(harness).applier, []
+    apply_all = applier.apply_all
+
+    async def fail_once(ring, plans):
+        reserves = any(plan.reserves for plan in plans)
+        if reserves and not landed:
+            landed.append("nothing")
+            return [Unavailable("the store is slow") for _ in plans]
+        landed.extend("reservation" if reserves else "waiter" for _ in plans)
+        return await apply_all(ring, plans)
+
+    applier.apply_all = fail_once
+    await harness.rig.submit("wide", 4, wait="1h")
+    assert landed == ["nothing", "reservation", "waiter"]
 
 
 async def test_a_move_does_not_land_in_a_reserved_pool(harness):
