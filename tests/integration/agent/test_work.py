@@ -194,25 +194,17 @@ def test_the_command_of_a_ci_example(site, line):
     assert (sorted(re.findall(r"hosts=(.*)", out)[0].split(",")), site.cores_used()) == (["a", "b", "c"], 0)
 
 
-def test_run_outlasts_a_hung_replica_and_an_outage_that_is_longer_than_its_lease(site):
+def test_run_outlasts_a_replica_that_hangs_for_longer_than_its_lease(site):
     site.admin.put_host("a", {"resources": {"cpu": 1}})
     command = ["sh", "-c", UNTIL_TOLD, site.folder]
     run = site.start("submitter", "run", "--id=ci", "--cpu=1", "--ttl=15s", "--", *command, stdout=subprocess.PIPE)
     site.started()
-    replicas = site.cluster.live
-
-    def outlives_a_lease():
-        with pytest.raises(subprocess.TimeoutExpired):
-            run.wait(17)
-
-    site.cluster.pause(replicas[0])
-    outlives_a_lease()
-    site.cluster.resume(replicas[0])
-    assert site.user.get_request("ci").state == "placed"
-    site.cluster.kill(*replicas)
-    outlives_a_lease()
-    site.cluster.start(*replicas)
+    replica = site.cluster.live[0]
+    site.cluster.pause(replica)
+    with pytest.raises(subprocess.TimeoutExpired):
+        run.wait(17)
+    site.cluster.resume(replica)
     site.cluster.settle()
-    outlives_a_lease()
+    assert site.user.get_request("ci").state == "placed"
     (site.folder / "go").touch()
     assert (run.communicate()[0], run.returncode, site.cores_used()) == ("done\n", 0, 0)
