@@ -56,7 +56,7 @@ def levels(history: History) -> list[Level]:
     nodes = [(each.at, float(each.nodes)) for each in samples if each.nodes]
     found = [Level("The largest replica's MiB", memory, SPANS - 1, _MEMORY_TOLERANCE)] if memory else []
     if nodes:  # Most nodes are the journal's, which rightly grows with the rate of writes.
-        tolerance = (1 + _NODES_TOLERANCE) * _speed_up(history, nodes[-1][0]) - 1
+        tolerance = max(_NODES_TOLERANCE, _speed_up(history, nodes[-1][0]) - 1)
         found.append(Level("ZooKeeper's node count", nodes, _NODES_BASELINE_SPANS, tolerance))
     return found
 
