@@ -88,7 +88,7 @@ class Pass:
         reserver = Reserver(self._setting, self._snapshot, self._shares, config, self._now, former, self._ending)
         self._stale = reserver.outdated = stale
         out.reservations = reserver.held
-        if not self._take_turns(reserver, callers, former):
+        if not (reached_all := self._take_turns(reserver, callers, former)):
             out.unfinished = True
             if not reserver.held:
                 out.reservations = former
@@ -101,6 +101,8 @@ class Pass:
             self._protect_followers(reserver, None)
             out.vacated += self._reconsider(former, final=True)
         reserver.held.forecasts = [each for each in reserver.held if not self._has_started(each.reservation.key)]
+        if not reached_all:
+            reserver.keep_the_ended()
         return out
 
     def judge(self, eq_class: EquivalenceClass, reservations: Reservations) -> Start | Refusal:

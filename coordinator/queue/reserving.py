@@ -1,5 +1,6 @@
 """The making of one pass's reservations. It reuses the last pass's forecasts where nothing has changed for them."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -130,6 +131,17 @@ class Reserver:
             if key in self._state.room.waiters and not (gone(key) or self.held.of(key)):
                 each.outdated |= self.outdated
                 self.held.forecasts.append(each)
+
+    def keep_the_ended(self) -> None:
+        """For a pass that ends early: a leader's hosts stay reserved, as an unreached waiter may be next for them.
+
+        Shards then send newcomers to the queue, which takes them in their turn.
+        """
+        leaders = (each for each in self._former if each.usage and not each.reservation.follows)
+        ended = [each for each in leaders if not self.held.of(each.reservation.key)]
+        for each in ended[: self._depth]:
+            each.reservation, each.outdated = structs.replace(each.reservation, starts_at=math.inf), True
+            self.held.forecasts.append(each)
 
     def _hold(self, known: Forecast) -> None:
         sheltered = tuple(islice(self._shares.accounts.tree.shelters, _MOST_SHELTERED))

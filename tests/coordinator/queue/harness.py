@@ -79,15 +79,18 @@ class QueueHarness:
             if not (self.planner.stirred or self.planner.overdue(self.now)):
                 return started
             for start in self.planner.plan(self.snapshot, self.requests.used, self.config, self.now).starts:
-                for victim in start.victims:
-                    self.evicted.append(victim.spec.id)
-                    loser = victim.spec.tenant
-                    self.losses.append((start.waiter.spec.tenant, loser, self.requests.used[loser].get("cpu")))
-                    self._store(victim.spec.key, victim.evicted("evicted", self.now, self.now - victim.submitted_at))
-                book(self.snapshot.table.hosts, start.waiter.spec, start.result.grants)  # Raises if it does not fit.
-                self._store(start.waiter.spec.key, start.waiter.started(start.result.grants, self.now))
+                self.commit(start)
                 started.append(start.waiter.spec.id)
         raise AssertionError("the queue does not come to rest")
+
+    def commit(self, start):
+        for victim in start.victims:
+            self.evicted.append(victim.spec.id)
+            loser = victim.spec.tenant
+            self.losses.append((start.waiter.spec.tenant, loser, self.requests.used[loser].get("cpu")))
+            self._store(victim.spec.key, victim.evicted("evicted", self.now, self.now - victim.submitted_at))
+        book(self.snapshot.table.hosts, start.waiter.spec, start.result.grants)  # Raises if it does not fit.
+        self._store(start.waiter.spec.key, start.waiter.started(start.result.grants, self.now))
 
     def record(self, id):
         return self.requests.get(self.keys[id]).record

@@ -111,6 +111,29 @@ def test_a_late_pass_stops_and_the_next_ones_go_on():
     assert [each.waiter.spec.id for each in outcomes[-1].starts] == ["last"]
 
 
+def test_a_late_pass_leaves_a_started_waiters_host_reserved_until_the_next_in_line_is_reached():
+    harness = QueueHarness()
+    harness.host("a", 4)
+    harness.host("b", 2)
+    harness.run("on-a", 4, on="a")
+    harness.run("on-b", 2, on="b")
+    harness.wait("elsewhere", 2, where={"host": "b"}, priority=1)
+    harness.wait("first", 2, where={"host": "a"})
+    harness.wait("second", 4, where={"host": "a"})
+    assert harness.settle() == []
+    harness.release("on-a")
+    outcome = one_pass(harness, is_late=lambda: True)
+    assert [each.waiter.spec.id for each in outcome.starts] == ["first"] and outcome.unfinished
+
+    def binding_equal_priorities(outcome):
+        found = (each.reservation for each in outcome.reservations if not each.reservation.follows)
+        return {each.key.partition("+")[2]: each.hosts for each in found}
+
+    assert binding_equal_priorities(outcome) == {"elsewhere": ("b",), "first": ("a",)}
+    harness.commit(outcome.starts[0])
+    assert binding_equal_priorities(one_pass(harness)) == {"elsewhere": ("b",), "second": ("a",)}
+
+
 def test_steady_releases_do_not_keep_a_waiter_behind_blocked_ones_from_its_turn():
     harness = full_of_preemptible_work(10)
     harness.run("firm", 0.4, count=10)
