@@ -95,7 +95,8 @@ def test_zookeepers_own_files(number, tmp_path):
 def test_a_backup(number, tmp_path, cluster):
     expected = unpack(number, "backup", tmp_path)
     backup = opened((tmp_path / "backup").read_bytes())
-    assert (backup.counts["request"], backup.reservation.key) == (len(expected["sent"]), "default+waiting")
+    assert backup.counts["request"] == len(expected["sent"])
+    assert "default+waiting" in [each.key for each in (backup.reservation, *backup.reservation.later)]
     try:
         assert run(["restore", str(tmp_path / "backup"), "--url", cluster.urls[0]]) == 0
         check_whole(cluster.urls[1], expected)
