@@ -72,6 +72,15 @@ class Clock:
         skipped = sum(max(min(last, now) - max(first, since), 0.0) for first, last in self.record.gaps)
         return max(now - since - skipped, 0.0)
 
+    def ago(self, seconds: float) -> float:
+        """The latest stamp since which so many seconds have certainly passed."""
+        now = self.time()
+        stamp = now - seconds
+        for first, last in reversed(self.record.gaps):
+            if stamp < min(last, now):
+                stamp -= max(min(last, now) - first, 0.0)
+        return stamp
+
     def align(self, record: ClockRecord, shift: float) -> None:
         self.record, self.aligned = record, True
         self._offset += shift

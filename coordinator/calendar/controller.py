@@ -84,7 +84,9 @@ class CalendarController:
             return 0.0 if await self._evict() else _RETRY_SECONDS
         if calendar is None:
             return math.inf
-        if ended := [name for name, each in calendar.windows.items() if not each.span_at(calendar.now - KEPT_SECONDS)]:
+        # Time that the clock has skipped does not count: it may be set right again, and the window is then to come.
+        kept_since = context.clock.ago(KEPT_SECONDS)
+        if ended := [name for name, each in calendar.windows.items() if not each.span_at(kept_since)]:
             await self._config.change([ConfigChange(WINDOW, name, None) for name in ended], decided_on=owned.config)
         return calendar.next_change - context.world.wall_time()
 

@@ -257,7 +257,7 @@ class History:
     async def _prune(self) -> bool:
         """Returns whether more is waiting."""
         context, retention = self._context, self._settings.retention_seconds
-        before = context.world.wall_time() - retention
+        before = context.clock.ago(retention)  # A clock that jumps ahead must not wipe the history.
         if before <= 0 or context.world.now() < self._prune_at:
             return False
         more: bool = await self._settings.offload(partial(self._database.prune, microseconds(before)))

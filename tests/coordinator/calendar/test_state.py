@@ -1,6 +1,7 @@
 """The calendar binds inside the commit, and outlasts a takeover and a restore."""
 
 import asyncio
+import copy
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from msgspec import msgpack
 from coordinator.backup.validation import check_document
 from coordinator.calendar import controller
 from coordinator.calendar.windows import Proposal
+from ring.clock import ClockRecord
 from ringyard.backup.operations import restore
 from scheduler.model.calendar import WINDOW, Window
 from scheduler.model.config import ConfigItem
@@ -65,6 +67,18 @@ async def test_one_that_has_ended_is_deleted_later(rig):
         await rig.any.windows.put(Proposal(name, Window((), end - 1, end)))
     leader = rig[rig.any.context.membership.ring.coordinator]
     await until(lambda: list(leader.context.shard.slice.config.of(WINDOW, Window)) == ["recent"])
+
+
+async def test_a_jump_of_the_clock_deletes_none(rig):
+    now, week = time.time(), 7 * 86_400
+    context = rig[rig.any.context.membership.ring.coordinator].context
+    context.clock.ago = (jumped := copy.copy(context.clock)).ago
+    jumped.record = ClockRecord(gaps=((now - week, now),))
+    for name, end in ("skipped", now - week / 2), ("old", now - 2 * week):
+        await rig.any.windows.put(Proposal(name, Window((), end - 1, end)))
+    await until(lambda: list(context.shard.slice.config.of(WINDOW, Window)) == ["skipped"])
+    await asyncio.sleep(0.2)
+    assert list(context.shard.slice.config.of(WINDOW, Window)) == ["skipped"]
 
 
 async def test_it_binds_after_a_restore(rig, tmp_path):
