@@ -17,6 +17,7 @@ from coordinator.queue.outsiders import evictions
 from coordinator.queue.passes import PassResult
 from coordinator.queue.planner import QueuePlanner
 from coordinator.queue.rematch import Start
+from coordinator.queue.reservations import Reservations
 from coordinator.queue.waiters import Arrival, EquivalenceClass
 from coordinator.queue_signals import publish_rules
 from ring.errors import Fault, RingMoved, Unavailable
@@ -32,6 +33,7 @@ _EVALUATED_PER_ROUND = 100
 _PASS_SECONDS = 0.04
 """The event loop waits for this. What is left over goes into the next pass."""
 _MOST_PASSED_OVER = 2
+_MOST_ROUNDS_DEFERRED = 8
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Round:
         """The arrivals that the pass decides, by key."""
         self._pending: list[tuple[Arrival, PendingReason]] = []
         self._config = -1
+        self._former = Reservations()
         self._reservation_failed = False
 
     async def run(self) -> None:
@@ -135,7 +138,7 @@ class Round:
             self._admit(arrival)
         callers = [eq_class for arrival, eq_class in self._equivalence_classes.values() if not arrival.waits]
         world = round_context.context.world
-        until = world.now() + _PASS_SECONDS
+        until, self._former = world.now() + _PASS_SECONDS, planner.reservations
         try:
             self.outcome = planner.plan(
                 snapshot, used, books.config, now, callers, lambda: world.now() > until, self._above
@@ -190,12 +193,21 @@ class Round:
         return Plan([*evicted, change], self._config, now, start.result.counted, ignores_reservation=True)
 
     async def _commit(self, ring: Ring, starts: list[Plan]) -> list[Fault | None]:
-        """Why each start failed, if it did. If the reservation fails, the queue makes another round."""
-        context = self._round_context.context
-        before, reservation = context.shard.slice.rules.reservation, self.outcome.reservations.reservation
-        # With the starts, or after them. Before them, it would leave their room open to others.
-        plans = [*starts, Plan((), reserves=reservation)] if reservation != before else starts
-        faults = await self._apply(ring, plans)
+        """Why each start failed, if it did. If the reservation fails, the queue makes another round.
+
+        It is written with the starts, or after them. Before them, it would leave their room open to others.
+        """
+        context, reservations = self._round_context.context, self.outcome.reservations
+        before, keys = context.shard.slice.rules.reservation, [plan.changes[-1].key for plan in starts]
+        faults: list[Fault | None] = []
+        if any(map(self._former.of, keys)):  # A waiter whose start fails keeps its reservation.
+            faults = await self._apply(ring, starts)
+            failed = {key for key, fault in zip(keys, faults, strict=True) if fault and not reservations.of(key)}
+            reservations.forecasts[:0] = [each for each in self._former if each.reservation.key in failed]
+        plans = starts[len(faults) :]
+        if (reservation := reservations.reservation) != before:
+            plans.append(Plan((), reserves=reservation))
+        faults += await self._apply(ring, plans)
         self._reservation_failed = any(isinstance(fault, Unavailable) for fault in faults[len(starts) :])
         if reservation and not before:
             publish_rules(context)
@@ -237,11 +249,18 @@ class Round:
                 if arrival.passed_over > _MOST_PASSED_OVER:
                     arrival.settle(NoFit("the queue has not come to it"))
             elif arrival.waits:
-                if not self._reservation_failed:  # Else a request sent after its answer could take its room.
+                if self._lacks_its_reservation(arrival, eq_class):  # A request sent after its answer could pass it.
+                    arrival.passed_over += 1
+                else:
                     self._pending.append((arrival, eq_class.pending_reason or _NOT_YET_TRIED))
             elif eq_class in self.outcome.refusals and not self.failed:
                 refusal = self.outcome.refusals[eq_class]
                 arrival.settle(Fault(refusal.detail) if isinstance(refusal, PlacementFailed) else refusal)
+
+    def _lacks_its_reservation(self, arrival: Arrival, eq_class: EquivalenceClass) -> bool:
+        """If so, it is left for the next round. Behind a waiter of its own class, it would get none."""
+        unreached = self.outcome.unfinished and eq_class.awake and not eq_class.waiters
+        return (self._reservation_failed or unreached) and arrival.passed_over < _MOST_ROUNDS_DEFERRED
 
     def _may_still_fit(self, eq_class: EquivalenceClass) -> bool:
         unreached = self.outcome.unfinished and eq_class.lacks_room and eq_class not in self.outcome.refusals

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from msgspec import structs
 
+from coordinator.queue.passes import PassResult
 from coordinator.resizes import Resize
 from ring.errors import Unavailable
 from scheduler.model.config import TENANT, ConfigChange, Tenant
@@ -118,6 +119,43 @@ async def test_a_waiter_is_not_acknowledged_before_its_reservation_is_stored(har
     applier.apply_all = fail_once
     await harness.rig.submit("wide", 4, wait="1h")
     assert landed == ["nothing", "reservation", "waiter"]
+
+
+async def test_a_waiter_is_not_acknowledged_by_a_pass_that_did_not_reach_it(harness):
+    await harness.hosts(a="1")
+    await harness.rig.submit("busy", 2, wait="1h")
+    planner, cut_short = leader(harness).queue.planner, []
+    plan = planner.plan
+
+    def end_early_once(*arguments):
+        if planner.room.waiters and not cut_short:
+            cut_short.append(True)
+            return PassResult(unfinished=True)
+        return plan(*arguments)
+
+    planner.plan = end_early_once
+    waiter = (await harness.rig.submit("wide", 4, wait="1h")).record
+    assert cut_short and "no host has room" in waiter.pending_reason.detail
+
+
+async def test_a_waiter_whose_start_fails_keeps_its_reservation(harness):
+    await harness.hosts(a="1")
+    await harness.rig.submit("busy", 2)
+    await reserve(harness, cpu=4)
+    applier, rules = leader(harness).applier, leader(harness).context.shard.slice
+    apply_all, reserved_for = applier.apply_all, []
+
+    async def fail_the_first_start(ring, plans):
+        if any(plan.changes and plan.changes[-1].key == key("waiter") for plan in plans):
+            reserved_for.append(rules.rules.reservation and rules.rules.reservation.key)
+            if len(reserved_for) == 1:
+                plans = [structs.replace(plan, config=-1) for plan in plans]
+        return await apply_all(ring, plans)
+
+    applier.apply_all = fail_the_first_start
+    await harness.rig.release("busy")
+    await until(lambda: len(reserved_for) == 2)
+    assert reserved_for == [key("waiter")] * 2
 
 
 async def test_a_move_does_not_land_in_a_reserved_pool(harness):
