@@ -41,15 +41,15 @@ class Chain:
         """The queue's, on this replica."""
         self._context = context
         self.in_force = in_force = InForce(context.shard.slice)
-        self._site, self._hosts = Site(context, in_force), OwnedReadings(context)
-        self.readings = Readings(context, self._hosts, self._site)
-        self.judge = HostEvaluator(context, in_force, self._site, self._hosts.store)
+        self._site, hosts = Site(context, in_force), OwnedReadings(context)
+        self.readings = Readings(context, hosts, self._site)
+        self.judge = HostEvaluator(context, in_force, self._site, hosts.store)
         self.score_router = ScoreRouter(context, self.judge)
         self.plugins = Plugins(context)
         self._inquiries = Inquiries(context, self.judge)
         self.gathering = AnswerCache(context, in_force, self._inquiries)
         self._chain_evaluator = ChainEvaluator(context, in_force, self._site)
-        self._waker = Waker(context, self.judge, self._site, self._hosts, lambda causes: self.wake(causes))
+        self._waker = Waker(context, self.judge, self._site, hosts, lambda causes: self.wake(causes))
         self._plugin_cache = PluginCache(context, partial(self.consultation, may_displace=True), self._answered)
         Growths(context, self._chain_evaluator, self._inquiries, self.plugins)
         context.link.serve(HAND_OVER, self._take_over)
@@ -128,7 +128,6 @@ class Chain:
                 with contextlib.suppress(Fault):
                     await self._site.catch_up(context.membership.ring)
                 continue
-            self._hosts.follow_ring()
             self._site.observe()
             self.judge.tidy()
             self._waker.tick()

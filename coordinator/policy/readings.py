@@ -44,7 +44,7 @@ class Handover(Struct, frozen=True):
 REPORT_HOSTS = Method("readings_report", HostReport, HostNames, unhurried=True)
 READ = Method("readings_read", HostNames, FoundReadings)
 WITHDRAW = Method("readings_withdraw", HostNames, Done)
-BEQUEATH = Method("readings_bequeath", Handover, Done)
+HAND_OVER = Method("readings_hand_over", Handover, Done)
 
 
 class OwnedReadings:
@@ -55,11 +55,12 @@ class OwnedReadings:
         self.changes = 0
         """Rises whenever this replica takes in some."""
         self._context = context
-        self._sorted_under: Ring | None = None
+        self._epoch = 0
+        context.shard.slice.on_ring.append(self._follow_ring)
         context.link.serve(REPORT_HOSTS, self._take)
         context.link.serve(READ, self._read)
         context.link.serve(WITHDRAW, self._withdraw)
-        context.link.serve(BEQUEATH, self._inherit)
+        context.link.serve(HAND_OVER, self._take_over)
 
     async def report_one(self, host: str, values: Values, seconds: float) -> bool:
         """Whether the host exists."""
@@ -98,27 +99,28 @@ class OwnedReadings:
 
         await self._context.persist(send)
 
-    def follow_ring(self) -> None:
-        context = self._context
-        ring = context.shard.slice.ring
-        if ring is None or ring is self._sorted_under:
-            return
-        self._sorted_under = ring
+    def _follow_ring(self, ring: Ring) -> None:
+        context, missed_one, self._epoch = self._context, ring.epoch > self._epoch + 1, ring.epoch
+        for host in list(self.store.sheets) if missed_one else ():  # Another owner may have had later reports.
+            self.store.take(host)
+            self.changes += 1
         keys = {host[0]: host for host in self.store.sheets if ring.owner(host[0]) != context.name}
         now = context.world.now()
         for owner, names in _in_parts(ring, list(keys)):
             handover = Handover([(keys[name], self.store.take(keys[name]).aged(now)) for name in names])
-            context.tasks.start(self._bequeath(owner, handover))
+            context.tasks.start(self._hand_over(owner, handover))
 
-    async def _bequeath(self, owner: str, handover: Handover) -> None:
+    async def _hand_over(self, owner: str, handover: Handover) -> None:
         async def send(ring: Ring) -> None:
             if owner in ring.members:
-                await self._context.link.call(owner, BEQUEATH, handover)
+                await self._context.link.call(owner, HAND_OVER, handover)
 
         with contextlib.suppress(Fault):  # The hosts will report again.
             await self._context.persist(send)
 
-    async def _inherit(self, handover: Handover) -> Done:
+    async def _take_over(self, handover: Handover) -> Done:
+        if not self._context.shard.ready:  # It may yet forget what it has.
+            raise RingMoved(f"replica {self._context.name} is loading its hosts")
         now = self._context.world.now()
         for host, readings in handover.sheets:
             for name, reading in readings.items():

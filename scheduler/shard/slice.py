@@ -237,6 +237,8 @@ class Slice:
         self.settlements: list[Settlement] = []
         self.pauses = Pauses()
         self.aside = SetAside()
+        self.on_ring: list[Callable[[Ring], None]] = []
+        """Each hears of a ring before it is adopted."""
         self._restores = 0
         """How many restores had ended when the table was loaded."""
         self._store = store
@@ -245,6 +247,8 @@ class Slice:
     async def adopt(self, ring: Ring) -> None:
         """Take this replica's share of a new ring. Only hosts that it has owned all along need no reading."""
         self.void_holds()
+        for notify in self.on_ring:
+            notify(ring)
         unbroken = self.ring is not None and ring.epoch == self.ring.epoch + 1
         self.ring = None
         rules, _ = await read_rules(self._store)  # Before the hosts: a restore that ends meanwhile must be noticed.

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from ring.hashring import Ring
 from scheduler.model.errors import NoRoom, PolicyFailed
 from scheduler.placement.place import place
 from tests.support.policies import add_hosts, eventually, hosts_of, report, set_policy, spec_of
@@ -193,6 +194,17 @@ async def test_readings_follow_their_hosts_and_the_site_to_a_new_replica(rig):
         return await rig["r4"].chain.readings.of_hosts(list(loads)) == {n: {"load": v} for n, v in loads.items()}
 
     await eventually(all_there)
+
+
+async def test_a_replica_that_missed_a_ring_forgets_its_readings(rig):
+    """Another replica may have owned its hosts, and taken later reports."""
+    names = [await rig.add_on(owner, 1) for owner in ("r1", "r2")]
+    await rig.any.chain.readings.report_many({name: {"healthy": True} for name in names}, 600)
+    ring = rig.any.context.membership.ring
+    for replica, changes in ("r1", 1), ("r2", 2):
+        for notify in rig[replica].context.shard.slice.on_ring:
+            notify(Ring(ring.epoch + changes, ring.record))
+    assert await rig.any.chain.readings.of_hosts(names) == {names[0]: {"healthy": True}, names[1]: {}}
 
 
 async def test_a_run_of_like_requests_follows_each_change_to_the_hosts(tmp_path):
