@@ -23,12 +23,13 @@ STAND_INS = """
     echo haproxy:x:99:99::/:/bin/false >etc/passwd
     for jar in zookeeper netty-codec slf4j-simple; do ln -s /usr/share/java/$jar.jar release/lib/; done
     tar --create . | docker import --change 'WORKDIR /release' - zookeeper:3.8
-    tar --create . | docker import --change 'STOPSIGNAL SIGUSR1' \
+    tar --create . | docker import \
         --change 'CMD ["haproxy", "-W", "-db", "-f", "/usr/local/etc/haproxy/haproxy.cfg"]' - haproxy:3.2
 """
 FOLDERS = ("/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64", "/usr/share", "/etc/alternatives", "/etc/java-17-openjdk")
 MOUNTS = {"volumes": [f"{folder}:{folder}:ro" for folder in FOLDERS]}
-OVERRIDE = {"services": dict.fromkeys(("zookeeper-1", "zookeeper-2", "zookeeper-3", "proxy"), MOUNTS)}
+PROXY = MOUNTS | {"stop_signal": "SIGUSR1"}  # As in its image. `docker import` cannot set it.
+OVERRIDE = {"zookeeper-1": MOUNTS, "zookeeper-2": MOUNTS, "zookeeper-3": MOUNTS, "proxy": PROXY}
 
 
 def scale(guest, count):
@@ -40,8 +41,9 @@ def scale(guest, count):
 def api(guest, image):
     guest.run(STAND_INS)
     guest.run(MAKE_SECRETS)
-    guest.run("cat >/srv/checkout/deploy/compose/compose.override.yaml", json.dumps(OVERRIDE))
-    guest.run(f"{COMPOSE} --profile tools build")
+    # Compose would build the same Dockerfile twice more, at ten minutes each.
+    built = {service: {"image": image, "pull_policy": "never"} for service in ("replica", "token")}
+    guest.run("cat >/srv/checkout/deploy/compose/compose.override.yaml", json.dumps({"services": OVERRIDE | built}))
     admin = guest.run(f"{COMPOSE} run --rm -T token create ops --role admin")
     agent = guest.run(f"{COMPOSE} run --rm -T token create {HOST} --role agent --host {HOST}")
     scale(guest, 3)
