@@ -370,12 +370,14 @@ class Pass:
     def _reconsider(self, former: Reservations, *, final: bool) -> list[str]:
         """Wake what a reservation held back, if that has changed or ended. Returns the hosts that it had.
 
-        Until the reservations are `final`, a follower's that has yet to be made again counts as standing.
+        Until the reservations are `final`, one that has yet to be made again counts as standing, if it is a follower's
+        or keeps a pool or a quota. A wake-up voids a policy result, so it would end the pass before it got that far.
         """
         changed = []
         for old in former:
             new = self._out.reservations.of(key := old.reservation.key)
-            pending = new is None and old.reservation.follows and key in self._room.waiters and not final
+            may_stand = old.reservation.follows or old.pools or old.spare_quota
+            pending = new is None and may_stand and key in self._room.waiters and not final
             if (
                 key not in self._reconsidered
                 and not pending
@@ -389,7 +391,7 @@ class Pass:
         shared = any(each.pools or each.spare_quota for each in changed)
         for each in self._room.equivalence_classes.values() if shared else ():
             off_hosts = each.spec.shares_records or each.lacks_quota
-            if each.behind_reservation and off_hosts and each not in self._out.refusals:
+            if each.behind_reservation and off_hosts and not each.awake and each not in self._out.refusals:
                 each.wake()
                 self._out.hurried |= final
         return hosts
