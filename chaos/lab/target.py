@@ -29,11 +29,24 @@ async def eventually(reached: Callable[[], Awaitable[object]], seconds: float) -
 
 
 def open_session(connector: Callable[..., aiohttp.TCPConnector], token: str = "") -> aiohttp.ClientSession:
-    """It makes a connection for each call: on a reused one, aiohttp may repeat a call, which no history would show."""
+    """It sends each call once, on a connection of its own."""
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     return aiohttp.ClientSession(
-        connector=connector(limit=0, force_close=True), headers=headers, timeout=aiohttp.ClientTimeout()
+        connector=connector(limit=0, force_close=True),
+        headers=headers,
+        timeout=aiohttp.ClientTimeout(),
+        middlewares=[_send_once],
     )
+
+
+async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """After these errors aiohttp would repeat a PUT or a DELETE, which no history would show."""
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientConnectionError(str(error)) from error
 
 
 def without_items(reply: Reply | None, hidden: Callable[[dict[str, Any]], bool]) -> Reply | None:
