@@ -4,6 +4,7 @@ The tests share the cluster, and run in this order.
 """
 
 import json
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -64,7 +65,8 @@ def test_it_comes_up_and_a_job_runs_through_the_proxy(guest, api):
 def test_a_killed_replica_comes_back_and_its_work_goes_on(guest, api):
     job = api.start({"shell": "echo started; exec sleep 3600"})
     job.logged("started")
-    (owner,) = (each["name"] for each in api.call("GET", "/v1/cluster")["replicas"] if each["hosts"])
+    (url,) = (each["url"] for each in api.call("GET", "/v1/cluster")["replicas"] if each["hosts"])
+    owner = urlsplit(url).hostname  # The container's id.
 
     # Docker does not restart a container after its own `docker kill`.
     guest.run(f"kill -KILL $(docker inspect --format '{{{{.State.Pid}}}}' {owner})")
