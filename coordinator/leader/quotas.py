@@ -118,7 +118,7 @@ class Tickets:
                 layers = [evicted] if evicted else []
                 twins = (each.ticket for each in self._by_key.get(key, ()) if each.claim == claim)  # Only one can land.
                 undone = [{tenant: {name: -amount for name, amount in twin.amounts.items()}} for twin in twins]
-                if not self._accounts(*layers, self._outstanding, *undone).refusal(tenant, amounts):
+                if not self._accounts(*layers).with_tickets(self._outstanding, *undone).refusal(tenant, amounts):
                     return self._issue(Ticket(tenant, next(self._numbers), config, amounts), key, claim, ring.epoch)
                 if caught_up:
                     if refusal := self._accounts(*layers).refusal(tenant, amounts):

@@ -25,6 +25,7 @@ from ring.hashring import Ring
 from ring.tasks import gather_all
 from scheduler.model import limits
 from scheduler.model.errors import Busy, Conflicted, NoFit, NoRoom, PlacementFailed, Refusal, TooLarge, Unreadable
+from scheduler.model.records import Reservation
 from scheduler.model.requests import PendingReason
 from scheduler.placement.snapshot import Snapshot
 from scheduler.plan.plan import Change, Plan
@@ -205,7 +206,7 @@ class Round:
             failed = {key for key, fault in zip(keys, faults, strict=True) if fault and not reservations.of(key)}
             reservations.forecasts[:0] = [each for each in self._former if each.reservation.key in failed]
         plans = starts[len(faults) :]
-        if (reservation := reservations.reservation) != before:
+        if (reservation := self._to_store(keys)) != before:
             plans.append(Plan((), reserves=reservation))
         faults += await self._apply(ring, plans)
         self._reservation_failed = any(isinstance(fault, Unavailable) for fault in faults[len(starts) :])
@@ -214,6 +215,20 @@ class Round:
         if starts:
             hurry_listeners(context)
         return faults[: len(starts)]
+
+    def _to_store(self, started: Sequence[str]) -> Reservation | None:
+        """A new leader has no forecasts, so the waiters that it has yet to reach keep what its predecessor stored."""
+        reservations, waiters = self.outcome.reservations, self._round_context.planner.room.waiters
+        stored = self._round_context.context.shard.slice.rules.reservations if self.outcome.unfinished else ()
+        kept = [
+            structs.replace(each, later=())
+            for each in stored
+            if each.key in waiters and each.key not in started and not reservations.of(each.key)
+        ]
+        if not kept:
+            return reservations.reservation
+        first = reservations.reservation or kept.pop(0)
+        return structs.replace(first, later=(*first.later, *kept))
 
     async def _apply(self, ring: Ring, plans: list[Plan]) -> list[Fault | None]:
         try:

@@ -58,12 +58,18 @@ class Accounts:
         self.capacity = capacity
         self.covers: dict[Hashable, int] = {}
         """What `guarantees` has worked out from them."""
-        self._layers = layers
+        self._layers = self._booked = layers
         self._totals: dict[tuple[str, str], int] = {}
         self._claimed: dict[tuple[str, str], int] = {}
 
     def plus(self, layer: ByTenant) -> "Accounts":
         return Accounts(self.tree, self.capacity, *self._layers, layer)
+
+    def with_tickets(self, *layers: ByTenant) -> "Accounts":
+        """With use that has been permitted, but that no host has booked yet."""
+        accounts = Accounts(self.tree, self.capacity, *self._layers, *layers)
+        accounts._booked = self._booked
+        return accounts
 
     def own(self, tenant: str, counter: str) -> int:
         """Without its children's."""
@@ -144,7 +150,7 @@ class Accounts:
                 return own
         names = set(self.tree.lineages).union(*self._layers)
         claimed = sum(self._claim(name, counter) for name in names if len(self.tree.lineage(name)) == 1)
-        held = sum(self.own(name, non_preemptible(counter)) for name in names)
+        held = sum(use.get(non_preemptible(counter), 0) for layer in self._booked for use in layer.values())
         return own + max(self.capacity(counter) - claimed, 0) if claimed > held + own else None
 
     def _claim(self, tenant: str, counter: str) -> int:
