@@ -6,6 +6,7 @@ import pytest
 from msgspec import structs
 
 from coordinator.queue.passes import PassResult
+from coordinator.queue.reservations import Reservations
 from coordinator.resizes import Resize
 from ring.errors import Unavailable
 from scheduler.model.config import TENANT, ConfigChange, Tenant
@@ -13,6 +14,8 @@ from scheduler.model.edits import Terms
 from scheduler.model.errors import Conflicted, GateClosed, NoFit, NoRoom, OverQuota
 from scheduler.model.records import Claim, group_path
 from scheduler.model.requests import EXPIRED, Grant, Route
+from scheduler.model.tenants import non_preemptible, tenant_tree
+from scheduler.placement.accounts import Accounts
 from scheduler.policy.documents import POLICY, Policy
 from scheduler.shard.decisions import Order
 from tests.coordinator.moves.harness import key, running_harness, spec_of
@@ -156,6 +159,32 @@ async def test_a_waiter_whose_start_fails_keeps_its_reservation(harness):
     await harness.rig.release("busy")
     await until(lambda: len(reserved_for) == 2)
     assert reserved_for == [key("waiter")] * 2
+
+
+async def test_a_leader_without_forecasts_keeps_the_stored_reservation_until_it_has_reached_its_waiter(harness):
+    await harness.hosts(a="1")
+    await harness.rig.submit("busy", 2)
+    await reserve(harness, cpu=4)
+    planner, owned, seen = leader(harness).queue.planner, leader(harness).context.shard.slice, []
+    await until(lambda: planner.room.waiters)
+    plan = planner.plan
+
+    def end_early_twice(*arguments):
+        seen.append(owned.rules.reserves_for(key("waiter")))
+        return PassResult(unfinished=True) if len(seen) < 3 else plan(*arguments)
+
+    planner.plan, planner.reservations = end_early_twice, Reservations()
+    await until(lambda: len(seen) >= 3)
+    assert all(seen)
+
+
+async def test_tickets_do_not_open_guaranteed_room_to_others(harness):
+    await harness.hosts(a="1")
+    await harness.rig.any.config.change([ConfigChange(TENANT, "owner", Tenant(guarantee={"cpu": 3000}))])
+    accounts = Accounts(tenant_tree(await harness.rig.any.config.current()), lambda _: 4000, {})
+    three, two = ({"cpu": amount, non_preemptible("cpu"): amount} for amount in (3000, 2000))
+    assert "guaranteed to others" in accounts.with_tickets({"owner": three}).refusal("other", two).detail
+    assert accounts.plus({"owner": three}).refusal("other", two) is None  # The hosts then refuse it.
 
 
 async def test_a_move_does_not_land_in_a_reserved_pool(harness):
