@@ -25,9 +25,14 @@ async def check_incarnation(route: Route, call: Call) -> None:
 
 
 @ROUTES.serve(cluster_api.GET_IDENTITY)
-@ROUTES.serve(cluster_api.GET_IDENTITY_AS_HOST)
 async def get_identity(call: Call) -> web.Response:
     return _identity_reply(await call.replica.identities.read())
+
+
+@ROUTES.serve(cluster_api.GET_IDENTITY_AS_HOST)
+async def get_identity_as_host(call: Call) -> web.Response:
+    call.name("name")  # Refuses a bad one.
+    return await get_identity(call)
 
 
 @ROUTES.serve(cluster_api.ACCEPT_LEDGER)

@@ -97,6 +97,7 @@ def test_one_bad_host_refuses_all(cluster):
         ("POST", "/v1/hosts/absent/cordon", 404, "not_found", "no host absent"),
         ("GET", "/v1/nothing", 404, "not_found", "no route"),
         ("PATCH", "/v1/hosts", 405, "invalid", "takes GET, POST"),
+        ("GET", "/v1/hosts/a%20b/identity", 400, "invalid", "name"),
     ],
 )
 def test_a_bad_path_or_query_is_refused(cluster, method, path, status, code, cause):
