@@ -32,7 +32,7 @@ async def get_identity(call: Call) -> web.Response:
 @ROUTES.serve(cluster_api.GET_IDENTITY_AS_HOST)
 async def get_identity_as_host(call: Call) -> web.Response:
     call.name("name")  # Refuses a bad one.
-    return await get_identity(call)
+    return _identity_reply(await call.replica.identities.read())
 
 
 @ROUTES.serve(cluster_api.ACCEPT_LEDGER)
