@@ -18,6 +18,8 @@ class World:
     """A replica is given its machine's wall clock, and gives its parts the cluster's time in its place."""
     monotonic: Callable[[], float] | None = None
     """What the cluster's time runs on, if not the event loop's clock: uvloop's moves in whole milliseconds."""
+    key: Callable[[], bytes] = lambda: secrets.token_bytes(32)
+    """Makes a secret. That never comes from `random`, whose next numbers follow from its tokens."""
 
     def now(self) -> float:
         return asyncio.get_running_loop().time()
@@ -25,7 +27,3 @@ class World:
     def token(self) -> str:
         """A name that no one has used before."""
         return f"{self.random.getrandbits(64):016x}"
-
-    def key(self) -> bytes:
-        """A secret. It never comes from `random`, whose next numbers follow from its tokens."""
-        return secrets.token_bytes(32)

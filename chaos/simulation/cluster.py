@@ -187,7 +187,11 @@ class SimulatedReplica:
         self._draining = False
         self.clock_error_seconds = 0.0
         loop = asyncio.get_running_loop()
-        world = World(random, lambda: _FIRST_WALL_TIME + loop.time() + self.clock_error_seconds)
+        world = World(
+            random,
+            lambda: _FIRST_WALL_TIME + loop.time() + self.clock_error_seconds,
+            key=functools.partial(Random(name).randbytes, 32),
+        )
         tuning = Tuning(
             history=conditions.database.settings if conditions.database else None, gc_seconds=conditions.gc_seconds
         )

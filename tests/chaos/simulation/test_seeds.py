@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 from random import Random
@@ -21,7 +22,7 @@ _DIGESTS = """
 import hashlib
 from chaos.simulation.run import simulate
 from chaos.workload import LIFECYCLE_FEATURES
-for seed, lifecycle in (2, ()), (1, LIFECYCLE_FEATURES):
+for seed, lifecycle in (2, ()), (4, LIFECYCLE_FEATURES):
     print(hashlib.sha256(simulate(seed, lifecycle=lifecycle).history.to_bytes()).hexdigest())
 """
 
@@ -65,8 +66,9 @@ def test_a_seed_that_draws_one_replica_gets_a_peer_to_be_cut_off_from():
 
 @pytest.mark.integration
 def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other_seed():
-    runs = simulate(1, lifecycle=LIFECYCLE_FEATURES), simulate(2, lifecycle=())
+    runs = simulate(4, lifecycle=LIFECYCLE_FEATURES), simulate(2, lifecycle=())
     assert all(run.passed for run in runs)
+    assert re.search(rb'"receipt":"[^"]', runs[0].history.to_bytes())  # Encrypted under a key that a replica makes.
     here = [hashlib.sha256(run.history.to_bytes()).hexdigest() for run in runs]
     for hash_seed in "12":
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
