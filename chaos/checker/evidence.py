@@ -7,9 +7,10 @@ and end.
 """
 
 import bisect
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -34,11 +35,16 @@ class Target:
     collection: str
     name: str
     action: str
-    query: dict[str, str]
+    query: Mapping[str, str]
 
 
 def target(operation: Operation) -> Target:
-    path, _, query = operation.path.partition("?")
+    return _parse_target(operation.path)
+
+
+@functools.lru_cache(maxsize=4096)  # Every check asks again.
+def _parse_target(text: str) -> Target:
+    path, _, query = text.partition("?")
     collection, name, action, *_ = (*path.split("/")[2:], "", "", "")
     return Target(collection, name, action, dict(pair.partition("=")[::2] for pair in query.split("&") if pair))
 
