@@ -79,20 +79,25 @@ class Context:
         except TimeoutError:
             raise GaveUp(f"no answer within {seconds:g} s: {cause}") from None
 
-    async def call_leader_once(
-        self, method: Method[Q, T], at_epoch: Callable[[int], Q], seconds: float = CALL_SECONDS
-    ) -> T:
-        """As `persist`, but a call that may have arrived is not sent again: the lost copy could undo a later edit."""
+    async def at_most_once(self, attempt: Callable[[Ring], Awaitable[T]], seconds: float = CALL_SECONDS) -> T:
+        """As `persist`, but what may have arrived is not sent again: the lost copy could undo a later edit."""
 
-        async def attempt(ring: Ring) -> T:
+        async def unless_in_doubt(ring: Ring) -> T:
             try:
-                return await self.link.call(ring.coordinator, method, at_epoch(ring.epoch))
+                return await attempt(ring)
             except Unreachable:
                 raise
             except Unavailable as error:
                 raise GaveUp(error.detail) from error
 
-        return await self.persist(attempt, seconds)
+        return await self.persist(unless_in_doubt, seconds)
+
+    async def call_leader_once(
+        self, method: Method[Q, T], at_epoch: Callable[[int], Q], seconds: float = CALL_SECONDS
+    ) -> T:
+        return await self.at_most_once(
+            lambda ring: self.link.call(ring.coordinator, method, at_epoch(ring.epoch)), seconds
+        )
 
     async def stamp(self) -> float:
         """The cluster's time, for a call that may arrive before this replica has it."""

@@ -14,7 +14,7 @@ from coordinator.routing.edits import ConfigEdits
 from coordinator.routing.reads import Page, read_page
 from ring import codec
 from ring.clock import Clock
-from ring.errors import GaveUp, Unavailable, Unreachable
+from ring.errors import Unreachable
 from ring.hashring import Ring
 from ring.link import Method
 from ring.store import Delete, Op, put_or_create
@@ -57,7 +57,7 @@ class ProfileStore:
         return await self._context.persist(partial(self._send, tenant, name, run))
 
     async def forget(self, tenant: str, name: str) -> None:
-        await self._context.persist(partial(self._send, tenant, name, None))
+        await self._context.at_most_once(partial(self._send, tenant, name, None))
 
     async def get(self, tenant: str, name: str) -> Learned:
         if found := await self.find(tenant, [name]):
@@ -88,12 +88,7 @@ class ProfileStore:
         return [aside.decode(profile_path(key), node, Learned) for key, node in zip(keys, nodes, strict=True)]
 
     async def _send(self, tenant: str, name: str, run: TaskRun | None, ring: Ring) -> Learned:
-        try:
-            return await self._context.link.call(ring.coordinator, CHANGE, ProfileChange(ring.epoch, tenant, name, run))
-        except Unavailable as error:
-            if run or isinstance(error, Unreachable):
-                raise
-            raise GaveUp(error.detail) from error  # Were it sent again, the lost copy could forget later runs.
+        return await self._context.link.call(ring.coordinator, CHANGE, ProfileChange(ring.epoch, tenant, name, run))
 
     async def _apply(self, change: ProfileChange) -> Learned:
         shard, key = self._context.shard, request_key(change.tenant, change.name)

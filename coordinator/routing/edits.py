@@ -142,13 +142,13 @@ class PoolEdits:
 
     async def describe(self, spec: PoolSpec) -> tuple[Pool, bool]:
         """Also says whether the pool is new."""
-        changed = await self._context.persist(partial(self._send, spec.name, spec))
+        changed = await self._send(spec.name, spec)
         assert changed.pool
         await offer(self._context)
         return changed.pool, changed.created
 
     async def delete(self, name: str) -> None:
-        await self._context.persist(partial(self._send, name, None))
+        await self._send(name, None)
 
     async def get(self, name: str) -> Pool:
         async def read(_ring: Ring) -> Pool:
@@ -170,14 +170,10 @@ class PoolEdits:
 
         return await self._context.persist(read)
 
-    async def _send(self, name: str, spec: PoolSpec | None, ring: Ring) -> calls.PoolChanged:
-        change = calls.PoolChange(ring.epoch, name, spec)
-        try:
-            return await self._context.link.call(ring.coordinator, calls.CHANGE_POOL, change)
-        except Unreachable:
-            raise
-        except Unavailable as error:  # Were it sent again, the lost copy could land after a later edit.
-            raise GaveUp(error.detail) from error
+    async def _send(self, name: str, spec: PoolSpec | None) -> calls.PoolChanged:
+        return await self._context.call_leader_once(
+            calls.CHANGE_POOL, lambda epoch: calls.PoolChange(epoch, name, spec)
+        )
 
     async def _apply(self, change: calls.PoolChange) -> calls.PoolChanged:
         """Through the pool's row, so that an edit and the placements that draw on the pool do not abort each other."""
@@ -237,16 +233,8 @@ class ConfigEdits:
         Raises `Changed` if the documents of the kinds that change are no longer as they were in `decided_on`.
         """
         items = {config_key(change.kind, change.name): _item(change) for change in changes}
-
-        async def attempt(_ring: Ring) -> Config:
-            try:
-                return await self._context.shard.submit(partial(_change, items, dry_run, decided_on), None)
-            except Unreachable:
-                raise
-            except Unavailable as error:  # Sent again, it could undo someone else's later edit.
-                raise GaveUp(error.detail) from error
-
-        before = await self._context.persist(attempt)
+        decide = partial(_change, items, dry_run, decided_on)
+        before = await self._context.at_most_once(lambda _ring: self._context.shard.submit(decide, None))
         if not dry_run:
             await offer(self._context)
         return before
