@@ -1,4 +1,4 @@
-"""Fair sharing of a limit among tenants, with no setting. `Shares` refuses at the limit, and `FairSlots` waits.
+"""Fair sharing of a limit among tenants, with no setting. `Holdings` refuses at the limit, and `FairSlots` waits.
 
 Below the limit, anyone may take more. What a tenant has taken is never taken away, so at the limit a tenant with less
 than an equal share may borrow beyond it, while the others get no more. It may hold no more than is left to borrow,
@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, contextmanager
 CEILING_FACTOR = 2
 
 
-class Shares:
+class Holdings:
     """What each tenant holds of something that is limited."""
 
     __slots__ = ("_held", "total")
@@ -46,7 +46,7 @@ class FairSlots:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._shares = Shares()
+        self._shares = Holdings()
         self._waiting: dict[str, dict[asyncio.Future[None], int]] = {}
         """Claims and their weights, by tenant, in the order of their turns."""
 

@@ -24,7 +24,7 @@ class Stored(Struct, frozen=True):
     created: bool
 
 
-class Coverage(Struct, frozen=True):
+class Covered(Struct, frozen=True):
     """What a window covers now."""
 
     hosts: list[str]
@@ -38,7 +38,7 @@ class _Edit(Struct, frozen=True):
 
 
 _PUT = Method("calendar_put", _Edit, Stored)
-_COVERAGE = Method("calendar_coverage", Window, Coverage)
+_COVERAGE = Method("calendar_coverage", Window, Covered)
 
 
 class Windows:
@@ -52,7 +52,7 @@ class Windows:
     async def put(self, proposal: Proposal) -> Stored:
         return await self._context.call_leader_once(_PUT, lambda epoch: _Edit(epoch, proposal))
 
-    async def coverage(self, window: Window) -> Coverage:
+    async def coverage(self, window: Window) -> Covered:
         context = self._context
         return await context.persist(lambda ring: context.link.call(ring.coordinator, _COVERAGE, window))
 
@@ -69,7 +69,7 @@ class Windows:
                 return Stored(window, created=not config.has(WINDOW, name))
         raise Unreachable("the calendar keeps changing")
 
-    async def _coverage(self, window: Window) -> Coverage:
+    async def _coverage(self, window: Window) -> Covered:
         requests, overlapping = self._leader.requests, []
         async with self._leader.snapshot() as snapshot:
             hosts = hosts_in(snapshot.table, window)
@@ -80,4 +80,4 @@ class Windows:
                 overlapping.append((cached.record.spec.tenant, cached.record.spec.id))
             if number % _REQUESTS_PER_TURN == 0:
                 await asyncio.sleep(0)
-        return Coverage(hosts, sorted(overlapping))
+        return Covered(hosts, sorted(overlapping))

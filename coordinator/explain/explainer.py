@@ -23,7 +23,7 @@ from coordinator.explain.capacity import (
 from coordinator.explain.dry_runs import DryRunner, Trial
 from coordinator.explain.phrases import by_evicting
 from coordinator.explain.room import HostVerdict
-from coordinator.explain.suggestions import Conflict, Suggestion, find_conflict, suggest
+from coordinator.explain.suggestions import ConflictingSubset, Suggestion, find_conflict, suggest
 from coordinator.jobs.outcomes import outcome_of
 from coordinator.leader.cross_shard import placement_context
 from coordinator.policy.evaluation import Consultation
@@ -48,7 +48,7 @@ class Explanation:
     summary: CapacitySummary
     record: RequestRecord | None = None
     wishes: list[Wish] = field(default_factory=list)
-    conflict: Conflict | None = None
+    conflict: ConflictingSubset | None = None
     suggestions: list[Suggestion] = field(default_factory=list)
     cut_short: bool = False
 

@@ -17,7 +17,7 @@ from scheduler.model.names import listed
 from scheduler.model.requests import Constraint, Member, RequestSpec
 
 
-class Conflict(Struct, frozen=True):
+class ConflictingSubset(Struct, frozen=True):
     text: str
     members: tuple[str, ...]
     constraints: tuple[int, ...]
@@ -26,7 +26,7 @@ class Conflict(Struct, frozen=True):
     """Whether it was seen to fit without each one of them."""
 
 
-async def find_conflict(prober: DryRunner, spec: RequestSpec) -> Conflict:
+async def find_conflict(prober: DryRunner, spec: RequestSpec) -> ConflictingSubset:
     """`spec` is proven not to fit."""
     bare = without_wishes(spec)
 
@@ -47,7 +47,7 @@ async def find_conflict(prober: DryRunner, spec: RequestSpec) -> Conflict:
     for part in parts:
         minimal = minimal and await verdict([other for other in parts if other != part]) is True
     names, indices = _split(parts)
-    return Conflict(_text(spec, names, indices), names, indices, minimal)
+    return ConflictingSubset(_text(spec, names, indices), names, indices, minimal)
 
 
 def _split(parts: list[str | int]) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -75,7 +75,7 @@ class Suggestion(NamedTuple):
 
 
 async def suggest(
-    prober: DryRunner, spec: RequestSpec, conflict: Conflict | None, cordoned: Sequence[str]
+    prober: DryRunner, spec: RequestSpec, conflict: ConflictingSubset | None, cordoned: Sequence[str]
 ) -> list[Suggestion]:
     """The smallest first. `cordoned` hosts would have room for some member, and the roomiest lead."""
     search = _Search(prober, spec, tuple(cordoned))

@@ -12,7 +12,7 @@ import sqlalchemy as sql
 from sqlalchemy import Connection, Select, func, select
 
 from coordinator.history.engine import ROWS, Engine, parse_url
-from coordinator.history.messages import Accounts, Batch, Coverage, Gap, Page, Progress, Query
+from coordinator.history.messages import Batch, Coverage, Gap, HeldTotals, Progress, Query, TimelinePage
 from coordinator.history.schema import GAPS, HOSTS, LIVE, META, REQUESTS, USAGE
 from coordinator.history.timeline import MICROSECONDS, Fold, Timeline
 from scheduler.plan.transitions import ReasonChange
@@ -84,14 +84,14 @@ class HistoryDatabase:
                 connection.execute(sql.update(META).where(META.c.pruned_until < before).values(pruned_until=before))
         return _ROWS_PER_STATEMENT in (len(timelines), spans)
 
-    def page(self, query: Query, after: tuple[int, str] | None, limit: int) -> Page:
+    def page(self, query: Query, after: tuple[int, str] | None, limit: int) -> TimelinePage:
         """Newest first. `after` is the end and the uid of the last request of the page before."""
         with self._engine.transaction(writes=False) as connection:
             timelines = _timelines(connection, _joined(_page_query(query, after, limit)))
             timelines.sort(key=lambda timeline: (timeline.since, timeline.uid), reverse=True)
-            return Page(timelines, _coverage(connection, query))
+            return TimelinePage(timelines, _coverage(connection, query))
 
-    def accounts(self, query: Query) -> Accounts:
+    def accounts(self, query: Query) -> HeldTotals:
         """Work that still runs counts as far as the journal has been recorded."""
         held: dict[str, dict[str, float]] = {}
         with self._engine.transaction(writes=False) as connection:
@@ -103,7 +103,7 @@ class HistoryDatabase:
                     for resource, amount in _AMOUNTS.decode(resources).items():
                         own = held.setdefault(tenant, {})
                         own[resource] = own.get(resource, 0.0) + amount * duration / MICROSECONDS
-        return Accounts(held, coverage)
+        return HeldTotals(held, coverage)
 
     def _fold(self, connection: Connection, batch: Batch) -> None:
         """Take out the timelines that the batch concerns, and put them back as it leaves them."""

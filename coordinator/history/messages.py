@@ -70,12 +70,12 @@ class Coverage(NamedTuple):
     gaps: list[Gap]
 
 
-class Page(NamedTuple):
+class TimelinePage(NamedTuple):
     items: list[Timeline]
     coverage: Coverage
 
 
-class Accounts(NamedTuple):
+class HeldTotals(NamedTuple):
     held: dict[str, dict[str, float]]
     """By tenant and resource: stored units times seconds."""
     coverage: Coverage

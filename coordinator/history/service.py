@@ -19,7 +19,7 @@ from msgspec import Struct, structs
 from coordinator.backup.kinds import REQUESTS
 from coordinator.backup.walking import walk
 from coordinator.context import Context
-from coordinator.history.messages import Accounts, Batch, DatabaseFailed, Gap, Page, Progress, Query
+from coordinator.history.messages import Batch, DatabaseFailed, Gap, HeldTotals, Progress, Query, TimelinePage
 from coordinator.history.timeline import MICROSECONDS, microseconds
 from coordinator.identity import Identities
 from coordinator.queue.planner import QueuePlanner
@@ -130,12 +130,12 @@ class History:
             return None
         return self._recorded.position if self._recorded else Position()
 
-    async def page(self, query: Query, after: tuple[int, str] | None, limit: int) -> Page:
-        page: Page = await self._read(partial(self._database.page, query, after, limit))
+    async def page(self, query: Query, after: tuple[int, str] | None, limit: int) -> TimelinePage:
+        page: TimelinePage = await self._read(partial(self._database.page, query, after, limit))
         return page
 
-    async def accounts(self, query: Query) -> Accounts:
-        accounts: Accounts = await self._read(partial(self._database.accounts, query))
+    async def accounts(self, query: Query) -> HeldTotals:
+        accounts: HeldTotals = await self._read(partial(self._database.accounts, query))
         return accounts
 
     async def record(self) -> None:
@@ -265,7 +265,7 @@ class History:
             self._prune_at = context.world.now() + min(_PRUNE_EVERY_SECONDS, retention)
         return more
 
-    async def _read(self, work: Callable[[], Page | Accounts]) -> Any:
+    async def _read(self, work: Callable[[], TimelinePage | HeldTotals]) -> Any:
         """A call that is given up keeps its place until its thread ends, so a database that hangs gets few."""
         try:
             async with asyncio.timeout(_READ_SECONDS):

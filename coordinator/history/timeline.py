@@ -62,7 +62,7 @@ class Timeline(Struct, omit_defaults=True, gc=False):
         return list(dict.fromkeys(host for run in self.runs for host in run.hosts))
 
 
-class Usage(NamedTuple):
+class HeldSpan(NamedTuple):
     """What one request held, unchanged, for a while."""
 
     tenant: str
@@ -77,7 +77,7 @@ class Fold:
     def __init__(self, known: Iterable[Timeline], complete_until: int | None) -> None:
         """`complete_until` is the start of the gap that is open, if one is."""
         self.timelines = {timeline.uid: timeline for timeline in known}
-        self.usage: list[Usage] = []
+        self.usage: list[HeldSpan] = []
         self._complete_until = complete_until or 0
 
     def apply(self, change: Transition | ReasonChange) -> None:
@@ -154,5 +154,5 @@ class Fold:
         if timeline.state == PENDING:
             timeline.waited[timeline.code] = timeline.waited.get(timeline.code, 0) + at - timeline.since
         elif timeline.holds:
-            self.usage.append(Usage(timeline.tenant, timeline.holds, timeline.since, at))
+            self.usage.append(HeldSpan(timeline.tenant, timeline.holds, timeline.since, at))
         timeline.since = at

@@ -18,17 +18,17 @@ MOST_LISTED = 1_000
 _TURN_SECONDS = 0.01  # Others wait for the snapshot meanwhile.
 
 
-class Inquiry(Struct, frozen=True):
+class MisplacedQuery(Struct, frozen=True):
     seconds: float
     tenant: str | None = None
 
 
-class Survey(Struct, frozen=True):
+class MisplacedList(Struct, frozen=True):
     items: list[Misplaced]
     cut_short: bool
 
 
-SURVEY = Method("misplaced", Inquiry, Survey)
+SURVEY = Method("misplaced", MisplacedQuery, MisplacedList)
 
 
 class MisplacedRequests:
@@ -39,16 +39,16 @@ class MisplacedRequests:
         self._leader = leader
         context.link.serve(SURVEY, self._survey)
 
-    async def survey(self, inquiry: Inquiry) -> Survey:
-        context, seconds = self._context, CALL_SECONDS + inquiry.seconds
-        return await context.persist(lambda ring: context.link.call(ring.coordinator, SURVEY, inquiry), seconds)
+    async def survey(self, query: MisplacedQuery) -> MisplacedList:
+        context, seconds = self._context, CALL_SECONDS + query.seconds
+        return await context.persist(lambda ring: context.link.call(ring.coordinator, SURVEY, query), seconds)
 
-    async def _survey(self, inquiry: Inquiry) -> Survey:
+    async def _survey(self, query: MisplacedQuery) -> MisplacedList:
         await self._leader.catch_up()
         requests, now = self._leader.requests, self._context.world.now
-        keys = [key for key in requests.nodes if inquiry.tenant in (None, key.partition("+")[0])]
+        keys = [key for key in requests.nodes if query.tenant in (None, key.partition("+")[0])]
         found: list[Misplaced] = []
-        deadline = now() + inquiry.seconds
+        deadline = now() + query.seconds
         while keys and now() < deadline and len(found) < MOST_LISTED:
             async with self._leader.snapshot(fresh=False) as snapshot:
                 until = now() + _TURN_SECONDS
@@ -57,7 +57,7 @@ class MisplacedRequests:
                         found += misplaced(snapshot, cached.record)
             await asyncio.sleep(0)
         found.sort(key=lambda each: (each.wish, each.tenant, each.id))
-        return Survey(found[:MOST_LISTED], bool(keys) or len(found) > MOST_LISTED)
+        return MisplacedList(found[:MOST_LISTED], bool(keys) or len(found) > MOST_LISTED)
 
 
 async def plan_restoring(trial: MoveTrial, requests: RequestCache, most_moves: int) -> MovePlan:

@@ -40,7 +40,7 @@ class Outlooks(Struct, frozen=True):
     by_key: dict[str, Outlook]
 
 
-class Window(Struct, frozen=True):
+class WaiterQuery(Struct, frozen=True):
     tenant: str | None
     after: int
     limit: int
@@ -57,7 +57,7 @@ class Records(Struct, frozen=True):
 
 
 _OUTLOOKS = Method("queue_outlooks", Keys, Outlooks)
-_WAITERS = Method("queue_waiters", Window, WaiterPage)
+_WAITERS = Method("queue_waiters", WaiterQuery, WaiterPage)
 _ON_HOSTS = Method("on_hosts", Keys, Records)
 _RESERVING = Method("queue_reserving", Keys, Records)
 
@@ -86,7 +86,7 @@ class QueueReports:
             not self._context.shard.slice.rules.needs_leader
         ):  # Then nobody has ever waited, and the leader state can stay shut.
             return WaiterPage([], 0, False)
-        return await self._ask(_WAITERS, Window(tenant, after, limit))
+        return await self._ask(_WAITERS, WaiterQuery(tenant, after, limit))
 
     async def on_host(self, name: str) -> list[RequestRecord]:
         return (await self._ask(_ON_HOSTS, Keys([name]))).records
@@ -165,12 +165,12 @@ class QueueReports:
         await self._order()
         return Outlooks({record.spec.key: outlook for record, outlook in await self._look(asked.keys)})
 
-    async def _waiters(self, window: Window) -> WaiterPage:
+    async def _waiters(self, query: WaiterQuery) -> WaiterPage:
         positions, waiters = await self._order(), self._planner.room.waiters
         in_order = dict.fromkeys([*(key for key in positions if key in waiters), *waiters])
-        keys = [key for key in in_order if window.tenant in (None, waiters[key][0].spec.tenant)]
-        page = keys[window.after : window.after + window.limit]
-        return WaiterPage(await self._look(page), len(keys), len(keys) > window.after + len(page))
+        keys = [key for key in in_order if query.tenant in (None, waiters[key][0].spec.tenant)]
+        page = keys[query.after : query.after + query.limit]
+        return WaiterPage(await self._look(page), len(keys), len(keys) > query.after + len(page))
 
     async def _reserving(self, asked: Keys) -> Records:
         await self._leader.catch_up(read_only=True)

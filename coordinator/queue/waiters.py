@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec import msgpack, structs
 
 from coordinator.calls import Attempt
-from ring.fairness import Shares
+from ring.fairness import Holdings
 from scheduler.model.errors import NoRoom, OverQuota, Refusal, Undecided
 from scheduler.model.hosts import HostSpec
 from scheduler.model.requests import PENDING, PendingReason, RequestRecord, RequestSpec
@@ -110,7 +110,7 @@ class WaitingRoom:
     def __init__(self, is_ruled: Callable[[RequestSpec], bool]) -> None:
         self.equivalence_classes: dict[bytes, EquivalenceClass] = {}
         self.waiters: dict[str, tuple[RequestRecord, bytes]] = {}
-        self.places = Shares()
+        self.places = Holdings()
         self.by_age = ClassesByTenant(lambda each: (-each.spec.priority, *age_order(each.waiters[0])))
         self.by_length = ClassesByTenant(
             lambda each: (-each.spec.priority, each.longest_run, *age_order(each.waiters[0]))

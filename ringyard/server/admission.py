@@ -6,7 +6,7 @@ is passed by one call at most. Tenants share it as `ring.fairness` describes.
 
 import re
 
-from ring.fairness import CEILING_FACTOR, Shares
+from ring.fairness import CEILING_FACTOR, Holdings
 from ringyard.server.settings import MAX_IN_FLIGHT
 from scheduler.model.errors import Busy
 from scheduler.model.names import DEFAULT_TENANT
@@ -23,7 +23,7 @@ class Admission:
         self.limit = limit
         self.ceiling = CEILING_FACTOR * limit
         """At this weight, not even a newcomer or an urgent call gets in."""
-        self.shares = Shares()
+        self.shares = Holdings()
         self.free_bytes = bodies_bytes
         self.shed = 0
         """Submissions refused before they were parsed."""

@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 
 from coordinator.moves.plans import Companion, GroupMove, Hop, MovePlan
-from coordinator.moves.restoring import Inquiry
+from coordinator.moves.restoring import MisplacedQuery
 from coordinator.moves.service import Goal, MoveRequest
 from coordinator.routing.reads import HostFilter
 from ring.tasks import gather_all
@@ -117,7 +117,7 @@ async def defrag(call: Call, body: DefragBody) -> web.Response:
 
 @ROUTES.serve(moves_api.MISPLACED)
 async def misplaced(call: Call) -> web.Response:
-    survey = await call.replica.moves.misplaced.survey(Inquiry(_budget(call), call.option("tenant")))
+    survey = await call.replica.moves.misplaced.survey(MisplacedQuery(_budget(call), call.option("tenant")))
     return reply({"items": survey.items, "cut_short": survey.cut_short})
 
 

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from ring.fairness import FairSlots, Shares
+from ring.fairness import FairSlots, Holdings
 
 
 def fill(shares, tenant, limit):
@@ -14,12 +14,12 @@ def fill(shares, tenant, limit):
 
 
 def test_a_tenant_alone_gets_the_whole_limit_and_each_newcomer_leaves_some():
-    shares = Shares()
+    shares = Holdings()
     assert [fill(shares, tenant, 1000) for tenant in "abcde"] == [1000, 500, 250, 125, 63]
 
 
 def test_the_total_stays_within_twice_the_limit_however_many_tenants_come():
-    shares = Shares()
+    shares = Holdings()
     for tenant in range(500):
         fill(shares, str(tenant), 100)
     assert shares.total == 200
@@ -27,7 +27,7 @@ def test_the_total_stays_within_twice_the_limit_however_many_tenants_come():
 
 @pytest.mark.parametrize("tenants", ["ab", "abcd"])
 def test_tenants_that_all_want_more_end_with_equal_shares_of_the_limit(tenants):
-    shares, random = Shares(), Random(1)
+    shares, random = Holdings(), Random(1)
     for _ in range(2000):
         for tenant in tenants:
             fill(shares, tenant, 100)

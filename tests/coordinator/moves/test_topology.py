@@ -8,7 +8,7 @@ import pytest
 from coordinator.backup.ledger_copy import LedgerCopy, fill
 from coordinator.backup.placements import misplaced_in
 from coordinator.moves.plans import Hop
-from coordinator.moves.restoring import Inquiry
+from coordinator.moves.restoring import MisplacedQuery
 from scheduler.model.errors import NoRoom
 from tests.coordinator.moves.harness import hops, soon
 
@@ -35,7 +35,9 @@ async def is_placed(harness, id):
 
 
 async def misplaced(harness):
-    return [(each.id, each.rule, each.wish) for each in (await harness.moves.misplaced.survey(Inquiry(600))).items]
+    return [
+        (each.id, each.rule, each.wish) for each in (await harness.moves.misplaced.survey(MisplacedQuery(600))).items
+    ]
 
 
 async def test_a_rule_that_no_emptied_rack_could_hold_is_impossible_also_for_a_waiter(harness):
