@@ -200,7 +200,7 @@ def split(operations: Sequence[Operation]) -> tuple[list[Operation], list[Operat
     return plain, lifecycle
 
 
-def is_lifecycle(document: Document) -> bool:
+def is_lifecycle(document: Mapping[str, Any]) -> bool:
     """A request is told by its tenant, and a host or a pool by its resources."""
     if "name" not in document:
         return bool(document.get("tenant", "default") != "default")
