@@ -22,7 +22,7 @@ from coordinator.job_calls import Awaited
 from coordinator.leader.state import LeaderState
 from coordinator.queue_signals import Entered
 from ring.errors import Fault, Unavailable, Unreachable
-from ring.tasks import gather_all
+from ring.tasks import gather_all, wait_at_most
 from scheduler.model import limits
 from scheduler.model.errors import Busy, NotFound, Unreadable
 from scheduler.model.jobs import DEPENDENCY, FAILED, SUCCEEDED
@@ -81,11 +81,17 @@ class DependencyController:
             due, self._due = self._due, {}
             try:
                 await self._update_dependents(due)
-                due = {}
+                due = {key: None for key in due if self._is_unobserved(key)}
+                if due:
+                    await wait_at_most(self._news, _RETRY_SECONDS)
             except Fault:
                 await asyncio.sleep(_RETRY_SECONDS)
             finally:
                 self._mark(due)
+
+    def _is_unobserved(self, key: str) -> bool:
+        """The request cache tells of a release only if it had the request. Until it has, the store is read again."""
+        return key in self._dependents and key not in self._leader.requests.nodes
 
     def _mark(self, keys: Iterable[str]) -> None:
         for key in keys:

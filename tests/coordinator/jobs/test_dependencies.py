@@ -7,6 +7,7 @@ import pytest
 from coordinator.job_calls import JobReport
 from coordinator.jobs.dependencies import DependencyController
 from coordinator.jobs.progress import job_instances
+from coordinator.leader.request_cache import RequestCache
 from ringyard import ApiError, AsyncClient
 from tests.support.jobs import assert_audit_passes, get, in_state, soon, worker
 from tests.support.losable import losable_door
@@ -70,6 +71,24 @@ async def test_any_other_end_fails_the_whole_chain(door, client, end, words):
     assert ((failed := await client.get_request("b")).cause, failed.placed_at) == (f"its dependency a {words}", None)
     await client.submit(JOB, id="late", after=["b"])
     await in_state(door, "late", "failed")
+
+
+async def test_a_release_counts_even_if_the_leader_never_had_the_dependency(door, client, monkeypatch):
+    """As when a new leader has loaded the dependent, and the dependency goes before its bucket is read."""
+    put, update, looked = RequestCache.put, DependencyController._update_dependents, asyncio.Event()
+
+    async def update_and_tell(self, keys):
+        await update(self, keys)
+        looked.set()
+
+    monkeypatch.setattr(RequestCache, "put", lambda self, key, node: key == "default+a" or put(self, key, node))
+    monkeypatch.setattr(DependencyController, "_update_dependents", update_and_tell)
+    await door.rig.add(worker("w"))
+    await client.submit(JOB, id="a")
+    await client.submit(JOB, id="b", after=["a"])
+    await looked.wait()
+    await client.release("a")
+    assert (await client.wait_for_end("b", 30)).cause == "its dependency a was released"
 
 
 async def test_a_success_counts_even_if_it_is_released_before_the_controller_has_seen_it(door, client, monkeypatch):
