@@ -199,31 +199,36 @@ class Round:
         It is written with the starts, or after them. Before them, it would leave their room open to others.
         """
         context, reservations = self._round_context.context, self.outcome.reservations
-        before, keys = context.shard.slice.rules.reservation, [plan.changes[-1].key for plan in starts]
+        rules, keys = context.shard.slice.rules, [plan.changes[-1].key for plan in starts]
         faults: list[Fault | None] = []
-        if any(map(self._former.of, keys)):  # A waiter whose start fails keeps its reservation.
+        failed: set[str] = set()
+        # A waiter whose start fails keeps its reservation.
+        if any(map(self._former.of, keys)) or any(each.key in keys for each in rules.reservations):
             faults = await self._apply(ring, starts)
             failed = {key for key, fault in zip(keys, faults, strict=True) if fault and not reservations.of(key)}
             reservations.forecasts[:0] = [each for each in self._former if each.reservation.key in failed]
         plans = starts[len(faults) :]
-        if (reservation := self._to_store(keys)) != before:
+        if (reservation := self._to_store(keys, failed)) != rules.reservation:
             plans.append(Plan((), reserves=reservation))
         faults += await self._apply(ring, plans)
         self._reservation_failed = any(isinstance(fault, Unavailable) for fault in faults[len(starts) :])
-        if reservation and not before:
+        if reservation and not rules.reservation:
             publish_rules(context)
         if starts:
             hurry_listeners(context)
         return faults[: len(starts)]
 
-    def _to_store(self, started: Sequence[str]) -> Reservation | None:
-        """A new leader has no forecasts, so the waiters that it has yet to reach keep what its predecessor stored."""
+    def _to_store(self, starting: Sequence[str], failed: set[str]) -> Reservation | None:
+        """A new leader has no forecasts, so a waiter that it failed to start, or to reach, keeps what is stored."""
         reservations, waiters = self.outcome.reservations, self._round_context.planner.room.waiters
-        stored = self._round_context.context.shard.slice.rules.reservations if self.outcome.unfinished else ()
+
+        def is_undecided(key: str) -> bool:
+            return key in failed or (self.outcome.unfinished and key not in starting)
+
         kept = [
             structs.replace(each, later=())
-            for each in stored
-            if each.key in waiters and each.key not in started and not reservations.of(each.key)
+            for each in self._round_context.context.shard.slice.rules.reservations
+            if each.key in waiters and is_undecided(each.key) and not reservations.of(each.key)
         ]
         if not kept:
             return reservations.reservation

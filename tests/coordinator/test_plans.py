@@ -141,18 +141,28 @@ async def test_a_waiter_is_not_acknowledged_by_a_pass_that_did_not_reach_it(harn
     assert cut_short and "no host has room" in waiter.pending_reason.detail
 
 
-async def test_a_waiter_whose_start_fails_keeps_its_reservation(harness):
+@pytest.mark.parametrize("new_leader", [False, True])
+async def test_a_waiter_whose_start_fails_keeps_its_reservation(harness, new_leader):
     await harness.hosts(a="1")
     await harness.rig.submit("busy", 2)
     await reserve(harness, cpu=4)
     applier, rules = leader(harness).applier, leader(harness).context.shard.slice
     apply_all, reserved_for = applier.apply_all, []
+    if new_leader:  # It has no forecasts, only what is stored.
+        planner = leader(harness).queue.planner
+        plan = planner.plan
+
+        def plan_without_forecasts(*arguments):
+            planner.reservations.forecasts.clear()
+            return plan(*arguments)
+
+        planner.plan = plan_without_forecasts
 
     async def fail_the_first_start(ring, plans):
-        if any(plan.changes and plan.changes[-1].key == key("waiter") for plan in plans):
+        if any(each.changes and each.changes[-1].key == key("waiter") for each in plans):
             reserved_for.append(rules.rules.reservation and rules.rules.reservation.key)
             if len(reserved_for) == 1:
-                plans = [structs.replace(plan, config=-1) for plan in plans]
+                plans = [structs.replace(each, config=-1) if each.changes else each for each in plans]
         return await apply_all(ring, plans)
 
     applier.apply_all = fail_the_first_start
