@@ -22,7 +22,7 @@ from ring.store import ANY_VERSION, Delete, Op, put_or_create
 from ring.tasks import gather_all
 from scheduler.model import limits
 from scheduler.model.config import TENANT, Config, ConfigChange, ConfigItem, config_key
-from scheduler.model.errors import Changed, InUse, NotFound, TooLarge
+from scheduler.model.errors import Changed, Conflicted, InUse, NotFound, TooLarge
 from scheduler.model.hosts import READY, Cordon, Host, HostSpec
 from scheduler.model.names import did_you_mean
 from scheduler.model.pools import Pool, PoolSpec
@@ -233,8 +233,14 @@ class ConfigEdits:
         Raises `Changed` if the documents of the kinds that change are no longer as they were in `decided_on`.
         """
         items = {config_key(change.kind, change.name): _item(change) for change in changes}
-        decide = partial(_change, items, dry_run, decided_on)
-        before = await self._context.at_most_once(lambda _ring: self._context.shard.submit(decide, None))
+
+        async def attempt(_ring: Ring) -> Config:
+            try:
+                return await self._context.shard.submit(partial(_change, items, dry_run, decided_on), None)
+            except Conflicted as error:  # Another edit of the document came first, and this one was not written.
+                raise Unreachable(error.detail) from error
+
+        before = await self._context.at_most_once(attempt)
         if not dry_run:
             await offer(self._context)
         return before

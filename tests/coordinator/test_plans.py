@@ -9,7 +9,8 @@ from coordinator.queue.passes import PassResult
 from coordinator.queue.reservations import Reservations
 from coordinator.resizes import Resize
 from ring.errors import Unavailable
-from scheduler.model.config import TENANT, ConfigChange, Tenant
+from ring.store import Conflict
+from scheduler.model.config import TENANT, ConfigChange, Tenant, tenant_in
 from scheduler.model.edits import Terms
 from scheduler.model.errors import Conflicted, GateClosed, NoFit, NoRoom, OverQuota
 from scheduler.model.records import Claim, group_path
@@ -186,6 +187,22 @@ async def test_a_leader_without_forecasts_keeps_the_stored_reservation_until_it_
     planner.plan, planner.reservations = end_early_twice, Reservations()
     await until(lambda: len(seen) >= 3)
     assert all(seen)
+
+
+async def test_an_edit_is_made_again_if_another_created_its_document_just_after_a_failed_commit(harness):
+    mine, other = list(harness.rig.replicas.values())[:2]
+    store, commit = mine.context.store, mine.context.store.commit
+
+    async def fail_and_let_the_other_land(ops):
+        if not any(op.path.endswith("tenant+team") for op in ops):
+            return await commit(ops)
+        store.commit = commit
+        await other.config.change([ConfigChange(TENANT, "team", Tenant(quota={"cpu": 1000}))])
+        return Conflict(len(ops) - 2)
+
+    store.commit = fail_and_let_the_other_land
+    before = await mine.config.change([ConfigChange(TENANT, "team", Tenant(quota={"cpu": 2000}))])
+    assert [tenant_in(each, "team").quota["cpu"] for each in (before, await other.config.current())] == [1000, 2000]
 
 
 async def test_tickets_do_not_open_guaranteed_room_to_others(harness):
