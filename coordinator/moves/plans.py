@@ -172,8 +172,8 @@ def _by_instance(record: RequestRecord, hops: Sequence[Hop]) -> dict[Instance, H
         if hop.member not in numbers:
             hint = did_you_mean(hop.member, numbers)
             raise Invalid(f"moves[{place}].member: request {record.spec.id} has no member {hop.member}{hint}")
-        if hop.index >= (count := members[numbers[hop.member]].count):
-            raise Invalid(f"moves[{place}].index: {hop.member} has the instances 0 to {count - 1}")
+        if hop.index >= (count := members[numbers[hop.member]].count):  # It may have been scaled in since the plan.
+            raise MoveConflict(f"moves[{place}].index: {hop.member} has the instances 0 to {count - 1}")
         if found.setdefault((numbers[hop.member], hop.index), hop) is not hop:
             raise Invalid(f"moves[{place}]: instance {hop.index} of {hop.member} is listed twice")
     return found

@@ -121,7 +121,7 @@ BAD_CALLS = [
     ("/v1/hosts/a/drain", {"dry_run": True}, 400, "unknown field"),
     ("/v1/hosts/a/drain?budget=1h", None, 400, "budget: "),
     (MOVE, {"moves": []}, 400, "moves: "),
-    (MOVE, {"moves": [{"index": 2}]}, 400, "moves[0].index: main has the instances 0 to 1"),
+    (MOVE, {"moves": [{"index": 2}]}, 409, "moves[0].index: main has the instances 0 to 1"),
     (MOVE, {"moves": [{"index": 0.5}]}, 400, "moves[0].index: "),
     (MOVE, {"moves": [{"member": "mian", "index": 0}]}, 400, "moves[0].member: "),
     (MOVE, {"moves": [{"index": 0}, {"index": 0}]}, 400, "listed twice"),
