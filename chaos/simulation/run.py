@@ -29,7 +29,7 @@ _ANSWERS = 55
 _PLAIN_CHANCE = 0.3
 _FEATURE_CHANCES = {"queue": 0.8, "order": 0.35, "guarantees": 0.35}
 _JOURNAL_GC_SECONDS = 30.0  # The journal is kept for ten passes, and no follower may fall behind it.
-_LONGEST_SECONDS = 60.0
+_USUAL_SECONDS, _LONGEST_SECONDS = 60.0, 300.0  # Longer only to get the placements that a verdict needs.
 _LOOK_SECONDS = 0.25
 _PACKAGES = "ring", "scheduler", "coordinator", "ringyard", "chaos", "asyncio"
 
@@ -135,12 +135,13 @@ def _draw_size(random: Random, lifecycle: tuple[str, ...]) -> Size:
 async def _oversee(cluster: SimulatedCluster, workload: Workload, recorder: Recorder, answers: int) -> None:
     """Note each new ring, and stop the clients once the run has done enough to mean something."""
     tally, epoch = RunProgress(recorder.history), -1
-    for _ in range(int(_LONGEST_SECONDS / _LOOK_SECONDS)):
+    for looks in range(int(_LONGEST_SECONDS / _LOOK_SECONDS)):
         if (ring := cluster.latest_ring()).epoch > epoch:
             epoch = ring.epoch
             owned = Counter(map(ring.owner, cluster.host_names()))
             recorder.add(Ownership(recorder.now(), epoch, ring.coordinator, {n: owned[n] for n in ring.members}))
-        if tally.updated().answers >= answers and tally.placements >= LEAST_PLACEMENTS and tally.faults >= 2:
+        has_all = tally.updated().answers >= answers and tally.faults >= 2
+        if tally.placements >= LEAST_PLACEMENTS and (has_all or looks * _LOOK_SECONDS >= _USUAL_SECONDS):
             break
         await asyncio.sleep(_LOOK_SECONDS)
     workload.stop()

@@ -36,7 +36,23 @@ def test_a_seed_that_once_failed_passes(seed, fault):
     assert run.passed, run.cause
 
 
-_ONCE_FAILED_AS_DRAWN = 113, 187, 20143, 20162, 20216, 20224, 20433, 21054, 21114, 21149, 40464, 41625, 43900
+_ONCE_FAILED_AS_DRAWN = (
+    113,
+    187,
+    20143,
+    20162,
+    20216,
+    20224,
+    20433,
+    21054,
+    21114,
+    21149,
+    40464,
+    41625,
+    43900,
+    43997,
+    44311,
+)
 
 
 @pytest.mark.parametrize("seed", [*range(21, 29), *_ONCE_FAILED_AS_DRAWN])
