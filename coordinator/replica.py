@@ -198,4 +198,5 @@ class Replica:
 
     def _ring_changed(self) -> None:
         self.context.link.follow(self.context.membership.ring.members)
+        self.chain.follow_ring()
         self.context.shard.wake()

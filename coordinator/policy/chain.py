@@ -54,6 +54,9 @@ class Chain:
         Growths(context, self._chain_evaluator, self._inquiries, self.plugins)
         context.link.serve(HAND_OVER, self._take_over)
 
+    def follow_ring(self) -> None:
+        self._site.follow_ring()
+
     def applies(self, spec: RequestSpec) -> bool:
         """Whether any policy bears on the request. The queue treats all others of one shape alike."""
         return bool(self.in_force.rulebook.applying(spec))

@@ -202,6 +202,8 @@ class Site:
         self._sheet = ReadingSet()
         self._seat: object = None
         """Under which it has heard every report."""
+        self._last_seat: object = None
+        self._last_epoch = -1
         self._in_order = asyncio.Lock()
         context.link.serve(REPORT_SITE, self._spread)
         context.link.serve(MERGE, self._merge)
@@ -224,6 +226,16 @@ class Site:
         """Let the gates see the readings, the time and the policies as they are."""
         world = self._context.world
         self.gates.observe(self._in_force.rulebook, self.values(), world.wall_time(), world.now())
+
+    def follow_ring(self) -> None:
+        """A ring without this replica may have taken later reports, and none of its members need be left to tell."""
+        membership = self._context.membership
+        if not membership.joined:
+            return
+        if membership.seat != self._last_seat and membership.ring.epoch > self._last_epoch + 1 and self._sheet.values:
+            self._sheet = ReadingSet()
+            self.changes += 1
+        self._last_seat, self._last_epoch = membership.seat, membership.ring.epoch
 
     async def report(self, values: Values, seconds: float) -> None:
         await self._context.persist(

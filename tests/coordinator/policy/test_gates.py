@@ -5,12 +5,16 @@ import asyncio
 import pytest
 
 from coordinator.policy.readings import SiteEpoch
+from ring import codec
+from ring.journal import segment
+from ring.membership import RING
+from ring.store import Create, Put
 from ringyard.server.policy_routes import POLICIES
 from scheduler.model.errors import GateClosed
 from scheduler.policy.gates import Gates, OpeningRate
 from scheduler.policy.rulebook import Rulebook
 from tests.support.policies import add_hosts, report, set_policy
-from tests.support.rig import until
+from tests.support.rig import running_rig, until
 
 
 async def test_a_gate_follows_the_site_through_every_replica(rig):
@@ -30,6 +34,26 @@ async def test_a_gate_follows_the_site_through_every_replica(rig):
             await rig.submit("y", via=via, count=2, constraints=[{"type": "apart", "by": "host"}], **nightly)
     await set_policy(rig, "db")
     assert (await rig.submit("y", via="r3", **nightly)).created
+
+
+@pytest.mark.parametrize(("missed_a_ring", "left"), [(False, {"up": True}), (True, {})])
+async def test_a_replica_that_returns_alone_keeps_the_site_unless_it_missed_a_ring(tmp_path, missed_a_ring, left):
+    async with running_rig(tmp_path, 1) as rig:
+        await report(rig, up=True)
+        membership, store = rig.any.context.membership, rig.stores["r1"]
+        ring = membership.ring
+
+        async def let_a_ring_pass(commit, ops):
+            outcome = await commit(ops)
+            if any(op.path == "/members/r1" for op in ops):
+                await commit([Put(RING, codec.encode(ring.record), ring.epoch), Create(segment(ring.epoch + 1))])
+            return outcome
+
+        store.on_commit = let_a_ring_pass if missed_a_ring else None
+        membership.resign(membership.seat)
+        await rig.settle()
+        assert membership.ring.epoch == ring.epoch + 1 + missed_a_ring
+        assert await rig.any.chain.readings.of_site() == left
 
 
 async def test_every_replica_and_a_new_one_agree_on_a_damped_gate(rig):
