@@ -17,6 +17,7 @@ from coordinator.queue.waiters import EquivalenceClass
 from scheduler.model import limits
 from scheduler.model.amounts import Amounts
 from scheduler.model.errors import OverQuota
+from scheduler.model.pools import Pool
 from scheduler.model.records import RESERVED, Reservation
 from scheduler.model.requests import PLACED, Grant, RequestRecord, RequestSpec
 from scheduler.placement.snapshot import Snapshot
@@ -68,6 +69,10 @@ class Reservations:
     def of(self, key: str) -> Forecast | None:
         return next((each for each in self.forecasts if each.reservation.key == key), None)
 
+    def inherit(self, stored: Iterable[Reservation], snapshot: Snapshot) -> None:
+        """Take on those that an earlier coordinator stored. They stand, as any do, until a pass makes them anew."""
+        self.forecasts += [_sparing_nothing(each, snapshot) for each in stored if not self.of(each.key)]
+
     def but_for(self, outranked: Callable[[str], bool]) -> "Reservations":
         """Without those of some tenants."""
         return Reservations([each for each in self.forecasts if not outranked(each.reservation.key.partition("+")[0])])
@@ -97,6 +102,19 @@ class Reservations:
                 return
             if each.reservation.binds(spec, now):
                 yield each
+
+
+def _sparing_nothing(stored: Reservation, snapshot: Snapshot) -> Forecast:
+    """The record does not say how much of its room is to spare."""
+    hosts = filter(None, map(snapshot.table.hosts.get, stored.hosts))
+    pools = filter(None, map(snapshot.pools.get, stored.pools))
+    return Forecast(
+        structs.replace(stored, later=()),
+        {host.spec.name: structs.replace(host.usage, amounts=host.spec.capacity) for host in hosts},
+        {pool.spec.name: Pool(pool.spec, pool.spec.resources) for pool in pools},
+        spare_quota=dict.fromkeys(stored.quota, 0),
+        outdated=True,
+    )
 
 
 class UsableHosts:

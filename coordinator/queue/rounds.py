@@ -25,7 +25,6 @@ from ring.hashring import Ring
 from ring.tasks import gather_all
 from scheduler.model import limits
 from scheduler.model.errors import Busy, Conflicted, NoFit, NoRoom, PlacementFailed, Refusal, TooLarge, Unreadable
-from scheduler.model.records import Reservation
 from scheduler.model.requests import PendingReason
 from scheduler.placement.snapshot import Snapshot
 from scheduler.plan.plan import Change, Plan
@@ -139,6 +138,7 @@ class Round:
             self._admit(arrival)
         callers = [eq_class for arrival, eq_class in self._equivalence_classes.values() if not arrival.waits]
         world = round_context.context.world
+        planner.reservations.inherit(books.rules.reservations, snapshot)
         until, self._former = world.now() + _PASS_SECONDS, planner.reservations
         try:
             self.outcome = planner.plan(
@@ -199,41 +199,22 @@ class Round:
         It is written with the starts, or after them. Before them, it would leave their room open to others.
         """
         context, reservations = self._round_context.context, self.outcome.reservations
-        rules, keys = context.shard.slice.rules, [plan.changes[-1].key for plan in starts]
+        before, keys = context.shard.slice.rules.reservation, [plan.changes[-1].key for plan in starts]
         faults: list[Fault | None] = []
-        failed: set[str] = set()
-        # A waiter whose start fails keeps its reservation.
-        if any(map(self._former.of, keys)) or any(each.key in keys for each in rules.reservations):
+        if any(map(self._former.of, keys)):  # A waiter whose start fails keeps its reservation.
             faults = await self._apply(ring, starts)
             failed = {key for key, fault in zip(keys, faults, strict=True) if fault and not reservations.of(key)}
             reservations.forecasts[:0] = [each for each in self._former if each.reservation.key in failed]
         plans = starts[len(faults) :]
-        if (reservation := self._to_store(keys, failed)) != rules.reservation:
+        if (reservation := reservations.reservation) != before:
             plans.append(Plan((), reserves=reservation))
         faults += await self._apply(ring, plans)
         self._reservation_failed = any(isinstance(fault, Unavailable) for fault in faults[len(starts) :])
-        if reservation and not rules.reservation:
+        if reservation and not before:
             publish_rules(context)
         if starts:
             hurry_listeners(context)
         return faults[: len(starts)]
-
-    def _to_store(self, starting: Sequence[str], failed: set[str]) -> Reservation | None:
-        """A new leader has no forecasts, so a waiter that it failed to start, or to reach, keeps what is stored."""
-        reservations, waiters = self.outcome.reservations, self._round_context.planner.room.waiters
-
-        def is_undecided(key: str) -> bool:
-            return key in failed or (self.outcome.unfinished and key not in starting)
-
-        kept = [
-            structs.replace(each, later=())
-            for each in self._round_context.context.shard.slice.rules.reservations
-            if each.key in waiters and is_undecided(each.key) and not reservations.of(each.key)
-        ]
-        if not kept:
-            return reservations.reservation
-        first = reservations.reservation or kept.pop(0)
-        return structs.replace(first, later=(*first.later, *kept))
 
     async def _apply(self, ring: Ring, plans: list[Plan]) -> list[Fault | None]:
         try:

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 from msgspec import structs
 
-from coordinator.queue.passes import PassResult
+from coordinator.queue.passes import Pass, PassResult
 from coordinator.queue.reservations import Reservations
+from coordinator.queue.rounds import Round
 from coordinator.resizes import Resize
 from ring.errors import Unavailable
 from ring.store import Conflict
@@ -142,22 +143,43 @@ async def test_a_waiter_is_not_acknowledged_by_a_pass_that_did_not_reach_it(harn
     assert cut_short and "no host has room" in waiter.pending_reason.detail
 
 
+def forget_forecasts_before_each_round(harness, monkeypatch):
+    """A new leader has only what is stored. Returns the rounds that have run."""
+    planner, run, rounds = leader(harness).queue.planner, Round.run, []
+
+    async def run_without_forecasts(self):
+        planner.reservations = Reservations()
+        await run(self)
+        rounds.append(self)
+
+    monkeypatch.setattr(Round, "run", run_without_forecasts)
+    return rounds
+
+
+async def test_a_new_leader_keeps_a_gone_waiters_hosts_until_it_reaches_the_next(harness, monkeypatch):
+    await harness.hosts(a="1")
+    await harness.rig.submit("busy", 2)
+    await reserve(harness, cpu=4)
+    await harness.rig.submit("next", 4, wait="1h")
+    books = leader(harness).context.shard.slice
+    with monkeypatch.context() as patch:
+        rounds = forget_forecasts_before_each_round(harness, patch)
+        patch.setattr(Pass, "_take_turns", lambda *_: False)
+        await harness.rig.release("waiter")
+        await until(lambda: len(rounds) > 3)
+        assert [each.hosts for each in books.rules.reservations if not each.follows] == [("a",)]
+    await until(lambda: [each.key for each in books.rules.reservations] == [key("next")])
+
+
 @pytest.mark.parametrize("new_leader", [False, True])
-async def test_a_waiter_whose_start_fails_keeps_its_reservation(harness, new_leader):
+async def test_a_waiter_whose_start_fails_keeps_its_reservation(harness, monkeypatch, new_leader):
     await harness.hosts(a="1")
     await harness.rig.submit("busy", 2)
     await reserve(harness, cpu=4)
     applier, rules = leader(harness).applier, leader(harness).context.shard.slice
     apply_all, reserved_for = applier.apply_all, []
-    if new_leader:  # It has no forecasts, only what is stored.
-        planner = leader(harness).queue.planner
-        plan = planner.plan
-
-        def plan_without_forecasts(*arguments):
-            planner.reservations.forecasts.clear()
-            return plan(*arguments)
-
-        planner.plan = plan_without_forecasts
+    if new_leader:
+        forget_forecasts_before_each_round(harness, monkeypatch)
 
     async def fail_the_first_start(ring, plans):
         if any(each.changes and each.changes[-1].key == key("waiter") for each in plans):
@@ -172,19 +194,20 @@ async def test_a_waiter_whose_start_fails_keeps_its_reservation(harness, new_lea
     assert reserved_for == [key("waiter")] * 2
 
 
-async def test_a_leader_without_forecasts_keeps_the_stored_reservation_until_it_has_reached_its_waiter(harness):
+async def test_a_new_leader_keeps_the_stored_reservation_until_it_has_reached_its_waiter(harness, monkeypatch):
     await harness.hosts(a="1")
     await harness.rig.submit("busy", 2)
     await reserve(harness, cpu=4)
     planner, owned, seen = leader(harness).queue.planner, leader(harness).context.shard.slice, []
     await until(lambda: planner.room.waiters)
-    plan = planner.plan
+    take_turns = Pass._take_turns
 
     def end_early_twice(*arguments):
         seen.append(owned.rules.reserves_for(key("waiter")))
-        return PassResult(unfinished=True) if len(seen) < 3 else plan(*arguments)
+        return len(seen) >= 3 and take_turns(*arguments)
 
-    planner.plan, planner.reservations = end_early_twice, Reservations()
+    monkeypatch.setattr(Pass, "_take_turns", end_early_twice)
+    planner.reservations = Reservations()
     await until(lambda: len(seen) >= 3)
     assert all(seen)
 
