@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
@@ -153,8 +153,9 @@ async def gather_all(works: Iterable[Awaitable[T]]) -> list[T]:
 
     One whose outcome is unknown goes first: any other would tell the caller that nothing can still land.
     """
-    results = await asyncio.gather(*works, return_exceptions=True)
-    if failures := [result for result in results if isinstance(result, BaseException)]:
+    tasks = [asyncio.ensure_future(work) for work in works]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    if failures := [failure for task in tasks if (failure := task.exception())]:  # One that is returned is a result.
         in_doubt = (each for each in failures if isinstance(each, Unavailable) and not isinstance(each, Unreachable))
         raise next(in_doubt, failures[0])
-    return cast(list[T], results)
+    return [task.result() for task in tasks]

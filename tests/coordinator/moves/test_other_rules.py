@@ -37,6 +37,14 @@ async def test_filters_and_gates_bind_the_target(harness):
     assert [each.code for each in (await harness.plan(drain="a")).stuck] == ["gate_closed"]
 
 
+async def test_a_claim_that_is_repeated_after_a_gate_has_closed_still_stands(harness):
+    await harness.hosts(a="1", b="2")
+    await harness.put("web", "a")
+    claimed = await harness.move("web")
+    await put_policy(harness, "freeze", gate="false")
+    assert claimed.moves and await harness.move("web") == claimed
+
+
 async def test_a_plug_in_is_heard_for_the_member_that_moves(small):
     await small.hosts(a="1", b="2", c="3")
     members = [{"name": "first", "resources": {"cpu": 1}}, {"name": "second", "resources": {"cpu": 1}}]
