@@ -175,6 +175,8 @@ def _parameter(parameter: Parameter, place: str) -> Schema:
     entry: Schema = {"name": parameter.name, "in": place, "description": parameter.description, "schema": schema}
     if schema.get("type") == "array":
         entry["explode"] = False
+    if place == "query" and "enum" in schema:  # As a form sends "any".
+        entry["allowEmptyValue"] = True
     return entry if parameter.example is None else entry | {"example": parameter.example}
 
 
