@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ring.backoff import Backoff
 from ring.clock import Clock
+from ring.clock_sync import read_record
 from ring.errors import GaveUp, RingMoved, Unavailable, Unreachable
 from ring.hashring import Ring
 from ring.link import Link, Method
@@ -100,9 +101,14 @@ class Context:
         )
 
     async def stamp(self) -> float:
-        """The cluster's time, for a call that may arrive before this replica has it."""
-        if not self.clock.aligned:
-            await self.persist(lambda _ring: asyncio.sleep(0))
+        """The cluster's time, for a call that may arrive before this replica has it, or after it has missed a step."""
+
+        async def look_for_a_step(_ring: Ring) -> None:
+            await self.store.sync()
+            await read_record(self.clock, self.store)
+
+        while not self.clock.current:
+            await self.persist(look_for_a_step)
         return self.world.wall_time()
 
     def ring_at(self, epoch: int) -> Ring:

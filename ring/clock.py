@@ -5,6 +5,7 @@ and counts towards no span. So `elapsed` never exceeds the time that has really 
 """
 
 import asyncio
+import math
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from ring.world import World
 
 TOLERANCE_SECONDS = 2.0
 SYNC_SECONDS = 1.0
+_TRUSTED_SECONDS = 2 * SYNC_SECONDS  # For so long after it has read the record, a replica stamps without reading again.
 _MOST_GAPS = 100
 
 Gap = tuple[float, float]
@@ -32,7 +34,7 @@ class ClockRecord(Struct, frozen=True):
         back_to = min(start, end) if start else end
         gaps = [(first, min(last, back_to)) for first, last in self.gaps if first < back_to]
         if start and end > start:
-            gaps.append((start, end + SYNC_SECONDS))  # Until they next ask, other replicas stamp by the old time.
+            gaps.append((start, end + _TRUSTED_SECONDS))  # Other replicas may still stamp by the old time.
         if len(gaps) > _MOST_GAPS:  # Joining the nearest two loses the least time.
             at = min(range(len(gaps) - 1), key=lambda index: gaps[index + 1][0] - gaps[index][1])
             gaps[at : at + 2] = [(gaps[at][0], gaps[at + 1][1])]
@@ -57,6 +59,17 @@ class Clock:
         self._wall_time = world.wall_time
         self._monotonic = world.monotonic or asyncio.get_running_loop().time
         self._offset = self._wall_time() - self._monotonic()
+        self._read_at = -math.inf
+
+    @property
+    def current(self) -> bool:
+        """Whether it is aligned, and any step that it has missed is recent enough to lie within its gap."""
+        return self.aligned and self._monotonic() - self._read_at < _TRUSTED_SECONDS
+
+    def compare(self, stored: ClockRecord) -> None:
+        """With the record as it has just been read."""
+        self.aligned &= stored.steps == self.record.steps
+        self._read_at = self._monotonic()
 
     def time(self) -> float:
         """Seconds since 1970."""

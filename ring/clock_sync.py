@@ -38,6 +38,14 @@ OnRestart = Callable[[float, float, int], Awaitable[list[Op]]]
 """Given the last time that was stored, the new time and the epoch. Its writes land before any replica serves."""
 
 
+async def read_record(clock: Clock, store: Store) -> tuple[ClockRecord, int | None]:
+    """With its version. A clock that has missed a step is no longer aligned afterwards."""
+    (node,) = await store.read([CLOCK])
+    record = codec.decode(node.data, ClockRecord) if node else ClockRecord()
+    clock.compare(record)
+    return record, node.version if node else None
+
+
 class ClockSync:
     """The loop that synchronises one replica's clock with the leader's."""
 
@@ -74,17 +82,14 @@ class ClockSync:
     async def _sync(self, ring: Ring) -> None:
         clock, name = self._clock, self._membership.name
         self._voters = max(self._voters, len(ring.members))
-        (node,) = await self._store.read([CLOCK])
-        record = codec.decode(node.data, ClockRecord) if node else ClockRecord()
-        if record.steps != clock.record.steps:
-            clock.aligned = False
+        record, version = await read_record(clock, self._store)
         peers = [peer for peer in ring.members if peer != name]
         if not clock.aligned:
             await asyncio.gather(*(self._follow(peer, record) for peer in peers))
         elif ring.coordinator != name:
             await self._follow(ring.coordinator, record)
         if ring.coordinator == name:
-            await self._lead(ring, peers, record, node.version if node else None)
+            await self._lead(ring, peers, record, version)
 
     async def _ask(self, peer: str) -> Sample | None:
         try:

@@ -66,6 +66,26 @@ async def test_a_wrong_replica_stamps_and_takes_over_with_the_clusters_time(tmp_
         await until_ahead(rig, 0)
 
 
+async def test_a_replica_that_was_paused_over_a_step_does_not_stamp_by_the_old_time(tmp_path, errors, monkeypatch):
+    async with running_rig(tmp_path, replicas=3) as rig:
+        paused = next(each for each in rig.replicas.values() if not each.context.coordinates)
+        awake, sync = asyncio.Event(), paused._clock_sync._sync
+
+        async def sync_once_awake(ring):
+            await awake.wait()
+            await sync(ring)
+
+        paused._clock_sync._sync = sync_once_awake
+        monkeypatch.setattr("ring.clock._TRUSTED_SECONDS", 0.2)
+        await until(lambda: not paused.context.clock.current)
+        errors[:3] = [2 * HOUR] * 3
+        await until(lambda: any(each.context.clock.time() > time.time() + HOUR for each in rig.replicas.values()))
+        stamping = asyncio.create_task(paused.context.stamp())
+        await until(lambda: stamping.done() or not paused.context.clock.aligned)
+        awake.set()
+        assert await stamping > time.time() + HOUR
+
+
 async def test_a_call_that_comes_before_the_replica_has_the_time_waits_for_it(tmp_path, errors):
     errors[1] = -2 * HOUR
     async with running_rig(tmp_path, replicas=1) as rig:
@@ -125,8 +145,8 @@ def test_elapsed_never_exceeds_the_time_that_passed_whatever_the_steps():
 def test_the_time_on_both_sides_of_a_gap_counts():
     clock = Clock(World(wall_time=lambda: 9_000, monotonic=lambda: 0))
     clock.align(ClockRecord().stepped(1_000, 8_000), 0)
-    assert clock.elapsed(400) == pytest.approx(1_600, abs=1)
-    assert (clock.ago(500), clock.ago(1_600)) == (8_500, pytest.approx(400, abs=1))
+    assert clock.elapsed(400) == pytest.approx(1_600, abs=2)
+    assert (clock.ago(500), clock.ago(1_600)) == (8_500, pytest.approx(400, abs=2))
 
 
 @pytest.mark.parametrize(
