@@ -25,7 +25,12 @@ def engine(request, guest, replica):
         tar --create bin | {name} import --change 'CMD ["/bin/echo", "its own command"]' - {IMAGE}
     """)
     start_agent(guest, url=replica.url, agent_engine=name)
-    guest.eventually(lambda: replica.find(f"/v1/hosts/{HOST}").get("labels", {}).get("ringyard/engine") == name)
+
+    def is_ready():  # The host is lost, with its old labels, if its agent has served another cluster meanwhile.
+        host = replica.find(f"/v1/hosts/{HOST}")
+        return host and (host["state"], host["labels"].get("ringyard/engine")) == ("ready", name)
+
+    guest.eventually(is_ready)
     return name
 
 
