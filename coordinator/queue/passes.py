@@ -43,6 +43,8 @@ class PassResult:
     vacated: list[str] = field(default_factory=list)
     """Hosts that starts were moved away from, which those who were refused before may be able to use."""
     unfinished: bool = False
+    cut_short: bool = False
+    """Whether it stopped before every waiter had had its turn to lead, though backfill may have tried them."""
     exhausted: bool = False
     """Whether it is unfinished for lack of time or tries."""
     hurried: bool = False
@@ -88,8 +90,8 @@ class Pass:
         reserver = Reserver(self._setting, self._snapshot, self._shares, config, self._now, former, self._ending)
         self._stale = reserver.outdated = stale
         out.reservations = reserver.held
-        if not (reached_all := self._take_turns(reserver, callers, former)):
-            out.unfinished = True
+        if not self._take_turns(reserver, callers, former):
+            out.unfinished = out.cut_short = True
             if not reserver.held:
                 out.reservations = former
                 return out
@@ -101,7 +103,7 @@ class Pass:
             self._protect_followers(reserver, None)
             out.vacated += self._reconsider(former, final=True)
         reserver.held.forecasts = [each for each in reserver.held if not self._has_started(each.reservation.key)]
-        if not reached_all:
+        if out.cut_short:
             reserver.keep_the_ended()
         return out
 

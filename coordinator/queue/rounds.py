@@ -260,7 +260,9 @@ class Round:
 
     def _lacks_its_reservation(self, arrival: Arrival, eq_class: EquivalenceClass) -> bool:
         """If so, it is left for the next round. Behind a waiter of its own class, it would get none."""
-        unreached = self.outcome.unfinished and eq_class.awake and not eq_class.waiters
+        outcome, blocked = self.outcome, eq_class.lacks_room or eq_class.lacks_quota
+        unreserved = outcome.cut_short and blocked and not outcome.reservations.of(arrival.record.spec.key)
+        unreached = not eq_class.waiters and ((outcome.unfinished and eq_class.awake) or unreserved)
         return (self._reservation_failed or unreached) and arrival.passed_over < _MOST_ROUNDS_DEFERRED
 
     def _may_still_fit(self, eq_class: EquivalenceClass) -> bool:

@@ -143,6 +143,30 @@ async def test_a_waiter_is_not_acknowledged_by_a_pass_that_did_not_reach_it(harn
     assert cut_short and "no host has room" in waiter.pending_reason.detail
 
 
+async def test_a_waiter_is_not_acknowledged_by_a_pass_that_tried_it_and_ended_before_reserving(harness, monkeypatch):
+    await harness.hosts(a="1")
+    await harness.rig.submit("busy", 2)
+    take_turns, passes = Pass._take_turns, []
+
+    def only_try_at_first(self, *arguments):
+        waiting = list(self._room.equivalence_classes.values())
+        passes.extend(waiting)
+        if len(passes) != 1:
+            return take_turns(self, *arguments)
+        return any(self._start_in_turn(each, each.waiters[0]) for each in waiting)
+
+    monkeypatch.setattr(Pass, "_take_turns", only_try_at_first)
+    stored, store_pending = [], Round._store_pending
+
+    async def note_the_reservation(self, ring):
+        stored.extend(bool(self.outcome.reservations) for _ in self._pending)
+        await store_pending(self, ring)
+
+    monkeypatch.setattr(Round, "_store_pending", note_the_reservation)
+    await harness.rig.submit("wide", 4, wait="1h")
+    assert stored == [True]
+
+
 def forget_forecasts_before_each_round(harness, monkeypatch):
     """A new leader has only what is stored. Returns the rounds that have run."""
     planner, run, rounds = leader(harness).queue.planner, Round.run, []
