@@ -127,6 +127,8 @@ class Queue:
         self._called = asyncio.Event()
         self._in_round = asyncio.Lock()
         self._behind = self._failed = False
+        self._unconfirmed: list[PassResult] = []
+        """The passes whose starts the request cache has yet to read."""
         self._recheck_at, self._retry_failed_at = 0.0, math.inf
         leader.requests.observers.append(self._observe)
         leader.entry_observers.append(self._note)
@@ -218,7 +220,7 @@ class Queue:
     async def _round(self, arrivals: list[Arrival], offers: list[asyncio.Future[None]]) -> bool:
         if self._behind or arrivals or offers:
             self._behind = False
-            await self._leader.catch_up()
+            await self._catch_up()
         await self._serve_contenders()
         one = Round(self._round_context, arrivals)
         try:
@@ -226,17 +228,31 @@ class Queue:
         finally:
             if one.set_aside:
                 self._retry_failed_at = min(self._retry_failed_at, self._context.world.now() + _RETRY_FAILED_SECONDS)
+        if one.outcome.starts:
+            self._unconfirmed.append(one.outcome)
         failed_again, self._failed = one.failed and self._failed, one.failed
         if failed_again or not (one.failed or one.outcome.unfinished):
             _answer(offers)
         if offers and not one.outcome.starts:
             self._vain_offers.append(self._context.world.now())
         if one.wrote and (one.outcome.open or not self._arrivals):  # Else the next round begins with it.
-            await self._leader.catch_up()
+            await self._catch_up()
         if failed_again or (one.outcome.unfinished and not one.wrote):
             await asyncio.sleep(_REST_SECONDS if failed_again else _BREATH_SECONDS)
         self._searches.add(one.outcome.open)
         return bool(arrivals or one.outcome.starts or one.outcome.refusals or one.outcome.unfinished)
+
+    async def _catch_up(self) -> None:
+        """If a start has ended before the request cache read it, nothing else tells that its room is free again."""
+        await self._leader.catch_up()
+        outcomes, self._unconfirmed = self._unconfirmed, []
+        for outcome in outcomes:
+            if not all(self._runs(start.waiter) for start in outcome.starts):
+                self.planner.retract(outcome)
+
+    def _runs(self, waiter: RequestRecord) -> bool:
+        cached = self._leader.requests.get(waiter.spec.key)
+        return cached is not None and cached.record.uid == waiter.uid and bool(cached.record.grants)
 
     async def _serve_contenders(self) -> None:
         """Each goes after the waiters of a higher priority, and before the others."""
@@ -248,7 +264,8 @@ class Queue:
             if self._highest_priority > priority:
                 await (one := Round(self._round_context, (), priority)).run()
                 self._searches.add(one.outcome.open)
-                await self._leader.catch_up()
+                self._unconfirmed.append(one.outcome)
+                await self._catch_up()
             for _, key, contender in alike:
                 with contextlib.suppress(Fault):  # Its own loop tries again.
                     await contender.try_again(key)

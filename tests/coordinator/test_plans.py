@@ -18,6 +18,7 @@ from scheduler.model.records import Claim, group_path
 from scheduler.model.requests import EXPIRED, Grant, Route
 from scheduler.model.tenants import non_preemptible, tenant_tree
 from scheduler.placement.accounts import Accounts
+from scheduler.plan.plan import Change, Plan
 from scheduler.policy.documents import POLICY, Policy
 from scheduler.shard.decisions import Order
 from tests.coordinator.moves.harness import key, running_harness, spec_of
@@ -165,6 +166,27 @@ async def test_a_waiter_is_not_acknowledged_by_a_pass_that_tried_it_and_ended_be
     monkeypatch.setattr(Round, "_store_pending", note_the_reservation)
     await harness.rig.submit("wide", 4, wait="1h")
     assert stored == [True]
+
+
+async def test_room_is_offered_again_if_a_start_is_released_before_the_leader_has_read_it(harness, monkeypatch):
+    await harness.hosts(a="1")
+    await harness.rig.submit("busy", 4)
+    await harness.rig.submit("brief", 4, wait="forever", priority=1)
+    await reserve(harness, cpu=4)
+    replica, commit = leader(harness), Round._commit
+    requests = replica.leader.requests
+    await until(lambda: len(replica.queue.planner.room.waiters) == 2)
+
+    async def release_at_once(self, ring, starts):
+        faults = await commit(self, ring, starts)
+        for change in (plan.changes[-1] for plan in starts if plan.changes[-1].key == key("brief")):
+            _, claim = await replica.context.look_up(change.key)
+            await replica.applier.apply(ring, Plan((Change(change.key, claim, change.new, None),)))
+        return faults
+
+    monkeypatch.setattr(Round, "_commit", release_at_once)
+    await harness.rig.release("busy")
+    await until(lambda: (cached := requests.get(key("waiter"))) and cached.record.grants)
 
 
 def forget_forecasts_before_each_round(harness, monkeypatch):
