@@ -145,8 +145,8 @@ def test_elapsed_never_exceeds_the_time_that_passed_whatever_the_steps():
 def test_the_time_on_both_sides_of_a_gap_counts():
     clock = Clock(World(wall_time=lambda: 9_000, monotonic=lambda: 0))
     clock.align(ClockRecord().stepped(1_000, 8_000), 0)
-    assert clock.elapsed(400) == pytest.approx(1_600, abs=2)
-    assert (clock.ago(500), clock.ago(1_600)) == (8_500, pytest.approx(400, abs=2))
+    assert clock.elapsed(400) == 1_598  # The gap lasts 2 s beyond the step.
+    assert (clock.ago(500), clock.ago(1_600)) == (8_500, 398)
 
 
 @pytest.mark.parametrize(
