@@ -22,6 +22,7 @@ from coordinator.backup.audit import audit
 from coordinator.backup.ledger_copy import LedgerCopy, fill
 from coordinator.backup.messages import LedgerCatchUp, LedgerChanges, LedgerPage, LedgerStart
 from ring.errors import Fault, Unavailable
+from ring.tasks import Tasks
 
 _HOP = "member", "index", "target"
 
@@ -234,14 +235,17 @@ class HeartbeatSender(Client):
 
     async def beat(self) -> None:
         """Until cancelled."""
-        size = self.calls.size
-        async with asyncio.TaskGroup() as beats:
+        beats = Tasks()  # A TaskGroup cancels in the order of memory addresses, which a seed does not fix.
+        try:
             while True:
                 for replica in self.calls.cluster.replicas():
-                    beats.create_task(
-                        self.calls.make(self.name, replica, "POST", self.path, self.body, size.patience, paced=False)
-                    )
-                await asyncio.sleep(size.grace_seconds / _BEATS_PER_GRACE)
+                    beats.start(self._send(replica))
+                await asyncio.sleep(self.calls.size.grace_seconds / _BEATS_PER_GRACE)
+        finally:
+            await beats.cancel()
+
+    async def _send(self, replica: str) -> None:
+        await self.calls.make(self.name, replica, "POST", self.path, self.body, self.calls.size.patience, paced=False)
 
     async def step(self) -> None:
         """For a flaky host: heard for a while, then silent for long enough to be lost."""

@@ -1,20 +1,26 @@
 """The fixed seeds, and that a seed always gives the same history."""
 
+import asyncio
+import contextlib
 import hashlib
 import os
 import re
 import subprocess
 import sys
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
 from chaos.checker.evidence import is_stream, is_submission
-from chaos.history import Fault, Operation
+from chaos.history import Fault, Operation, Recorder
 from chaos.simulation.cluster import draw_conditions
 from chaos.simulation.faults import FAULTS
+from chaos.simulation.loop import VirtualLoop
 from chaos.simulation.run import simulate
-from chaos.workload import LIFECYCLE_FEATURES
+from chaos.workload import LIFECYCLE_FEATURES, Size
+from chaos.workload.clients import Calls
+from chaos.workload.lifecycle.clients import HeartbeatSender
 from coordinator.routing.shard_picker import ShardPicker
 from scheduler.shard.shard import Shard
 
@@ -80,6 +86,20 @@ def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other_seed():
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
         there = subprocess.run([sys.executable, "-c", _DIGESTS], env=environment, capture_output=True, check=True)
         assert there.stdout.decode().split() == here[::-1]
+
+
+def test_heartbeats_that_are_unanswered_at_the_end_are_recorded_in_the_order_of_their_sending():
+    names = [f"r{number}" for number in range(50)]
+    silent = SimpleNamespace(replicas=lambda: names, call=lambda *_: asyncio.Event().wait())
+    loop = VirtualLoop()
+    recorder = Recorder({}, loop.time)
+
+    async def beat_once():
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(HeartbeatSender("h", Calls(silent, recorder, Size()), Random(1)).beat(), 0.001)
+
+    loop.run(beat_once())
+    assert [each.replica for each in recorder.history.all(Operation)] == names
 
 
 def test_an_error_in_a_replica_fails_the_run_although_no_client_saw_it(monkeypatch):
