@@ -85,10 +85,11 @@ class Pass:
     def run(
         self, callers: Sequence[EquivalenceClass], config: Config, former: Reservations, *, above: float, stale: bool
     ) -> PassResult:
-        """The `former` reservations are made anew if they are `stale`. The snapshot is left with the starts."""
+        """The `former` reservations are made anew if they are `stale` or late. The snapshot is left with the starts."""
         out, self._above = self._out, above
         reserver = Reserver(self._setting, self._snapshot, self._shares, config, self._now, former, self._ending)
-        self._stale = reserver.outdated = stale
+        # Being late lasts, and frees no room: if it woke anybody, each pass would call for the next.
+        self._stale, reserver.outdated = stale, stale or former.is_late(self._now)
         out.reservations = reserver.held
         if not self._take_turns(reserver, callers, former):
             out.unfinished = out.cut_short = True

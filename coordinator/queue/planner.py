@@ -144,11 +144,9 @@ class QueuePlanner:
         """Whether it takes another pass, though nothing has happened."""
         if self._sheltered_until <= now:
             return True
-        late = (each.made_at + REFRESH_SECONDS <= now for each in self.reservations if each.outdated)
-        return self._is_past_a_start(now) or any(late) or (bool(self.reservations) and self._credit.next_change < now)
-
-    def _is_past_a_start(self, now: float) -> bool:
-        return any(each.reservation.starts_at < now for each in self.reservations if not each.reservation.follows)
+        held = self.reservations
+        old = (each.made_at + REFRESH_SECONDS <= now for each in held if each.outdated)
+        return held.is_late(now) or any(old) or (bool(held) and self._credit.next_change < now)
 
     def rouse(self, config: Config) -> None:
         """Wake the waiters whose cause may have gone. Those that lack room on hosts are left to the pass."""
@@ -208,9 +206,7 @@ class QueuePlanner:
         self.rouse(config)
         with snapshot.trial():
             one = Pass(self._setting, snapshot, shares, now, is_late)
-            outcome = one.run(
-                callers, config, self.reservations, above=above, stale=self._stale or self._is_past_a_start(now)
-            )
+            outcome = one.run(callers, config, self.reservations, above=above, stale=self._stale)
         self.reservations = outcome.reservations
         self._sheltered_until = min(self._sheltered_until, shares.sheltered_until)
         self._stale = (self._stale or bool(outcome.starts)) and not outcome.reviewed

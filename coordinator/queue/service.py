@@ -239,6 +239,8 @@ class Queue:
             await self._catch_up()
         if failed_again or (one.outcome.unfinished and not one.wrote):
             await asyncio.sleep(_REST_SECONDS if failed_again else _BREATH_SECONDS)
+        elif not one.wrote and self.planner.stirred:
+            await asyncio.sleep(0)  # It may have waited for nothing, and the next follows at once.
         self._searches.add(one.outcome.open)
         return bool(arrivals or one.outcome.starts or one.outcome.refusals or one.outcome.unfinished)
 

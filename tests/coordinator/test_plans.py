@@ -346,3 +346,25 @@ async def test_a_ticket_that_is_lost_delays_but_refuses_nobody_and_cannot_be_use
     assert (await asyncio.wait_for(harness.rig.submit("next"), 20)).created
     with pytest.raises(Conflicted):
         await context.shard.submit(lambda draft: draft.apply(lost), None)
+
+
+async def test_rounds_that_follow_each_other_and_wait_for_nothing_let_other_tasks_run(harness, monkeypatch):
+    await harness.hosts(a="1")
+    await harness.rig.submit("busy", resources={"cpu": 1})
+    await reserve(harness, resources={"cpu": 4})
+    run, others_ran, due = Pass.run, [], []
+
+    def call_for_another(*arguments, **options):
+        outcome = run(*arguments, **options)
+        if len(others_ran) < 5:
+            others_ran.append(not due)
+            due.append(None)
+            asyncio.get_running_loop().call_soon(due.clear)
+            outcome.hurried = True
+            outcome.refusals[next(iter(leader(harness).queue.planner.room.equivalence_classes.values()))] = NoRoom("")
+        return outcome
+
+    monkeypatch.setattr(Pass, "run", call_for_another)
+    leader(harness).queue.wake_all()
+    await until(lambda: len(others_ran) == 5)
+    assert all(others_ran)

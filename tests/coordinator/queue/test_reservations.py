@@ -83,6 +83,26 @@ def test_the_second_waiter_is_protected_against_lower_priorities_only(harness, p
     assert ("h2" in bound.hosts) == (not started)
 
 
+def test_a_reservation_that_is_late_does_not_make_each_pass_call_for_another(harness):
+    for name in ("h1", "h2", "h3"):
+        harness.host(name, 4)
+    harness.tenants(lab={"quota": {"cpu": 4_000}})
+    harness.run("overruns", 1, on="h3", tenant="lab", max_runtime="5m")
+    harness.run("rest", 3, on="h3")
+    harness.run("on-1", 2, on="h1")
+    harness.run("on-2", 2, on="h2")
+    harness.wait("over-quota", 4, tenant="lab", priority=9, where={"host": "h3"})
+    harness.wait("first", 4, priority=9)
+    harness.wait("second", 4, priority=9)
+    harness.wait("small", 2, duration="24h")
+    assert harness.settle() == []
+    harness.now += 301
+    for _ in range(2):
+        assert not harness.planner.plan(harness.snapshot, harness.requests.used, harness.config, harness.now).starts
+    assert harness.planner.reservations.is_late(harness.now)
+    assert not harness.planner.stirred
+
+
 @pytest.mark.parametrize("times", [{"duration": "10m"}, {}])
 def test_small_work_does_not_starve_a_large_waiter_within_a_quota(harness, times):
     harness.host("h", 64)
