@@ -4,12 +4,16 @@ It has no sockets and no threads, so the order of its callbacks depends on nothi
 """
 
 import asyncio
+import contextlib
 import heapq
 import itertools
+import signal
+import traceback
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
+from types import FrameType
 from typing import Any, TypeVar, TypeVarTuple
 
 from msgspec import Struct
@@ -19,6 +23,7 @@ Ts = TypeVarTuple("Ts")
 
 _PROCESS: ContextVar["VirtualProcess"] = ContextVar("process")
 _TURNS_WITHOUT_TIME = 200_000
+_CPU_SECONDS_WITHOUT_TIME = 30.0  # For code that never returns to the loop, and so takes no turns.
 
 
 class LoopStuck(Exception):
@@ -129,7 +134,8 @@ class VirtualLoop(asyncio.BaseEventLoop):
         asyncio._set_running_loop(self)
         try:
             task = VirtualProcess("main").start(main)
-            self._run_until(task.done)
+            with self._watched(task):
+                self._run_until(task.done)
             return task.result()
         finally:
             try:
@@ -137,6 +143,29 @@ class VirtualLoop(asyncio.BaseEventLoop):
             finally:
                 asyncio._set_running_loop(outer)
                 self.close()
+
+    @contextlib.contextmanager
+    def _watched(self, main: asyncio.Task[Any]) -> Iterator[None]:
+        """End the run if the processor stays busy while the clock stands still."""
+        seen, spinning = None, ""
+
+        def look(_signal: int, frame: FrameType | None) -> None:
+            nonlocal seen, spinning
+            if seen == self.now:
+                spinning = f"{''.join(traceback.format_stack(frame))}at {self.now:.3f} s a task spins"
+                main.cancel()
+                raise asyncio.CancelledError  # A controller would catch an error, and go on.
+            seen = self.now
+
+        before = signal.signal(signal.SIGVTALRM, look)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS_WITHOUT_TIME, _CPU_SECONDS_WITHOUT_TIME)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, before)
+            if spinning:
+                raise LoopStuck(spinning)
 
     def _kill_all(self) -> None:
         self.set_exception_handler(lambda _loop, _details: None)

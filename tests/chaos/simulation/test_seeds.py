@@ -44,7 +44,7 @@ def test_a_seed_that_once_failed_passes(seed, fault):
 
 _ONCE_FAILED_AS_DRAWN = (
     *(113, 187, 20143, 20162, 20216, 20224, 20433, 21054, 21114, 21149),
-    *(40464, 41625, 43900, 43997, 44311, 44704, 45119, 48827, 49170, 50107),
+    *(40464, 41625, 43900, 43997, 44311, 44704, 45119, 48827, 49170, 50107, 55283),
 )
 
 
@@ -110,6 +110,19 @@ def test_an_error_in_a_replica_fails_the_run_although_no_client_saw_it(monkeypat
     run = simulate(5, ["lose-reply"], lifecycle=())
     assert (run.judgement.verdict, run.passed) == ("valid", False)
     assert "KeyError: 'deaf'" in run.cause
+
+
+def test_a_replica_that_never_returns_to_its_loop_fails_the_run_and_is_named(monkeypatch):
+    async def hear_for_ever(_self, _gossip):
+        while True:
+            with contextlib.suppress(Exception):
+                sum(range(100))
+
+    monkeypatch.setattr(ShardPicker, "_hear", hear_for_ever)
+    monkeypatch.setattr("chaos.simulation.loop._CPU_SECONDS_WITHOUT_TIME", 0.5)
+    run = simulate(5, ["lose-reply"], lifecycle=())
+    assert "a task spins" in run.cause
+    assert "hear_for_ever" in run.errors[0]
 
 
 def test_a_cluster_that_never_works_does_not_pass(monkeypatch):
