@@ -17,7 +17,7 @@ import msgspec
 from aiohttp import web
 
 from chaos.simulation.database import SimulatedDatabase
-from chaos.simulation.loop import VirtualProcess
+from chaos.simulation.loop import VirtualLoop, VirtualProcess
 from chaos.simulation.network import Delay, LinkEnd, Network
 from chaos.simulation.store import Ensemble, Tree
 from chaos.workload import Reply
@@ -157,7 +157,8 @@ class _Solver(InlineRunner):
 
     async def solve(self, problem: Problem, seconds: float, tenant: str) -> Verdict:
         await asyncio.sleep(min(seconds, self._virtual_seconds))
-        return await super().solve(problem, _REAL_SOLVE_SECONDS, tenant)
+        with VirtualLoop.unwatched():
+            return await super().solve(problem, _REAL_SOLVE_SECONDS, tenant)
 
 
 async def _no_probes(_names: ProbeNames) -> Statuses:

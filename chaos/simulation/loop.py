@@ -129,7 +129,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         return task
 
     def run(self, main: Coroutine[Any, Any, T]) -> T:
-        """Run `main` to its end, and then kill every process."""
+        """Run `main` to its end, and then kill every process. It sets a signal handler, so it needs the main thread."""
         outer = asyncio._get_running_loop()
         asyncio._set_running_loop(self)
         try:
@@ -143,6 +143,16 @@ class VirtualLoop(asyncio.BaseEventLoop):
             finally:
                 asyncio._set_running_loop(outer)
                 self.close()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def unwatched() -> Iterator[None]:
+        """Let work that has a bound of its own keep the processor while the clock stands still."""
+        left = signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, *left)
 
     @contextlib.contextmanager
     def _watched(self, main: asyncio.Task[Any]) -> Iterator[None]:

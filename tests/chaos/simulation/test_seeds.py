@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from random import Random
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ import pytest
 
 from chaos.checker.evidence import is_stream, is_submission
 from chaos.history import Fault, Operation, Recorder
-from chaos.simulation.cluster import draw_conditions
+from chaos.simulation.cluster import _Solver, draw_conditions
 from chaos.simulation.faults import FAULTS
 from chaos.simulation.loop import VirtualLoop
 from chaos.simulation.run import simulate
@@ -123,6 +124,18 @@ def test_a_replica_that_never_returns_to_its_loop_fails_the_run_and_is_named(mon
     run = simulate(5, ["lose-reply"], lifecycle=())
     assert "a task spins" in run.cause
     assert "hear_for_ever" in run.errors[0]
+
+
+def test_a_long_search_is_not_taken_for_code_that_spins(monkeypatch):
+    def search_at_length(*_arguments):
+        until = time.process_time() + 0.5
+        while time.process_time() < until:
+            sum(range(10_000))
+        return "its verdict"
+
+    monkeypatch.setattr("scheduler.solver.stages.solve", search_at_length)
+    monkeypatch.setattr("chaos.simulation.loop._CPU_SECONDS_WITHOUT_TIME", 0.1)
+    assert VirtualLoop().run(_Solver(1.0).solve(None, 5.0, "lab")) == "its verdict"
 
 
 def test_a_cluster_that_never_works_does_not_pass(monkeypatch):
