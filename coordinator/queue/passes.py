@@ -2,55 +2,31 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from coordinator.queue.forecast import Forecast, FreedHosts, FreedRoom
 from coordinator.queue.free_room import RoomFinder, binding_forecast
 from coordinator.queue.order import QueuePolicy, Rank, RankedMerge, StartOrder, backfill_rank
+from coordinator.queue.pass_matching import PassMatcher
+from coordinator.queue.pass_result import PassResult
 from coordinator.queue.preemption import choose_victims
-from coordinator.queue.rematch import Start, has_choice, is_matchable, rematch
+from coordinator.queue.rematch import Start
 from coordinator.queue.reservations import Reservations
 from coordinator.queue.reserving import Reserver, ReservingState
 from coordinator.queue.shares import Shares
 from coordinator.queue.waiters import EquivalenceClass
 from scheduler.model.config import Config
 from scheduler.model.errors import PlacementFailed, Refusal, Undecided
-from scheduler.model.requests import RequestRecord, RequestSpec, hosts_of
+from scheduler.model.requests import RequestRecord, hosts_of
 from scheduler.placement.fit import NO_MASK
 from scheduler.placement.gpu_hosts import gpu_hosts, needs_gpus
-from scheduler.placement.place import PlacementResult
 from scheduler.placement.snapshot import Snapshot
-from scheduler.placement.table import Mask
 
 _TRIES = 200  # Also where time stands still. What is left over goes into the next pass.
 _LEAST_TRIES = 2  # However late it is: the first blocked waiter, and one more.
-_CANDIDATES, _CANDIDATES_PER_START = 20, 4  # How far down the queue the matcher looks.
 _EVALUATED_TOGETHER = 20
-
-
-@dataclass
-class PassResult:
-    starts: list[Start] = field(default_factory=list)
-    refusals: dict[EquivalenceClass, Refusal] = field(default_factory=dict)
-    """Of the equivalence classes that were put to sleep."""
-    open: dict[EquivalenceClass, PlacementResult] = field(default_factory=dict)
-    """Those among them that take a search."""
-    errors: dict[EquivalenceClass, Exception] = field(default_factory=dict)
-    """Those among them whose try raised."""
-    reservations: Reservations = field(default_factory=Reservations)
-    vacated: list[str] = field(default_factory=list)
-    """Hosts that starts were moved away from, which those who were refused before may be able to use."""
-    unfinished: bool = False
-    cut_short: bool = False
-    """Whether it stopped before every waiter had had its turn to lead, though backfill may have tried them."""
-    exhausted: bool = False
-    """Whether it is unfinished for lack of time or tries."""
-    hurried: bool = False
-    """Whether it left a follower without a reservation, for the next pass to make."""
-    reviewed: bool = False
-    """Whether it got as far as the reservations."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +49,9 @@ class Pass:
         self._now = now
         self._out = PassResult()
         self._is_late = is_late
-        self._tries = self._tried = self._matched = 0
-        self._victims: list[RequestRecord] = []
+        self._matcher = PassMatcher(setting.room, snapshot, shares, now, self._out)
+        self._tries = self._tried = 0
         self._highest_victim = self._above = -math.inf
-        self._started: dict[EquivalenceClass, int] = {}
-        self._fixed = 0
-        """The starts that a reservation counts where they stand, so that they must not be matched anew."""
         self._stale = False
         self._reconsidered: set[str] = set()
 
@@ -89,21 +62,21 @@ class Pass:
         out, self._above = self._out, above
         reserver = Reserver(self._setting, self._snapshot, self._shares, config, self._now, former, self._ending)
         # Being late lasts, and frees no room: if it woke anybody, each pass would call for the next.
-        self._stale, reserver.outdated = stale, stale or former.is_late(self._now)
+        self._stale, reserver.outdated = stale, stale or former.is_past_a_start(self._now)
         out.reservations = reserver.held
         if not self._take_turns(reserver, callers, former):
             out.unfinished = out.cut_short = True
             if not reserver.held:
                 out.reservations = former
                 return out
-            reserver.keep_the_rest(self._has_started)
+            reserver.keep_the_rest(self._out.has_started)
         out.reviewed = True
         if reserver.held:
             self._reconsider(former, final=False)
             self._backfill(reserver, callers)
             self._protect_followers(reserver, None)
             out.vacated += self._reconsider(former, final=True)
-        reserver.held.forecasts = [each for each in reserver.held if not self._has_started(each.reservation.key)]
+        reserver.held.forecasts = [each for each in reserver.held if not self._out.has_started(each.reservation.key)]
         if out.cut_short:
             reserver.keep_the_ended()
         return out
@@ -141,7 +114,7 @@ class Pass:
             held_back = eq_class.behind_reservation and (reserver.outdated or not former.of(waiter.spec.key))
             if not eq_class.awake and (held_back or freed.may_help(eq_class)):
                 if eq_class.ruled:  # It has to be evaluated again, and is left its room until then.
-                    self._match_starts(freed)
+                    self._matcher.match_starts(freed)
                 eq_class.wake()
             tried = eq_class.awake or (eq_class.lacks_room and self._shares.over_quota(waiter.spec))
             if (
@@ -152,13 +125,13 @@ class Pass:
                 self._reconsider(former, final=False)  # Higher priorities have their turn at backfill first.
                 self._backfill(reserver, callers, above=(backfilled_to := priority))
                 self._protect_followers(reserver, priority)
-                self._fixed = len(self._out.starts)
+                self._matcher.fix_starts()
             out_of_time = reserver.held and not reserver.knows(waiter) and self._is_spent(reserver)
             if out_of_time or ((tried or not reserver.held) and self._must_stop(eq_class)) or not eq_class.evaluated:
                 for later, _ in () if eq_class.evaluated else itertools.islice(turns, _EVALUATED_TOGETHER):
                     if not later.awake and freed.may_help(later):
                         later.wake()
-                self._match_starts(freed)
+                self._matcher.match_starts(freed)
                 return False
             if tried and self._start_in_turn(eq_class, waiter):
                 reserver.outdated = True
@@ -166,13 +139,14 @@ class Pass:
             blocked.add(eq_class)
             if not (eq_class.patient and self._leads(reserver, eq_class)) or eq_class.hopeless:
                 continue
-            if self._victims and (eq_class.lacks_room or eq_class.lacks_quota):
+            if self._out.victims and (eq_class.lacks_room or eq_class.lacks_quota):
                 return False  # A forecast would count them as running.
-            self._match_starts(freed)
+            self._matcher.match_starts(freed)
             self._reserve(reserver, eq_class, waiter, tried=bool(tried))
             if first := reserver.held.first:
-                freed, self._fixed, self._matched = self._freed_room(first), len(self._out.starts), 0
-        self._match_starts(freed)
+                freed = self._freed_room(first)
+                self._matcher.fix_starts()
+        self._matcher.match_starts(freed)
         return True
 
     def _leads(self, reserver: Reserver, eq_class: EquivalenceClass) -> bool:
@@ -197,9 +171,9 @@ class Pass:
         """Forecast the followers above the priority that is to be tried next; or, after the last try, the rest."""
         while reserver.followers and (against is None or reserver.followers[0][0].spec.priority > against):
             eq_class, waiter = reserver.followers.pop(0)
-            if eq_class.lacks_room and eq_class.evaluated and not self._has_started(waiter.spec.key):
-                hurry = bool(self._victims or self._out.starts or self._is_spent(reserver))
-                exact = against is not None and not self._victims
+            if eq_class.lacks_room and eq_class.evaluated and not self._out.has_started(waiter.spec.key):
+                hurry = bool(self._out.victims or self._out.starts or self._is_spent(reserver))
+                exact = against is not None and not self._out.victims
                 with self._isolating(eq_class):
                     reserver.follow(eq_class, waiter, exact=exact, hurry=hurry)
                 self._out.hurried |= hurry and not (exact or reserver.held.of(waiter.spec.key))
@@ -207,9 +181,6 @@ class Pass:
     def _is_spent(self, reserver: Reserver) -> bool:
         """Whether there is no time for another forecast. However late it is, a pass makes some progress."""
         return self._tried + reserver.made >= _LEAST_TRIES and self._is_late()
-
-    def _has_started(self, key: str) -> bool:
-        return any(each.waiter.spec.key == key for each in self._out.starts)
 
     def _ending(self) -> list[RequestRecord]:
         just_started = (each.waiter.started(each.result.grants, self._now) for each in self._out.starts)
@@ -250,10 +221,7 @@ class Pass:
         if start.victims:
             self._book_eviction(start)
         self._out.reservations.passed_by(start.waiter.spec, start.result.grants, self._now)
-        self._out.starts.append(start)
-        self._out.refusals.pop(start.equivalence_class, None)
-        self._out.open.pop(start.equivalence_class, None)
-        self._started[start.equivalence_class] = self._started.get(start.equivalence_class, 0) + 1
+        self._out.add(start)
         start.equivalence_class.awake, start.equivalence_class.hopeless = True, False
         start.equivalence_class.would_evict = start.equivalence_class.searched_in_vain = False
         self._shares.add(start.waiter.spec, start.result.grants)
@@ -265,7 +233,6 @@ class Pass:
             self._snapshot.credit(victim)
             self._shares.remove(victim)
             self._highest_victim = max(self._highest_victim, victim.spec.priority)
-        self._victims += start.victims
         self._snapshot.book(start.waiter.spec, start.result.grants, 1)
 
     def _try(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
@@ -287,23 +254,11 @@ class Pass:
             allowed = ~scarce if allowed is None else allowed & ~scarce  # So that the matcher keeps it off them too.
         return Start(eq_class, waiter, result, allowed=allowed, pinned=spare or self._shares.limits_hosts(spec))
 
-    def _binding(self, spec: RequestSpec) -> Forecast | None:
-        return binding_forecast(self._out.reservations, self._shares, spec, self._now)
-
     def _start_by_rematch(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         """Move the starts of this pass, if that makes room for one more."""
-        movable = self._movable(self._out.starts[self._fixed :])
-        if not (eq_class.lacks_room and is_matchable(eq_class) and _differ(eq_class, movable)):
-            return None
-        if self._shares.limits_hosts(waiter.spec) or not has_choice(self._snapshot, movable):
-            return None
-        start = Start(eq_class, waiter, allowed=self._unreserved(waiter.spec))
+        movable = self._matcher.in_the_way_of(eq_class, waiter)
         self._tries += len(movable) // 10
-        return start if rematch(self._snapshot, [*movable, start], self._now, all_or_none=True) else None
-
-    def _unreserved(self, spec: RequestSpec) -> Mask | None:
-        binding = self._binding(spec)
-        return binding.reservation_mask(self._snapshot.table).passing if binding else None
+        return self._matcher.make_room(movable, eq_class, waiter) if movable else None
 
     def _evict(self, eq_class: EquivalenceClass, waiter: RequestRecord) -> Start | None:
         snapshot, spec = self._snapshot, waiter.spec
@@ -311,7 +266,7 @@ class Pass:
             return None
         if eq_class.lacks_quota and self._out.reservations.quota_refusal(spec, self._now):
             return None
-        binding = self._binding(spec)
+        binding = binding_forecast(self._out.reservations, self._shares, spec, self._now)
         base_mask = binding.reservation_mask(snapshot.table) if binding else NO_MASK
         with snapshot.trial():
             if binding:
@@ -323,7 +278,7 @@ class Pass:
                 eq_class.policy_result,
                 base_mask,
                 self._running.preemptible,
-                self._victims,
+                self._out.victims,
                 self._now,
             )
         searched, eq_class.searched_in_vain = eq_class.searched_in_vain, False
@@ -331,44 +286,6 @@ class Pass:
         if eviction is None or eq_class.would_evict:
             return None
         return Start(eq_class, waiter, eviction.result, eviction.victims, pinned=True)
-
-    def _movable(self, starts: Sequence[Start]) -> list[Start]:
-        return [each for each in starts if not each.pinned and is_matchable(each.equivalence_class)]
-
-    def _left(self, eq_class: EquivalenceClass) -> Iterator[RequestRecord]:
-        return itertools.islice(eq_class.waiters, self._started.get(eq_class, 0), None)
-
-    def _untried(self, freed: FreedRoom) -> Iterator[EquivalenceClass]:
-        yield from (each for each in self._room.equivalence_classes.values() if each.awake)
-        yield from (each for each in freed.candidates(self._room) if each not in self._out.refusals)
-
-    def _candidates(self, classes: Iterable[EquivalenceClass], starts: int) -> list[Start]:
-        """Waiters to be matched together with so many that start."""
-        fitting = (each for each in classes if each.evaluated and is_matchable(each))
-        waiters = ((each, waiter) for each in fitting for waiter in itertools.islice(self._left(each), starts + 4))
-        most = _CANDIDATES + _CANDIDATES_PER_START * starts
-        return [Start(each, waiter, required=False) for each, waiter in itertools.islice(waiters, most)]
-
-    def _rematch(self, movable: Sequence[Start], candidates: Sequence[Start]) -> bool:
-        before = [each.result.grants for each in movable]
-        matched = rematch(self._snapshot, [*movable, *candidates], self._now)
-        for start, grants in zip(movable, before, strict=True):
-            self._out.vacated += hosts_of(grants) if grants != start.result.grants else ()
-        return matched
-
-    def _match_starts(self, freed: FreedRoom) -> None:
-        """Choose the hosts of those that start in order so as to waste least, and leave the most to the others."""
-        movable = self._movable(self._out.starts[self._fixed :])
-        if not movable or self._victims or len(movable) == self._matched or not has_choice(self._snapshot, movable):
-            return
-        self._matched = len(movable)
-        candidates = self._candidates(_distinct(self._untried(freed)), len(movable))
-        for each in candidates:
-            each.allowed = self._unreserved(each.waiter.spec)
-        if _differ(movable[0].equivalence_class, (*movable, *candidates)):
-            self._rematch(movable, candidates)
-            for each in candidates:
-                self._snapshot.book(each.waiter.spec, each.result.grants, -1)
 
     def _reconsider(self, former: Reservations, *, final: bool) -> list[str]:
         """Wake what a reservation held back, if that has changed or ended. Returns the hosts that it had.
@@ -408,14 +325,14 @@ class Pass:
                 not eq_class.awake
                 and freed.may_help(eq_class)
                 and eq_class not in out.refusals
-                and self._has_more(eq_class)
+                and self._out.has_more(eq_class)
             )
 
         classes_by = room.by_length if self._queue_policy.shortest_first else room.by_age
         sleepers = (filter(may_start, classes) for classes in classes_by.values()) if freed.helps_any(room) else ()
         turns = RankedMerge(self._backfill_rank, sleepers)
         for eq_class in [
-            each for each in (*room.equivalence_classes.values(), *callers) if each.awake and self._has_more(each)
+            each for each in (*room.equivalence_classes.values(), *callers) if each.awake and self._out.has_more(each)
         ]:
             turns.add(eq_class)
         for eq_class in turns:
@@ -435,77 +352,39 @@ class Pass:
                 freed = freed.anew()
                 if not freed.helps_any(room):
                     turns.close_sources()
-                if self._has_more(eq_class):
+                if self._out.has_more(eq_class):
                     eq_class.awake = not slept or freed.may_help(eq_class)
                     turns.add(eq_class)
         if above == -math.inf:
-            self._start_more(reserver, self._movable(out.starts[first:]), at_first)
-
-    def _has_more(self, eq_class: EquivalenceClass) -> bool:
-        return self._started.get(eq_class, 0) < len(eq_class.waiters)
+            self._start_more(reserver, out.starts[first:], at_first)
 
     def _backfill_rank(self, eq_class: EquivalenceClass) -> Rank:
-        waiter = eq_class.waiters[self._started.get(eq_class, 0)]
+        waiter = self._out.next_of(eq_class)
         return backfill_rank(self._queue_policy, self._shares, self._running, self._now, eq_class, waiter)
 
     def _start_early(self, reserver: Reserver, eq_class: EquivalenceClass) -> bool:
         self._protect_followers(reserver, eq_class.spec.priority)
-        waiter, start = eq_class.waiters[self._started.get(eq_class, 0)], None
+        waiter, start = self._out.next_of(eq_class), None
         with self._isolating(eq_class):
             start = self._try(eq_class, waiter) or self._evict(eq_class, waiter)
         if start:
             self._keep(start)
         return start is not None
 
-    def _start_more(self, reserver: Reserver, movable: list[Start], freed: FreedRoom) -> None:
+    def _start_more(self, reserver: Reserver, backfilled: Sequence[Start], freed: FreedRoom) -> None:
         """Backfill took waiters one by one. Matched together, more of them may fit."""
         out = self._out
-        if not movable or self._victims or not has_choice(self._snapshot, movable):
-            return
         all_were_tried = not out.unfinished
-        leaders = [
-            self._room.equivalence_class_of(each.reservation.key)
-            for each in out.reservations
-            if not each.reservation.follows
-        ]
-        blocked = (each for each in out.refusals if each.lacks_room)
-        others = (each for each in _distinct(itertools.chain(blocked, self._untried(freed))) if each not in leaders)
-        uncapped = (each for each in others if not self._shares.capped(each.spec.tenant))
-        candidates = self._candidates(uncapped, len(movable))
+        candidates = self._matcher.candidates_beside(backfilled, freed)
         for start in candidates:
             self._protect_followers(reserver, start.waiter.spec.priority)
-        for start in candidates:
-            start.allowed = self._unreserved(start.waiter.spec)
-        if not (candidates and self._rematch(movable, candidates)):
+        if not (candidates and self._matcher.match(backfilled, candidates) and all_were_tried):
             return
         for start in candidates:
-            if start.result.grants and all_were_tried:
-                if (
-                    start.equivalence_class.ruled
-                    and not start.equivalence_class.awake
-                    and start.equivalence_class not in out.refusals
-                ):
-                    # Its policy result is as old as its last try. The room stays free for its next.
-                    start.equivalence_class.wake()
+            if start.result.grants:
+                eq_class = start.equivalence_class
+                if eq_class.ruled and not eq_class.awake and eq_class not in out.refusals:
+                    eq_class.wake()  # Its policy result is as old as its last try. The room stays free for its next.
                 else:
                     self._keep(start)
                 out.unfinished = True
-
-
-def _differ(eq_class: EquivalenceClass, starts: Iterable[Start]) -> bool:
-    """Whether the matcher could tell any of them from that equivalence class. If not, it has nothing to gain."""
-
-    def shape(each: EquivalenceClass) -> tuple[object, ...]:
-        return each.spec.members, each.spec.constraints, each.policy_result
-
-    return any(
-        each.equivalence_class is not eq_class and shape(each.equivalence_class) != shape(eq_class) for each in starts
-    )
-
-
-def _distinct(classes: Iterable[EquivalenceClass]) -> Iterator[EquivalenceClass]:
-    seen = set[EquivalenceClass]()
-    for eq_class in classes:
-        if eq_class not in seen:
-            seen.add(eq_class)
-            yield eq_class

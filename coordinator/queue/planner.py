@@ -6,7 +6,8 @@ from functools import partial
 
 from coordinator.queue.forecast import FreedHosts
 from coordinator.queue.order import QueuePolicy, RunningWork, StartOrder
-from coordinator.queue.passes import Pass, PassResult, PassState
+from coordinator.queue.pass_result import PassResult
+from coordinator.queue.passes import Pass, PassState
 from coordinator.queue.rematch import Start
 from coordinator.queue.reservations import (
     DEFAULT_RESERVING,
@@ -146,7 +147,7 @@ class QueuePlanner:
             return True
         held = self.reservations
         old = (each.made_at + REFRESH_SECONDS <= now for each in held if each.outdated)
-        return held.is_late(now) or any(old) or (bool(held) and self._credit.next_change < now)
+        return held.is_past_a_start(now) or any(old) or (bool(held) and self._credit.next_change < now)
 
     def rouse(self, config: Config) -> None:
         """Wake the waiters whose cause may have gone. Those that lack room on hosts are left to the pass."""

@@ -66,7 +66,7 @@ class Reservations:
         """The first that keeps hosts."""
         return next((each for each in self.forecasts if each.usage), None)
 
-    def is_late(self, now: float) -> bool:
+    def is_past_a_start(self, now: float) -> bool:
         """Whether a leader should have started by now."""
         return any(each.reservation.starts_at < now for each in self if not each.reservation.follows)
 

@@ -14,7 +14,7 @@ from coordinator.events.service import hurry_listeners
 from coordinator.leader.state import LeaderState
 from coordinator.policy.chain import Chain
 from coordinator.queue.outsiders import evictions
-from coordinator.queue.passes import PassResult
+from coordinator.queue.pass_result import PassResult
 from coordinator.queue.planner import QueuePlanner
 from coordinator.queue.rematch import Start
 from coordinator.queue.reservations import Reservations

@@ -16,7 +16,7 @@ from coordinator.leader.state import LeaderState
 from coordinator.policy.chain import Chain
 from coordinator.queue.order import QueuePolicy
 from coordinator.queue.outsiders import Contender, Evictor
-from coordinator.queue.passes import PassResult
+from coordinator.queue.pass_result import PassResult
 from coordinator.queue.planner import QueuePlanner
 from coordinator.queue.reservations import ReservationPolicy
 from coordinator.queue.rounds import Round, RoundContext
@@ -32,8 +32,6 @@ from scheduler.placement.place import PlacementResult, search
 from scheduler.placement.policy_result import PolicyResult
 from scheduler.placement.snapshot import Snapshot
 from scheduler.solver.problem import Runner
-
-# Waiters that only the solver can decide. One of each tenant is searched at a time, to leave workers for callers.
 
 _BACKOFF = Backoff(1.0, 600.0)
 

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 from msgspec import structs
 
-from coordinator.queue.passes import Pass, PassResult
+from coordinator.queue.pass_result import PassResult
+from coordinator.queue.passes import Pass
 from coordinator.queue.reservations import Reservations
 from coordinator.queue.rounds import Round
 from coordinator.resizes import Resize

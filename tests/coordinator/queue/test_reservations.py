@@ -99,7 +99,7 @@ def test_a_reservation_that_is_late_does_not_make_each_pass_call_for_another(har
     harness.now += 301
     for _ in range(2):
         assert not harness.planner.plan(harness.snapshot, harness.requests.used, harness.config, harness.now).starts
-    assert harness.planner.reservations.is_late(harness.now)
+    assert harness.planner.reservations.is_past_a_start(harness.now)
     assert not harness.planner.stirred
 
 
