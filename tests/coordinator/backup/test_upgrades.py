@@ -6,9 +6,11 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
+from coordinator.backup import ledger_copy
 from coordinator.backup.walking import read_ring
 from ring import codec
 from ring.errors import FormatTooNew
@@ -87,7 +89,8 @@ async def test_nor_does_one_that_the_level_overtakes_while_it_joins(bare_rig, st
 async def test_a_tool_that_is_too_old_does_not_judge_the_ledger(bare_rig, start, monkeypatch):
     start("r1", NEW)
     await bare_rig.settle()
-    monkeypatch.setattr(codec, "FORMAT", OLD)
+    # For the tool alone: the replica shares this process, and would stop if it were too old as well.
+    monkeypatch.setattr(ledger_copy, "codec", SimpleNamespace(**vars(codec) | {"FORMAT": OLD}))
     with pytest.raises(FormatTooNew, match=TOO_OLD):
         await differences(bare_rig.any.backups.exports)
 
